@@ -1,0 +1,1 @@
+//! Parsers for the files and values that users write.

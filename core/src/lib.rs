@@ -1,0 +1,26 @@
+//! Outrigger without an operating system: kernels, wire protocol, schedules and the engine.
+//!
+//! Nothing here starts a thread, takes a lock, reads a clock or makes a system call. Most programs
+//! want the `outrigger` crate instead.
+
+#![no_std]
+
+extern crate alloc;
+#[cfg(test)]
+extern crate std;
+
+mod named;
+
+pub mod call;
+pub mod config;
+pub mod link;
+pub mod memory;
+pub mod reduce;
+pub mod schedule;
+pub mod wire;
+
+/// A member of a communicator, counted from 0.
+pub type Rank = u32;
+
+/// The most ranks that one communicator may have.
+pub const MAX_RANKS: u32 = 16_384;

@@ -1,0 +1,264 @@
+//! What the engine asks of a connection to one peer.
+//!
+//! A link is a reliable, ordered, two-way queue of frames, whatever number of lanes carry them.
+//! A frame is a [`Header`] and at most [`Geometry::segment_bytes`] of payload. Each direction has
+//! [`Geometry::window`] credits: that many frames can be sent, and their sources released, while
+//! the peer only polls and takes none of them. No method blocks or allocates once the link is warm.
+
+#![allow(unsafe_code)]
+
+use core::fmt;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::memory::View;
+use crate::wire::{Header, Le64};
+
+/// How chunks are cut up. It is the same on every rank, and never changes a result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    segment_bytes: u32,
+    slice_segments: u32,
+}
+
+impl Geometry {
+    /// The limits of a segment's size in bytes.
+    pub const SEGMENT_BYTES: core::ops::RangeInclusive<u32> = 256..=4 << 20;
+    /// The most segments in a slice.
+    pub const MAX_SLICE_SEGMENTS: u32 = 64;
+
+    /// Checks that both numbers are powers of two within their limits.
+    pub fn new(segment_bytes: u32, slice_segments: u32) -> Option<Self> {
+        let valid = segment_bytes.is_power_of_two()
+            && Self::SEGMENT_BYTES.contains(&segment_bytes)
+            && slice_segments.is_power_of_two()
+            && slice_segments <= Self::MAX_SLICE_SEGMENTS;
+        valid.then_some(Self { segment_bytes, slice_segments })
+    }
+
+    /// The largest payload of a frame.
+    #[inline]
+    pub const fn segment_bytes(self) -> usize {
+        self.segment_bytes as usize
+    }
+
+    /// How many segments of each chunk one pass over a schedule moves.
+    #[inline]
+    pub const fn slice_segments(self) -> usize {
+        self.slice_segments as usize
+    }
+
+    /// Frames in flight in one direction of a link, a power of two. It holds a slice and the
+    /// frames that open a call, which is what keeps schedules from deadlock.
+    #[inline]
+    pub const fn window(self) -> usize {
+        if self.slice_segments < 2 { 4 } else { 2 * self.slice_segments as usize }
+    }
+}
+
+/// Permission for the peer to reach a window of this process's memory over one link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Grant {
+    /// The window's length in bytes.
+    pub len: Le64,
+    /// Whatever the kind of link needs to find the window.
+    pub token: [u8; 48],
+}
+
+/// What a [`Grant`] allows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// The peer only reads.
+    Read,
+    /// The peer reads and writes.
+    Write,
+}
+
+/// How a payload may reach the peer.
+#[derive(Clone, Copy, Debug)]
+pub enum Route<'a> {
+    /// Through one of the peer's slots.
+    Slot,
+    /// By reference if the peer can map the source, else through a slot. Nothing overwrites the
+    /// source before the peer has taken the frame.
+    Lend,
+    /// Into a window of the peer's. A link that cannot do that for this frame uses a slot.
+    Put {
+        /// The window, as the peer granted it. The link checks it.
+        grant: &'a Grant,
+        /// Where in the window the payload belongs.
+        offset: u64,
+    },
+    /// Not at all: it was already written through [`Link::map`], and only its length travels.
+    Written,
+}
+
+/// A frame to send.
+#[derive(Clone, Copy, Debug)]
+pub struct Outgoing<'a> {
+    /// The header.
+    pub header: &'a Header,
+    /// The payload.
+    pub payload: View,
+    /// How the payload may travel.
+    pub route: Route<'a>,
+    /// The length of the message that this frame is part of, by which lanes decide to share it.
+    pub message_bytes: u64,
+    /// Whether the frame before this one belongs to the same message.
+    pub continues: bool,
+}
+
+impl<'a> Outgoing<'a> {
+    /// A message of one frame that goes through a slot.
+    #[inline]
+    pub fn whole(header: &'a Header, payload: View) -> Self {
+        let message_bytes = payload.span.len;
+        Self { header, payload, route: Route::Slot, message_bytes, continues: false }
+    }
+}
+
+/// Names an operation on a link, for [`Link::is_done`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ticket(pub u64);
+
+/// What became of a frame's payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sent {
+    /// Nothing: the link has no credit.
+    Refused,
+    /// The link is finished with the source. Always so for [`COPIED_BYTES`] or fewer through a slot.
+    Copied,
+    /// The link reads the source until the ticket is done, whether or not the peer takes the frame.
+    Reading(Ticket),
+    /// The peer reads the source. The ticket is done when it has released the frame.
+    Lent(Ticket),
+}
+
+/// A payload up to this size is copied by [`Link::send`], so it may live on the stack.
+pub const COPIED_BYTES: usize = 256;
+
+/// The oldest frame that has arrived and is not yet released.
+#[derive(Clone, Copy, Debug)]
+pub struct Incoming {
+    /// A copy of the header, not yet checked.
+    pub header: Header,
+    /// The payload's length, at most a segment.
+    pub len: usize,
+    /// The payload, readable until [`Link::release`] and at any alignment. `None` if it is already
+    /// in the window that it was put into.
+    pub payload: Option<*const u8>,
+}
+
+/// Why a link can do no more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkError {
+    /// The peer closed the link, or died.
+    Closed,
+    /// The peer sent something that the protocol does not allow.
+    Protocol(&'static str),
+    /// A lane failed.
+    Lane {
+        /// The lane's index.
+        lane: u16,
+        /// The source port that it is pinned to, or 0.
+        port: u16,
+        /// What went wrong.
+        cause: &'static str,
+    },
+    /// A system call failed on this side.
+    System {
+        /// What was being done, and the fix if there is one.
+        action: &'static str,
+        /// The error number.
+        errno: i32,
+    },
+}
+
+impl fmt::Display for LinkError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Closed => f.write_str("the peer closed the connection"),
+            Self::Protocol(what) => write!(f, "the peer broke the protocol: {what}"),
+            Self::Lane { lane, port: 0, cause } => write!(f, "lane {lane} failed: {cause}"),
+            Self::Lane { lane, port, cause } => {
+                write!(f, "lane {lane} (source port {port}) failed: {cause}")
+            }
+            Self::System { action, errno } => write!(f, "{action} (os error {errno})"),
+        }
+    }
+}
+
+impl core::error::Error for LinkError {}
+
+/// A connection to one peer. See the [module](self).
+///
+/// # Safety
+///
+/// The pointers that [`Link::peek`] and [`Link::map`] return must be valid as they describe,
+/// whatever the peer sends, and the link must touch no memory but what it was given.
+pub unsafe trait Link {
+    /// Queues a frame. It may wait in the link until the owner flushes it.
+    ///
+    /// # Safety
+    ///
+    /// The payload must stay readable and unchanged for as long as the answer says.
+    unsafe fn send(&mut self, frame: Outgoing<'_>) -> Result<Sent, LinkError>;
+
+    /// Whether the operation has finished with its local memory.
+    fn is_done(&mut self, ticket: Ticket) -> Result<bool, LinkError>;
+
+    /// The next frame. Frames that arrived before the peer closed come before the error.
+    fn peek(&mut self) -> Result<Option<Incoming>, LinkError>;
+
+    /// Gives back the credit of the frame that [`Link::peek`] returned. Fails if the peer gave up
+    /// a lent payload while it was being read.
+    fn release(&mut self) -> Result<(), LinkError>;
+
+    /// Opens `window` to the peer, or returns `None` if this link cannot do so for that memory.
+    ///
+    /// # Safety
+    ///
+    /// The window must stay valid until [`Link::revoke`], or until the link is fenced.
+    unsafe fn expose(&mut self, _window: View, _: Access) -> Result<Option<Grant>, LinkError> {
+        Ok(None)
+    }
+
+    /// Ends a grant that the peer has finished with.
+    fn revoke(&mut self, _grant: &Grant) {}
+
+    /// The peer's window in this process's address space, if the link shares memory. It holds
+    /// `grant.len` bytes and is valid until the peer is told that this side has finished with it.
+    fn map(&mut self, _grant: &Grant) -> Result<Option<View>, LinkError> {
+        Ok(None)
+    }
+
+    /// Whether [`Link::read`] and [`Link::write`] work, with no help from the peer's CPU.
+    fn is_one_sided(&self) -> bool {
+        false
+    }
+
+    /// Starts to fill `into`, at most a segment of a region, from the peer's window. `None` means
+    /// that there is no room now.
+    ///
+    /// # Safety
+    ///
+    /// `into` must stay writable, and be left alone, until the ticket is done.
+    unsafe fn read(&mut self, _: &Grant, _offset: u64, _into: View) -> Started {
+        Err(LinkError::Protocol("this link cannot read remote memory"))
+    }
+
+    /// Starts to write `from`, at most a segment of a region, to the peer's window. The bytes are
+    /// there when the ticket is done. `None` means that there is no room now.
+    ///
+    /// # Safety
+    ///
+    /// `from` must stay readable and unchanged until the ticket is done.
+    unsafe fn write(&mut self, _: &Grant, _offset: u64, _from: View) -> Started {
+        Err(LinkError::Protocol("this link cannot write remote memory"))
+    }
+}
+
+/// The result of starting a one-sided operation.
+pub type Started = Result<Option<Ticket>, LinkError>;

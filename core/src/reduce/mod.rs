@@ -1,0 +1,5 @@
+//! Reduction kernels.
+
+mod types;
+
+pub use types::{DataType, ReduceOp};

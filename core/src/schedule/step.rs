@@ -1,0 +1,113 @@
+//! The step language.
+//!
+//! A schedule means what it would do if each rank ran its steps one after another, with room for
+//! one unreceived message between each ordered pair of ranks. A send meets the peer's next step that
+//! takes something from this rank. The engine keeps that meaning while it cuts chunks into segments
+//! and overlaps steps that share no chunk, so byte `i` of a result may depend only on byte `i` of
+//! other chunks. A schedule does not depend on the count.
+
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use super::Topology;
+use crate::Rank;
+use crate::call::Collective;
+
+/// The scratch chunks that a schedule may use, unless it is [packed](Schedule::packed_blocks).
+pub const MAX_SCRATCH_CHUNKS: u32 = 2;
+
+/// All that a schedule may depend on.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape<'a> {
+    /// The operation.
+    pub collective: Collective,
+    /// The rank whose steps are wanted.
+    pub rank: Rank,
+    /// The root, or 0.
+    pub root: Rank,
+    /// Whether this rank's input and output overlap. Ranks may differ in this, so it must not
+    /// change what they send each other.
+    pub in_place: bool,
+    /// Where the ranks are.
+    pub topology: &'a Topology,
+}
+
+impl Shape<'_> {
+    /// The one name for the memory of `chunk`: in place, an input chunk may be an output chunk.
+    pub fn canonical(&self, chunk: Chunk) -> Chunk {
+        let (Chunk::Input(index), true) = (chunk, self.in_place) else { return chunk };
+        match (self.collective.has_input_blocks(), self.collective.has_output_blocks()) {
+            (false, true) => Chunk::Output(self.rank),
+            (true, false) if index == self.rank => Chunk::Output(0),
+            (true, false) => chunk,
+            _ => Chunk::Output(index),
+        }
+    }
+}
+
+/// An algorithm's unit of data.
+///
+/// A buffer with a block for each rank has those as its chunks, and the collective's other buffer is
+/// chunk 0. Allreduce, reduce and broadcast cut both buffers into [`Schedule::parts`] chunks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Chunk {
+    /// Part of the caller's input, which is never written under this name.
+    Input(u32),
+    /// Part of the caller's output.
+    Output(u32),
+    /// The engine's own memory, unset at the start.
+    Scratch(u32),
+}
+
+/// How much a step moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Size {
+    /// As much as this input or output chunk holds. In an even collective the rank need not have it.
+    Of(Chunk),
+    /// This many consecutive scratch chunks of a packed schedule.
+    Blocks(u32),
+}
+
+/// One input of a fold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operand {
+    /// A chunk of this rank's.
+    Local(Chunk),
+    /// The next message from a peer, reduced from where it arrives.
+    Peer(Rank),
+}
+
+/// One thing that a rank does.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Step {
+    /// Sends a chunk. With `lands` the peer takes it by a `placed` receive into that output chunk,
+    /// and it may be written there as soon as its own data is ready and the peer has made the call,
+    /// whatever step the peer is at. In an uneven collective only a block's first owner may do so.
+    Send { to: Rank, from: Chunk, size: Size, lands: Option<u32> },
+    /// Receives into a chunk. It is `placed` exactly when the send `lands`.
+    Receive { from: Rank, into: Chunk, size: Size, placed: bool },
+    /// Copies a chunk. It does nothing when both are the same memory.
+    Copy { from: Chunk, into: Chunk, size: Size },
+    /// Reduces [`Schedule::operands`] from left to right, rounding once. At most two are input or
+    /// output chunks, and a peer appears once. It is `last` when the result covers all ranks.
+    Fold { operands: Range<u32>, into: Chunk, size: Size, last: bool },
+}
+
+/// One rank's steps. It keeps its memory when it is built again.
+#[derive(Clone, Debug, Default)]
+pub struct Schedule {
+    /// The steps, in order.
+    pub steps: Vec<Step>,
+    /// The operands of all folds.
+    pub operands: Vec<Operand>,
+    /// The chunks that allreduce, reduce and broadcast cut their buffers into, else 1. The same on
+    /// every rank.
+    pub parts: u32,
+    /// If not 0, the schedule is packed: all its chunks have one length, it may use this many
+    /// scratch chunks, and one step may move a run of them. At most twice the number of ranks, and
+    /// the same on every rank.
+    pub packed_blocks: u32,
+    /// Whether early writes would harm this rank, so that its placed receives must go through slots.
+    pub refuses_placement: bool,
+}

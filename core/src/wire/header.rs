@@ -1,0 +1,93 @@
+use bytemuck::{Pod, Zeroable};
+
+use super::{Le32, Le64};
+use crate::call::{Call, Collective};
+use crate::named::named_enum;
+use crate::reduce::{DataType, ReduceOp};
+
+named_enum! {
+    /// What a frame is for, and so what its [`Header::value`] and payload mean.
+    #[non_exhaustive]
+    pub enum FrameKind {
+        /// A segment of a chunk. The value is the length of the whole chunk.
+        Data = 1 => "data",
+        /// Only the fingerprint, for the neighbour that compares it with its own.
+        Announce = 2 => "announce",
+        /// Where the receiver may write: a grant, or nothing. The value is the window's length.
+        Advert = 3 => "advert",
+        /// A receive is posted. The value is its tag.
+        Ready = 4 => "ready",
+        /// The start of a tagged transfer. The value is its tag.
+        Tagged = 5 => "tagged",
+        /// A call for the DPU to run.
+        Descriptor = 6 => "descriptor",
+        /// The DPU has finished a call.
+        Completion = 7 => "completion",
+        /// The DPU asks its host for a piece of a buffer.
+        Fetch = 8 => "fetch",
+        /// The host's answer to a fetch.
+        Fetched = 9 => "fetched",
+        /// The DPU hands its host a piece of the result. The value is its offset.
+        Store = 10 => "store",
+    }
+}
+
+/// A [`Call`] as bytes. Two ranks agree exactly when their fingerprints are equal.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Fingerprint {
+    collective: u8,
+    dtype: u8,
+    op: u8,
+    offloaded: u8,
+    root: Le32,
+    count: Le64,
+}
+
+impl Fingerprint {
+    /// The fingerprint of `call`.
+    #[inline]
+    pub const fn of(call: &Call) -> Self {
+        Self {
+            collective: call.collective as u8,
+            dtype: call.dtype as u8,
+            op: call.op as u8,
+            offloaded: call.offloaded as u8,
+            root: Le32::new(call.root),
+            count: Le64::new(call.count),
+        }
+    }
+
+    /// The call, or `None` if these bytes name none.
+    pub fn parse(&self) -> Option<Call> {
+        Some(Call {
+            collective: Collective::from_code(self.collective)?,
+            dtype: DataType::from_code(self.dtype)?,
+            op: ReduceOp::from_code(self.op)?,
+            offloaded: (self.offloaded <= 1).then_some(self.offloaded == 1)?,
+            root: self.root.get(),
+            count: self.count.get(),
+        })
+    }
+}
+
+/// Leads every frame. Links carry it without reading it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Header {
+    /// A [`FrameKind`] code.
+    pub kind: u8,
+    /// Counts the communicators that were built from the same job's survivors. It wraps.
+    pub epoch: u8,
+    /// Tells communicators apart.
+    pub communicator: [u8; 2],
+    /// The call's place in its communicator's sequence. It wraps.
+    pub sequence: Le32,
+    /// The call that this frame belongs to.
+    pub fingerprint: Fingerprint,
+    /// See [`FrameKind`].
+    pub value: Le64,
+}
+
+// Leaves half a cache line for a link's own fields and a small payload.
+const _: () = assert!(size_of::<Header>() == 32);

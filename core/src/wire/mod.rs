@@ -1,0 +1,46 @@
+//! The bytes that cross a link. Integers are little-endian, and sizes are 64-bit.
+//!
+//! Each format is a plain struct that any bytes are valid for, so it can be copied out of a peer's
+//! reach first and checked afterwards.
+
+mod header;
+
+pub use header::{Fingerprint, FrameKind, Header};
+
+/// Opens every connection.
+pub const MAGIC: [u8; 4] = *b"ORIG";
+
+/// The version of every format that crosses a connection. Both ends must have the same.
+pub const VERSION: u16 = 1;
+
+macro_rules! little_endian {
+    ($name:ident, $int:ty) => {
+        #[doc = concat!("A `", stringify!($int), "` stored little-endian, at any alignment.")]
+        #[derive(Clone, Copy, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+        #[repr(transparent)]
+        pub struct $name([u8; size_of::<$int>()]);
+
+        impl $name {
+            /// Stores `value`.
+            #[inline]
+            pub const fn new(value: $int) -> Self {
+                Self(value.to_le_bytes())
+            }
+
+            /// The stored value.
+            #[inline]
+            pub const fn get(self) -> $int {
+                <$int>::from_le_bytes(self.0)
+            }
+        }
+
+        impl core::fmt::Debug for $name {
+            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+                self.get().fmt(f)
+            }
+        }
+    };
+}
+
+little_endian!(Le32, u32);
+little_endian!(Le64, u64);

@@ -1,0 +1,1 @@
+//! `dpu_server`: its sessions and workers.

@@ -1,0 +1,14 @@
+//! Outrigger on Linux: pinned memory, links, connecting and the driver loop.
+//!
+//! This crate serves `outrigger` and `outrigger-dpu-fw`. Its interface is not stable.
+
+mod bell;
+mod conversation;
+mod error;
+
+pub mod link;
+pub mod settings;
+
+pub use bell::Bell;
+pub use conversation::Conversation;
+pub use error::{Context, Error, ErrorKind, Result};

@@ -1,0 +1,118 @@
+//! The kinds of link, and what a driver asks of them beyond moving frames.
+
+use std::fmt;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use outrigger_core::link::{Geometry, Link, LinkError};
+use serde::{Deserialize, Serialize};
+
+use crate::settings::Settings;
+
+/// What carries a link's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Shared memory, between processes on one host.
+    Shm,
+    /// RDMA over reliable connected QPs.
+    Verbs,
+    /// TCP.
+    Tcp,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Shm => "shm",
+            Self::Verbs => "verbs",
+            Self::Tcp => "tcp",
+        })
+    }
+}
+
+/// What both ends know when they set up a link.
+#[derive(Clone, Debug)]
+pub struct LinkSpec {
+    /// The same at both ends.
+    pub geometry: Geometry,
+    /// True at exactly one end.
+    pub leads: bool,
+    /// This end's settings.
+    pub settings: Arc<Settings>,
+}
+
+/// What one lane has carried.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct LaneStats {
+    /// The source port that it is pinned to.
+    pub source_port: Option<u16>,
+    /// Payload bytes sent, lent or written.
+    pub sent_bytes: u64,
+    /// Payload bytes received or read.
+    pub received_bytes: u64,
+}
+
+/// What a link has done since it opened.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct LinkStats {
+    /// Each lane.
+    pub lanes: Vec<LaneStats>,
+    /// Payload bytes that the link's own code copied.
+    pub copied_bytes: u64,
+    /// Work requests or socket operations posted.
+    pub work_requests: u64,
+    /// Doorbells rung, or system calls made to submit work or wake the peer.
+    pub doorbells: u64,
+    /// Completions reaped.
+    pub completions: u64,
+}
+
+/// A [`Link`] that a driver can run. It has one owner at a time, which may change threads.
+///
+/// A driver repeats `poll`, the engine's calls, `flush`. To sleep it calls `arm`, does that once
+/// more, and if nothing moved waits for `descriptor` to be readable; then it calls `disarm`.
+/// A failure is kept, and reported by the [`Link`] call that it defeats.
+pub trait DrivenLink: Link + Send {
+    /// What carries it.
+    fn transport(&self) -> Transport;
+
+    /// Takes in what has arrived or completed. Returns whether anything had.
+    fn poll(&mut self) -> bool;
+
+    /// Pushes out queued frames and credits, and wakes a peer that sleeps.
+    fn flush(&mut self);
+
+    /// Asks that the descriptor become readable at the next event, and not for earlier ones.
+    fn arm(&mut self);
+
+    /// Says that the driver is awake again.
+    fn disarm(&mut self) {}
+
+    /// What to sleep on. It never changes, and is quiet after `arm` once the link has failed.
+    fn descriptor(&self) -> BorrowedFd<'_>;
+
+    /// When the link wants a `poll` even if nothing happens.
+    fn wake_at(&self) -> Option<Instant> {
+        None
+    }
+
+    /// Whether every frame sent would still reach the peer if this process closed the link now.
+    fn is_drained(&mut self) -> bool;
+
+    /// Ends the link. Returns true once no peer, NIC or kernel can write memory that was given to
+    /// it. It never waits for the peer; after false it may be asked again.
+    fn fence(&mut self) -> bool;
+
+    /// Lets go of regions that their owner has freed.
+    fn sweep(&mut self) {}
+
+    /// Counters.
+    fn stats(&self) -> LinkStats;
+
+    /// The failure that the link has met, if any.
+    fn failure(&self) -> Option<LinkError>;
+}

@@ -1,0 +1,1 @@
+//! Collective communication over RDMA, with DPU offload.

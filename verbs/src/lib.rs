@@ -1,0 +1,1 @@
+//! Safe verbs objects, and links made of one QP per source port.
