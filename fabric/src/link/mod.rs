@@ -1,5 +1,7 @@
 //! The kinds of link, and what a driver asks of them beyond moving frames.
 
+pub mod verbs;
+
 use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
