@@ -13,6 +13,7 @@ mod named;
 
 pub mod call;
 pub mod config;
+pub mod lanes;
 pub mod link;
 pub mod memory;
 pub mod reduce;

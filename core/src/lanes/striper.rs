@@ -1,0 +1,142 @@
+//! Chooses a lane for each frame.
+//!
+//! A frame of a large message goes to the lane that should deliver it first, judged by the bytes
+//! that the lane still owes and the rate at which it has been draining. All lanes then finish at
+//! about the same time, so a slow one takes less and holds nobody up. Smaller messages take the
+//! lanes in turn, whole.
+
+use alloc::boxed::Box;
+use alloc::vec;
+
+use super::Nanos;
+use crate::link::{COPIED_BYTES, Outgoing};
+
+/// A rate reflects about this much of a lane's latest busy time.
+const MEMORY: Nanos = 200_000_000;
+/// A lane that is passed over for this long is taken to be twice as fast, so that one whose path
+/// has recovered is tried again.
+const FORGIVE_AFTER: Nanos = 250_000_000;
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Lane {
+    closed: bool,
+    owed_bytes: u64,
+    /// When `busy` was last brought up to date, or the lane was last forgiven.
+    since: Nanos,
+    drained_bytes: f64,
+    busy: f64,
+}
+
+impl Lane {
+    /// Nanoseconds a byte, once it has been measured.
+    fn pace(&self) -> Option<f64> {
+        (self.busy > 0.0).then(|| self.busy / self.drained_bytes)
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Striper {
+    lanes: Box<[Lane]>,
+    split_bytes: u64,
+    /// The lane of the latest frame.
+    latest: usize,
+}
+
+impl Striper {
+    pub(super) fn new(lanes: usize, split_threshold_bytes: u64) -> Self {
+        Self {
+            lanes: vec![Lane::default(); lanes].into(),
+            split_bytes: split_threshold_bytes.saturating_mul(lanes as u64),
+            latest: lanes.saturating_sub(1),
+        }
+    }
+
+    #[inline]
+    pub(super) fn choose(&mut self, frame: &Outgoing<'_>, now: Nanos) -> Option<usize> {
+        if let [only] = &*self.lanes {
+            return (!only.closed).then_some(0);
+        }
+        if frame.message_bytes >= self.split_bytes && is_timed(frame.payload.span.len) {
+            self.forgive_idle_lanes(now);
+            self.latest = self.quickest(frame.payload.span.len)?;
+        } else if !frame.continues || self.lanes.get(self.latest)?.closed {
+            let next = self.in_turn().next()?;
+            self.latest = next;
+        }
+        Some(self.latest)
+    }
+
+    /// The open lane that should deliver `bytes` more first. Equals take turns.
+    pub(super) fn quickest(&self, bytes: u64) -> Option<usize> {
+        // A lane that has not been measured is given the benefit of the doubt.
+        let paces = self.lanes.iter().filter_map(Lane::pace);
+        let best_pace = paces.min_by(f64::total_cmp).unwrap_or(1.0);
+        let finish = |index: usize| {
+            let lane = &self.lanes[index];
+            (lane.owed_bytes + bytes) as f64 * lane.pace().unwrap_or(best_pace)
+        };
+        self.in_turn().min_by(|&a, &b| finish(a).total_cmp(&finish(b)))
+    }
+
+    #[inline]
+    pub(super) fn load(&mut self, lane: usize, bytes: u64, now: Nanos) {
+        let lane = &mut self.lanes[lane];
+        if is_timed(bytes) {
+            if lane.owed_bytes == 0 {
+                lane.since = now;
+            }
+            lane.owed_bytes += bytes;
+        }
+    }
+
+    /// Takes back a frame that `lane` will not deliver.
+    pub(super) fn unload(&mut self, lane: usize, bytes: u64) {
+        if is_timed(bytes) {
+            self.lanes[lane].owed_bytes -= bytes;
+        }
+    }
+
+    #[inline]
+    pub(super) fn deliver(&mut self, lane: usize, bytes: u64, now: Nanos) {
+        let lane = &mut self.lanes[lane];
+        if !is_timed(bytes) {
+            return;
+        }
+        let elapsed = now.saturating_sub(lane.since) as f64;
+        let kept = MEMORY as f64 / (MEMORY as f64 + elapsed);
+        lane.drained_bytes = lane.drained_bytes * kept + bytes as f64;
+        lane.busy = lane.busy * kept + elapsed;
+        lane.owed_bytes -= bytes;
+        lane.since = now;
+    }
+
+    pub(super) fn close(&mut self, lane: usize) {
+        self.lanes[lane].closed = true;
+    }
+
+    /// The lane may be on another path now, so its rate is forgotten.
+    pub(super) fn open(&mut self, lane: usize) {
+        self.lanes[lane] = Lane { owed_bytes: self.lanes[lane].owed_bytes, ..Lane::default() };
+    }
+
+    /// The open lanes, starting after the latest.
+    fn in_turn(&self) -> impl Iterator<Item = usize> {
+        let first = self.latest + 1;
+        (first..self.lanes.len()).chain(0..first).filter(|&lane| !self.lanes[lane].closed)
+    }
+
+    fn forgive_idle_lanes(&mut self, now: Nanos) {
+        for lane in &mut self.lanes {
+            if lane.owed_bytes == 0 && now.saturating_sub(lane.since) >= FORGIVE_AFTER {
+                lane.busy /= 2.0;
+                lane.since = now;
+            }
+        }
+    }
+}
+
+/// A copied frame is acknowledged at leisure, so it says nothing about its lane's rate.
+#[inline]
+fn is_timed(bytes: u64) -> bool {
+    bytes > COPIED_BYTES as u64
+}
