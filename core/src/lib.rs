@@ -16,6 +16,7 @@ pub mod config;
 pub mod lanes;
 pub mod link;
 pub mod memory;
+pub mod pool;
 pub mod reduce;
 pub mod schedule;
 pub mod wire;

@@ -7,6 +7,7 @@ mod conversation;
 mod error;
 
 pub mod link;
+pub mod memory;
 pub mod settings;
 
 pub use bell::Bell;

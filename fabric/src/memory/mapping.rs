@@ -1,0 +1,136 @@
+//! Sealed memory files, and mappings that are reached only by raw pointer.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::param::page_size;
+
+use super::{limits, pages};
+use crate::{Context, ErrorKind, Result};
+
+/// A file that cannot shrink cannot raise SIGBUS in those who map it.
+const FIXED_SIZE: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW);
+
+/// Linux 6.1's `MADV_COLLAPSE`, which `libc` lacks on some targets.
+const MADV_COLLAPSE: i32 = 25;
+
+/// Creates a memory file of `len` zero bytes whose size can never change. It holds no pages yet.
+pub(crate) fn sealed_file(name: &str, len: usize, flags: MemfdFlags) -> Result<OwnedFd> {
+    limits::check_file_size(len)?;
+    fs::memfd_create(name, flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+        .and_then(|file| {
+            fs::ftruncate(&file, len as u64)?;
+            fs::fcntl_add_seals(&file, FIXED_SIZE | SealFlags::SEAL)?;
+            Ok(file)
+        })
+        .context(ErrorKind::System, "cannot create shared memory")
+}
+
+/// The status of a peer's file, if it is a memory file whose size can never change.
+#[expect(dead_code, reason = "for the shared-memory link")]
+pub(crate) fn inspect_sealed(file: BorrowedFd<'_>) -> Option<fs::Stat> {
+    fs::fcntl_get_seals(file).ok().filter(|seals| seals.contains(FIXED_SIZE))?;
+    fs::fstat(file).ok()
+}
+
+/// Names the `action` that failed. Running out of memory also gets the limit and the fix.
+pub(crate) fn explain<T>(result: io::Result<T>, action: &str) -> Result<T> {
+    match result.as_ref().map_err(io::Error::raw_os_error) {
+        Err(Some(libc::ENOMEM | libc::ENOSPC | libc::EFAULT)) => Err(limits::out_of_memory()),
+        _ => result.context(ErrorKind::System, action),
+    }
+}
+
+/// Readable and writable memory, unmapped on drop.
+#[derive(Debug)]
+pub(crate) struct Mapping {
+    map: MmapRaw,
+    /// The part of `map` in use. The rest only served to align it.
+    used: Range<usize>,
+}
+
+impl Mapping {
+    /// The first `len` bytes of a sealed file.
+    pub(crate) fn of_file(file: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
+        Ok(Self { map: MmapOptions::new().len(len).map_raw(&file)?, used: 0..len })
+    }
+
+    /// The same, at an address where the kernel can use transparent huge pages.
+    pub(super) fn of_file_aligned(file: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
+        if pages::transparent_bytes(len).is_none() {
+            return Self::of_file(file, len);
+        }
+        let mapping = Self::anonymous(len)?;
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED);
+        // SAFETY: this replaces part of a mapping that was just made and that nothing refers to.
+        unsafe {
+            mm::mmap(mapping.address().cast(), len, access, flags | MapFlags::FIXED, file, 0)
+        }?;
+        Ok(mapping)
+    }
+
+    /// Private memory, at an address where the kernel can use transparent huge pages.
+    pub(super) fn anonymous(len: usize) -> io::Result<Self> {
+        let align = pages::transparent_bytes(len).unwrap_or(page_size());
+        let padded = len.saturating_add(align - page_size());
+        let map = MmapRaw::from(MmapOptions::new().len(padded).no_reserve_swap().map_anon()?);
+        let start = map.as_ptr().addr().wrapping_neg() % align;
+        Ok(Self { map, used: start..start + len })
+    }
+
+    /// Private memory on reserved huge pages of `page_bytes`, which divides `len`.
+    pub(super) fn anonymous_huge(len: usize, page_bytes: usize) -> io::Result<Self> {
+        let map = MmapOptions::new().len(len).huge(Some(page_bytes.ilog2() as u8)).map_anon()?;
+        Ok(Self { map: map.into(), used: 0..len })
+    }
+
+    pub(crate) fn address(&self) -> *mut u8 {
+        self.map.as_mut_ptr().wrapping_add(self.used.start)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.used.len()
+    }
+
+    /// Puts pages behind `range` now, when a shortage is an error and not a signal. Before Linux
+    /// 5.14 this does nothing, and pages come at first touch.
+    pub(crate) fn populate(&self, range: Range<usize>) -> io::Result<()> {
+        match self.advise(range, libc::MADV_POPULATE_WRITE) {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),
+            result => result,
+        }
+    }
+
+    /// Asks for transparent huge pages when memory is first touched.
+    pub(super) fn prefer_huge(&self) -> io::Result<()> {
+        self.advise(0..self.len(), libc::MADV_HUGEPAGE)
+    }
+
+    /// Moves `range` to transparent huge pages, also where the system gives none unasked.
+    pub(super) fn collapse(&self, range: Range<usize>) -> io::Result<()> {
+        self.advise(range, MADV_COLLAPSE)
+    }
+
+    /// Keeps the pages in memory. Returns whether the system allowed it.
+    pub(super) fn lock(&self) -> bool {
+        // SAFETY: the range is this mapping's, and locking changes no byte of it.
+        unsafe { mm::mlock(self.address().cast(), self.len()) }.is_ok()
+    }
+
+    fn advise(&self, range: Range<usize>, advice: i32) -> io::Result<()> {
+        assert!(range.start <= range.end && range.end <= self.len());
+        let start = range.start - range.start % page_size();
+        let address = self.address().wrapping_add(start).cast();
+        // SAFETY: the range is this mapping's, and no advice given in this module changes a byte.
+        match unsafe { libc::madvise(address, range.end - start, advice) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}

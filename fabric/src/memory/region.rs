@@ -1,0 +1,108 @@
+//! Regions, and the table that finds one by its id.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use outrigger_core::memory::{RegionId, Span, View};
+
+use super::pages::{Backing, Pages, Sharing};
+use super::process::Process;
+use crate::Result;
+
+static NEXT_ID: AtomicU64 = AtomicU64::new(RegionId::PRIVATE.0 + 1);
+static RETIREMENTS: AtomicU64 = AtomicU64::new(0);
+
+/// The region with this id, unless it is retired.
+pub fn lookup(id: RegionId) -> Option<Arc<Region>> {
+    Process::current().regions().get(&id)?.upgrade()
+}
+
+/// How many regions have been retired. When it changes, links have something to sweep.
+#[inline]
+pub fn retirements() -> u64 {
+    RETIREMENTS.load(Ordering::Acquire)
+}
+
+/// Page-aligned memory that links may register or share. It stays mapped while anything holds it.
+#[derive(Debug)]
+pub struct Region {
+    id: RegionId,
+    len: usize,
+    backing: Backing,
+    retired: AtomicBool,
+}
+
+impl Region {
+    /// `len` zero bytes that other processes can be given.
+    pub fn shared(len: usize) -> Result<Arc<Self>> {
+        Self::new(len, Sharing::Shared)
+    }
+
+    /// `len` zero bytes that only this process maps.
+    pub fn local(len: usize) -> Result<Arc<Self>> {
+        Self::new(len, Sharing::Local)
+    }
+
+    fn new(len: usize, sharing: Sharing) -> Result<Arc<Self>> {
+        let backing = Backing::new(len, sharing)
+            .map_err(|error| error.during(format_args!("cannot allocate {len} bytes")))?;
+        Ok(Self::enter(len, backing))
+    }
+
+    fn enter(len: usize, backing: Backing) -> Arc<Self> {
+        let id = RegionId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
+        tracing::debug!(id = id.0, len, pages = %backing.pages, backing.pinned, "mapped a region");
+        let region = Arc::new(Self { id, len, backing, retired: AtomicBool::new(false) });
+        Process::current().regions().insert(id, Arc::downgrade(&region));
+        region
+    }
+
+    /// Its name in this process.
+    #[inline]
+    pub fn id(&self) -> RegionId {
+        self.id
+    }
+
+    /// All of it.
+    #[inline]
+    pub fn view(&self) -> View {
+        let span = Span { region: self.id, offset: 0, len: self.len as u64 };
+        View { span, address: self.backing.mapping.address() }
+    }
+
+    /// The kind of page behind it.
+    pub fn pages(&self) -> Pages {
+        self.backing.pages
+    }
+
+    /// Whether the kernel has promised not to swap it out.
+    pub fn is_pinned(&self) -> bool {
+        self.backing.pinned
+    }
+
+    /// The file by which another process can map it.
+    pub fn file(&self) -> Option<BorrowedFd<'_>> {
+        self.backing.file.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Whether its owner has finished with it, so that whoever caches it should let go.
+    pub fn is_retired(&self) -> bool {
+        self.retired.load(Ordering::Acquire)
+    }
+
+    /// Says that its owner has finished with it. Dropping it does the same, but only once no link
+    /// holds it.
+    pub fn retire(&self) {
+        if !self.retired.swap(true, Ordering::AcqRel) {
+            Process::current().regions().remove(&self.id);
+            RETIREMENTS.fetch_add(1, Ordering::Release);
+        }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.retire();
+    }
+}
