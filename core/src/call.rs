@@ -136,7 +136,11 @@ impl fmt::Display for Call {
             if self.collective.is_rooted() {
                 write!(f, ", root {}", self.root)?;
             }
-            f.write_str(")")?;
+            match self.collective {
+                Collective::Send => write!(f, ", to rank {})", self.root)?,
+                Collective::Receive => write!(f, ", from rank {})", self.root)?,
+                _ => f.write_str(")")?,
+            }
         }
         if self.offloaded { f.write_str(" on the DPU") } else { Ok(()) }
     }

@@ -13,6 +13,7 @@ mod named;
 
 pub mod call;
 pub mod config;
+pub mod engine;
 pub mod lanes;
 pub mod link;
 pub mod memory;

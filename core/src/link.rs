@@ -150,6 +150,32 @@ pub struct Incoming {
     pub payload: Option<*const u8>,
 }
 
+impl Incoming {
+    /// A copy of the payload, if it is exactly a `T`.
+    ///
+    /// # Safety
+    ///
+    /// The frame must not have been released.
+    pub unsafe fn read<T: Pod>(&self) -> Option<T> {
+        let payload = self.payload.filter(|_| self.len == size_of::<T>())?;
+        // SAFETY: the link lends `len` bytes, and any bytes are a `T`.
+        Some(unsafe { payload.cast::<T>().read_unaligned() })
+    }
+
+    /// The payload of a frame that carries a grant or nothing.
+    ///
+    /// # Safety
+    ///
+    /// The frame must not have been released.
+    pub(crate) unsafe fn grant(&self) -> Result<Option<Grant>, LinkError> {
+        // SAFETY: the caller's promise is the same.
+        match unsafe { self.read() } {
+            None if self.len > 0 => Err(LinkError::Protocol("a grant of the wrong length")),
+            grant => Ok(grant),
+        }
+    }
+}
+
 /// Why a link can do no more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -205,6 +231,16 @@ pub unsafe trait Link {
     ///
     /// The payload must stay readable and unchanged for as long as the answer says.
     unsafe fn send(&mut self, frame: Outgoing<'_>) -> Result<Sent, LinkError>;
+
+    /// Queues a frame with at most [`COPIED_BYTES`] of payload. Returns false if there is no credit.
+    fn send_small(&mut self, header: &Header, payload: &[u8]) -> Result<bool, LinkError> {
+        if payload.len() > COPIED_BYTES {
+            return Err(LinkError::Protocol("a small frame that is not small"));
+        }
+        let frame = Outgoing::whole(header, View::private(payload.as_ptr(), payload.len()));
+        // SAFETY: a payload this small is copied before `send` returns.
+        Ok(unsafe { self.send(frame) }? != Sent::Refused)
+    }
 
     /// Whether the operation has finished with its local memory.
     fn is_done(&mut self, ticket: Ticket) -> Result<bool, LinkError>;

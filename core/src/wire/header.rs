@@ -17,7 +17,7 @@ named_enum! {
         Advert = 3 => "advert",
         /// A receive is posted. The value is its tag.
         Ready = 4 => "ready",
-        /// The start of a tagged transfer. The value is its tag.
+        /// A segment of a tagged transfer. The value is its tag.
         Tagged = 5 => "tagged",
         /// A call for the DPU to run.
         Descriptor = 6 => "descriptor",

@@ -1,0 +1,173 @@
+//! Checks that ranks make the same calls.
+//!
+//! Every frame carries its call's number and fingerprint. Ranks that disagree may choose schedules
+//! in which they never talk, so each call also reaches the next rank round a ring. If any two ranks
+//! differ then two neighbours do. Nobody waits for that frame: it is checked against a short history.
+
+use super::{Channel, Config, Fault, Transport};
+use crate::Rank;
+use crate::call::Call;
+use crate::link::{Link, LinkError};
+use crate::wire::{Fingerprint, FrameKind, Header, Le32, Le64};
+
+/// How far a rank may run ahead of the neighbour whose calls it checks.
+const HISTORY: u64 = 64;
+
+/// What a frame is to the current call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    /// It belongs to the call, and is not an announcement.
+    Current,
+    /// It is an announcement that agrees, and can be released.
+    Spent,
+    /// It belongs to a call that this rank has not begun.
+    Later,
+}
+
+pub struct Agreement {
+    rank: Rank,
+    ranks: u32,
+    /// The header of the current call's frames.
+    stamp: Header,
+    /// The number of the current call, or of the last one.
+    sequence: u64,
+    /// The last call on which the left neighbour was heard.
+    heard: u64,
+    first: u64,
+    history: [Fingerprint; HISTORY as usize],
+}
+
+impl Agreement {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            rank: config.rank(),
+            ranks: config.ranks(),
+            stamp: blank_header(config),
+            sequence: config.calls_before,
+            heard: config.calls_before,
+            first: config.calls_before + 1,
+            history: [Fingerprint::default(); HISTORY as usize],
+        }
+    }
+
+    #[inline]
+    pub fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    #[inline]
+    pub fn left(&self) -> Rank {
+        self.rank.checked_sub(1).unwrap_or(self.ranks - 1)
+    }
+
+    #[inline]
+    pub fn sequence(&self) -> u64 {
+        self.sequence
+    }
+
+    /// Whether the left neighbour has yet to be heard on some call.
+    #[inline]
+    pub fn is_owed(&self) -> bool {
+        self.heard < self.sequence
+    }
+
+    /// Whether another call can begin without forgetting one that is unchecked.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.sequence - self.heard < HISTORY
+    }
+
+    #[inline]
+    pub fn begin(&mut self, call: &Call) {
+        self.sequence += 1;
+        self.stamp.sequence = Le32::new(self.sequence as u32);
+        self.stamp.fingerprint = Fingerprint::of(call);
+        self.history[(self.sequence % HISTORY) as usize] = self.stamp.fingerprint;
+        if self.ranks == 1 {
+            self.heard = self.sequence;
+        }
+    }
+
+    /// A header for the current call.
+    #[inline]
+    pub fn header(&self, kind: FrameKind, value: u64) -> Header {
+        Header { kind: kind as u8, value: Le64::new(value), ..self.stamp }
+    }
+
+    #[inline]
+    pub fn judge(&mut self, peer: Rank, header: &Header) -> Result<Verdict, Fault> {
+        check_communicator(peer, header, &self.stamp)?;
+        let age = self.stamp.sequence.get().wrapping_sub(header.sequence.get());
+        if age.cast_signed() < 0 {
+            return Ok(Verdict::Later);
+        }
+        let number = self.sequence.saturating_sub(age.into());
+        if u64::from(age) >= HISTORY || number < self.first {
+            return Err(Fault::protocol(peer, "a frame of a call long past"));
+        }
+        let ours = self.history[(number % HISTORY) as usize];
+        if header.fingerprint != ours {
+            return Err(mismatch(number, (self.rank, ours), (peer, header.fingerprint)));
+        }
+        if peer == self.left() {
+            self.heard = self.heard.max(number);
+        }
+        match (header.kind == FrameKind::Announce as u8, age) {
+            (true, _) => Ok(Verdict::Spent),
+            (false, 0) => Ok(Verdict::Current),
+            (false, _) => Err(Fault::protocol(peer, "data for a call that is over")),
+        }
+    }
+
+    /// Checks what the left neighbour has sent, taking only announcements.
+    #[inline]
+    pub fn catch_up(&mut self, transport: &mut impl Transport) -> Result<bool, Fault> {
+        let (left, before) = (self.left(), self.heard);
+        while self.is_owed() {
+            let Some(link) = transport.link(left, Channel::Collective) else { break };
+            let frame = match link.peek() {
+                Ok(Some(frame)) => frame,
+                // No result depends on it, and the owner hears of a rank that is gone.
+                Ok(None) | Err(LinkError::Closed) => break,
+                Err(error) => return Err(Fault::Link { peer: left, error }),
+            };
+            if self.judge(left, &frame.header)? != Verdict::Spent {
+                break;
+            }
+            link.release().map_err(Fault::on(left))?;
+        }
+        Ok(self.heard != before)
+    }
+
+    pub fn recent(&self) -> impl Iterator<Item = (u64, Call)> + '_ {
+        let oldest = self.first.max((self.sequence + 1).saturating_sub(HISTORY));
+        (oldest..=self.sequence)
+            .filter_map(|number| Some((number, self.history[(number % HISTORY) as usize].parse()?)))
+    }
+}
+
+/// A header that names only the communicator.
+pub fn blank_header(config: &Config) -> Header {
+    Header {
+        epoch: config.epoch,
+        communicator: config.communicator.to_le_bytes(),
+        ..Header::default()
+    }
+}
+
+#[inline]
+pub fn check_communicator(peer: Rank, theirs: &Header, ours: &Header) -> Result<(), Fault> {
+    match (theirs.communicator, theirs.epoch) == (ours.communicator, ours.epoch) {
+        true => Ok(()),
+        false => Err(Fault::protocol(peer, "a frame of another communicator")),
+    }
+}
+
+#[cold]
+pub fn mismatch(number: u64, ours: (Rank, Fingerprint), theirs: (Rank, Fingerprint)) -> Fault {
+    let (rank, peer) = (ours.0, theirs.0);
+    match (ours.1.parse(), theirs.1.parse()) {
+        (Some(ours), Some(theirs)) => Fault::Mismatch { number, rank, ours, peer, theirs },
+        _ => Fault::protocol(peer, "a frame that names no call"),
+    }
+}

@@ -1,0 +1,171 @@
+use core::fmt;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::MAX_IN_FLIGHT;
+use crate::Rank;
+use crate::call::Call;
+use crate::memory::Span;
+use crate::reduce::{DataType, ReduceOp};
+use crate::wire::Le64;
+
+/// Where a command's buffers are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Place {
+    /// In this process's address space.
+    Here,
+    /// In a host's memory, reached through [`Transport::stage`](super::Transport::stage).
+    Staged,
+    /// With a DPU that runs the call. This engine only checks that the ranks agree on it.
+    Elsewhere,
+}
+
+/// The slices of a collective that one of several engines runs: `index`, `index + of`, and so on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Share {
+    /// The first slice.
+    pub index: u16,
+    /// How many engines share the collective.
+    pub of: u16,
+}
+
+impl Share {
+    /// Every slice.
+    pub const ALL: Self = Self { index: 0, of: 1 };
+}
+
+/// Where one rank's block lies in a buffer of an uneven collective.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Extent {
+    offset: Le64,
+    len: Le64,
+}
+
+impl Extent {
+    /// `len` bytes at `offset`.
+    pub const fn new(offset: u64, len: u64) -> Self {
+        Self { offset: Le64::new(offset), len: Le64::new(len) }
+    }
+
+    /// Bytes from the start of the buffer.
+    pub const fn offset(self) -> u64 {
+        self.offset.get()
+    }
+
+    /// The length in bytes.
+    pub const fn bytes(self) -> u64 {
+        self.len.get()
+    }
+}
+
+/// A call and its memory, as plain data.
+///
+/// A buffer that the rank does not use is [`Span::EMPTY`]. A send has only an input, and a receive
+/// only an output. A broadcast is in place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Command {
+    /// What all ranks agree on.
+    pub call: Call,
+    /// What is read.
+    pub input: Span,
+    /// What is written.
+    pub output: Span,
+    /// Whether the two are the same memory, or the smaller is this rank's block of the larger.
+    /// Otherwise they must not overlap.
+    pub in_place: bool,
+    /// One [`Extent`] for each rank if the input has uneven blocks. It is always in this process.
+    pub input_extents: Span,
+    /// The same for the output.
+    pub output_extents: Span,
+    /// The tag of a send or a receive.
+    pub tag: u64,
+    /// Where the input and output are.
+    pub place: Place,
+    /// The part of the work that this engine does.
+    pub share: Share,
+}
+
+impl Command {
+    /// A call from `input` to a separate `output`.
+    #[inline]
+    pub const fn new(call: Call, input: Span, output: Span) -> Self {
+        Self {
+            call,
+            input,
+            output,
+            in_place: false,
+            input_extents: Span::EMPTY,
+            output_extents: Span::EMPTY,
+            tag: 0,
+            place: Place::Here,
+            share: Share::ALL,
+        }
+    }
+
+    /// A call whose input and output are both all of `data`.
+    #[inline]
+    pub const fn in_place(call: Call, data: Span) -> Self {
+        Self { in_place: true, ..Self::new(call, data, data) }
+    }
+}
+
+/// Why a command was not accepted. The engine is unharmed. Lengths are in elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Refusal {
+    /// [`MAX_IN_FLIGHT`] calls are unfinished.
+    TooMany,
+    /// The operator is not defined on the type.
+    Operator { op: ReduceOp, dtype: DataType },
+    /// The root or peer is not a rank.
+    NoSuchRank { rank: Rank, ranks: u32 },
+    /// A rank named itself as the peer of a transfer.
+    OwnPeer,
+    /// The count does not fit in memory.
+    Overflow { count: u64 },
+    /// The input or the output has the wrong length.
+    Length { buffer: &'static str, actual: u64, needed: u64 },
+    /// A buffer's table does not have one block for each rank.
+    Blocks { buffer: &'static str, actual: u64, ranks: u32 },
+    /// A block is not whole elements inside its buffer.
+    Block { buffer: &'static str, rank: Rank },
+    /// The rank's block for itself has one length in the input and another in the output.
+    OwnBlock { input: u64, output: u64 },
+    /// The command's memory, place or share is not one that this engine can use.
+    Unusable(&'static str),
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::TooMany => write!(f, "{MAX_IN_FLIGHT} calls are in flight already; wait for one"),
+            Self::Operator { op, dtype } => {
+                write!(f, "{op} is for integers, and the type is {dtype}")
+            }
+            Self::NoSuchRank { rank, ranks } => {
+                write!(f, "there is no rank {rank} in a communicator of {ranks}")
+            }
+            Self::OwnPeer => f.write_str("a rank cannot send to or receive from itself"),
+            Self::Overflow { count } => write!(f, "a count of {count} overflows the address space"),
+            Self::Length { buffer, actual, needed } => {
+                write!(f, "the {buffer} has {actual} elements and needs {needed}")
+            }
+            Self::Blocks { buffer, actual, ranks } => {
+                write!(f, "the {buffer} has {actual} counts for {ranks} ranks")
+            }
+            Self::Block { buffer, rank } => {
+                write!(f, "the block for rank {rank} does not fit in the {buffer}")
+            }
+            Self::OwnBlock { input, output } => {
+                write!(f, "this rank sends itself {input} elements but expects {output}")
+            }
+            Self::Unusable(why) => f.write_str(why),
+        }
+    }
+}
+
+impl core::error::Error for Refusal {}

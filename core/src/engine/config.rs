@@ -1,0 +1,90 @@
+use super::tagged::STAGED_SEGMENTS;
+use crate::Rank;
+use crate::link::Geometry;
+use crate::schedule::{MAX_SCRATCH_CHUNKS, Topology, Tuning};
+
+/// A fold may need two staged operands and a third place for its result.
+const STAGED_CHUNKS: u32 = 3;
+
+/// One slice is finished while the next begins.
+const SCRATCH_BANKS: usize = 2;
+
+/// How an engine is set up. All but the rank must be the same on every rank.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// This engine's rank.
+    pub(super) rank: Rank,
+    pub(super) topology: Topology,
+    pub(super) geometry: Geometry,
+    /// How algorithms are chosen.
+    pub tuning: Tuning,
+    /// Tells this communicator's frames from another's.
+    pub communicator: u16,
+    /// Tells this communicator's frames from those of the one that it replaced.
+    pub epoch: u8,
+    /// The least chunk that is written straight to its place, which costs one more message.
+    pub place_from_bytes: u64,
+    /// Whether commands may be [staged](super::Place::Staged).
+    pub stages: bool,
+    /// Where the count of collectives starts.
+    pub calls_before: u64,
+}
+
+impl Config {
+    /// The least [`Geometry::segment_bytes`] for each rank, so that a packed message fits in one.
+    pub const SEGMENT_BYTES_PER_RANK: usize = 16;
+
+    /// The defaults, or `None` if `rank` is not in `topology` or the segments are too small for it.
+    pub fn new(rank: Rank, topology: Topology, geometry: Geometry) -> Option<Self> {
+        let ranks = topology.ranks();
+        let fits = geometry.segment_bytes() >= Self::SEGMENT_BYTES_PER_RANK * ranks as usize;
+        (rank < ranks && ranks <= crate::MAX_RANKS && fits).then(|| Self {
+            rank,
+            topology,
+            geometry,
+            tuning: Tuning::default(),
+            communicator: 0,
+            epoch: 0,
+            place_from_bytes: 64 << 10,
+            stages: false,
+            calls_before: 0,
+        })
+    }
+
+    /// This engine's rank.
+    #[inline]
+    pub fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn ranks(&self) -> u32 {
+        self.topology.ranks()
+    }
+
+    /// How chunks are cut up.
+    #[inline]
+    pub fn geometry(&self) -> Geometry {
+        self.geometry
+    }
+
+    /// The scratch memory that the engine needs, whatever the size of the messages.
+    pub fn scratch_bytes(&self) -> usize {
+        self.collective_scratch_bytes() + self.tagged_scratch_bytes()
+    }
+
+    pub(super) fn scratch_chunks(&self) -> u32 {
+        MAX_SCRATCH_CHUNKS + if self.stages { STAGED_CHUNKS } else { 0 }
+    }
+
+    pub(super) fn collective_scratch_bytes(&self) -> usize {
+        let slice_bytes = self.geometry.segment_bytes() * self.geometry.slice_segments();
+        SCRATCH_BANKS * self.scratch_chunks() as usize * slice_bytes
+    }
+
+    pub(super) fn tagged_scratch_bytes(&self) -> usize {
+        if self.stages { 2 * STAGED_SEGMENTS * self.geometry.segment_bytes() } else { 0 }
+    }
+}

@@ -1,0 +1,209 @@
+//! Runs one rank's calls over a [`Transport`].
+//!
+//! The engine has one owner, who submits commands and polls it. Collectives run one after another in
+//! the order they were submitted, and tagged transfers run beside them. It allocates when it meets
+//! a new kind of call, and never again for that kind.
+
+#![allow(unsafe_code)]
+
+mod agreement;
+mod command;
+mod config;
+mod fault;
+mod layout;
+mod plan;
+mod run;
+mod tagged;
+mod transport;
+
+use alloc::collections::VecDeque;
+use alloc::vec::Vec;
+
+pub use command::{Command, Extent, Place, Refusal, Share};
+pub use config::Config;
+pub use fault::Fault;
+pub use transport::{Channel, Direction, Transport};
+
+use self::agreement::Agreement;
+use self::layout::Layout;
+use self::plan::PlanCache;
+use self::run::{Executor, Run};
+use self::tagged::Tagged;
+use crate::Rank;
+use crate::call::Call;
+use crate::memory::View;
+use crate::schedule::Algorithm;
+
+/// The most calls that may be unfinished at once.
+pub const MAX_IN_FLIGHT: usize = 1024;
+
+/// The submitter's name for a command, which comes back when it is complete.
+pub type Token = u64;
+
+/// What the oldest unfinished call is waiting for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stall {
+    /// The call.
+    pub call: Call,
+    /// Its number among the collectives, counted from 1, or the tag of a transfer.
+    pub number: u64,
+    /// The peer that it last found not ready.
+    pub peer: Option<Rank>,
+}
+
+/// One rank's side of a communicator.
+pub struct Engine {
+    config: Config,
+    scratch: View,
+    plans: PlanCache,
+    agreement: Agreement,
+    run: Run,
+    /// The token of the collective that `run` holds, if it holds one.
+    running: Option<Token>,
+    waiting: VecDeque<(Token, Layout)>,
+    tagged: Tagged,
+    completed: Vec<Token>,
+    submitted: u64,
+}
+
+impl Engine {
+    /// An engine with nothing to do, or `None` if `scratch` is shorter than
+    /// [`Config::scratch_bytes`].
+    ///
+    /// # Safety
+    ///
+    /// `scratch` must be the engine's alone until the transport's links are fenced.
+    pub unsafe fn new(config: Config, scratch: View) -> Option<Self> {
+        let collective_bytes = config.collective_scratch_bytes() as u64;
+        let tagged_scratch =
+            scratch.part(collective_bytes, config.tagged_scratch_bytes() as u64)?;
+        Some(Self {
+            scratch: scratch.part(0, collective_bytes)?,
+            plans: PlanCache::default(),
+            agreement: Agreement::new(&config),
+            run: Run::default(),
+            running: None,
+            waiting: VecDeque::with_capacity(MAX_IN_FLIGHT),
+            tagged: Tagged::new(&config, tagged_scratch),
+            completed: Vec::with_capacity(MAX_IN_FLIGHT),
+            submitted: config.calls_before,
+            config,
+        })
+    }
+
+    /// What it was set up with.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Checks a command and gives it its place in the sequence. Nothing is sent before the next poll.
+    ///
+    /// # Safety
+    ///
+    /// The memory that `command` names must stay valid, and be left alone, until `token` comes back
+    /// from [`Engine::completed`]. After a fault that lasts until the transport's links are fenced.
+    #[inline]
+    pub unsafe fn submit(
+        &mut self,
+        token: Token,
+        command: &Command,
+        transport: &mut impl Transport,
+    ) -> Result<(), Refusal> {
+        if self.in_flight() >= MAX_IN_FLIGHT {
+            return Err(Refusal::TooMany);
+        }
+        // SAFETY: the caller keeps the command's memory, its tables included, valid.
+        let layout = unsafe { Layout::new(command, &self.config, transport) }?;
+        if command.call.collective.is_tagged() {
+            self.tagged.post(token, command.tag, &layout);
+            return Ok(());
+        }
+        self.submitted += 1;
+        if self.running.is_none() && self.waiting.is_empty() && self.agreement.has_room() {
+            self.start(token, layout);
+        } else {
+            self.waiting.push_back((token, layout));
+        }
+        Ok(())
+    }
+
+    /// Does a bounded amount of work and returns whether there was any. If there was none, there
+    /// will be none until a link has news. After a fault the engine must not be polled again.
+    #[inline]
+    pub fn poll(&mut self, transport: &mut impl Transport) -> Result<bool, Fault> {
+        let mut moved = false;
+        if let Some(token) = self.running {
+            let plan = self.plans.current();
+            let mut executor = Executor::new(&mut self.run, plan, &mut self.agreement, transport);
+            moved = executor.advance()?;
+            if executor.finish()? {
+                self.running = None;
+                self.completed.push(token);
+                moved = true;
+            }
+        }
+        if self.running.is_none() {
+            moved |= self.agreement.catch_up(transport)?;
+            if self.agreement.has_room()
+                && let Some((token, layout)) = self.waiting.pop_front()
+            {
+                self.start(token, layout);
+                moved = true;
+            }
+        }
+        if self.tagged.in_flight() > 0 {
+            moved |= self.tagged.poll(transport, &mut self.completed)?;
+        }
+        Ok(moved)
+    }
+
+    /// Takes the token of a finished command.
+    #[inline]
+    pub fn completed(&mut self) -> Option<Token> {
+        self.completed.pop()
+    }
+
+    /// Commands whose tokens have not been taken.
+    #[inline]
+    pub fn in_flight(&self) -> usize {
+        let collectives = usize::from(self.running.is_some()) + self.waiting.len();
+        collectives + self.tagged.in_flight() + self.completed.len()
+    }
+
+    /// The number of the last collective that was submitted.
+    #[inline]
+    pub fn submitted(&self) -> u64 {
+        self.submitted
+    }
+
+    /// What the engine is waiting for, if anything.
+    pub fn stall(&self) -> Option<Stall> {
+        let number = self.agreement.sequence();
+        if self.running.is_some() {
+            return Some(Stall { call: self.run.call(), number, peer: self.run.awaited() });
+        }
+        let peer = Some(self.agreement.left());
+        let next = self.waiting.front().map(|(_, next)| next.call);
+        next.map(|call| Stall { call, number: number + 1, peer }).or_else(|| self.tagged.stall())
+    }
+
+    /// The last collectives that were started, oldest first, with their numbers.
+    pub fn recent(&self) -> impl Iterator<Item = (u64, Call)> + '_ {
+        self.agreement.recent()
+    }
+
+    /// The algorithm chosen for a new kind of call, once, for the owner's log.
+    #[inline]
+    pub fn take_choice(&mut self) -> Option<(Call, Algorithm)> {
+        self.plans.take_choice()
+    }
+
+    #[inline]
+    fn start(&mut self, token: Token, layout: Layout) {
+        let plan = self.plans.select(&layout, &self.config);
+        self.agreement.begin(&layout.call);
+        self.run.begin(layout, plan, &self.config, self.scratch);
+        self.running = Some(token);
+    }
+}

@@ -1,0 +1,90 @@
+use alloc::vec::Vec;
+
+use super::Plan;
+use super::compile::Compiler;
+use crate::Rank;
+use crate::call::{Call, Collective};
+use crate::engine::layout::Layout;
+use crate::engine::{Config, Place};
+use crate::schedule::{self, Algorithm, Schedule, Shape};
+
+/// Beyond this many plans the oldest is compiled over, which reuses its memory.
+const MAX_PLANS: usize = 32;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Key {
+    collective: Collective,
+    /// `None` when a DPU runs the call.
+    algorithm: Option<Algorithm>,
+    root: Rank,
+    in_place: bool,
+    is_staged: bool,
+}
+
+/// The plans of the kinds of call that were made lately.
+#[derive(Default)]
+pub struct PlanCache {
+    keys: Vec<Key>,
+    plans: Vec<Plan>,
+    current: usize,
+    oldest: usize,
+    schedule: Schedule,
+    compiler: Compiler,
+    choice: Option<(Call, Algorithm)>,
+}
+
+impl PlanCache {
+    /// The plan that was last selected.
+    #[inline]
+    pub fn current(&self) -> &Plan {
+        &self.plans[self.current]
+    }
+
+    #[inline]
+    pub fn select(&mut self, layout: &Layout, config: &Config) -> &Plan {
+        let call = &layout.call;
+        let runs_here = layout.place != Place::Elsewhere;
+        let key = Key {
+            collective: call.collective,
+            algorithm: runs_here.then(|| schedule::select(call, &config.topology, config.tuning)),
+            root: call.root,
+            in_place: layout.in_place,
+            is_staged: layout.place == Place::Staged,
+        };
+        if self.keys.get(self.current) != Some(&key) {
+            let known = self.keys.iter().position(|known| *known == key);
+            self.current = known.unwrap_or_else(|| self.compile(key, call, config));
+        }
+        self.current()
+    }
+
+    #[inline]
+    pub fn take_choice(&mut self) -> Option<(Call, Algorithm)> {
+        self.choice.take()
+    }
+
+    #[cold]
+    fn compile(&mut self, key: Key, call: &Call, config: &Config) -> usize {
+        let index = if self.plans.len() < MAX_PLANS {
+            self.keys.push(key);
+            self.plans.push(Plan::default());
+            self.plans.len() - 1
+        } else {
+            let oldest = self.oldest;
+            self.oldest = (oldest + 1) % MAX_PLANS;
+            self.keys[oldest] = key;
+            oldest
+        };
+        let Key { collective, root, in_place, .. } = key;
+        let shape =
+            Shape { collective, rank: config.rank(), root, in_place, topology: &config.topology };
+        let nothing = Schedule::default();
+        let schedule = key.algorithm.map_or(&nothing, |algorithm| {
+            self.choice = Some((*call, algorithm));
+            self.schedule.build(algorithm, &shape);
+            &self.schedule
+        });
+        self.compiler.compile(schedule, &shape, key.is_staged, config, &mut self.plans[index]);
+        index
+    }
+}

@@ -1,0 +1,261 @@
+use super::lifetimes::{ChunkMap, Lifetimes};
+use super::staging::Slots;
+use super::{Fold, Outbound, Peer, Plan, Progress, Queue, Stage, Task, Work};
+use crate::engine::Config;
+use crate::schedule::{Chunk, MAX_SCRATCH_CHUNKS, Operand, Schedule, Shape, Size, Step};
+
+/// The widest element, which a segment must not split.
+const ELEMENT_ALIGN: u64 = 8;
+
+/// More slices at once than this would only cool the cache.
+const MAX_BANKS: u64 = 4;
+
+/// The latest tasks that used a chunk.
+#[derive(Clone, Copy, Default)]
+struct Uses {
+    any: Progress,
+    writes: Progress,
+}
+
+/// Turns schedules into plans. It keeps its working memory from one to the next.
+#[derive(Default)]
+pub struct Compiler {
+    lifetimes: Lifetimes,
+    slots: Slots,
+    uses: ChunkMap<Uses>,
+}
+
+impl Compiler {
+    pub fn compile(
+        &mut self,
+        schedule: &Schedule,
+        shape: &Shape,
+        is_staged: bool,
+        config: &Config,
+        plan: &mut Plan,
+    ) {
+        self.lifetimes.trace(schedule, shape);
+        self.uses.clear();
+        let own_chunks = self.lifetimes.scratch_chunks().max(schedule.packed_blocks);
+        let slots = config.scratch_chunks() - own_chunks.min(MAX_SCRATCH_CHUNKS);
+        let slots = if schedule.packed_blocks > 0 { slots.min(3) } else { slots };
+        self.slots.reset(own_chunks..own_chunks + if is_staged { slots } else { 0 });
+
+        plan.sends.clear();
+        plan.work.clear();
+        plan.fetches.clear();
+        plan.stores.clear();
+        plan.operands.clear();
+        list_peers(schedule, plan);
+        let mut pass = Pass { compiler: self, schedule, shape, plan, step: 0, fusable: None };
+        for (index, step) in schedule.steps.iter().enumerate() {
+            pass.step = index;
+            pass.lower(step);
+        }
+
+        let right = (shape.rank + 1) % config.ranks();
+        let first_send = plan.sends.first();
+        let hears_anyway = first_send.is_some_and(|send| {
+            send.action.to == right
+                && send.action.lands.is_none()
+                && send.after == Progress::default()
+        });
+        plan.announces_to = (right != shape.rank && !hears_anyway).then_some(right);
+        plan.refuses_placement = schedule.refuses_placement || is_staged;
+        plan.parts = schedule.parts;
+        size_slices(schedule.packed_blocks, self.uses.scratch_chunks(), config, plan);
+    }
+}
+
+fn list_peers(schedule: &Schedule, plan: &mut Plan) {
+    plan.peers.clear();
+    plan.peers.extend(schedule.steps.iter().filter_map(|step| match *step {
+        Step::Send { to, lands, .. } => {
+            Some(Peer { rank: to, writes: None, is_written: lands.is_some() })
+        }
+        Step::Receive { from, into: Chunk::Output(index), placed: true, .. } => {
+            Some(Peer { rank: from, writes: Some(index), is_written: false })
+        }
+        _ => None,
+    }));
+    plan.peers.sort_unstable_by_key(|peer| peer.rank);
+    plan.peers.dedup_by(|repeat, kept| {
+        if repeat.rank == kept.rank {
+            kept.writes = kept.writes.or(repeat.writes);
+            kept.is_written |= repeat.is_written;
+        }
+        repeat.rank == kept.rank
+    });
+}
+
+fn size_slices(packed_blocks: u32, scratch_chunks: u32, config: &Config, plan: &mut Plan) {
+    let segment_bytes = config.geometry().segment_bytes() as u64;
+    plan.is_packed = packed_blocks > 0;
+    (plan.segment_bytes, plan.slice_segments) = match plan.is_packed {
+        true => (segment_bytes / u64::from(packed_blocks) / ELEMENT_ALIGN * ELEMENT_ALIGN, 1),
+        false => (segment_bytes, config.geometry().slice_segments() as u32),
+    };
+    plan.bank_bytes = plan.slice_bytes() * u64::from(scratch_chunks);
+    let banks = (config.collective_scratch_bytes() as u64).checked_div(plan.bank_bytes);
+    plan.banks = banks.map_or(0, |banks| banks.min(MAX_BANKS));
+}
+
+/// One walk over a schedule's steps.
+struct Pass<'a> {
+    compiler: &'a mut Compiler,
+    schedule: &'a Schedule,
+    shape: &'a Shape<'a>,
+    plan: &'a mut Plan,
+    step: usize,
+    /// The result of the last fold, while only sends of it have followed.
+    fusable: Option<Chunk>,
+}
+
+impl Pass<'_> {
+    fn lower(&mut self, step: &Step) {
+        let fusable = self.fusable.take();
+        match *step {
+            Step::Send { to, from: named, size, lands } => {
+                let from = self.source(named);
+                let is_fused = lands.is_some() && fusable == Some(named);
+                if let (true, Some(Task { action: Work::Fold(fold), .. })) =
+                    (is_fused, self.plan.work.last_mut())
+                {
+                    fold.forwards.end += 1;
+                    self.fusable = fusable;
+                }
+                let may_lend = !matches!(from, Chunk::Scratch(_))
+                    && !self.compiler.lifetimes.of(self.step).is_overwritten_blindly;
+                let peer = self.plan.peer_index(to).unwrap_or_default();
+                let action = Outbound { to, peer, from, lands, may_lend, is_fused };
+                let after =
+                    self.compiler.order(Queue::Send, self.plan.sends.len(), size, [from], None);
+                self.plan.sends.push(Task { action, size, after });
+            }
+            Step::Receive { from, into: named, size, placed } => {
+                let into = self.target(named);
+                let after =
+                    self.compiler.order(Queue::Work, self.plan.work.len(), size, [], Some(into));
+                self.work(
+                    Task { action: Work::Receive { from, into, placed }, size, after },
+                    named,
+                );
+            }
+            Step::Copy { from, into, .. } if self.shape.canonical(from) == into => {}
+            Step::Copy { from, into: named, size } => {
+                let (from, into) = (self.source(from), self.target(named));
+                let after = self.compiler.order(
+                    Queue::Work,
+                    self.plan.work.len(),
+                    size,
+                    [from],
+                    Some(into),
+                );
+                self.work(Task { action: Work::Copy { from, into }, size, after }, named);
+            }
+            Step::Fold { ref operands, into, size, last } => {
+                let operands =
+                    &self.schedule.operands[operands.start as usize..operands.end as usize];
+                self.fold(operands, into, size, last);
+            }
+        }
+    }
+
+    fn fold(&mut self, operands: &[Operand], named: Chunk, size: Size, last: bool) {
+        let first = self.plan.operands.len();
+        for &operand in operands {
+            let operand = match operand {
+                Operand::Local(chunk) => Operand::Local(self.source(chunk)),
+                peer => peer,
+            };
+            self.plan.operands.push(operand);
+        }
+        let into = self.target(named);
+        let reads = self.plan.operands[first..].iter().filter_map(|operand| match *operand {
+            Operand::Local(chunk) => Some(chunk),
+            Operand::Peer(_) => None,
+        });
+        let after = self.compiler.order(Queue::Work, self.plan.work.len(), size, reads, Some(into));
+        let (operands, sends) = (first..self.plan.operands.len(), self.plan.sends.len());
+        let action = Work::Fold(Fold { operands, into, last, forwards: sends..sends });
+        self.work(Task { action, size, after }, named);
+        self.fusable = Some(named);
+    }
+
+    fn work(&mut self, task: Task<Work>, written: Chunk) {
+        self.plan.work.push(task);
+        let store = self.compiler.slots.written(written, self.compiler.lifetimes.of(self.step));
+        self.store(store);
+    }
+
+    /// Where a step finds `chunk`, after a fetch if it needs one.
+    fn source(&mut self, chunk: Chunk) -> Chunk {
+        let host = self.shape.canonical(chunk);
+        let Some(placement) = self.compiler.slots.place(host, self.step) else { return host };
+        let scratch = placement.scratch;
+        self.store(placement.spill);
+        if !placement.was_resident {
+            let (size, index) = (Size::Of(host), self.plan.fetches.len());
+            let after = self.compiler.order(Queue::Fetch, index, size, [host], Some(scratch));
+            self.plan.fetches.push(Task { action: Stage { host, scratch }, size, after });
+        }
+        scratch
+    }
+
+    /// Where a step puts `chunk`.
+    fn target(&mut self, chunk: Chunk) -> Chunk {
+        let Some(placement) = self.compiler.slots.place(chunk, self.step) else { return chunk };
+        self.store(placement.spill);
+        placement.scratch
+    }
+
+    fn store(&mut self, stage: Option<Stage>) {
+        let Some(action) = stage else { return };
+        let (size, index) = (Size::Of(action.host), self.plan.stores.len());
+        let after =
+            self.compiler.order(Queue::Store, index, size, [action.scratch], Some(action.host));
+        self.plan.stores.push(Task { action, size, after });
+    }
+}
+
+impl Compiler {
+    /// Records the chunks of task `index` of `queue`, and returns what it must wait for.
+    fn order(
+        &mut self,
+        queue: Queue,
+        index: usize,
+        size: Size,
+        reads: impl IntoIterator<Item = Chunk>,
+        write: Option<Chunk>,
+    ) -> Progress {
+        let (queue, count) = (queue as usize, index as u32 + 1);
+        let mut after = Progress::default();
+        // The write comes first, so that a task which also reads its target does not wait for itself.
+        let accesses = write.map(|chunk| (chunk, true)).into_iter();
+        for (first, is_write) in accesses.chain(reads.into_iter().map(|chunk| (chunk, false))) {
+            for chunk in run_of(first, size) {
+                let uses = self.uses.at(chunk);
+                let earlier = if is_write { uses.any } else { uses.writes };
+                for other in
+                    (0..after.len()).filter(|&other| other != queue || earlier[other] < count)
+                {
+                    after[other] = after[other].max(earlier[other]);
+                }
+                uses.any[queue] = count;
+                if is_write {
+                    uses.writes[queue] = count;
+                }
+            }
+        }
+        after
+    }
+}
+
+/// The chunks that a step of `size` covers from `first` on.
+fn run_of(first: Chunk, size: Size) -> impl Iterator<Item = Chunk> {
+    let blocks = if let Size::Blocks(blocks) = size { blocks } else { 1 };
+    (0..blocks).map(move |block| match first {
+        Chunk::Scratch(index) => Chunk::Scratch(index + block),
+        other => other,
+    })
+}

@@ -1,0 +1,115 @@
+//! A schedule, compiled for the executor.
+//!
+//! Steps are dealt into four queues that each run in order. A task waits only for the tasks of other
+//! queues that touch the same chunk, and only for the same segment of it. A plan does not depend on
+//! the count, so it is compiled once for each kind of call.
+
+mod cache;
+mod compile;
+mod lifetimes;
+mod staging;
+
+use alloc::vec::Vec;
+use core::ops::Range;
+
+pub use cache::PlanCache;
+
+use crate::Rank;
+use crate::schedule::{Chunk, Operand, Size};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Queue {
+    Send,
+    Work,
+    Fetch,
+    Store,
+}
+
+/// For each [`Queue`], a number of its first tasks.
+pub type Progress = [u32; 4];
+
+#[derive(Clone, Debug)]
+pub struct Task<A> {
+    pub action: A,
+    pub size: Size,
+    /// What must be done with a segment before this task touches it.
+    pub after: Progress,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Outbound {
+    pub to: Rank,
+    /// The place of `to` in [`Plan::peers`].
+    pub peer: usize,
+    pub from: Chunk,
+    pub lands: Option<u32>,
+    /// Nothing overwrites the source before the peer has taken it.
+    pub may_lend: bool,
+    /// The fold that makes the source also writes it to the peer, if the peer's memory is mapped.
+    pub is_fused: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Work {
+    Receive { from: Rank, into: Chunk, placed: bool },
+    Copy { from: Chunk, into: Chunk },
+    Fold(Fold),
+}
+
+#[derive(Clone, Debug)]
+pub struct Fold {
+    pub operands: Range<usize>,
+    pub into: Chunk,
+    pub last: bool,
+    /// The sends that are fused with it.
+    pub forwards: Range<usize>,
+}
+
+/// A fetch or a store.
+#[derive(Clone, Copy, Debug)]
+pub struct Stage {
+    pub host: Chunk,
+    pub scratch: Chunk,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Peer {
+    pub rank: Rank,
+    /// An output chunk of this rank's that the peer may write early.
+    pub writes: Option<u32>,
+    /// Whether this rank may write some of the peer's output early.
+    pub is_written: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    pub sends: Vec<Task<Outbound>>,
+    pub work: Vec<Task<Work>>,
+    pub fetches: Vec<Task<Stage>>,
+    pub stores: Vec<Task<Stage>>,
+    pub operands: Vec<Operand>,
+    /// Sorted by rank.
+    pub peers: Vec<Peer>,
+    /// The neighbour that must be told of the call, unless it is the first that is sent anything.
+    pub announces_to: Option<Rank>,
+    pub refuses_placement: bool,
+    pub parts: u32,
+    pub is_packed: bool,
+    /// The bytes of one chunk in one frame.
+    pub segment_bytes: u64,
+    pub slice_segments: u32,
+    /// The scratch memory that one slice uses, and how many slices can have their own at once.
+    pub bank_bytes: u64,
+    pub banks: u64,
+}
+
+impl Plan {
+    #[inline]
+    pub fn slice_bytes(&self) -> u64 {
+        self.segment_bytes * u64::from(self.slice_segments)
+    }
+
+    pub fn peer_index(&self, rank: Rank) -> Option<usize> {
+        self.peers.binary_search_by_key(&rank, |peer| peer.rank).ok()
+    }
+}

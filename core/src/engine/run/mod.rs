@@ -1,0 +1,184 @@
+//! Runs a plan.
+//!
+//! The plan runs once for each slice: the same few segments of every chunk. Each queue walks its
+//! tasks segment by segment and goes on to the next slice without waiting for the others, so
+//! fetching, sending, reducing and storing all overlap.
+
+mod cursor;
+mod send;
+mod stage;
+mod windows;
+mod work;
+
+use alloc::vec::Vec;
+
+use heapless::Deque;
+
+use self::cursor::{Cursor, Position};
+use self::windows::PeerState;
+use super::agreement::Agreement;
+use super::layout::Layout;
+use super::plan::{Plan, Queue};
+use super::{Channel, Config, Direction, Fault, Place, Transport};
+use crate::Rank;
+use crate::call::Call;
+use crate::link::{Link, Ticket};
+use crate::memory::View;
+
+/// The most sends, fetches or stores that are left to finish on their own at once.
+const MAX_PENDING: usize = 128;
+
+/// An operation that was started and still uses its memory.
+#[derive(Clone, Copy)]
+struct Pending {
+    at: Position,
+    peer: Rank,
+    ticket: Ticket,
+}
+
+/// The state of the collective that is running. Between collectives its lists are empty.
+pub struct Run {
+    layout: Layout,
+    scratch: View,
+    ranks: u32,
+    /// By [`Queue`].
+    cursors: [Cursor; 4],
+    /// By [`Queue`]. Work is never pending.
+    pending: [Deque<Pending, MAX_PENDING>; 4],
+    /// The offsets in a chunk of the first slice, between slices, and past the longest chunk.
+    first_start: u64,
+    stride: u64,
+    end: u64,
+    /// Whether sends that land are written straight to their places.
+    is_placing: bool,
+    must_announce: bool,
+    /// How many of the plan's peers have been sent the advert that they are due, if any.
+    advertised: usize,
+    /// By [`Plan::peers`].
+    peers: Vec<PeerState>,
+    /// Whether any of `peers` has something to undo at the end.
+    has_ties: bool,
+    /// The operands found so far for the next segment of a fold, and its targets.
+    sources: Vec<*const u8>,
+    targets: Vec<*mut u8>,
+    awaited: Option<Rank>,
+}
+
+// SAFETY: its pointers lead to the command's memory and the links' slots, not to a thread's own data.
+unsafe impl Send for Run {}
+
+impl Default for Run {
+    fn default() -> Self {
+        Self {
+            layout: Layout::EMPTY,
+            scratch: View::EMPTY,
+            ranks: 0,
+            cursors: [Cursor::FINISHED; 4],
+            pending: Default::default(),
+            first_start: 0,
+            stride: 0,
+            end: 0,
+            is_placing: false,
+            must_announce: false,
+            advertised: 0,
+            peers: Vec::new(),
+            has_ties: false,
+            sources: Vec::new(),
+            targets: Vec::new(),
+            awaited: None,
+        }
+    }
+}
+
+impl Run {
+    #[inline]
+    pub fn begin(&mut self, layout: Layout, plan: &Plan, config: &Config, scratch: View) {
+        self.layout = layout;
+        self.layout.cut(plan.parts);
+        let Layout { call, input, output, share, .. } = &self.layout;
+        (self.scratch, self.ranks) = (scratch, config.ranks());
+        self.first_start = plan.slice_bytes() * u64::from(share.index);
+        self.stride = plan.slice_bytes() * u64::from(share.of);
+        self.end = input.chunk_bytes.max(output.chunk_bytes);
+        // Both ends of a send must decide alike, so uneven lengths play no part.
+        self.is_placing = call.collective.is_uneven() || self.end >= config.place_from_bytes;
+        self.has_ties = self.is_placing;
+        self.must_announce = plan.announces_to.is_some();
+        self.advertised = if self.is_placing { 0 } else { plan.peers.len() };
+        if self.peers.len() < plan.peers.len() {
+            self.peers.resize(plan.peers.len(), PeerState::default());
+        }
+        let lengths = [plan.sends.len(), plan.work.len(), plan.fetches.len(), plan.stores.len()];
+        self.cursors = lengths.map(|tasks| Cursor::new(self.first_start, tasks));
+        self.awaited = None;
+    }
+
+    pub fn call(&self) -> Call {
+        self.layout.call
+    }
+
+    pub fn awaited(&self) -> Option<Rank> {
+        self.awaited
+    }
+}
+
+/// A run, with all that it needs to move.
+pub struct Executor<'a, T> {
+    run: &'a mut Run,
+    plan: &'a Plan,
+    agreement: &'a mut Agreement,
+    transport: &'a mut T,
+    moved: bool,
+}
+
+impl<'a, T: Transport> Executor<'a, T> {
+    #[inline]
+    pub fn new(
+        run: &'a mut Run,
+        plan: &'a Plan,
+        agreement: &'a mut Agreement,
+        transport: &'a mut T,
+    ) -> Self {
+        Self { run, plan, agreement, transport, moved: false }
+    }
+
+    /// Gives each queue a turn, and returns whether any used it.
+    #[inline]
+    pub fn advance(&mut self) -> Result<bool, Fault> {
+        let is_staged = self.run.layout.place == Place::Staged;
+        if is_staged {
+            self.stage(Direction::Fetch)?;
+        }
+        self.send()?;
+        if self.work()? {
+            self.send()?;
+        }
+        if is_staged {
+            self.stage(Direction::Store)?;
+        }
+        if !self.moved {
+            self.moved = self.agreement.catch_up(self.transport)?;
+        }
+        Ok(self.moved)
+    }
+
+    /// Ends the run if nothing is left to do and no peer still uses its memory.
+    #[inline]
+    pub fn finish(&mut self) -> Result<bool, Fault> {
+        let queues = [Queue::Work, Queue::Send, Queue::Fetch, Queue::Store];
+        let is_over = queues.into_iter().all(|queue| self.run.done(queue) == Position::END);
+        Ok(is_over && self.is_open() && (!self.run.has_ties || self.untie()?))
+    }
+
+    /// The link to `peer`, which is remembered as the one to blame if the run stalls.
+    #[inline]
+    fn link(&mut self, peer: Rank) -> Option<&mut T::Link> {
+        self.run.awaited = Some(peer);
+        self.transport.link(peer, Channel::Collective)
+    }
+
+    #[inline]
+    fn is_done(&mut self, peer: Rank, ticket: Ticket) -> Result<bool, Fault> {
+        self.link(peer).map_or(Ok(false), |link| link.is_done(ticket)).map_err(Fault::on(peer))
+    }
+}

@@ -1,0 +1,78 @@
+//! The send queue.
+
+use super::cursor::Piece;
+use super::windows::Window;
+use super::{Executor, Pending};
+use crate::engine::plan::{Outbound, Queue};
+use crate::engine::{Fault, Transport};
+use crate::link::{Link, Outgoing, Route, Sent};
+use crate::wire::FrameKind;
+
+const QUEUE: usize = Queue::Send as usize;
+
+impl<T: Transport> Executor<'_, T> {
+    /// Sends until a piece is not ready or a peer has no room.
+    #[inline]
+    pub(super) fn send(&mut self) -> Result<(), Fault> {
+        while let Some(&Pending { peer, ticket, .. }) = self.run.pending[QUEUE].front() {
+            if !self.is_done(peer, ticket)? {
+                break;
+            }
+            self.run.pending[QUEUE].pop_front();
+            self.moved = true;
+        }
+        if !self.is_open() && !self.open()? {
+            return Ok(());
+        }
+        let plan = self.plan;
+        while let Some((send, piece)) = self.run.ready(Queue::Send, &plan.sends, plan) {
+            if self.run.pending[QUEUE].is_full() {
+                break;
+            }
+            match self.post(send, &piece)? {
+                Sent::Refused => break,
+                Sent::Copied => {}
+                Sent::Reading(ticket) => {
+                    let pending = Pending { at: piece.at, peer: send.to, ticket };
+                    self.run.pending[QUEUE].push_back(pending).map_err(|_| Fault::OutOfBounds)?;
+                }
+                // No task waits for a loan, since the peer may be waiting for that task.
+                Sent::Lent(ticket) => {
+                    self.run.peers[send.peer].last_loan = Some(ticket);
+                    self.run.has_ties = true;
+                }
+            }
+            self.run.step(Queue::Send, &plan.sends, plan);
+            self.moved = true;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn post(&mut self, send: &Outbound, piece: &Piece) -> Result<Sent, Fault> {
+        let mut route = if send.may_lend { Route::Lend } else { Route::Slot };
+        let window;
+        if let Some(lands) = send.lands.filter(|_| self.run.is_placing) {
+            let Some(known) = self.window(send, piece)? else { return Ok(Sent::Refused) };
+            window = known;
+            route = match &window {
+                Window { mapped: Some(_), .. } if send.is_fused => Route::Written,
+                Window { grant: Some(grant), .. } if piece.len > 0 => {
+                    Route::Put { grant, offset: self.landing_offset(lands, piece) }
+                }
+                _ => route,
+            };
+        }
+        let frame = Outgoing {
+            header: &self.agreement.header(FrameKind::Data, piece.total),
+            payload: self.run.view(send.from, piece, self.plan)?,
+            route,
+            message_bytes: piece.total,
+            continues: piece.at.segment > 0,
+        };
+        let Some(link) = self.link(send.to) else { return Ok(Sent::Refused) };
+        // SAFETY: the plan keeps writers off the payload until its ticket is done, and the run does
+        // not finish before then.
+        unsafe { link.send(frame) }.map_err(Fault::on(send.to))
+    }
+}

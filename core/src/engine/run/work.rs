@@ -1,0 +1,165 @@
+//! The work queue: receives, copies and folds.
+
+use super::Executor;
+use super::cursor::Piece;
+use crate::Rank;
+use crate::engine::agreement::Verdict;
+use crate::engine::plan::{Fold, Queue, Work};
+use crate::engine::{Fault, Transport};
+use crate::link::{Incoming, Link};
+use crate::reduce::Kernel;
+use crate::schedule::{Chunk, Operand};
+use crate::wire::FrameKind;
+
+impl<T: Transport> Executor<'_, T> {
+    /// Works through about a segment, so that its result leaves while it is in the cache. Returns
+    /// whether it did anything.
+    #[inline]
+    pub(super) fn work(&mut self) -> Result<bool, Fault> {
+        let plan = self.plan;
+        let (mut worked, mut bytes) = (false, 0);
+        while bytes < plan.segment_bytes
+            && let Some((work, piece)) = self.run.ready(Queue::Work, &plan.work, plan)
+        {
+            let is_done = match *work {
+                Work::Receive { from, into, placed } => self.receive(from, into, placed, &piece)?,
+                Work::Copy { from, into } => self.copy(from, into, &piece)?,
+                Work::Fold(ref fold) => self.fold(fold, &piece)?,
+            };
+            if !is_done {
+                break;
+            }
+            self.run.step(Queue::Work, &plan.work, plan);
+            (worked, bytes) = (true, bytes + piece.len);
+        }
+        self.moved |= worked;
+        Ok(worked)
+    }
+
+    /// The next data frame from `peer`, after any announcements and adverts ahead of it.
+    #[inline]
+    pub(super) fn next_data(&mut self, peer: Rank) -> Result<Option<Incoming>, Fault> {
+        loop {
+            let Some(link) = self.link(peer) else { return Ok(None) };
+            let Some(frame) = link.peek().map_err(Fault::on(peer))? else { return Ok(None) };
+            match self.agreement.judge(peer, &frame.header)? {
+                Verdict::Current if frame.header.kind == FrameKind::Data as u8 => {
+                    return Ok(Some(frame));
+                }
+                Verdict::Current => self.take_advert(peer, &frame)?,
+                Verdict::Spent => {}
+                // The peer made some other call. Its neighbour will say which.
+                Verdict::Later => return Ok(None),
+            }
+            self.release(peer)?;
+            self.moved = true;
+            if frame.header.kind == FrameKind::Advert as u8 {
+                // The caller may want no more than this, and the peer may have closed since.
+                return Ok(None);
+            }
+        }
+    }
+
+    #[inline]
+    fn take(&mut self, peer: Rank, piece: &Piece) -> Result<Option<Incoming>, Fault> {
+        let Some(frame) = self.next_data(peer)? else { return Ok(None) };
+        let sent = frame.header.value.get();
+        if sent != piece.total {
+            return Err(self.length_fault((peer, sent), (self.agreement.rank(), piece.total)));
+        }
+        if frame.len as u64 != piece.len {
+            return Err(Fault::protocol(peer, "a segment of the wrong length"));
+        }
+        Ok(Some(frame))
+    }
+
+    #[inline]
+    fn release(&mut self, peer: Rank) -> Result<(), Fault> {
+        self.link(peer).map_or(Ok(()), Link::release).map_err(Fault::on(peer))
+    }
+
+    #[inline]
+    fn receive(
+        &mut self,
+        from: Rank,
+        into: Chunk,
+        placed: bool,
+        piece: &Piece,
+    ) -> Result<bool, Fault> {
+        let Some(frame) = self.take(from, piece)? else { return Ok(false) };
+        match frame.payload {
+            Some(payload) => {
+                let target = self.run.view(into, piece, self.plan)?;
+                // SAFETY: the link lends `len` bytes, and the plan gives this task the target.
+                unsafe { target.address.copy_from(payload, target.len()) };
+            }
+            None if piece.len == 0 || (placed && self.has_granted(from)) => {}
+            None => return Err(Fault::protocol(from, "data that was put nowhere")),
+        }
+        self.release(from).map(|()| true)
+    }
+
+    fn copy(&mut self, from: Chunk, into: Chunk, piece: &Piece) -> Result<bool, Fault> {
+        let source = self.run.view(from, piece, self.plan)?;
+        let target = self.run.view(into, piece, self.plan)?;
+        // SAFETY: both views are in bounds, and the plan gives this task the target.
+        unsafe { target.address.copy_from(source.address, target.len()) };
+        Ok(true)
+    }
+
+    /// Reduces straight from the peers' slots or memory, in one pass that also writes the result to
+    /// every mapped peer that is due it.
+    #[inline]
+    fn fold(&mut self, fold: &Fold, piece: &Piece) -> Result<bool, Fault> {
+        let plan = self.plan;
+        let operands = &plan.operands[fold.operands.clone()];
+        while let Some(&operand) = operands.get(self.run.sources.len()) {
+            let source = match operand {
+                Operand::Local(chunk) => self.run.view(chunk, piece, plan)?.address.cast_const(),
+                Operand::Peer(peer) => {
+                    let Some(frame) = self.take(peer, piece)? else { return Ok(false) };
+                    frame
+                        .payload
+                        .ok_or_else(|| Fault::protocol(peer, "data that was put nowhere"))?
+                }
+            };
+            self.run.sources.push(source);
+        }
+        self.run.targets.clear();
+        self.run.targets.push(self.run.view(fold.into, piece, plan)?.address);
+        if self.run.is_placing && !self.add_mapped_targets(fold, piece)? {
+            return Ok(false);
+        }
+
+        let call = self.run.layout.call;
+        let kernel = Kernel::new(call.dtype, call.op).ok_or(Fault::OutOfBounds)?;
+        let count = piece.len as usize >> call.dtype.size().trailing_zeros();
+        let divisor = if fold.last { self.run.ranks } else { 1 };
+        // SAFETY: every source and target holds `piece.len` bytes, and the plan gives this task the
+        // targets. The peers' windows were granted for this call, with the same fingerprint.
+        unsafe { kernel.fold(&self.run.sources, &self.run.targets, count, divisor) };
+
+        self.run.sources.clear();
+        for operand in operands {
+            if let Operand::Peer(peer) = *operand {
+                self.release(peer)?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// Returns false if a peer has yet to say where its result goes.
+    fn add_mapped_targets(&mut self, fold: &Fold, piece: &Piece) -> Result<bool, Fault> {
+        for task in &self.plan.sends[fold.forwards.clone()] {
+            let send = &task.action;
+            let Some(window) = self.window(send, piece)? else { return Ok(false) };
+            if let (Some(mapped), Some(lands), 1..) = (window.mapped, send.lands, piece.len) {
+                let target = mapped.part(self.landing_offset(lands, piece), piece.len);
+                let target =
+                    target.ok_or_else(|| Fault::protocol(send.to, "a window that is too short"))?;
+                self.run.targets.push(target.address);
+            }
+        }
+        Ok(true)
+    }
+}

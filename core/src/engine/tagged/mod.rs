@@ -1,0 +1,173 @@
+//! Sends and receives, matched by peer and tag in the order that they were posted.
+//!
+//! The receiver speaks first: a ready frame gives the tag, the call and perhaps a window. The sender
+//! answers with the data. So no data arrives that has nowhere to go, and a send finishes only once
+//! its receive is posted.
+
+mod inbound;
+mod outbound;
+
+use alloc::collections::VecDeque;
+use alloc::vec::Vec;
+
+use heapless::Deque;
+
+use self::inbound::Receive;
+use self::outbound::{Ready, Send};
+use super::agreement::{blank_header, check_communicator};
+use super::layout::Layout;
+use super::{Channel, Config, Fault, Place, Stall, Token, Transport};
+use crate::Rank;
+use crate::call::{Call, Collective};
+use crate::link::{Link, Ticket};
+use crate::memory::View;
+use crate::wire::{Fingerprint, FrameKind, Header, Le32, Le64};
+
+/// The segments of scratch for staged sends, and again for staged receives.
+pub const STAGED_SEGMENTS: usize = 2;
+
+/// What a send and a receive have in common.
+#[derive(Clone, Copy)]
+struct Transfer {
+    token: Token,
+    tag: u64,
+    call: Call,
+    place: Place,
+    /// Empty if a DPU moves the data.
+    data: View,
+    /// The bytes that have been handed to the link, or taken from it.
+    moved: u64,
+}
+
+impl Transfer {
+    fn peer(&self) -> Rank {
+        self.call.root
+    }
+}
+
+pub struct Tagged {
+    rank: Rank,
+    segment_bytes: u64,
+    blank: Header,
+    scratch: View,
+    sends: Vec<Send>,
+    receives: Vec<Receive>,
+    /// Receives of peers that no send has met yet, oldest first.
+    unmet: VecDeque<Ready>,
+    /// The stores of staged receives, oldest first, each with its receive's id.
+    stores: Deque<(u32, Ticket), STAGED_SEGMENTS>,
+    stores_started: usize,
+    next_id: u32,
+    /// The peers to listen to. Only a field so that its memory is kept.
+    peers: Vec<Rank>,
+    moved: bool,
+}
+
+impl Tagged {
+    pub fn new(config: &Config, scratch: View) -> Self {
+        Self {
+            rank: config.rank(),
+            segment_bytes: config.geometry().segment_bytes() as u64,
+            blank: blank_header(config),
+            scratch,
+            sends: Vec::new(),
+            receives: Vec::new(),
+            unmet: VecDeque::new(),
+            stores: Deque::new(),
+            stores_started: 0,
+            next_id: config.calls_before as u32,
+            peers: Vec::new(),
+            moved: false,
+        }
+    }
+
+    #[inline]
+    pub fn in_flight(&self) -> usize {
+        self.sends.len() + self.receives.len()
+    }
+
+    pub fn post(&mut self, token: Token, tag: u64, layout: &Layout) {
+        let Layout { call, place, .. } = *layout;
+        let is_send = call.collective == Collective::Send;
+        let data = match place {
+            Place::Elsewhere => View::EMPTY,
+            _ if is_send => layout.input.view,
+            _ => layout.output.view,
+        };
+        let transfer = Transfer { token, tag, call, place, data, moved: 0 };
+        if is_send {
+            self.post_send(transfer);
+        } else {
+            self.receives.push(Receive::new(transfer, self.next_id));
+            self.next_id = self.next_id.wrapping_add(1);
+        }
+    }
+
+    pub fn poll(
+        &mut self,
+        transport: &mut impl Transport,
+        completed: &mut Vec<Token>,
+    ) -> Result<bool, Fault> {
+        self.moved = false;
+        self.announce_receives(transport)?;
+        self.peers.clear();
+        self.peers.extend(self.sends.iter().map(|send| send.transfer.peer()));
+        self.peers.extend(self.receives.iter().map(|receive| receive.transfer.peer()));
+        self.peers.sort_unstable();
+        self.peers.dedup();
+        for index in 0..self.peers.len() {
+            self.listen(self.peers[index], transport)?;
+        }
+        self.advance_sends(transport, completed)?;
+        self.finish_receives(transport, completed)?;
+        Ok(self.moved)
+    }
+
+    pub fn stall(&self) -> Option<Stall> {
+        let receive = self.receives.first().map(|receive| receive.transfer);
+        let oldest = receive.or(self.sends.first().map(|send| send.transfer))?;
+        Some(Stall { call: oldest.call, number: oldest.tag, peer: Some(oldest.peer()) })
+    }
+
+    /// Takes frames from `peer` while any are owed, so that one which has finished may close.
+    fn listen(&mut self, peer: Rank, transport: &mut impl Transport) -> Result<(), Fault> {
+        let mut bytes = 0;
+        while bytes < self.segment_bytes
+            && (self.receives.iter().any(|receive| receive.awaits(peer))
+                || self.sends.iter().any(|send| send.awaits(peer)))
+        {
+            let Some(link) = transport.link(peer, Channel::Tagged) else { break };
+            let Some(frame) = link.peek().map_err(Fault::on(peer))? else { break };
+            check_communicator(peer, &frame.header, &self.blank)?;
+            match FrameKind::from_code(frame.header.kind) {
+                Some(FrameKind::Ready) => self.take_ready(peer, &frame)?,
+                Some(FrameKind::Tagged) if self.take_data(peer, &frame, transport)? => {}
+                Some(FrameKind::Tagged) => break,
+                _ => return Err(Fault::protocol(peer, "a frame that is no part of a transfer")),
+            }
+            transport
+                .link(peer, Channel::Tagged)
+                .map_or(Ok(()), Link::release)
+                .map_err(Fault::on(peer))?;
+            (self.moved, bytes) = (true, bytes + frame.len as u64);
+        }
+        Ok(())
+    }
+
+    /// The header of a frame about the receive `id`.
+    fn header(&self, kind: FrameKind, id: u32, transfer: &Transfer) -> Header {
+        let (sequence, value) = (Le32::new(id), Le64::new(transfer.tag));
+        Header {
+            kind: kind as u8,
+            sequence,
+            fingerprint: Fingerprint::of(&transfer.call),
+            value,
+            ..self.blank
+        }
+    }
+
+    /// `len` bytes of one of the staging segments, which sends and then receives own in turn.
+    fn staging(&self, segment: usize, len: u64) -> Result<View, Fault> {
+        self.scratch.part(segment as u64 * self.segment_bytes, len).ok_or(Fault::OutOfBounds)
+    }
+}

@@ -1,0 +1,56 @@
+use crate::Rank;
+use crate::link::{Link, LinkError, Started, Ticket};
+use crate::memory::{Span, View};
+
+/// Which of a peer's two links. Tagged transfers have their own, so that they and collectives never
+/// wait behind each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Channel {
+    /// The link for collectives.
+    Collective,
+    /// The link for sends and receives.
+    Tagged,
+}
+
+/// Which way staged bytes move.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the host's memory to scratch.
+    Fetch,
+    /// From scratch to the host's memory.
+    Store,
+}
+
+const NO_HOST: LinkError = LinkError::Protocol("this transport has no host to stage from");
+
+/// Everything outside an engine: its links and its memory.
+///
+/// # Safety
+///
+/// [`Transport::address`] must return the true address of the whole span.
+pub unsafe trait Transport {
+    /// The type of its links.
+    type Link: Link + ?Sized;
+
+    /// The link to `peer`, or `None` while it is being connected. Once given, it stays.
+    fn link(&mut self, peer: Rank, channel: Channel) -> Option<&mut Self::Link>;
+
+    /// Where a span of a region is in this process, if it is. Private spans are never asked about.
+    fn address(&mut self, span: Span) -> Option<*mut u8>;
+
+    /// Starts to move at most a segment between the host's memory and scratch, for a
+    /// [staged](super::Place::Staged) command. `None` means that there is no room now.
+    ///
+    /// # Safety
+    ///
+    /// `scratch` must be left alone until the ticket is done.
+    unsafe fn stage(&mut self, _: Direction, _host: Span, _scratch: View) -> Started {
+        Err(NO_HOST)
+    }
+
+    /// Whether a fetch has filled its scratch, or a store is sure to reach the host ahead of the
+    /// command's completion and has finished with its scratch.
+    fn is_staged(&mut self, _: Direction, _: Ticket) -> Result<bool, LinkError> {
+        Err(NO_HOST)
+    }
+}
