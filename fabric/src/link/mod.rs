@@ -2,6 +2,8 @@
 
 pub mod verbs;
 
+pub mod shm;
+
 use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;

@@ -32,15 +32,18 @@ const CONTROLLERS: [Controller; 2] = [
     },
 ];
 
+/// The machine's memory in bytes.
+pub(super) fn total_memory() -> u64 {
+    let system = rustix::system::sysinfo();
+    system.totalram.saturating_mul(system.mem_unit.into())
+}
+
 /// Fails if touching `bytes` more would call the OOM killer.
 pub(super) fn check_memory(bytes: usize) -> Result<()> {
     let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let available = match field(&meminfo, "MemAvailable:") {
         Some(kib) => kib.saturating_mul(1024),
-        None => {
-            let system = rustix::system::sysinfo();
-            system.totalram.saturating_mul(system.mem_unit.into())
-        }
+        None => total_memory(),
     };
     if bytes as u64 > available {
         return Err(refusal(format!(

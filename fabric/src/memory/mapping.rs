@@ -32,11 +32,11 @@ pub(crate) fn sealed_file(name: &str, len: usize, flags: MemfdFlags) -> Result<O
         .context(ErrorKind::System, "cannot create shared memory")
 }
 
-/// The status of a peer's file, if it is a memory file whose size can never change.
-#[expect(dead_code, reason = "for the shared-memory link")]
-pub(crate) fn inspect_sealed(file: BorrowedFd<'_>) -> Option<fs::Stat> {
+/// The length of a peer's file, if it is a memory file whose size is possible and can never change.
+pub(crate) fn sealed_len(file: BorrowedFd<'_>) -> Option<usize> {
     fs::fcntl_get_seals(file).ok().filter(|seals| seals.contains(FIXED_SIZE))?;
-    fs::fstat(file).ok()
+    let len = u64::try_from(fs::fstat(file).ok()?.st_size).ok()?;
+    (1..=limits::total_memory()).contains(&len).then_some(len as usize)
 }
 
 /// Names the `action` that failed. Running out of memory also gets the limit and the fix.

@@ -9,4 +9,6 @@ mod region;
 
 pub use pages::Pages;
 pub use pool::{Block, allocate};
+pub(crate) use process::Process;
+pub(crate) use region::Lender;
 pub use region::{Region, lookup, retirements};

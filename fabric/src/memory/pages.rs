@@ -1,11 +1,11 @@
 //! Finds the largest pages that the system will give a region.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{fmt, fs};
+use std::{fmt, fs, io};
 
-use rustix::fs::{FallocateFlags, MemfdFlags, fallocate};
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, fstatfs};
 use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
@@ -86,6 +86,21 @@ impl Backing {
         let backing = Self::ordinary(len, sharing)?;
         backing.log_fallback();
         Ok(backing)
+    }
+
+    /// The memory of another process's region, whose sealed file holds `len` bytes.
+    pub(super) fn of_peer(file: OwnedFd, len: usize) -> io::Result<Self> {
+        let reserved = fstatfs(&file)?.f_type == libc::HUGETLBFS_MAGIC;
+        let (mapping, pages) = match reserved {
+            true => (Mapping::of_file(file.as_fd(), len)?, Pages::Huge),
+            false => (Mapping::of_file_aligned(file.as_fd(), len)?, Pages::Plain),
+        };
+        // Lets the owner's transparent huge pages be mapped whole. Without it they still work.
+        let _ = mapping.prefer_huge();
+        // The file only serves to pass the region on, which is not worth the last descriptors.
+        let plenty = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2;
+        let file = Some(file).filter(|file| (file.as_raw_fd() as u64) < plenty);
+        Ok(Self { mapping, file, pages, pinned: reserved })
     }
 
     fn reserved(len: usize, page_bytes: usize, sharing: Sharing) -> Option<Self> {

@@ -16,13 +16,13 @@ use super::pool::Stock;
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
 
 #[derive(Debug, Default)]
-pub(super) struct Process {
+pub(crate) struct Process {
     regions: Mutex<BTreeMap<RegionId, Weak<Region>>>,
     stock: Mutex<Stock>,
 }
 
 impl Process {
-    pub(super) fn current() -> &'static Self {
+    pub(crate) fn current() -> &'static Self {
         loop {
             // SAFETY: the pointer is null or comes from a box that is never freed.
             match unsafe { CURRENT.load(Ordering::Acquire).as_ref() } {
@@ -33,7 +33,7 @@ impl Process {
     }
 
     /// False in a child that inherited this from its parent.
-    pub(super) fn is_current(&self) -> bool {
+    pub(crate) fn is_current(&self) -> bool {
         ptr::eq(self, CURRENT.load(Ordering::Relaxed))
     }
 

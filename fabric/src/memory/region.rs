@@ -1,8 +1,9 @@
 //! Regions, and the table that finds one by its id.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::{fmt, io};
 
 use outrigger_core::memory::{RegionId, Span, View};
 
@@ -24,6 +25,13 @@ pub fn retirements() -> u64 {
     RETIREMENTS.load(Ordering::Acquire)
 }
 
+/// The process that owns an imported region, as seen through the link to it.
+pub(crate) trait Lender: fmt::Debug + Send + Sync {
+    /// Counts the grants by which third processes may write its memory. It can read the count even
+    /// after this process has died.
+    fn passed_on(&self) -> &AtomicU64;
+}
+
 /// Page-aligned memory that links may register or share. It stays mapped while anything holds it.
 #[derive(Debug)]
 pub struct Region {
@@ -31,6 +39,7 @@ pub struct Region {
     len: usize,
     backing: Backing,
     retired: AtomicBool,
+    lender: Option<Arc<dyn Lender>>,
 }
 
 impl Region {
@@ -47,13 +56,23 @@ impl Region {
     fn new(len: usize, sharing: Sharing) -> Result<Arc<Self>> {
         let backing = Backing::new(len, sharing)
             .map_err(|error| error.during(format_args!("cannot allocate {len} bytes")))?;
-        Ok(Self::enter(len, backing))
+        Ok(Self::enter(len, backing, None))
     }
 
-    fn enter(len: usize, backing: Backing) -> Arc<Self> {
+    /// Maps another process's region from its sealed file of `len` bytes. It reports only what this
+    /// process can tell: pinned on reserved huge pages, or else unpinned on plain ones.
+    pub(crate) fn import(
+        file: OwnedFd,
+        len: usize,
+        lender: Arc<dyn Lender>,
+    ) -> io::Result<Arc<Self>> {
+        Ok(Self::enter(len, Backing::of_peer(file, len)?, Some(lender)))
+    }
+
+    fn enter(len: usize, backing: Backing, lender: Option<Arc<dyn Lender>>) -> Arc<Self> {
         let id = RegionId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
         tracing::debug!(id = id.0, len, pages = %backing.pages, backing.pinned, "mapped a region");
-        let region = Arc::new(Self { id, len, backing, retired: AtomicBool::new(false) });
+        let region = Arc::new(Self { id, len, backing, retired: AtomicBool::new(false), lender });
         Process::current().regions().insert(id, Arc::downgrade(&region));
         region
     }
@@ -84,6 +103,11 @@ impl Region {
     /// The file by which another process can map it.
     pub fn file(&self) -> Option<BorrowedFd<'_>> {
         self.backing.file.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Its owner, if it was imported.
+    pub(crate) fn lender(&self) -> Option<&Arc<dyn Lender>> {
+        self.lender.as_ref()
     }
 
     /// Whether its owner has finished with it, so that whoever caches it should let go.

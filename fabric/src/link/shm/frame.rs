@@ -1,0 +1,72 @@
+//! A frame as the head of a cell describes it.
+
+use outrigger_core::link::LinkError;
+use outrigger_core::memory::{RegionId, Span};
+use outrigger_core::wire::Header;
+
+use super::ring::{Head, Note};
+
+/// A payload up to this size lies in the head itself.
+pub(super) const INLINE_BYTES: usize = 16;
+
+/// The tag is a length, with the kind of body above it.
+const LEN_BITS: u32 = 24;
+
+/// Where a payload is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Body {
+    /// In the cell. Holds the bytes that lie in the head.
+    Slot([u8; INLINE_BYTES]),
+    /// In one of the sender's regions, named by the sender's id.
+    Lent { region: RegionId, offset: u64 },
+    /// In the receiver's window.
+    Placed,
+}
+
+impl Body {
+    pub(super) fn lent(span: Span) -> Self {
+        Self::Lent { region: span.region, offset: span.offset }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Frame {
+    pub(super) header: Header,
+    pub(super) len: usize,
+    pub(super) body: Body,
+}
+
+impl Frame {
+    /// Where in its cell a slot's payload of `len` bytes starts.
+    #[inline]
+    pub(super) const fn payload_offset(len: usize) -> usize {
+        if len <= INLINE_BYTES { size_of::<Head>() - INLINE_BYTES } else { size_of::<Head>() }
+    }
+
+    #[inline]
+    pub(super) fn emit(self) -> Note {
+        let (kind, [x, y]) = match self.body {
+            Body::Slot(inline) => (0, bytemuck::cast(inline)),
+            Body::Lent { region, offset } => (1, [region.0, offset]),
+            Body::Placed => (2, [0, 0]),
+        };
+        let [a, b, c, d]: [u64; 4] = bytemuck::cast(self.header);
+        Note { tag: kind << LEN_BITS | self.len as u32, words: [a, b, c, d, x, y] }
+    }
+
+    #[inline]
+    pub(super) fn parse(note: Note, segment_bytes: usize) -> Result<Self, LinkError> {
+        let [header @ .., x, y] = note.words;
+        let len = (note.tag % (1 << LEN_BITS)) as usize;
+        if len > segment_bytes {
+            return Err(LinkError::Protocol("a frame is longer than a segment"));
+        }
+        let body = match note.tag >> LEN_BITS {
+            0 => Body::Slot(bytemuck::cast([x, y])),
+            1 => Body::Lent { region: RegionId(x), offset: y },
+            2 => Body::Placed,
+            _ => return Err(LinkError::Protocol("a frame is of no known kind")),
+        };
+        Ok(Self { header: bytemuck::cast(header), len, body })
+    }
+}

@@ -1,0 +1,130 @@
+//! The windows that an end has opened. They are listed in shared memory, so that the peer can
+//! refuse a revoked or mangled grant before it writes.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use outrigger_core::link::{Access, Grant, LinkError};
+use outrigger_core::memory::{RegionId, Span};
+use outrigger_core::wire::Le64;
+
+use super::arena::Arena;
+use crate::memory::Lender;
+
+/// The most grants that one end has open at once.
+pub(super) const MAX_GRANTS: usize = 1024;
+
+#[derive(Debug)]
+#[repr(C)]
+pub(super) struct Entry {
+    /// Never used twice. Odd if the peer may write, and 0 if the entry is free.
+    serial: AtomicU64,
+    region: AtomicU64,
+    offset: AtomicU64,
+    len: AtomicU64,
+}
+
+#[derive(Debug)]
+struct Open {
+    grant: Grant,
+    access: Access,
+    /// The third process that owns a writable window. It must not reuse it while this is open.
+    lender: Option<Arc<dyn Lender>>,
+}
+
+#[derive(Debug)]
+pub(super) struct Grants {
+    arena: Arc<Arena>,
+    open: Vec<Option<Open>>,
+    free: Vec<usize>,
+    last_serial: u64,
+}
+
+impl Grants {
+    /// `seed` keeps a grant of one link from being valid on another.
+    pub(super) fn new(arena: Arc<Arena>, seed: u64) -> Self {
+        Self { arena, open: Vec::new(), free: Vec::new(), last_serial: seed >> 2 }
+    }
+
+    /// Opens `window`, unless the table is full.
+    pub(super) fn open(
+        &mut self,
+        window: Span,
+        access: Access,
+        lender: Option<&Arc<dyn Lender>>,
+    ) -> Result<Option<Grant>, LinkError> {
+        let index = self.free.pop().unwrap_or(self.open.len());
+        let Some(entry) = self.arena.ours().grants.get(index) else { return Ok(None) };
+        if index == self.open.len() {
+            self.arena.back(std::ptr::from_ref(entry).cast(), size_of::<Entry>())?;
+            self.open.push(None);
+            self.free.reserve(self.open.len());
+        }
+        let lender = lender.filter(|_| access == Access::Write).cloned();
+        if let Some(lender) = &lender {
+            lender.passed_on().fetch_add(1, Relaxed);
+        }
+        self.last_serial += 1;
+        let serial = self.last_serial << 1 | u64::from(access == Access::Write);
+        entry.region.store(window.region.0, Relaxed);
+        entry.offset.store(window.offset, Relaxed);
+        entry.len.store(window.len, Relaxed);
+        entry.serial.store(serial, Release);
+        let grant = grant_of(index, serial, window.len);
+        self.open[index] = Some(Open { grant, access, lender });
+        Ok(Some(grant))
+    }
+
+    pub(super) fn revoke(&mut self, grant: &Grant) {
+        let index = index_of(grant);
+        if matches!(self.open.get(index), Some(Some(open)) if open.grant == *grant) {
+            self.close(index);
+        }
+    }
+
+    pub(super) fn revoke_all(&mut self) {
+        (0..self.open.len()).for_each(|index| self.close(index));
+    }
+
+    pub(super) fn any_writable(&self) -> bool {
+        self.open.iter().flatten().any(|open| open.access == Access::Write)
+    }
+
+    /// Whether the peer has let some third process write this end's memory.
+    pub(super) fn are_passed_on(&self) -> bool {
+        self.arena.theirs().passed_on.load(Acquire) != 0
+    }
+
+    /// The window that a grant of the peer's names, by the peer's region id.
+    pub(super) fn resolve(&self, grant: &Grant) -> Result<(Span, Access), LinkError> {
+        let refused = LinkError::Protocol("a grant is unknown or revoked");
+        let index = index_of(grant);
+        let entry = self.arena.theirs().grants.get(index).ok_or(refused)?;
+        let serial = entry.serial.load(Acquire);
+        let [region, offset, len] =
+            [&entry.region, &entry.offset, &entry.len].map(|word| word.load(Relaxed));
+        if serial == 0 || *grant != grant_of(index, serial, len) {
+            return Err(refused);
+        }
+        let access = if serial & 1 == 1 { Access::Write } else { Access::Read };
+        Ok((Span { region: RegionId(region), offset, len }, access))
+    }
+
+    fn close(&mut self, index: usize) {
+        let Some(open) = self.open[index].take() else { return };
+        self.arena.ours().grants[index].serial.store(0, Relaxed);
+        self.free.push(index);
+        if let Some(lender) = open.lender {
+            lender.passed_on().fetch_sub(1, Release);
+        }
+    }
+}
+
+fn grant_of(index: usize, serial: u64, len: u64) -> Grant {
+    Grant { len: Le64::new(len), token: bytemuck::cast([index as u64, serial, 0, 0, 0, 0]) }
+}
+
+fn index_of(grant: &Grant) -> usize {
+    bytemuck::cast::<_, [u64; 6]>(grant.token)[0] as usize
+}

@@ -1,0 +1,154 @@
+//! How a shared-memory link sleeps, wakes and ends.
+
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+use outrigger_core::link::LinkError;
+
+use super::{Result, ShmLink};
+use crate::link::shm::regions::MAX_REGIONS;
+use crate::link::shm::socket::Letter;
+use crate::link::{DrivenLink, LaneStats, LinkStats, Transport};
+
+/// More than an honest peer can have waiting. The bound keeps any other from holding this thread.
+const MAX_LETTERS: usize = 4 * MAX_REGIONS;
+
+#[derive(Debug, Default)]
+pub(super) struct Sleep {
+    is_armed: bool,
+    /// A wake-up was read along with other letters after `arm`, so the descriptor will not show it.
+    missed_wake: bool,
+    /// The peer's count of letters when the socket was last read.
+    letters: u64,
+    /// An owner that never sleeps still looks for a dead peer each time this wraps.
+    polls: u16,
+}
+
+impl ShmLink {
+    #[cold]
+    pub(super) fn read_letters(&mut self) -> Result<()> {
+        for _ in 0..MAX_LETTERS {
+            match self.socket.collect()? {
+                Some(Letter::Wake) => self.sleep.missed_wake = self.sleep.is_armed,
+                Some(Letter::Region(id, file)) => self.imports.add(id, file)?,
+                Some(Letter::Retired(id)) => self.imports.retire(id),
+                None => break,
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes in what the socket has to say. Returns whether that ended the link.
+    #[cold]
+    fn listen(&mut self) -> bool {
+        self.sleep.letters = self.rings.letters();
+        let was_open = self.failure.is_none();
+        let heard = self.attempt(|link| {
+            if link.socket.look() && link.check_readable().is_ok() {
+                link.read_letters()?;
+            }
+            link.check_open()
+        });
+        was_open && heard.is_err()
+    }
+}
+
+impl DrivenLink for ShmLink {
+    fn transport(&self) -> Transport {
+        Transport::Shm
+    }
+
+    /// Frames and credits need no taking in: the calls that want them look at the rings.
+    fn poll(&mut self) -> bool {
+        self.sleep.polls = self.sleep.polls.wrapping_add(1);
+        (self.sleep.polls == 0 || self.sleep.letters != self.rings.letters()) && self.listen()
+    }
+
+    fn flush(&mut self) {
+        if self.rings.must_wake_peer() {
+            // If the socket is full, what fills it wakes the peer.
+            self.socket.post(Letter::Wake);
+            self.counters.doorbells += 1;
+        }
+    }
+
+    fn arm(&mut self) {
+        self.listen();
+        (self.sleep.is_armed, self.sleep.missed_wake) = (true, false);
+        match self.failure {
+            Some(_) => self.socket.quiet(),
+            None => self.rings.arm(),
+        }
+    }
+
+    fn disarm(&mut self) {
+        (self.sleep.is_armed, self.sleep.missed_wake) = (false, false);
+        self.rings.disarm();
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.socket.descriptor()
+    }
+
+    fn wake_at(&self) -> Option<Instant> {
+        self.sleep.missed_wake.then(Instant::now)
+    }
+
+    fn is_drained(&mut self) -> bool {
+        // A frame in the ring outlives this process, but closing takes back the loans.
+        self.rings.has_released(self.last_loan) == Ok(true)
+    }
+
+    fn fence(&mut self) -> bool {
+        // A forked child has a copy of the link, which its parent is still using.
+        if !self.owner.is_current() {
+            return !self.grants.any_writable();
+        }
+        if !self.is_fenced {
+            self.is_fenced = true;
+            self.front = None;
+            self.failure.get_or_insert(LinkError::Closed);
+            self.imports.retire_all();
+            self.rings.close();
+            self.flush();
+        }
+        if self.grants.any_writable() {
+            self.socket.look();
+            if !self.has_peer_left() || self.grants.are_passed_on() {
+                return false;
+            }
+        }
+        self.grants.revoke_all();
+        true
+    }
+
+    fn sweep(&mut self) {
+        if self.exports.sweep(&self.socket) {
+            self.rings.count_letter();
+        }
+        if !self.front.is_some_and(|front| front.is_lent) {
+            self.imports.sweep();
+        }
+    }
+
+    fn stats(&self) -> LinkStats {
+        let counted = &self.counters;
+        let (sent_bytes, received_bytes) = (counted.sent_bytes, counted.received_bytes);
+        LinkStats {
+            lanes: vec![LaneStats { sent_bytes, received_bytes, ..LaneStats::default() }],
+            copied_bytes: counted.copied_bytes,
+            doorbells: counted.doorbells,
+            ..LinkStats::default()
+        }
+    }
+
+    fn failure(&self) -> Option<LinkError> {
+        self.failure
+    }
+}
+
+impl Drop for ShmLink {
+    fn drop(&mut self) {
+        self.fence();
+    }
+}

@@ -1,0 +1,300 @@
+//! One end of a shared-memory link: its state, and how it moves frames.
+
+#![allow(unsafe_code)]
+
+mod driven;
+#[cfg(test)]
+mod tests;
+
+use std::ptr;
+use std::sync::Arc;
+
+use outrigger_core::link::{
+    Access, Geometry, Grant, Incoming, Link, LinkError, Outgoing, Route, Sent, Ticket,
+};
+use outrigger_core::memory::{Span, View};
+
+use super::arena::Arena;
+use super::frame::{Body, Frame, INLINE_BYTES};
+use super::grants::Grants;
+use super::regions::{Exports, Imports};
+use super::ring::{FalseCredit, Rings};
+use super::socket::Socket;
+use crate::memory::Process;
+
+/// Up to this size a copy costs less than waiting for the peer to hand back a loan.
+const MAX_COPIED_LOAN_BYTES: usize = 1024;
+
+type Result<T> = std::result::Result<T, LinkError>;
+
+impl From<FalseCredit> for LinkError {
+    fn from(_: FalseCredit) -> Self {
+        Self::Protocol("it returned credit for a frame that was never sent")
+    }
+}
+
+/// The checked copy of the frame that `peek` returned.
+#[derive(Clone, Copy, Debug)]
+struct Front {
+    incoming: Incoming,
+    is_lent: bool,
+}
+
+// SAFETY: the payload lies in shared memory, which belongs to no thread.
+unsafe impl Send for Front {}
+
+#[derive(Debug, Default)]
+struct Counters {
+    sent_bytes: u64,
+    received_bytes: u64,
+    copied_bytes: u64,
+    doorbells: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct ShmLink {
+    rings: Rings,
+    front: Option<Front>,
+    segment_bytes: usize,
+    /// How far into each of this end's cells there are pages.
+    backed_bytes: Box<[usize]>,
+    /// The ticket of the latest loan.
+    last_loan: u64,
+    failure: Option<LinkError>,
+    is_fenced: bool,
+    counters: Counters,
+    sleep: driven::Sleep,
+    socket: Socket,
+    grants: Grants,
+    exports: Exports,
+    imports: Imports,
+    arena: Arc<Arena>,
+    owner: &'static Process,
+}
+
+impl ShmLink {
+    pub(super) fn new(arena: Arena, socket: Socket, geometry: Geometry, seed: u64) -> Self {
+        let arena = Arc::new(arena);
+        Self {
+            // SAFETY: the link holds the arena for as long as the rings.
+            rings: unsafe { arena.rings() },
+            front: None,
+            segment_bytes: geometry.segment_bytes(),
+            backed_bytes: vec![0; geometry.window()].into(),
+            last_loan: 0,
+            failure: None,
+            is_fenced: false,
+            counters: Counters::default(),
+            sleep: driven::Sleep::default(),
+            socket,
+            grants: Grants::new(arena.clone(), seed),
+            exports: Exports::default(),
+            imports: Imports::new(arena.clone()),
+            arena,
+            owner: Process::current(),
+        }
+    }
+
+    /// Runs one of the link's calls, and keeps the first failure.
+    #[inline]
+    fn attempt<T>(&mut self, call: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        call(self).map_err(|error| *self.failure.get_or_insert(error))
+    }
+
+    /// Whether the peer will publish nothing more.
+    #[inline]
+    fn has_peer_left(&self) -> bool {
+        self.socket.is_peer_gone() || self.rings.is_peer_closed()
+    }
+
+    #[inline]
+    fn check_open(&self) -> Result<()> {
+        match self.failure {
+            Some(failure) => Err(failure),
+            None if self.has_peer_left() => Err(LinkError::Closed),
+            None => Ok(()),
+        }
+    }
+
+    /// Like `check_open`, but what a peer sent before it left can still be taken.
+    #[inline]
+    fn check_readable(&self) -> Result<()> {
+        match self.failure {
+            Some(failure) if failure != LinkError::Closed || self.is_fenced => Err(failure),
+            _ => Ok(()),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Link::send`].
+    #[inline]
+    unsafe fn try_send(&mut self, frame: Outgoing<'_>) -> Result<Sent> {
+        let (payload, len) = (frame.payload, frame.payload.len());
+        self.check_open()?;
+        if len > self.segment_bytes {
+            return Err(LinkError::Protocol("a frame is longer than a segment"));
+        }
+        let Some(cell) = self.rings.vacant()? else { return Ok(Sent::Refused) };
+        let mut sent = Sent::Copied;
+        let body = match frame.route {
+            Route::Written => Body::Placed,
+            Route::Put { grant, offset } => {
+                let target = self.put_target(grant, offset, len)?;
+                // SAFETY: the target is `len` mapped bytes, and the caller vouches for the source.
+                unsafe { self.copy(payload, target) };
+                Body::Placed
+            }
+            Route::Lend
+                if len > MAX_COPIED_LOAN_BYTES
+                    && self.exports.share(payload.span.region, &self.socket).is_some() =>
+            {
+                self.last_loan = self.rings.sent() + 1;
+                sent = Sent::Lent(Ticket(self.last_loan));
+                Body::lent(payload.span)
+            }
+            Route::Lend | Route::Slot => {
+                let mut inline = [0; INLINE_BYTES];
+                let target = match len {
+                    ..=INLINE_BYTES => inline.as_mut_ptr(),
+                    _ => self.slot(cell, len)?,
+                };
+                // SAFETY: either target holds `len` bytes, and the caller vouches for the source.
+                unsafe { self.copy(payload, target) };
+                Body::Slot(inline)
+            }
+        };
+        self.rings.publish(Frame { header: *frame.header, len, body }.emit());
+        self.counters.sent_bytes += len as u64;
+        Ok(sent)
+    }
+
+    /// # Safety
+    ///
+    /// The source must be readable, and as many bytes writable at `target`.
+    #[inline]
+    unsafe fn copy(&mut self, source: View, target: *mut u8) {
+        // SAFETY: as the caller promised.
+        unsafe { ptr::copy(source.address, target, source.len()) };
+        self.counters.copied_bytes += source.span.len;
+    }
+
+    /// Room for `len` bytes, at most a segment, after the head of the vacant cell.
+    #[inline]
+    fn slot(&mut self, cell: *mut u8, len: usize) -> Result<*mut u8> {
+        let slot = cell.wrapping_add(Frame::payload_offset(len));
+        let index = self.rings.sent() as usize & (self.backed_bytes.len() - 1);
+        if self.backed_bytes[index] < len {
+            self.backed_bytes[index] = len.next_power_of_two();
+            self.arena.back(slot, self.backed_bytes[index])?;
+        }
+        Ok(slot)
+    }
+
+    fn put_target(&mut self, grant: &Grant, offset: u64, len: usize) -> Result<*mut u8> {
+        let (window, access) = self.grants.resolve(grant)?;
+        let target = window.part(offset, len as u64).filter(|_| access == Access::Write);
+        let target = target.ok_or(LinkError::Protocol("a write is outside what was granted"))?;
+        Ok(self.view(target)?.address)
+    }
+
+    /// A span of the peer's as it is mapped here.
+    #[inline]
+    fn view(&mut self, span: Span) -> Result<View> {
+        if !self.imports.holds(span.region) {
+            // The peer posts a region before it first names it.
+            self.read_letters()?;
+        }
+        self.imports.view(span)
+    }
+
+    #[inline]
+    fn try_peek(&mut self) -> Result<Option<Incoming>> {
+        self.check_readable()?;
+        if let Some(front) = self.front {
+            return Ok(Some(front.incoming));
+        }
+        // Read first: the peer may send a last frame and leave between the two looks.
+        let has_left = self.has_peer_left();
+        let Some((note, cell)) = self.rings.front()? else {
+            return if has_left { Err(LinkError::Closed) } else { Ok(None) };
+        };
+        let Frame { header, len, body } = Frame::parse(note, self.segment_bytes)?;
+        let payload = match body {
+            Body::Slot(_) => Some(cell.wrapping_add(Frame::payload_offset(len))),
+            Body::Lent { region, offset } => {
+                let view = self.view(Span { region, offset, len: len as u64 });
+                // A peer that has taken back its loans may also have retired their regions.
+                if self.rings.is_peer_closed() {
+                    return Err(LinkError::Closed);
+                }
+                Some(view?.address.cast_const())
+            }
+            Body::Placed => None,
+        };
+        let incoming = Incoming { header, len, payload };
+        self.front = Some(Front { incoming, is_lent: matches!(body, Body::Lent { .. }) });
+        Ok(Some(incoming))
+    }
+
+    #[inline]
+    fn try_release(&mut self) -> Result<()> {
+        self.check_readable()?;
+        let Some(front) = self.front.take() else { return Ok(()) };
+        // Before the release, which frees a lender that waited for it to close.
+        if front.is_lent && !self.rings.loan_held() {
+            return Err(LinkError::Closed);
+        }
+        self.rings.release();
+        self.counters.received_bytes += front.incoming.len as u64;
+        Ok(())
+    }
+}
+
+// SAFETY: a slot's pointer is in a cell, with a length checked against the segment. Every other
+// pointer is checked against a sealed region, which stays mapped until its owner sweeps the link.
+unsafe impl Link for ShmLink {
+    unsafe fn send(&mut self, frame: Outgoing<'_>) -> Result<Sent> {
+        // SAFETY: the caller's promise is passed on.
+        self.attempt(|link| unsafe { link.try_send(frame) })
+    }
+
+    fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
+        self.attempt(|link| {
+            // Read first: the peer may release and leave between the two looks.
+            let open = link.check_open();
+            let done = link.rings.has_released(ticket.0)?;
+            if done { Ok(true) } else { open.map(|()| false) }
+        })
+    }
+
+    fn peek(&mut self) -> Result<Option<Incoming>> {
+        self.attempt(Self::try_peek)
+    }
+
+    fn release(&mut self) -> Result<()> {
+        self.attempt(Self::try_release)
+    }
+
+    unsafe fn expose(&mut self, window: View, access: Access) -> Result<Option<Grant>> {
+        self.attempt(|link| {
+            link.check_open()?;
+            match link.exports.share(window.span.region, &link.socket) {
+                Some(export) => link.grants.open(window.span, access, export.lender.as_ref()),
+                None => Ok(None),
+            }
+        })
+    }
+
+    fn revoke(&mut self, grant: &Grant) {
+        self.grants.revoke(grant);
+    }
+
+    fn map(&mut self, grant: &Grant) -> Result<Option<View>> {
+        self.attempt(|link| {
+            link.check_open()?;
+            let (window, _) = link.grants.resolve(grant)?;
+            link.view(window).map(Some)
+        })
+    }
+}

@@ -1,0 +1,111 @@
+//! The regions that the two ends have given each other.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use outrigger_core::link::LinkError;
+use outrigger_core::memory::{RegionId, Span, View};
+
+use super::socket::{Letter, Socket};
+use crate::memory::mapping::sealed_len;
+use crate::memory::{self, Lender, Region};
+
+/// The most regions that one end shares at once. Payloads in any others are copied.
+pub(super) const MAX_REGIONS: usize = 1024;
+
+/// A region of this process that the peer can map.
+#[derive(Debug)]
+pub(super) struct Export {
+    pub(super) lender: Option<Arc<dyn Lender>>,
+}
+
+/// What the peer has been given. It keeps no region alive.
+#[derive(Debug, Default)]
+pub(super) struct Exports(BTreeMap<RegionId, Export>);
+
+impl Exports {
+    /// Gives the peer the region, if that is possible and not yet done.
+    #[inline]
+    pub(super) fn share(&mut self, id: RegionId, socket: &Socket) -> Option<&Export> {
+        if id != RegionId::PRIVATE && !self.0.contains_key(&id) {
+            self.introduce(id, socket);
+        }
+        self.0.get(&id)
+    }
+
+    #[cold]
+    fn introduce(&mut self, id: RegionId, socket: &Socket) {
+        if self.0.len() < MAX_REGIONS
+            && let Some(region) = memory::lookup(id)
+            && region.file().is_some_and(|file| socket.post(Letter::Region(id, file)))
+        {
+            self.0.insert(id, Export { lender: region.lender().cloned() });
+        }
+    }
+
+    /// Tells the peer of retired regions, and returns whether it did. Those that the socket has no
+    /// room for wait for the next sweep.
+    pub(super) fn sweep(&mut self, socket: &Socket) -> bool {
+        let before = self.0.len();
+        self.0.retain(|&id, _| memory::lookup(id).is_some() || !socket.post(Letter::Retired(id)));
+        self.0.len() < before
+    }
+}
+
+/// The peer's regions as they are mapped here, by the peer's ids.
+#[derive(Debug)]
+pub(super) struct Imports {
+    live: BTreeMap<RegionId, Arc<Region>>,
+    /// Only a sweep unmaps these, so that the peer cannot pull memory from under a reader.
+    retired: Vec<Arc<Region>>,
+    lender: Arc<dyn Lender>,
+}
+
+impl Imports {
+    pub(super) fn new(lender: Arc<dyn Lender>) -> Self {
+        Self { live: BTreeMap::new(), retired: Vec::new(), lender }
+    }
+
+    pub(super) fn add(&mut self, id: RegionId, file: OwnedFd) -> Result<(), LinkError> {
+        if self.live.len() == MAX_REGIONS || self.live.contains_key(&id) {
+            return Err(LinkError::Protocol("a region is one too many, or was shared twice"));
+        }
+        let len = sealed_len(file.as_fd())
+            .ok_or(LinkError::Protocol("a region is not sealed memory of a possible size"))?;
+        let region =
+            Region::import(file, len, self.lender.clone()).map_err(|error| LinkError::System {
+                action: "cannot map a peer's region; check `ulimit -v` and vm.max_map_count",
+                errno: error.raw_os_error().unwrap_or(libc::EINVAL),
+            })?;
+        self.live.insert(id, region);
+        Ok(())
+    }
+
+    pub(super) fn retire(&mut self, id: RegionId) {
+        self.retired.extend(self.live.remove(&id).inspect(|region| region.retire()));
+    }
+
+    /// Takes every region out of the process's table, so that none is passed on any more.
+    pub(super) fn retire_all(&mut self) {
+        self.live.values().for_each(|region| region.retire());
+        self.retired.extend(std::mem::take(&mut self.live).into_values());
+    }
+
+    pub(super) fn sweep(&mut self) {
+        self.retired.clear();
+    }
+
+    #[inline]
+    pub(super) fn holds(&self, id: RegionId) -> bool {
+        self.live.contains_key(&id)
+    }
+
+    /// A span of the peer's as this process names it.
+    #[inline]
+    pub(super) fn view(&self, span: Span) -> Result<View, LinkError> {
+        let region = self.live.get(&span.region);
+        let view = region.and_then(|region| region.view().part(span.offset, span.len));
+        view.ok_or(LinkError::Protocol("it named memory outside its shared regions"))
+    }
+}

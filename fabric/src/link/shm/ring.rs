@@ -1,0 +1,261 @@
+//! Two rings of cells, one each way, and the words by which their ends wake and close each other.
+//!
+//! A cell opens with a [`Head`] of one cache line. The reader waits on that line, and the line
+//! brings it everything that a small frame needs: the stamp that publishes it, a [`Note`], and the
+//! credit for the opposite ring. So a small frame costs one cache-line transfer.
+//!
+//! `fabric/loom` compiles this file with loom's atomics, so it uses nothing else of the crate.
+
+#![allow(unsafe_code)]
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use super::{AtomicU64, fence};
+
+/// The first line of a cell.
+#[derive(Debug, Default)]
+#[repr(C, align(64))]
+pub(super) struct Head {
+    /// The frame's number in the low half, and the note's tag in the high half. Stored last.
+    stamp: AtomicU64,
+    /// How many frames the writer had released.
+    credit: AtomicU64,
+    words: [AtomicU64; 6],
+}
+
+/// What a head carries for the link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Note {
+    pub(super) tag: u32,
+    pub(super) words: [u64; 6],
+}
+
+/// CPUs fetch lines in pairs, so words that must not disturb each other lie 128 bytes apart.
+#[derive(Debug, Default)]
+#[repr(C, align(128))]
+struct Apart<T>(T);
+
+/// What one end tells the other outside its frames.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub(super) struct Control {
+    /// Stored at every release, and read only by a peer that is waiting for one.
+    released: Apart<AtomicU64>,
+    signals: Apart<Signals>,
+}
+
+/// Read all the time and seldom stored, so both ends keep the line in cache.
+#[derive(Debug, Default)]
+#[repr(C)]
+struct Signals {
+    asleep: AtomicU64,
+    closed: AtomicU64,
+    letters: AtomicU64,
+}
+
+/// The memory that one end writes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Half {
+    pub(super) control: *const Control,
+    pub(super) cells: *mut u8,
+}
+
+/// The peer claims to have released a frame that was never sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct FalseCredit;
+
+/// One end of the rings. It copies whatever it reads from the peer, and indexes by none of it.
+#[derive(Debug)]
+pub(super) struct Rings {
+    ours: Half,
+    theirs: Half,
+    cell_bytes: usize,
+    window: u64,
+    sent: u64,
+    /// How many of the frames sent the peer is known to have released.
+    credited: u64,
+    released: u64,
+    /// Whether anything was published since the last look for a sleeper.
+    unflushed: bool,
+}
+
+// SAFETY: the pointers name shared memory, which belongs to no thread.
+unsafe impl Send for Rings {}
+
+impl Rings {
+    /// # Safety
+    ///
+    /// Each half must hold a zeroed [`Control`] and `window` cells, a power of two, that lie
+    /// `cell_bytes` apart and open with a zeroed [`Head`]. They must outlive the result.
+    pub(super) unsafe fn new(ours: Half, theirs: Half, cell_bytes: usize, window: usize) -> Self {
+        let window = window as u64;
+        Self {
+            ours,
+            theirs,
+            cell_bytes,
+            window,
+            sent: 0,
+            credited: 0,
+            released: 0,
+            unflushed: false,
+        }
+    }
+
+    /// How many frames have been published.
+    #[inline]
+    pub(super) fn sent(&self) -> u64 {
+        self.sent
+    }
+
+    /// Whether the peer has released the first `count` frames.
+    #[inline]
+    pub(super) fn has_released(&mut self, count: u64) -> Result<bool, FalseCredit> {
+        if self.credited < count {
+            self.take_credit(self.control(self.theirs).released.0.load(Acquire))?;
+        }
+        Ok(self.credited >= count)
+    }
+
+    /// The cell for the next frame, if there is credit. What follows its head is the caller's.
+    #[inline]
+    pub(super) fn vacant(&mut self) -> Result<Option<*mut u8>, FalseCredit> {
+        let free = self.has_released((self.sent + 1).saturating_sub(self.window))?;
+        Ok(free.then(|| self.cell(self.ours, self.sent)))
+    }
+
+    /// Publishes the cell that [`Rings::vacant`] returned.
+    #[inline]
+    pub(super) fn publish(&mut self, note: Note) {
+        // The stores come back to back, so that the waiting reader cannot take the line between.
+        let head = self.head(self.ours, self.sent);
+        head.credit.store(self.released, Relaxed);
+        head.words.iter().zip(note.words).for_each(|(word, value)| word.store(value, Relaxed));
+        head.stamp.store(u64::from(note.tag) << 32 | u64::from(stamp_of(self.sent)), Release);
+        self.sent += 1;
+        self.unflushed = true;
+    }
+
+    /// The oldest frame not yet released, and its cell.
+    #[inline]
+    pub(super) fn front(&mut self) -> Result<Option<(Note, *const u8)>, FalseCredit> {
+        let head = self.head(self.theirs, self.released);
+        let stamp = head.stamp.load(Acquire);
+        if stamp as u32 != stamp_of(self.released) {
+            return Ok(None);
+        }
+        let words = std::array::from_fn(|index| head.words[index].load(Relaxed));
+        self.take_credit(head.credit.load(Relaxed))?;
+        let note = Note { tag: (stamp >> 32) as u32, words };
+        Ok(Some((note, self.cell(self.theirs, self.released).cast_const())))
+    }
+
+    /// Gives back the cell that [`Rings::front`] returned.
+    #[inline]
+    pub(super) fn release(&mut self) {
+        self.released += 1;
+        self.control(self.ours).released.0.store(self.released, Release);
+        self.unflushed = true;
+    }
+
+    /// Whether the peer sleeps through something published, and must now be woken.
+    ///
+    /// This end publishes, fences and looks for a sleeper. The sleeper says so, fences and looks
+    /// for news. Whichever fence comes second, the look after it sees the other's store.
+    #[inline]
+    pub(super) fn must_wake_peer(&mut self) -> bool {
+        if !std::mem::take(&mut self.unflushed) {
+            return false;
+        }
+        fence(SeqCst);
+        let asleep = &self.signals(self.theirs).asleep;
+        asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0
+    }
+
+    /// Asks to be woken, once, by anything that the next look does not find.
+    pub(super) fn arm(&self) {
+        self.signals(self.ours).asleep.swap(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    pub(super) fn disarm(&self) {
+        self.signals(self.ours).asleep.swap(0, Relaxed);
+    }
+
+    /// Says that this end will never again touch the peer's memory, and takes back its loans.
+    pub(super) fn close(&mut self) {
+        self.signals(self.ours).closed.store(1, Release);
+        // A reader that sees lent memory reused must also see the word.
+        fence(Release);
+        self.unflushed = true;
+    }
+
+    /// Once this is true, everything that the peer published is visible.
+    #[inline]
+    pub(super) fn is_peer_closed(&self) -> bool {
+        self.signals(self.theirs).closed.load(Acquire) != 0
+    }
+
+    /// Whether lent memory that was read before this call was still on loan.
+    #[inline]
+    pub(super) fn loan_held(&self) -> bool {
+        fence(Acquire);
+        !self.is_peer_closed()
+    }
+
+    /// Tells a peer that is too busy to sleep that the socket has something for it.
+    pub(super) fn count_letter(&self) {
+        self.signals(self.ours).letters.fetch_add(1, Release);
+    }
+
+    /// How many letters the peer has counted.
+    #[inline]
+    pub(super) fn letters(&self) -> u64 {
+        self.signals(self.theirs).letters.load(Acquire)
+    }
+
+    #[inline]
+    fn take_credit(&mut self, released: u64) -> Result<(), FalseCredit> {
+        if released > self.sent {
+            return Err(FalseCredit);
+        }
+        self.credited = self.credited.max(released);
+        Ok(())
+    }
+
+    #[inline]
+    fn cell(&self, half: Half, frame: u64) -> *mut u8 {
+        half.cells.wrapping_add((frame & (self.window - 1)) as usize * self.cell_bytes)
+    }
+
+    #[inline]
+    fn head(&self, half: Half, frame: u64) -> &Head {
+        // SAFETY: `new` was promised a head in every cell, and a head is all atomics.
+        unsafe { &*self.cell(half, frame).cast() }
+    }
+
+    #[inline]
+    fn control(&self, half: Half) -> &Control {
+        // SAFETY: `new` was promised a control block, which is all atomics.
+        unsafe { &*half.control }
+    }
+
+    #[inline]
+    fn signals(&self, half: Half) -> &Signals {
+        &self.control(half).signals.0
+    }
+
+    /// Puts an unused end in the state that `frames` frames each way would leave it in.
+    #[cfg(test)]
+    pub(super) fn skip(&mut self, frames: u64) {
+        for frame in frames - self.window..frames {
+            self.head(self.ours, frame).stamp.store(stamp_of(frame).into(), Relaxed);
+        }
+        (self.sent, self.credited, self.released) = (frames, frames, frames);
+    }
+}
+
+/// It wraps, which is harmless: a cell holds either this frame or the one a window before.
+#[inline]
+fn stamp_of(frame: u64) -> u32 {
+    (frame + 1) as u32
+}

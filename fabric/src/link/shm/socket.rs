@@ -1,0 +1,146 @@
+//! The Unix socket beside the rings. It wakes a sleeper, passes files, and tells of a death.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use outrigger_core::link::LinkError;
+use outrigger_core::memory::RegionId;
+use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
+use rustix::io::Errno;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+
+/// What one packet says, apart from its file.
+pub(super) type Words = [u64; 2];
+
+/// Sends a packet without blocking or raising SIGPIPE.
+pub(super) fn send(
+    socket: &OwnedFd,
+    words: Words,
+    file: Option<BorrowedFd<'_>>,
+) -> rustix::io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if file.is_some() {
+        control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+    }
+    let bytes = [IoSlice::new(bytemuck::bytes_of(&words))];
+    sendmsg(socket, &bytes, &mut control, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).map(drop)
+}
+
+/// Takes a packet without blocking. Fails with `AGAIN` if there is none, and `PIPE` at the end.
+pub(super) fn receive(socket: &OwnedFd) -> rustix::io::Result<(Words, Option<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut words = Words::default();
+    let bytes = &mut [IoSliceMut::new(bytemuck::bytes_of_mut(&mut words))];
+    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    let packet = match recvmsg(socket, bytes, &mut control, flags) {
+        // A peer that closed with packets unread is reported once, ahead of what it had sent.
+        Err(Errno::CONNRESET) => recvmsg(socket, bytes, &mut control, flags),
+        result => result,
+    }?;
+    let file = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    match packet.bytes {
+        0 => Err(Errno::PIPE),
+        _ if packet.flags.contains(ReturnFlags::CTRUNC) => Err(Errno::MFILE),
+        len if len == size_of::<Words>() => Ok((words, file)),
+        _ => Err(Errno::BADMSG),
+    }
+}
+
+/// A packet of an open link. Regions go by the sender's ids.
+#[derive(Debug)]
+pub(super) enum Letter<File> {
+    Wake,
+    /// Frames and grants may name this region from now on.
+    Region(RegionId, File),
+    /// They will not name this one again.
+    Retired(RegionId),
+}
+
+#[derive(Debug)]
+pub(super) struct Socket {
+    socket: OwnedFd,
+    /// The peer's pidfd, where the kernel has them. A child that it forked may hold its socket open.
+    process: Option<OwnedFd>,
+    /// Watches both, and unlike them can be made quiet.
+    watch: OwnedFd,
+    is_peer_gone: bool,
+}
+
+impl Socket {
+    pub(super) fn new(socket: OwnedFd, process: Option<OwnedFd>) -> rustix::io::Result<Self> {
+        let watch = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        for source in process.iter().chain([&socket]) {
+            epoll::add(&watch, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+        }
+        Ok(Self { socket, process, watch, is_peer_gone: false })
+    }
+
+    /// Returns whether it was sent. It is not if the peer has many letters unread, or is gone.
+    pub(super) fn post(&self, letter: Letter<BorrowedFd<'_>>) -> bool {
+        let (words, file) = match letter {
+            Letter::Wake => ([0, 0], None),
+            Letter::Region(id, file) => ([1, id.0], Some(file)),
+            Letter::Retired(id) => ([2, id.0], None),
+        };
+        send(&self.socket, words, file).is_ok()
+    }
+
+    /// The next letter, if there is one.
+    pub(super) fn collect(&mut self) -> Result<Option<Letter<OwnedFd>>, LinkError> {
+        match receive(&self.socket) {
+            Ok(([0, _], None)) => Ok(Some(Letter::Wake)),
+            Ok(([1, id], Some(file))) => Ok(Some(Letter::Region(RegionId(id), file))),
+            Ok(([2, id], None)) => Ok(Some(Letter::Retired(RegionId(id)))),
+            Ok(_) | Err(Errno::BADMSG) => Err(LinkError::Protocol("a letter is malformed")),
+            Err(Errno::AGAIN | Errno::PIPE) => Ok(None),
+            Err(Errno::MFILE) => Err(LinkError::System {
+                action: "no file descriptor is left for a peer's region; raise `ulimit -n`",
+                errno: libc::EMFILE,
+            }),
+            Err(errno) => Err(LinkError::System {
+                action: "cannot read a link's socket",
+                errno: errno.raw_os_error(),
+            }),
+        }
+    }
+
+    /// Finds out whether the peer is gone. Returns whether letters may be waiting.
+    pub(super) fn look(&mut self) -> bool {
+        let process = self.process.as_ref().unwrap_or(&self.socket);
+        let mut sources = [&self.socket, process].map(|source| PollFd::new(source, PollFlags::IN));
+        if poll(&mut sources, Some(&Timespec::default())).is_err() {
+            return true;
+        }
+        let [socket, process] = sources.map(|source| source.revents());
+        let died = self.process.is_some() && process.contains(PollFlags::IN);
+        self.is_peer_gone |= died || socket.contains(PollFlags::HUP);
+        !socket.is_empty()
+    }
+
+    /// Whether a look has found that the peer died or dropped its end.
+    #[inline]
+    pub(super) fn is_peer_gone(&self) -> bool {
+        self.is_peer_gone
+    }
+
+    /// Readable when there is a letter or the peer is gone, until [`Socket::quiet`].
+    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.watch.as_fd()
+    }
+
+    pub(super) fn quiet(&self) {
+        for source in self.process.iter().chain([&self.socket]) {
+            // Fails when it is quiet already.
+            let _ = epoll::delete(&self.watch, source);
+        }
+    }
+}
