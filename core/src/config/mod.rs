@@ -1,1 +1,16 @@
 //! Parsers for the files and values that users write.
+//!
+//! A file is first [`decode`]d, which undoes what editors do to text, and then parsed. Parsers
+//! allocate in proportion to their input; look-ups in a port file allocate nothing.
+
+mod dpu_list;
+mod endpoint;
+mod port_file;
+mod size;
+mod text;
+
+pub use dpu_list::{Dpu, DpuList, HostError};
+pub use endpoint::{Device, Endpoint};
+pub use port_file::{PortFile, PortList, Rule};
+pub use size::{SizeError, parse_size};
+pub use text::{Diagnostic, Quoted, Text, decode};

@@ -1,0 +1,178 @@
+//! The DPU list: which DPUs serve which host.
+
+use alloc::collections::BTreeMap;
+use alloc::format;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::fmt;
+use core::net::IpAddr;
+
+use super::endpoint::{Device, Endpoint};
+use super::text::{Diagnostic, Line, Quoted, Text};
+
+/// A parsed DPU list, whose lines are `host dpu...` or `host dpu1 mlx5_0:1 dpu2 mlx5_1:1,`.
+///
+/// It displays as a clean list with the same meaning.
+#[derive(Clone, Debug)]
+pub struct DpuList {
+    entries: Vec<Entry>,
+}
+
+#[derive(Clone, Debug)]
+struct Entry {
+    host: String,
+    line: u32,
+    column: u32,
+    dpus: Vec<Dpu>,
+}
+
+/// One DPU of a host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Dpu {
+    /// Where its daemon listens.
+    pub endpoint: Endpoint,
+    /// The host's RDMA device that leads to it.
+    pub device: Option<Device>,
+}
+
+/// Why a host has no entry of its own.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum HostError {
+    /// No line names it.
+    Missing,
+    /// Several lines could mean it, and none exactly.
+    Ambiguous(Diagnostic),
+}
+
+impl DpuList {
+    /// The most hosts in a list.
+    pub const MAX_HOSTS: usize = 131_072;
+    /// The most DPUs of one host.
+    pub const MAX_DPUS: usize = 64;
+
+    /// Parses a whole list, or says what is wrong with it.
+    pub fn parse(text: &Text<'_>) -> Result<Self, Diagnostic> {
+        let mut entries = Vec::new();
+        let mut line_of_host = BTreeMap::new();
+        for line in text.lines() {
+            let entry = Entry::parse(&line?)?;
+            if entries.len() == Self::MAX_HOSTS {
+                return Err(
+                    entry.fault(format!("a list may have at most {} hosts", Self::MAX_HOSTS))
+                );
+            }
+            if let Some(first) = line_of_host.insert(canonical(&entry.host), entry.line) {
+                let (host, again) = (Quoted(&entry.host), entry.line);
+                return Err(entry.fault(format!(
+                    "host {host} is ambiguous: it is on line {first} and line {again}; \
+                     put all its DPUs on one line"
+                )));
+            }
+            entries.push(entry);
+        }
+        Ok(Self { entries })
+    }
+
+    /// The hosts, as written and in order.
+    pub fn hosts(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.entries.iter().map(|entry| entry.host.as_str())
+    }
+
+    /// The DPUs of `host`: at least one.
+    ///
+    /// Letter case does not matter. An exact match wins; failing that, a short name matches a
+    /// qualified one, whichever of the two is in the list.
+    pub fn dpus_of(&self, host: &str) -> Result<&[Dpu], HostError> {
+        let wanted = canonical(host);
+        let mut near = Vec::new();
+        for entry in &self.entries {
+            let listed = canonical(&entry.host);
+            if listed == wanted {
+                return Ok(&entry.dpus);
+            }
+            if qualifies(&listed, &wanted) || qualifies(&wanted, &listed) {
+                near.push(entry);
+            }
+        }
+        match near[..] {
+            [] => Err(HostError::Missing),
+            [only] => Ok(&only.dpus),
+            [first, second, ..] => Err(HostError::Ambiguous(second.fault(format!(
+                "host {} is ambiguous: it could be {} on line {} or {} on line {}",
+                Quoted(host),
+                Quoted(&first.host),
+                first.line,
+                Quoted(&second.host),
+                second.line,
+            )))),
+        }
+    }
+}
+
+impl fmt::Display for DpuList {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for entry in &self.entries {
+            f.write_str(&entry.host)?;
+            for dpu in &entry.dpus {
+                write!(f, " {}", dpu.endpoint)?;
+                dpu.device.iter().try_for_each(|device| write!(f, " {device}"))?;
+            }
+            writeln!(f)?;
+        }
+        Ok(())
+    }
+}
+
+impl Entry {
+    fn parse(line: &Line<'_>) -> Result<Self, Diagnostic> {
+        let content = line.text.strip_suffix(',').unwrap_or(line.text);
+        if let Some(comma) = content.find(',') {
+            let cause = "a comma may only end a line; put spaces between a host and its DPUs";
+            return Err(line.fault(&content[comma..], cause));
+        }
+        let mut words = content.split_ascii_whitespace();
+        let word = words.next().ok_or_else(|| line.fault(content, "a host is missing"))?;
+        let Endpoint { host, port } = word.parse().map_err(|cause| line.fault(word, cause))?;
+        if port.is_some() {
+            return Err(line.fault(word, "a host takes no port; only its DPUs do"));
+        }
+        let mut dpus = Vec::new();
+        for word in words {
+            add_word(&mut dpus, word).map_err(|cause| line.fault(word, cause))?;
+        }
+        if dpus.is_empty() {
+            return Err(line.fault(line.end(), format!("host {} has no DPU", Quoted(&host))));
+        }
+        Ok(Self { host, line: line.number, column: line.column(word), dpus })
+    }
+
+    fn fault(&self, cause: String) -> Diagnostic {
+        Diagnostic::new(self.line, self.column, cause)
+    }
+}
+
+/// Takes `word` as the device of the DPU before it, or else as one more DPU.
+fn add_word(dpus: &mut Vec<Dpu>, word: &str) -> Result<(), String> {
+    if Device::is_meant_by(word) {
+        let Some(dpu) = dpus.last_mut().filter(|dpu| dpu.device.is_none()) else {
+            return Err(format!("the RDMA device {} has no DPU before it", Quoted(word)));
+        };
+        dpu.device = Some(word.parse()?);
+    } else if dpus.len() == DpuList::MAX_DPUS {
+        return Err(format!("a host may have at most {} DPUs", DpuList::MAX_DPUS));
+    } else {
+        dpus.push(Dpu { endpoint: word.parse()?, device: None });
+    }
+    Ok(())
+}
+
+fn canonical(host: &str) -> String {
+    host.strip_suffix('.').unwrap_or(host).to_ascii_lowercase()
+}
+
+/// Whether `long` is the name `short` with a domain added.
+fn qualifies(long: &str, short: &str) -> bool {
+    long.strip_prefix(short).is_some_and(|domain| domain.starts_with('.'))
+        && long.parse::<IpAddr>().is_err()
+}

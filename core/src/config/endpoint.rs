@@ -1,0 +1,133 @@
+//! Names of hosts, ports and RDMA devices.
+
+use alloc::format;
+use alloc::string::String;
+use core::fmt;
+use core::net::{Ipv4Addr, Ipv6Addr};
+use core::str::FromStr;
+
+use super::Quoted;
+
+/// A host name or an address, with an optional port: `dpu1`, `dpu1:14000`, `[fd00::1]:14000`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    /// A name, or an address without brackets.
+    pub host: String,
+    /// The port, if one was written.
+    pub port: Option<u16>,
+}
+
+impl FromStr for Endpoint {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let malformed = || format!("{} is not a host name or an address", Quoted(text));
+        let (host, port) = if is_ipv6(text) {
+            (text, None)
+        } else if let Some(rest) = text.strip_prefix('[') {
+            match rest.split_once(']').filter(|(address, _)| is_ipv6(address)) {
+                Some((address, "")) => (address, None),
+                Some((address, rest)) if rest.starts_with(':') => (address, Some(&rest[1..])),
+                _ => return Err(malformed()),
+            }
+        } else {
+            let (host, port) = split_port(text);
+            let is_host = is_host_name(host) || host.parse::<Ipv4Addr>().is_ok();
+            if !is_host || port.is_some_and(|port| port.contains(':')) {
+                return Err(malformed());
+            }
+            (host, port)
+        };
+        let port = port.map(|port| parse_port(port).ok_or_else(|| not_a_port(port))).transpose()?;
+        Ok(Self { host: host.into(), port })
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.port {
+            Some(port) if self.host.contains(':') => write!(f, "[{}]:{port}", self.host),
+            Some(port) => write!(f, "{}:{port}", self.host),
+            None => f.write_str(&self.host),
+        }
+    }
+}
+
+/// An RDMA device and one of its ports: `mlx5_0:1`, or `mlx5_0` for port 1.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Device {
+    /// The name that the kernel gives it.
+    pub name: String,
+    /// The port, counted from 1.
+    pub port: u8,
+}
+
+impl Device {
+    /// Whether `word`, found where a host or an interface could also stand, means a device.
+    pub fn is_meant_by(word: &str) -> bool {
+        let (name, port) = split_port(word);
+        // No daemon listens on a TCP port below 10, and no device has more ports than that.
+        let low_port = port.and_then(parse_port).is_some_and(|port| port < 10);
+        name.starts_with("mlx5_") || name.starts_with("mlx4_") || (low_port && is_host_name(name))
+    }
+}
+
+impl FromStr for Device {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, port) = split_port(text);
+        match port.map_or(Some(1), parse_port).map(u8::try_from) {
+            Some(Ok(port)) if is_host_name(name) => Ok(Self { name: name.into(), port }),
+            _ => Err(format!("{} is not an RDMA device and port, such as mlx5_0:1", Quoted(text))),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.name, self.port)
+    }
+}
+
+/// Reads a decimal port from 1 to 65535. Unlike `str::parse` it refuses a sign.
+#[inline]
+pub(super) fn parse_port(text: &str) -> Option<u16> {
+    let mut port = 0u32;
+    for byte in text.bytes() {
+        port = port * 10 + char::from(byte).to_digit(10)?;
+        if port > u32::from(u16::MAX) {
+            return None;
+        }
+    }
+    (port != 0).then_some(port as u16)
+}
+
+pub(super) fn not_a_port(text: &str) -> String {
+    match text {
+        "" => "a port is missing".into(),
+        _ => format!("{} is not a port: ports are decimal, 1 to 65535", Quoted(text)),
+    }
+}
+
+fn split_port(text: &str) -> (&str, Option<&str>) {
+    text.split_once(':').map_or((text, None), |(name, port)| (name, Some(port)))
+}
+
+/// An IPv6 address, perhaps with the interface that a link-local one needs: `fe80::1%eth0`.
+fn is_ipv6(text: &str) -> bool {
+    let (address, zone) = text.split_once('%').unwrap_or((text, "0"));
+    address.parse::<Ipv6Addr>().is_ok() && zone.split('.').all(is_label)
+}
+
+/// A name that a resolver would not take for a mistyped IPv4 address.
+fn is_host_name(text: &str) -> bool {
+    text.len() <= 254
+        && text.strip_suffix('.').unwrap_or(text).split('.').all(is_label)
+        && !text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.')
+}
+
+fn is_label(text: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_';
+    !text.is_empty() && !text.starts_with('-') && text.bytes().all(is_allowed)
+}

@@ -1,0 +1,277 @@
+//! `MultiQpSrcPort.cfg`: the source ports of the lanes between pairs of addresses.
+
+use alloc::format;
+use alloc::vec::Vec;
+use core::fmt;
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use core::ops::Range;
+
+use super::endpoint::{not_a_port, parse_port};
+use super::text::{Diagnostic, Line, Quoted, Text};
+
+/// A parsed port file, whose lines are `srcIP,dstIP=port,...`.
+///
+/// It displays as a clean file that gives every pair the same ports.
+#[derive(Clone, Debug)]
+pub struct PortFile {
+    /// Sorted by pair.
+    entries: Vec<Entry>,
+    ports: Vec<u16>,
+    warnings: Vec<Diagnostic>,
+}
+
+#[derive(Clone, Debug)]
+struct Entry {
+    pair: (Key, Key),
+    line: u32,
+    column: u32,
+    ports: Range<u32>,
+}
+
+/// One line of a port file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rule<'a> {
+    /// Its number, counted from 1.
+    pub line: u32,
+    /// Its source ports, one for each lane.
+    pub ports: &'a [u16],
+}
+
+impl PortFile {
+    /// The most pairs in a file. Blank lines and comments do not count.
+    pub const MAX_RULES: usize = 131_072;
+
+    /// Parses a whole file, or says what is wrong with it.
+    pub fn parse(text: &Text<'_>) -> Result<Self, Diagnostic> {
+        let mut entries = Vec::new();
+        let mut reader = PortReader::default();
+        for line in text.lines() {
+            let line = line?;
+            let content = line.text.trim_ascii_start();
+            if entries.len() == Self::MAX_RULES {
+                let cause = format_args!("a file may list at most {} pairs", Self::MAX_RULES);
+                return Err(line.fault(content, cause));
+            }
+            let Some((pair, ports)) = content.split_once('=') else {
+                return Err(line.fault(line.end(), "no `=`: a line is srcIP,dstIP=port,..."));
+            };
+            let Some((src, dst)) = pair.split_once(',') else {
+                return Err(line.fault(pair, "two addresses must come before `=`: srcIP,dstIP"));
+            };
+            entries.push(Entry {
+                pair: (Key::parse(&line, src)?, Key::parse(&line, dst)?),
+                line: line.number,
+                column: line.column(content),
+                ports: reader.read(&line, ports)?,
+            });
+        }
+        entries.sort_unstable_by_key(|entry| (entry.pair, entry.line));
+        refuse_duplicates(&entries)?;
+        Ok(Self { entries, warnings: reader.warnings(), ports: reader.ports })
+    }
+
+    /// The line that governs lanes from `src` to `dst`: the exact pair, else a wildcard source,
+    /// else a wildcard destination, else both.
+    pub fn lookup(&self, src: IpAddr, dst: IpAddr) -> Option<Rule<'_>> {
+        let (src, dst, any) = (Key::from(src), Key::from(dst), Key::ANY);
+        [(src, dst), (any, dst), (src, any), (any, any)].iter().find_map(|pair| {
+            let index = self.entries.binary_search_by_key(pair, |entry| entry.pair).ok()?;
+            Some(self.rule(&self.entries[index]))
+        })
+    }
+
+    /// Every line, in the order of their addresses.
+    pub fn rules(&self) -> impl ExactSizeIterator<Item = Rule<'_>> {
+        self.entries.iter().map(|entry| self.rule(entry))
+    }
+
+    /// What is allowed but unwise: the first case of each kind, with a count of the others.
+    pub fn warnings(&self) -> &[Diagnostic] {
+        &self.warnings
+    }
+
+    /// The same rules, numbered as if the first `count` lines of their file were not there.
+    pub fn without_leading_lines(mut self, count: u32) -> Self {
+        self.entries.iter_mut().for_each(|entry| entry.line = entry.line.saturating_sub(count));
+        self
+    }
+
+    fn rule(&self, entry: &Entry) -> Rule<'_> {
+        let ports = &self.ports[entry.ports.start as usize..entry.ports.end as usize];
+        Rule { line: entry.line, ports }
+    }
+}
+
+impl fmt::Display for PortFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.entries.iter().try_for_each(|entry| {
+            write!(f, "{},{}=", entry.pair.0, entry.pair.1)?;
+            write_ports(f, self.rule(entry).ports)?;
+            writeln!(f)
+        })
+    }
+}
+
+fn refuse_duplicates(sorted: &[Entry]) -> Result<(), Diagnostic> {
+    let duplicates = sorted.array_windows().filter(|[first, again]| first.pair == again.pair);
+    let Some([first, again]) = duplicates.min_by_key(|[_, again]| again.line) else {
+        return Ok(());
+    };
+    let ((src, dst), lines) = (first.pair, (first.line, again.line));
+    let cause = format!("duplicate pair {src},{dst}: on line {} and line {}", lines.0, lines.1);
+    Err(Diagnostic::new(again.line, again.column, cause))
+}
+
+/// Source ports for every pair, written `port,...`.
+#[derive(Clone, Debug)]
+pub struct PortList {
+    ports: Vec<u16>,
+    warnings: Vec<Diagnostic>,
+}
+
+impl PortList {
+    /// The most ports in a list, or on a line of a port file.
+    pub const MAX_PORTS: usize = 32;
+    /// More lanes than this cost memory and seldom add speed.
+    pub const ADVISED_PORTS: usize = 8;
+
+    /// Parses text that has one line of ports.
+    pub fn parse(text: &Text<'_>) -> Result<Self, Diagnostic> {
+        let mut lines = text.lines();
+        let line = lines.next().unwrap_or_else(|| Err(Diagnostic::new(1, 1, not_a_port(""))))?;
+        let mut reader = PortReader::default();
+        reader.read(&line, line.text)?;
+        match lines.next().transpose()? {
+            Some(extra) => Err(extra.fault(extra.text, "the ports must be on one line")),
+            None => Ok(Self { warnings: reader.warnings(), ports: reader.ports }),
+        }
+    }
+
+    /// The ports, one for each lane.
+    pub fn ports(&self) -> &[u16] {
+        &self.ports
+    }
+
+    /// What is allowed but unwise.
+    pub fn warnings(&self) -> &[Diagnostic] {
+        &self.warnings
+    }
+}
+
+impl fmt::Display for PortList {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_ports(f, &self.ports)
+    }
+}
+
+fn write_ports(f: &mut fmt::Formatter<'_>, ports: &[u16]) -> fmt::Result {
+    let separator = |index| if index == 0 { "" } else { "," };
+    ports.iter().enumerate().try_for_each(|(index, port)| write!(f, "{}{port}", separator(index)))
+}
+
+/// An address by value. IPv4 takes its mapped form, and every wildcard is [`Key::ANY`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Key(u128);
+
+impl Key {
+    const ANY: Self = Self(0);
+
+    fn parse(line: &Line<'_>, field: &str) -> Result<Self, Diagnostic> {
+        let field = field.trim_ascii();
+        field.parse::<IpAddr>().map(Self::from).map_err(|_| match field {
+            "" => line.fault(field, "an address is missing"),
+            _ => line.fault(field, format!("{} is not an IPv4 or IPv6 address", Quoted(field))),
+        })
+    }
+}
+
+impl From<IpAddr> for Key {
+    fn from(address: IpAddr) -> Self {
+        match address.to_canonical() {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Self::ANY,
+            IpAddr::V4(v4) => Self(v4.to_ipv6_mapped().to_bits()),
+            IpAddr::V6(v6) => Self(v6.to_bits()),
+        }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::ANY => Ipv4Addr::UNSPECIFIED.fmt(f),
+            Self(bits) => Ipv6Addr::from_bits(bits).to_canonical().fmt(f),
+        }
+    }
+}
+
+/// Gathers the ports of many lines, and what is unwise about them.
+#[derive(Default)]
+struct PortReader {
+    ports: Vec<u16>,
+    crowded: Tally,
+    repeated: Tally,
+}
+
+impl PortReader {
+    /// Appends the ports of `list`, a part of `line`, and returns where they are.
+    fn read(&mut self, line: &Line<'_>, list: &str) -> Result<Range<u32>, Diagnostic> {
+        let start = self.ports.len();
+        let mut repeat = None;
+        let mut offset = 0;
+        // Splitting bytes is twice as fast as `str::split` on fields this short.
+        for bytes in list.as_bytes().split(|&byte| byte == b',') {
+            let field = list[offset..offset + bytes.len()].trim_ascii();
+            offset += bytes.len() + 1;
+            let port = parse_port(field).ok_or_else(|| line.fault(field, not_a_port(field)))?;
+            let earlier = &self.ports[start..];
+            if earlier.len() == PortList::MAX_PORTS {
+                let cause = format_args!("a line may list at most {} ports", PortList::MAX_PORTS);
+                return Err(line.fault(field, cause));
+            }
+            if earlier.contains(&port) {
+                repeat.get_or_insert(field);
+            }
+            self.ports.push(port);
+        }
+        if let Some(port) = repeat {
+            let cause = format_args!("port {port} is repeated, so its lanes share one path");
+            self.repeated.note(line, port, cause);
+        }
+        let (count, advised) = (self.ports.len() - start, PortList::ADVISED_PORTS);
+        if count > advised {
+            let cause = format_args!("{count} ports: more than {advised} lanes use much memory");
+            self.crowded.note(line, list.trim_ascii(), cause);
+        }
+        Ok(start as u32..self.ports.len() as u32)
+    }
+
+    fn warnings(&self) -> Vec<Diagnostic> {
+        [&self.crowded, &self.repeated].into_iter().filter_map(Tally::summary).collect()
+    }
+}
+
+/// One kind of warning, which a generated file may earn on every line.
+#[derive(Default)]
+struct Tally {
+    first: Option<Diagnostic>,
+    others: u32,
+}
+
+impl Tally {
+    fn note(&mut self, line: &Line<'_>, part: &str, cause: fmt::Arguments<'_>) {
+        match self.first {
+            None => self.first = Some(line.fault(part, cause)),
+            Some(_) => self.others += 1,
+        }
+    }
+
+    fn summary(&self) -> Option<Diagnostic> {
+        let first = self.first.clone()?;
+        Some(match self.others {
+            0 => first,
+            1 => first.with_remark("1 later line is alike"),
+            others => first.with_remark(format_args!("{others} later lines are alike")),
+        })
+    }
+}

@@ -1,0 +1,182 @@
+//! Text as people save it, and positions in it.
+
+use alloc::borrow::Cow;
+use alloc::string::{String, ToString};
+use core::fmt;
+
+/// A fault at one place in a file. It displays as `LINE:COLUMN: CAUSE`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Diagnostic {
+    line: u32,
+    column: u32,
+    cause: String,
+}
+
+impl Diagnostic {
+    #[cold]
+    pub(super) fn new(line: u32, column: u32, cause: impl fmt::Display) -> Self {
+        Self { line, column, cause: cause.to_string() }
+    }
+
+    pub(super) fn with_remark(self, remark: impl fmt::Display) -> Self {
+        Self::new(self.line, self.column, format_args!("{} ({remark})", self.cause))
+    }
+
+    /// The line, counted from 1.
+    pub fn line(&self) -> u32 {
+        self.line
+    }
+
+    /// The column in characters, counted from 1.
+    pub fn column(&self) -> u32 {
+        self.column
+    }
+
+    /// What is wrong there.
+    pub fn cause(&self) -> &str {
+        &self.cause
+    }
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}: {}", self.line, self.column, self.cause)
+    }
+}
+
+impl core::error::Error for Diagnostic {}
+
+/// Displays a user's text in backquotes, cut short, with invisible characters spelt out.
+#[derive(Clone, Copy, Debug)]
+pub struct Quoted<'a>(pub &'a str);
+
+impl fmt::Display for Quoted<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut characters = self.0.chars();
+        f.write_str("`")?;
+        characters.by_ref().take(64).try_for_each(|c| match c {
+            '"' | '\'' | '\\' => write!(f, "{c}"),
+            _ => write!(f, "{}", c.escape_debug()),
+        })?;
+        f.write_str(if characters.next().is_some() { "...`" } else { "`" })
+    }
+}
+
+/// A decoded file: its lines end in `\n` and its spaces are ASCII.
+#[derive(Clone, Debug)]
+pub struct Text<'a> {
+    content: Cow<'a, str>,
+    /// Lines of the file that come before `content`.
+    skipped_lines: u32,
+}
+
+/// Decodes UTF-8 or UTF-16, with or without a byte-order mark, and with any kind of line end.
+///
+/// Bytes of another encoding are tolerated in comments, where they change nothing.
+pub fn decode(bytes: &[u8]) -> Result<Text<'_>, Diagnostic> {
+    let mut content = match bytes {
+        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => {
+            return Err(Diagnostic::new(1, 1, "the file is UTF-32; save it as UTF-8"));
+        }
+        [0xef, 0xbb, 0xbf, rest @ ..] => from_utf8(rest),
+        [0xff, 0xfe, rest @ ..] => from_utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => from_utf16(rest, u16::from_be_bytes),
+        [1..=0x7f, 0, ..] => from_utf16(bytes, u16::from_le_bytes),
+        [0, 1..=0x7f, ..] => from_utf16(bytes, u16::from_be_bytes),
+        _ => from_utf8(bytes),
+    };
+    if content.contains('\r') {
+        content = content.replace("\r\n", "\n").replace('\r', "\n").into();
+    }
+    if !content.is_ascii() {
+        // Web pages leave no-break spaces, and joining two files leaves a byte-order mark.
+        let is_space = |c: char| !c.is_ascii() && (c.is_whitespace() || c == '\u{feff}');
+        content = content.replace(is_space, " ").into();
+    }
+    // A NUL is refused even in a comment: it marks a damaged file, or two encodings in one.
+    if let Some((before, _)) = content.split_once('\0') {
+        let line = before.split('\n').count();
+        let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
+        let cause = "a NUL byte: this is not a text file, or it mixes encodings";
+        return Err(Diagnostic::new(saturate(line), saturate(column), cause));
+    }
+    Ok(Text { content, skipped_lines: 0 })
+}
+
+fn from_utf8(bytes: &[u8]) -> Cow<'_, str> {
+    // The strict check is several times faster on valid text.
+    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
+}
+
+fn from_utf16(bytes: &[u8], unit: impl Fn([u8; 2]) -> u16) -> Cow<'static, str> {
+    let (pairs, odd_byte) = bytes.as_chunks();
+    let characters = char::decode_utf16(pairs.iter().map(|&pair| unit(pair)));
+    let mut text: String = characters.map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER)).collect();
+    text.extend(odd_byte.iter().map(|_| char::REPLACEMENT_CHARACTER));
+    text.into()
+}
+
+fn saturate(number: usize) -> u32 {
+    number.try_into().unwrap_or(u32::MAX)
+}
+
+impl Text<'_> {
+    /// The text, comments included.
+    pub fn as_str(&self) -> &str {
+        &self.content
+    }
+
+    /// The first line, and the rest with its line numbers unchanged.
+    pub fn split_first_line(&self) -> (&str, Text<'_>) {
+        let (first, rest) = self.content.split_once('\n').unwrap_or((&self.content, ""));
+        (first, Text { content: rest.into(), skipped_lines: self.skipped_lines + 1 })
+    }
+
+    /// The lines that hold more than spaces and a `#` comment.
+    pub(super) fn lines(&self) -> impl Iterator<Item = Result<Line<'_>, Diagnostic>> {
+        self.content.split('\n').enumerate().filter_map(|(index, whole)| {
+            let number = saturate(index + 1).saturating_add(self.skipped_lines);
+            let text = whole.split_once('#').map_or(whole, |(before, _)| before).trim_ascii_end();
+            (!text.is_empty()).then(|| Line::new(number, text))
+        })
+    }
+}
+
+/// One line without its comment. It is all ASCII.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Line<'a> {
+    pub number: u32,
+    pub text: &'a str,
+}
+
+impl<'a> Line<'a> {
+    fn new(number: u32, text: &'a str) -> Result<Self, Diagnostic> {
+        let line = Self { number, text };
+        if text.is_ascii() {
+            return Ok(line);
+        }
+        let rest = text.trim_start_matches(|c: char| c.is_ascii());
+        Err(match rest.chars().next().filter(|&c| c != char::REPLACEMENT_CHARACTER) {
+            None => line.fault(rest, "this is neither UTF-8 nor UTF-16; save the file as UTF-8"),
+            Some(c) => {
+                let (shown, code) = (c.escape_debug(), c as u32);
+                line.fault(rest, format_args!("`{shown}` (U+{code:04X}) is not an ASCII character"))
+            }
+        })
+    }
+
+    /// The column where `part`, a slice of this line, begins.
+    pub fn column(&self, part: &str) -> u32 {
+        saturate(part.as_ptr().addr() - self.text.as_ptr().addr() + 1)
+    }
+
+    /// A fault that begins where `part`, a slice of this line, does.
+    pub fn fault(&self, part: &str, cause: impl fmt::Display) -> Diagnostic {
+        Diagnostic::new(self.number, self.column(part), cause)
+    }
+
+    /// The empty slice after the last character.
+    pub fn end(&self) -> &'a str {
+        &self.text[self.text.len()..]
+    }
+}
