@@ -1,9 +1,12 @@
 //! The addresses of this machine's network interfaces.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use if_addrs::IfAddr;
+use outrigger_core::config::Quoted;
 
+use super::variables::items;
 use crate::{Context, ErrorKind, Result};
 
 /// One address of one interface.
@@ -30,4 +33,35 @@ pub fn interface_addresses() -> Result<Vec<InterfaceAddress>> {
         Some(InterfaceAddress { interface: entry.name, address, prefix_len })
     });
     Ok(addresses.collect())
+}
+
+/// Reads a list of addresses and interface names, each of which stands for its addresses.
+pub(super) fn parse_addresses(list: &str) -> Result<Vec<IpAddr>, String> {
+    let mut addresses = Vec::new();
+    for item in items(list) {
+        let bare = item.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(item);
+        match bare.parse().map(|address: IpAddr| address.to_canonical()) {
+            Ok(address) if address.is_unspecified() || address.is_multicast() => {
+                return Err(format!("no peer could connect to {address}"));
+            }
+            Ok(address) => addresses.push(address),
+            Err(_) => addresses.extend(addresses_of(item)?),
+        }
+    }
+    Ok(addresses)
+}
+
+fn addresses_of(name: &str) -> Result<Vec<IpAddr>, String> {
+    let all = interface_addresses().map_err(|error| error.to_string())?;
+    let named = all.iter().filter(|entry| entry.interface == name);
+    let addresses: Vec<_> = named.map(|entry| entry.address).collect();
+    if addresses.is_empty() {
+        let known: BTreeSet<_> = all.iter().map(|entry| entry.interface.as_str()).collect();
+        return Err(format!(
+            "{} is neither an address nor an interface that has one ({})",
+            Quoted(name),
+            Vec::from_iter(known).join(", ")
+        ));
+    }
+    Ok(addresses)
 }

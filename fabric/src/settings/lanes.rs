@@ -1,10 +1,22 @@
 //! How many lanes a pair of addresses gets, and from which source ports.
 
+use std::fmt;
 use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use outrigger_core::config::{Diagnostic, PortFile, PortList, decode};
 use serde::{Deserialize, Serialize};
 
+use super::file::{self, located};
+use super::stored::PolicyStore;
+use super::variables::Variables;
 use crate::Result;
+
+/// The variable that names the port file, or its directory.
+pub const PORT_FILE_VARIABLE: &str = "HCCL_RDMA_QP_PORT_CONFIG_PATH";
+const PORT_FILE_NAME: &str = "MultiQpSrcPort.cfg";
+const MAX_LANES: u32 = PortList::MAX_PORTS as u32;
 
 /// What decided a pair's lanes. A greater source has the higher priority.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -22,6 +34,18 @@ pub enum LaneSource {
     Management,
 }
 
+impl fmt::Display for LaneSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Default => "default",
+            Self::QpsPerConnection => "qps-per-connection",
+            Self::PortFile => "port-file",
+            Self::Nslb => "nslb",
+            Self::Management => "management",
+        })
+    }
+}
+
 /// What one end's settings say about the lanes from it to a peer.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -37,6 +61,14 @@ pub struct LaneChoice {
 }
 
 impl LaneChoice {
+    fn pinned(source: LaneSource, line: Option<u32>, ports: &[u16]) -> Self {
+        Self { source, line, qps: ports.len() as u32, ports: ports.to_vec() }
+    }
+
+    fn unpinned(source: LaneSource, qps: u32) -> Self {
+        Self { source, line: None, qps, ports: Vec::new() }
+    }
+
     /// This end's source port for each lane, once the other end's choice is known.
     ///
     /// Both ends get the same number of lanes, 1 to 32. An end with fewer ports than lanes uses
@@ -44,38 +76,116 @@ impl LaneChoice {
     pub fn agree(&self, remote: &Self) -> Vec<Option<u16>> {
         let (_, lanes) = (self.source, self.qps).max((remote.source, remote.qps));
         let mut ports = self.ports.iter().copied().cycle();
-        (0..lanes.clamp(1, 32)).map(|_| ports.next()).collect()
+        (0..lanes.clamp(1, MAX_LANES)).map(|_| ports.next()).collect()
     }
 }
 
 /// Every source of lanes on this node.
 #[derive(Clone, Debug, Default)]
 pub struct LanePolicy {
+    management: Option<PortList>,
+    nslb: Option<Arc<PortFile>>,
+    port_file: Option<Arc<PortFile>>,
     qps_per_connection: Option<u32>,
 }
 
 impl LanePolicy {
     /// A policy of `lanes` unpinned lanes for every pair.
     pub fn with_lanes(lanes: u32) -> Self {
-        Self { qps_per_connection: Some(lanes) }
+        Self { qps_per_connection: Some(lanes), ..Self::default() }
     }
 
     /// A policy of one port file, given as its text.
-    pub fn with_port_file(_text: &str) -> Result<Self> {
-        Err(crate::Error::new(crate::ErrorKind::Config, "port files are not read yet"))
+    pub fn with_port_file(text: &str) -> Result<Self> {
+        let parsed = decode(text.as_bytes()).and_then(|text| PortFile::parse(&text));
+        let parsed = parsed.map_err(|fault| located(Path::new(PORT_FILE_NAME), &fault))?;
+        Ok(Self { port_file: Some(Arc::new(parsed)), ..Self::default() })
+    }
+
+    /// Reads every source that this process's environment names, and no other setting.
+    pub fn from_env() -> Result<Self> {
+        Self::read(Variables::PROCESS)
+    }
+
+    pub(super) fn read(variables: Variables<'_>) -> Result<Self> {
+        let qps_per_connection =
+            variables.integer("HCCL_RDMA_QPS_PER_CONNECTION", 1..=MAX_LANES)?;
+        let advised = PortList::ADVISED_PORTS;
+        if let Some(qps) = qps_per_connection.filter(|&qps| qps as usize > advised) {
+            tracing::warn!(
+                "HCCL_RDMA_QPS_PER_CONNECTION is {qps}: more than {advised} lanes use much memory"
+            );
+        }
+        let port_file = variables.path(PORT_FILE_VARIABLE)?.map(|path| load_port_file(&path));
+        let port_file = port_file.transpose().map_err(|error| error.during(PORT_FILE_VARIABLE))?;
+        let store = PolicyStore::read(variables)?;
+        Ok(Self {
+            management: store.management()?,
+            nslb: store.nslb()?.map(Arc::new),
+            port_file: port_file.map(|(_, parsed)| Arc::new(parsed)),
+            qps_per_connection,
+        })
     }
 
     /// What the first source with something to say gives the lanes from `src` to `dst`.
-    pub fn resolve(&self, _src: IpAddr, _dst: IpAddr) -> LaneChoice {
-        let (source, qps) = match self.qps_per_connection {
-            Some(qps) => (LaneSource::QpsPerConnection, qps),
-            None => (LaneSource::Default, 1),
+    pub fn resolve(&self, src: IpAddr, dst: IpAddr) -> LaneChoice {
+        let from_file = |source, file: &Option<Arc<PortFile>>| {
+            let rule = file.as_ref()?.lookup(src, dst)?;
+            Some(LaneChoice::pinned(source, Some(rule.line), rule.ports))
         };
-        LaneChoice { source, line: None, qps, ports: Vec::new() }
+        let unpinned = || match self.qps_per_connection {
+            Some(qps) => LaneChoice::unpinned(LaneSource::QpsPerConnection, qps),
+            None => LaneChoice::unpinned(LaneSource::Default, 1),
+        };
+        self.management
+            .as_ref()
+            .map(|list| LaneChoice::pinned(LaneSource::Management, None, list.ports()))
+            .or_else(|| from_file(LaneSource::Nslb, &self.nslb))
+            .or_else(|| from_file(LaneSource::PortFile, &self.port_file))
+            .unwrap_or_else(unpinned)
     }
 
     /// The most lanes that any pair gets.
     pub fn most_lanes(&self) -> u32 {
-        self.qps_per_connection.unwrap_or(1)
+        if let Some(list) = &self.management {
+            return list.ports().len() as u32;
+        }
+        let rules = self.nslb.iter().chain(&self.port_file).flat_map(|file| file.rules());
+        let unpinned = self.qps_per_connection.unwrap_or(1);
+        rules.map(|rule| rule.ports.len() as u32).fold(unpinned, u32::max)
     }
+}
+
+/// The sources that are set, highest priority first.
+impl fmt::Display for LanePolicy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(list) = &self.management {
+            write!(f, "{} (ports {list}), then ", LaneSource::Management)?;
+        }
+        for (source, file) in
+            [(LaneSource::Nslb, &self.nslb), (LaneSource::PortFile, &self.port_file)]
+        {
+            if let Some(file) = file {
+                write!(f, "{source} (pairs: {}), then ", file.rules().len())?;
+            }
+        }
+        write!(f, "{} unpinned", self.qps_per_connection.unwrap_or(1))
+    }
+}
+
+/// Reads the port file at `path`, or in the directory `path`, and logs its warnings.
+/// Returns the file's own path too.
+pub fn load_port_file(path: &Path) -> Result<(PathBuf, PortFile)> {
+    let path = port_file_path(path);
+    let parsed = file::parse(&path, PortFile::parse)?;
+    log_warnings(&path, parsed.warnings());
+    Ok((path, parsed))
+}
+
+pub(super) fn port_file_path(path: &Path) -> PathBuf {
+    if path.is_dir() { path.join(PORT_FILE_NAME) } else { path.to_owned() }
+}
+
+pub(super) fn log_warnings(path: &Path, warnings: &[Diagnostic]) {
+    warnings.iter().for_each(|warning| tracing::warn!("{}", located(path, warning)));
 }

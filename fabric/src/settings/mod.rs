@@ -1,23 +1,34 @@
 //! Settings, read once from the environment and the files that it names.
 
+mod file;
 mod interfaces;
 mod lanes;
 mod offload;
+mod rdma;
 mod secret;
+mod stored;
+mod variables;
 
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use outrigger_core::config::parse_size;
+use outrigger_core::link::Geometry;
 use outrigger_core::schedule::Algorithm;
+use tracing::level_filters::LevelFilter;
 
 pub use interfaces::{InterfaceAddress, interface_addresses};
-pub use lanes::{LaneChoice, LanePolicy, LaneSource};
-pub use offload::{DaemonAddress, OffloadSettings};
+pub use lanes::{LaneChoice, LanePolicy, LaneSource, PORT_FILE_VARIABLE, load_port_file};
+pub use offload::{DEFAULT_DAEMON_PORT, DaemonAddress, OffloadSettings, host_name};
+pub use rdma::RdmaSettings;
 pub use secret::Secret;
+pub use stored::{PolicyStore, StoredPolicy};
 
+use self::variables::Variables;
+use crate::Result;
 use crate::link::Transport;
-use crate::{Error, ErrorKind, Result};
 
 /// Everything that an operator can set.
 #[derive(Clone, Debug)]
@@ -51,37 +62,6 @@ pub struct Settings {
     pub offload: OffloadSettings,
 }
 
-/// How QPs are set up. The defaults are HCCL's.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct RdmaSettings {
-    /// The devices and ports that may be used. Empty means any.
-    pub devices: Vec<(String, u8)>,
-    /// The GID to use, in place of the one found by address.
-    pub gid_index: Option<u8>,
-    /// The IP traffic class: four times the DSCP.
-    pub traffic_class: u8,
-    /// The service level.
-    pub service_level: u8,
-    /// A QP retransmits after 4.096 µs times two to this power.
-    pub timeout: u8,
-    /// How often a QP retransmits before it fails.
-    pub retry_count: u8,
-}
-
-impl Default for RdmaSettings {
-    fn default() -> Self {
-        Self {
-            devices: Vec::new(),
-            gid_index: None,
-            traffic_class: 132,
-            service_level: 4,
-            timeout: 20,
-            retry_count: 7,
-        }
-    }
-}
-
 impl Default for Settings {
     fn default() -> Self {
         Self {
@@ -105,26 +85,103 @@ impl Default for Settings {
 impl Settings {
     /// Reads this process's environment, and the files that it names.
     pub fn from_env() -> Result<Self> {
-        Self::from_lookup(|name| std::env::var_os(name))
+        Self::read(Variables::PROCESS)
     }
 
     /// Reads the variables that `lookup` gives, and the files that they name.
-    pub fn from_lookup(_lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
-        Ok(Self::default())
+    pub fn from_lookup(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+        Self::read(Variables(&lookup))
     }
 
-    /// The daemon that serves the rank with this index on this host.
-    pub fn daemon(&self, _local_rank: u32) -> Result<DaemonAddress> {
-        Err(Error::new(ErrorKind::Config, "no daemon is named"))
+    fn read(variables: Variables<'_>) -> Result<Self> {
+        let default = Self::default();
+        let transports = [Transport::Shm, Transport::Verbs, Transport::Tcp];
+        let connect_timeout = variables.seconds("OUTRIGGER_CONNECT_TIMEOUT")?;
+        let addresses = variables.parse_or_auto("OUTRIGGER_ADDR", interfaces::parse_addresses)?;
+        let secret = variables.path("OUTRIGGER_SECRET_FILE")?.map(|path| Secret::load(&path));
+        let split_kib = variables.integer("HCCL_MULTI_QP_THRESHOLD", 1..=8192u64)?;
+        Ok(Self {
+            transport: variables.choice("OUTRIGGER_TRANSPORT", &transports)?,
+            timeout: variables.seconds("OUTRIGGER_TIMEOUT")?.unwrap_or(default.timeout),
+            connect_timeout: connect_timeout.unwrap_or(default.connect_timeout),
+            addresses: addresses.unwrap_or_default(),
+            reproducible: variables.flag("OUTRIGGER_REPRODUCIBLE")?.unwrap_or(default.reproducible),
+            algorithm: variables.choice("OUTRIGGER_ALGO", Algorithm::ALL)?,
+            segment_bytes: variables.parse_or_auto("OUTRIGGER_SEGMENT_SIZE", parse_segment_size)?,
+            io_uring: variables.flag("OUTRIGGER_IO_URING")?.unwrap_or(default.io_uring),
+            secret: secret.transpose().map_err(|error| error.during("OUTRIGGER_SECRET_FILE"))?,
+            rdma: RdmaSettings::read(variables)?,
+            split_threshold_bytes: split_kib.map_or(default.split_threshold_bytes, |kib| kib << 10),
+            lanes: LanePolicy::read(variables)?,
+            offload: OffloadSettings::read(variables)?,
+        })
+    }
+
+    /// The daemon that serves the rank with this index on this host. Ranks take the host's DPUs in
+    /// turn.
+    pub fn daemon(&self, local_rank: u32) -> Result<DaemonAddress> {
+        let mut daemons = self.offload.daemons_of(&host_name())?;
+        Ok(daemons.swap_remove(local_rank as usize % daemons.len()))
     }
 
     /// The hosts of the DPU list, in its order. Empty when there is no list.
     pub fn listed_hosts(&self) -> Vec<String> {
-        Vec::new()
+        self.offload.listed_hosts()
     }
 
     /// The variables that all ranks must agree on, each with its value in force.
     pub fn shared(&self) -> Vec<(&'static str, String)> {
-        vec![("OUTRIGGER_REPRODUCIBLE", u8::from(self.reproducible).to_string())]
+        // How a rank would offload does not matter while it does not.
+        let idle = OffloadSettings::default();
+        let offload = if self.offload.enabled { &self.offload } else { &idle };
+        vec![
+            ("OUTRIGGER_REPRODUCIBLE", u8::from(self.reproducible).to_string()),
+            ("OUTRIGGER_ALGO", or_auto(self.algorithm)),
+            ("OUTRIGGER_SEGMENT_SIZE", or_auto(self.segment_bytes)),
+            ("XCCL_TEAM_DPU_ENABLE", u8::from(offload.enabled).to_string()),
+            ("OUTRIGGER_OFFLOAD_THRESHOLD", offload.threshold_bytes.to_string()),
+            ("OUTRIGGER_OFFLOAD_FALLBACK", u8::from(offload.fallback).to_string()),
+        ]
     }
+
+    /// Every variable that names no file, each with its value in force.
+    pub fn in_force(&self) -> Vec<(&'static str, String)> {
+        let devices = self.rdma.devices.iter().map(|(name, port)| format!("{name}:{port}"));
+        let mut all = vec![
+            ("OUTRIGGER_TRANSPORT", or_auto(self.transport)),
+            ("OUTRIGGER_TIMEOUT", self.timeout.as_secs_f64().to_string()),
+            ("OUTRIGGER_CONNECT_TIMEOUT", self.connect_timeout.as_secs_f64().to_string()),
+            ("OUTRIGGER_ADDR", or_auto(&self.addresses)),
+            ("OUTRIGGER_IO_URING", u8::from(self.io_uring).to_string()),
+            ("OUTRIGGER_DEVICES", or_auto(devices)),
+            ("OUTRIGGER_GID_INDEX", or_auto(self.rdma.gid_index)),
+            ("HCCL_MULTI_QP_THRESHOLD", (self.split_threshold_bytes >> 10).to_string()),
+            ("HCCL_RDMA_TC", self.rdma.traffic_class.to_string()),
+            ("HCCL_RDMA_SL", self.rdma.service_level.to_string()),
+            ("HCCL_RDMA_TIMEOUT", self.rdma.timeout.to_string()),
+            ("HCCL_RDMA_RETRY_CNT", self.rdma.retry_count.to_string()),
+        ];
+        all.extend(self.shared());
+        all
+    }
+}
+
+/// The level that `OUTRIGGER_LOG` sets for a program's log, if it is set.
+pub fn log_level() -> Result<Option<LevelFilter>> {
+    Variables::PROCESS.parse("OUTRIGGER_LOG", |value| {
+        value.parse().map_err(|_| "it must be one of off, error, warn, info, debug, trace".into())
+    })
+}
+
+fn parse_segment_size(value: &str) -> Result<u32, String> {
+    let bytes = parse_size(value).map_err(|error| error.to_string())?;
+    u32::try_from(bytes).ok().filter(|&bytes| Geometry::new(bytes, 1).is_some()).ok_or_else(|| {
+        let (least, most) = Geometry::SEGMENT_BYTES.into_inner();
+        format!("it must be a power of two from {least} to {}M", most >> 20)
+    })
+}
+
+fn or_auto(values: impl IntoIterator<Item: Display>) -> String {
+    let values: Vec<_> = values.into_iter().map(|value| value.to_string()).collect();
+    if values.is_empty() { "auto".into() } else { values.join(",") }
 }

@@ -1,0 +1,94 @@
+//! How QPs are set up.
+
+use std::path::Path;
+
+use outrigger_core::config::Device;
+
+use super::variables::{Variables, items};
+use crate::Result;
+
+/// How QPs are set up. The defaults are HCCL's.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RdmaSettings {
+    /// The devices and ports that may be used. Empty means any.
+    pub devices: Vec<(String, u8)>,
+    /// The GID to use, in place of the one found by address.
+    pub gid_index: Option<u8>,
+    /// The IP traffic class: four times the DSCP.
+    pub traffic_class: u8,
+    /// The service level.
+    pub service_level: u8,
+    /// A QP retransmits after 4.096 µs times two to this power.
+    pub timeout: u8,
+    /// How often a QP retransmits before it fails.
+    pub retry_count: u8,
+}
+
+impl Default for RdmaSettings {
+    fn default() -> Self {
+        Self {
+            devices: Vec::new(),
+            gid_index: None,
+            traffic_class: 132,
+            service_level: 4,
+            timeout: 20,
+            retry_count: 7,
+        }
+    }
+}
+
+impl RdmaSettings {
+    pub(super) fn read(variables: Variables<'_>) -> Result<Self> {
+        let default = Self::default();
+        let devices = variables.parse_or_auto("OUTRIGGER_DEVICES", parse_devices)?;
+        let devices = devices.or_else(|| Some(ucx_devices(&variables.text("UCX_NET_DEVICES")?)));
+        let traffic_class = variables.parse("HCCL_RDMA_TC", parse_traffic_class)?;
+        Ok(Self {
+            devices: devices
+                .into_iter()
+                .flatten()
+                .map(|Device { name, port }| (name, port))
+                .collect(),
+            gid_index: variables.parse_or_auto("OUTRIGGER_GID_INDEX", |value| {
+                value.parse().map_err(|_| "it must be a whole number from 0 to 255".into())
+            })?,
+            traffic_class: traffic_class.unwrap_or(default.traffic_class),
+            service_level: variables
+                .integer("HCCL_RDMA_SL", 0..=7)?
+                .unwrap_or(default.service_level),
+            timeout: variables.integer("HCCL_RDMA_TIMEOUT", 5..=24)?.unwrap_or(default.timeout),
+            retry_count: variables
+                .integer("HCCL_RDMA_RETRY_CNT", 1..=7)?
+                .unwrap_or(default.retry_count),
+        })
+    }
+}
+
+/// The two low bits of a traffic class belong to congestion notification.
+fn parse_traffic_class(value: &str) -> Result<u8, String> {
+    let class = value.parse().ok().filter(|class| class % 4 == 0);
+    class.ok_or_else(|| "it must be a multiple of 4 from 0 to 252".into())
+}
+
+fn parse_devices(list: &str) -> Result<Vec<Device>, String> {
+    if list.eq_ignore_ascii_case("all") {
+        return Ok(Vec::new());
+    }
+    items(list).map(str::parse).collect()
+}
+
+/// The RDMA devices in a list that was written for UCX, which also names network interfaces there.
+fn ucx_devices(list: &str) -> Vec<Device> {
+    // A list that begins with `^` says what to leave out, and so selects nothing.
+    if list.starts_with('^') || items(list).any(|item| item.eq_ignore_ascii_case("all")) {
+        return Vec::new();
+    }
+    let is_a = |class: &str, name: &str| Path::new("/sys/class").join(class).join(name).exists();
+    let select = |item: &str| {
+        let device: Device = item.parse().ok()?;
+        let looks_right = Device::is_meant_by(item) && !is_a("net", &device.name);
+        (looks_right || is_a("infiniband", &device.name)).then_some(device)
+    };
+    items(list).filter_map(select).collect()
+}

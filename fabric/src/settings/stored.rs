@@ -1,0 +1,167 @@
+//! The lane policies that an administrator stores on a node.
+//!
+//! Each is a text file whose first line is `# outrigger NAME version 1`. The rest is a port list
+//! for `multi-qp` and a port file for `nslb`.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use outrigger_core::config::{Diagnostic, PortFile, PortList, Quoted, Text, decode};
+use tempfile::NamedTempFile;
+
+use super::file::{self, MAX_TEXT_BYTES, config_error, located};
+use super::lanes::{log_warnings, port_file_path};
+use super::variables::Variables;
+use crate::{Context, ErrorKind, Result};
+
+const VERSION: &str = "1";
+
+/// One of the two policies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StoredPolicy {
+    /// The node-wide port list.
+    MultiQp,
+    /// The load balancer's plan.
+    Nslb,
+}
+
+impl StoredPolicy {
+    /// Its name in commands and in its file.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::MultiQp => "multi-qp",
+            Self::Nslb => "nslb",
+        }
+    }
+
+    /// The first line, up to the version.
+    fn header(self) -> String {
+        format!("# outrigger {} version ", self.name())
+    }
+}
+
+/// The directory that holds the policies.
+#[derive(Clone, Debug)]
+pub struct PolicyStore {
+    directory: PathBuf,
+}
+
+impl PolicyStore {
+    /// The store in `OUTRIGGER_ETC`, or else in `/etc/outrigger`.
+    pub fn from_env() -> Result<Self> {
+        Self::read(Variables::PROCESS)
+    }
+
+    /// The store in `directory`, which need not exist.
+    pub fn at(directory: impl Into<PathBuf>) -> Self {
+        Self { directory: directory.into() }
+    }
+
+    pub(super) fn read(variables: Variables<'_>) -> Result<Self> {
+        Ok(Self::at(variables.path("OUTRIGGER_ETC")?.unwrap_or_else(|| "/etc/outrigger".into())))
+    }
+
+    /// The file that holds `policy`.
+    pub fn path(&self, policy: StoredPolicy) -> PathBuf {
+        self.directory.join(format!("{}.conf", policy.name()))
+    }
+
+    /// The node-wide port list, if one is set.
+    pub fn management(&self) -> Result<Option<PortList>> {
+        self.load(StoredPolicy::MultiQp, PortList::parse)
+    }
+
+    /// The load balancer's plan, if one is set. Its lines keep the numbers that they had in the
+    /// file that was installed.
+    pub fn nslb(&self) -> Result<Option<PortFile>> {
+        let plan = self.load(StoredPolicy::Nslb, PortFile::parse)?;
+        Ok(plan.map(|plan| plan.without_leading_lines(1)))
+    }
+
+    /// The text of the load balancer's plan as it was installed, if one is set and is valid.
+    pub fn nslb_text(&self) -> Result<Option<String>> {
+        self.load(StoredPolicy::Nslb, |text| PortFile::parse(text).map(|_| text.as_str().into()))
+    }
+
+    /// Stores the node-wide port list, written `port,...`.
+    pub fn set_management(&self, ports: &str) -> Result<PortList> {
+        let list = decode(ports.as_bytes()).and_then(|text| PortList::parse(&text));
+        let list = list.map_err(|fault| config_error(fault.cause()))?;
+        list.warnings().iter().for_each(|warning| tracing::warn!("{}", warning.cause()));
+        self.store(StoredPolicy::MultiQp, &format!("{list}\n"))?;
+        Ok(list)
+    }
+
+    /// Stores the port file at `path`, or in the directory `path`, as the load balancer's plan.
+    pub fn set_nslb(&self, path: &Path) -> Result<PortFile> {
+        let path = port_file_path(path);
+        let (plan, text) =
+            file::parse(&path, |text| Ok((PortFile::parse(text)?, text.as_str().to_owned())))?;
+        log_warnings(&path, plan.warnings());
+        self.store(StoredPolicy::Nslb, &text)?;
+        Ok(plan)
+    }
+
+    /// Removes `policy`, valid or not. Returns whether it was set.
+    pub fn clear(&self, policy: StoredPolicy) -> Result<bool> {
+        let path = self.path(policy);
+        match fs::remove_file(&path).and_then(|()| File::open(&self.directory)?.sync_all()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            removed => removed
+                .map(|()| true)
+                .context(ErrorKind::Config, format_args!("cannot remove {}", path.display())),
+        }
+    }
+
+    fn load<T>(
+        &self,
+        policy: StoredPolicy,
+        parser: impl FnOnce(&Text<'_>) -> Result<T, Diagnostic>,
+    ) -> Result<Option<T>> {
+        let path = self.path(policy);
+        let bytes = match file::read(&path, MAX_TEXT_BYTES) {
+            Err(_) if matches!(path.try_exists(), Ok(false)) => return Ok(None),
+            bytes => bytes?,
+        };
+        let text = decode(&bytes).map_err(|fault| located(&path, &fault))?;
+        let (first, body) = text.split_first_line();
+        let cause = match first.trim().strip_prefix(&policy.header()) {
+            Some(VERSION) => {
+                return parser(&body).map(Some).map_err(|fault| located(&path, &fault));
+            }
+            Some(other) => format!("its format is version {}, not {VERSION}", Quoted(other)),
+            None => format!("it must begin `{}{VERSION}`", policy.header()),
+        };
+        let (path, name) = (path.display(), policy.name());
+        Err(config_error(format!(
+            "{path}:1:1: {cause}; set or clear it with `outrigger admin {name}`"
+        )))
+    }
+
+    fn store(&self, policy: StoredPolicy, body: &str) -> Result<()> {
+        let path = self.path(policy);
+        let content = format!("{}{VERSION}\n{body}", policy.header());
+        let action = format!("cannot write {}", path.display());
+        if content.len() as u64 > MAX_TEXT_BYTES {
+            return Err(config_error(format!("{action}: it would exceed {MAX_TEXT_BYTES} bytes")));
+        }
+        self.replace(&path, content.as_bytes()).context(ErrorKind::Config, action)
+    }
+
+    /// Readers see the old file or the new one, even after a power cut. Every user's jobs read it,
+    /// so the administrator's umask must not hide it.
+    fn replace(&self, path: &Path, content: &[u8]) -> io::Result<()> {
+        if !self.directory.exists() {
+            DirBuilder::new().recursive(true).mode(0o755).create(&self.directory)?;
+            fs::set_permissions(&self.directory, Permissions::from_mode(0o755))?;
+        }
+        let mut draft = NamedTempFile::new_in(&self.directory)?;
+        draft.write_all(content)?;
+        draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
+        draft.as_file().sync_all()?;
+        draft.persist(path)?;
+        File::open(&self.directory)?.sync_all()
+    }
+}
