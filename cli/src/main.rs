@@ -1,3 +1,60 @@
-//! The `outrigger` command.
+//! The `outrigger` command. Each subcommand has a module with its `Arguments` and its `main`.
 
-fn main() {}
+mod admin;
+mod dpus;
+mod launch;
+mod output;
+mod ports;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use outrigger_fabric::Result;
+
+/// Launches, measures and diagnoses collective jobs.
+#[derive(Parser)]
+#[command(name = "outrigger", version)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start the ranks of a job on this machine
+    Run(run::Arguments),
+    /// Check a source-port file, or see which lanes a pair of addresses gets
+    #[command(subcommand)]
+    Ports(ports::Arguments),
+    /// See which DPUs serve a host
+    #[command(subcommand)]
+    Dpus(dpus::Arguments),
+    /// Set, show and clear this node's stored lane policies
+    #[command(subcommand)]
+    Admin(admin::Arguments),
+    #[command(name = launch::KEEPER_COMMAND, hide = true)]
+    Keeper(launch::KeeperArguments),
+}
+
+fn main() -> ExitCode {
+    let command = match CommandLine::try_parse() {
+        Ok(line) => line.command,
+        Err(error) => return output::usage(&error),
+    };
+    dispatch(command).unwrap_or_else(|error| {
+        output::complain(error);
+        ExitCode::FAILURE
+    })
+}
+
+fn dispatch(command: Command) -> Result<ExitCode> {
+    output::start_log()?;
+    match command {
+        Command::Run(arguments) => run::main(arguments),
+        Command::Ports(arguments) => ports::main(arguments),
+        Command::Dpus(arguments) => dpus::main(arguments),
+        Command::Admin(arguments) => admin::main(arguments),
+        Command::Keeper(arguments) => launch::keep(arguments),
+    }
+}

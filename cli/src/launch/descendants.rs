@@ -1,0 +1,103 @@
+//! Finding and ending every process below this one.
+
+use std::collections::HashMap;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use outrigger_fabric::{Context, ErrorKind, Result};
+use rustix::process::{
+    Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper,
+    set_parent_process_death_signal, wait,
+};
+
+/// How long a process has between SIGTERM and SIGKILL.
+const TERM_PATIENCE: Duration = Duration::from_secs(2);
+/// How long to wait for one that SIGKILL does not end: it is in a driver, or is another user's.
+const KILL_PATIENCE: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// The processes that this one starts, directly or not.
+pub struct Descendants {
+    /// Children that came with the process, such as the `tee` of `outrigger run > >(tee log)`.
+    inherited: Vec<Pid>,
+}
+
+impl Descendants {
+    /// Makes this process the parent of every orphan below it.
+    pub fn adopt() -> Result<Self> {
+        set_child_subreaper(Some(getpid())).context(ErrorKind::System, "cannot adopt orphans")?;
+        Ok(Self { inherited: Self { inherited: Vec::new() }.list() })
+    }
+
+    /// Asks them all to end, kills those that do not, and returns when none is left.
+    pub fn end(&self) {
+        let mut left = self.list();
+        signal_all(&left, Signal::TERM);
+        // A stopped process acts on SIGTERM only once it runs.
+        signal_all(&left, Signal::CONT);
+        let start = Instant::now();
+        while !left.is_empty() {
+            if start.elapsed() > TERM_PATIENCE + KILL_PATIENCE {
+                tracing::warn!("process {} cannot be killed", left[0].as_raw_nonzero());
+                return;
+            }
+            if start.elapsed() > TERM_PATIENCE {
+                signal_all(&left, Signal::KILL);
+            }
+            thread::sleep(POLL_INTERVAL);
+            while reap().is_some() {}
+            left = self.list();
+        }
+    }
+
+    fn list(&self) -> Vec<Pid> {
+        let mut children = HashMap::<Pid, Vec<Pid>>::new();
+        for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
+            let pid = entry.file_name().to_str().and_then(parse_pid);
+            let pid = pid.filter(|pid| !self.inherited.contains(pid));
+            if let Some((pid, parent)) = pid.and_then(|pid| Some((pid, parent_of(pid)?))) {
+                children.entry(parent).or_default().push(pid);
+            }
+        }
+        let mut found = children.remove(&getpid()).unwrap_or_default();
+        let mut visited = 0;
+        while let Some(&parent) = found.get(visited) {
+            found.extend(children.remove(&parent).unwrap_or_default());
+            visited += 1;
+        }
+        found
+    }
+}
+
+/// Collects one child that has ended, if there is one.
+pub fn reap() -> Option<(Pid, ExitStatus)> {
+    let (pid, status) = wait(WaitOptions::NOHANG).ok()??;
+    Some((pid, ExitStatus::from_raw(status.as_raw())))
+}
+
+/// Has the kernel kill the child when this thread ends, which covers the launcher and the keeper
+/// being killed together.
+#[allow(unsafe_code)]
+pub fn tether(command: &mut Command) -> &mut Command {
+    // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) }
+}
+
+fn signal_all(processes: &[Pid], signal: Signal) {
+    for &pid in processes {
+        // It may have ended since it was listed.
+        let _ = kill_process(pid, signal);
+    }
+}
+
+fn parent_of(pid: Pid) -> Option<Pid> {
+    // The line is `PID (NAME) STATE PARENT ...`, and a name may hold any bytes.
+    let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
+    parse_pid(String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(1)?)
+}
+
+fn parse_pid(text: &str) -> Option<Pid> {
+    Pid::from_raw(text.parse().ok().filter(|&raw| raw > 0)?)
+}

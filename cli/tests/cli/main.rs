@@ -1,0 +1,8 @@
+//! Tests that drive the real `outrigger` binary.
+
+mod admin;
+mod dpus;
+mod ports;
+mod run;
+mod support;
+mod usage;
