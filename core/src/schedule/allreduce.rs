@@ -1,64 +1,126 @@
 //! Allreduce.
+//!
+//! A final chunk may land early without a race: whatever its receiver did with that chunk before
+//! went into the final value, and so is over.
 
-use super::Builder;
+use core::convert::identity;
+
 use super::Chunk::{Input, Output};
 use super::Operand::{Local, Peer};
+use super::Size::Of;
+use super::builder::{BLOCK, Builder};
+use super::pattern::{Hops, Tree, doubling};
+use super::{broadcast, reduce};
 
-/// Every rank sends its input to all and folds all inputs in rank order.
+/// Every rank sends its input to all, and folds all inputs in rank order.
 pub fn flat(b: &mut Builder) {
-    b.others().for_each(|peer| b.send(peer, Input(0)));
-    b.fold_all(Input(0), Output(0));
+    b.grid.mates().for_each(|mate| b.send(mate, Input(0), BLOCK));
+    b.fold_group(0, None, Output(0), true);
 }
 
-/// Rank `j` folds chunk `j` of all inputs in rank order and writes the result to all.
-pub fn direct(b: &mut Builder) {
-    b.schedule.parts = b.ranks;
-    b.others().for_each(|peer| b.send(peer, Input(peer)));
-    b.fold_all(Input(b.me), Output(b.me));
-    b.others().for_each(|peer| b.deliver(peer, b.me));
-    b.others().rev().for_each(|peer| b.accept(peer, peer));
-}
-
-/// Partners at doubling distances swap partial results. Ranks past the largest power of two hand
-/// their input to a partner first and get the result from it.
+/// Each group's leader folds the group's inputs. Leaders at doubling distances then swap and fold
+/// what they have, with the lower group's sum first so that both get the same bits. Groups past the
+/// largest power of two hand their sum to a partner beforehand and get the result from it.
 pub fn recursive_doubling(b: &mut Builder) {
-    let (me, core) = (b.me, 1 << b.ranks.ilog2());
-    if me >= core {
-        b.send(me - core, Input(0));
-        return b.accept(me - core, 0);
+    let grid = b.grid;
+    let paired = 1 << grid.groups.ilog2();
+    b.contribute(0..1, identity);
+    if grid.seat == 0 && grid.group >= paired {
+        let partner = grid.peer(grid.group - paired);
+        let sum = b.fold_group(0, None, Output(0), false);
+        b.send(partner, sum, BLOCK);
+        b.accept(partner, 0);
+    } else if grid.seat == 0 {
+        let extra = (grid.group + paired < grid.groups).then(|| grid.peer(grid.group + paired));
+        let mut sum = b.fold_group(0, extra, Output(0), paired == 1);
+        for distance in doubling(paired) {
+            let partner = grid.peer(grid.group ^ distance);
+            b.send(partner, sum, BLOCK);
+            let operands = match grid.group & distance {
+                0 => [Local(sum), Peer(partner)],
+                _ => [Peer(partner), Local(sum)],
+            };
+            b.fold(operands, Output(0), BLOCK, 2 * distance == paired);
+            sum = Output(0);
+        }
+        extra.into_iter().for_each(|extra| b.deliver(extra, 0));
     }
-    let extra = Some(me + core).filter(|&extra| extra < b.ranks);
-    let mut sum = Input(0);
-    if let Some(extra) = extra {
-        b.fold([Local(sum), Peer(extra)], Output(0), false);
-        sum = Output(0);
-    }
-    for round in 0..core.ilog2() {
-        let peer = me ^ (1 << round);
-        b.send(peer, sum);
-        let operands = if me < peer { [Local(sum), Peer(peer)] } else { [Peer(peer), Local(sum)] };
-        b.fold(operands, Output(0), 2 << round == core);
-        sum = Output(0);
-    }
-    extra.into_iter().for_each(|extra| b.deliver(extra, 0));
+    b.share(0..1, identity);
 }
 
-/// Each chunk goes round the ring once to be reduced and once more to be shared.
-pub fn ring(b: &mut Builder) {
-    let (me, n) = (b.me, b.ranks);
-    let behind = |distance| (me + n - distance) % n;
-    let (previous, next) = (behind(1), behind(n - 1));
-    b.schedule.parts = n;
-    b.send(next, Input(previous));
-    for distance in 2..=n {
-        let part = behind(distance);
-        b.fold([Peer(previous), Local(Input(part))], Output(part), distance == n);
-        if distance < n {
-            b.send(next, Output(part));
+/// Each rail takes a chunk, reduces it up a binary tree of groups, and passes the result down again.
+///
+/// With one group this is the direct algorithm: rank `j` folds chunk `j` of all inputs in rank order
+/// and writes it to all outputs, which the engine does in one pass over mapped memory.
+pub fn tree(b: &mut Builder) {
+    let grid = b.grid;
+    let (rail, parent) = (grid.seat, Tree::Binary.parent(grid));
+    let children = || Tree::Binary.children(grid).map(|child| grid.peer(child));
+    b.schedule.parts = grid.rails;
+    b.contribute(0..grid.rails, identity);
+    if rail < grid.rails {
+        let sum = b.fold_group(rail, children(), Output(rail), parent.is_none());
+        if let Some(parent) = parent {
+            b.send(grid.peer(parent), sum, Of(sum));
+            b.accept(grid.peer(parent), rail);
+        }
+        children().for_each(|child| b.deliver(child, rail));
+    }
+    b.share(0..grid.rails, identity);
+}
+
+/// Reduce-scatter, then allgather. Each group owns a chunk on each rail. Partial sums hop towards the
+/// owner, kept in the output on their way, and the result hops back along the same paths. A group
+/// sends twice the message less its own share, which is the least possible.
+pub fn scatter_and_gather(b: &mut Builder, hops: Hops) {
+    let grid = b.grid;
+    if grid.groups == 1 {
+        return tree(b);
+    }
+    let (rail, rails) = (grid.seat, grid.rails);
+    let part = |distance, rail| grid.behind(distance) * rails + rail;
+    b.schedule.parts = grid.groups * rails;
+
+    for distance in (1..grid.groups).rev() {
+        let hop = hops.ending_at(distance);
+        // The group's inputs join a chunk when the group first handles it.
+        let starts_sent = hops.is_leaf(distance, grid.groups);
+        let starts_kept = hops.is_longest(distance, grid.groups);
+        let (sent, kept) = (part(distance, rail), part(distance - hop, rail));
+        if starts_sent {
+            b.contribute(0..rails, |rail| part(distance, rail));
+        }
+        if rail < rails {
+            let held = Output(sent);
+            let sum = if starts_sent { b.fold_group(sent, None, held, false) } else { held };
+            b.send(grid.peer(grid.behind(hop)), sum, Of(sum));
+        }
+        if starts_kept {
+            b.contribute(0..rails, |rail| part(distance - hop, rail));
+        }
+        if rail < rails {
+            let (from, sum, last) = (grid.peer(grid.ahead(hop)), Output(kept), distance == 1);
+            if starts_kept {
+                b.fold_group(kept, Some(from), sum, last);
+            } else {
+                b.fold([Local(sum), Peer(from)], sum, Of(sum), last);
+            }
         }
     }
-    for distance in 1..n {
-        b.deliver(next, behind(distance - 1));
-        b.accept(previous, behind(distance));
+
+    b.share(0..rails, |rail| part(0, rail));
+    for distance in 1..grid.groups {
+        let hop = hops.ending_at(distance);
+        if rail < rails {
+            b.deliver(grid.peer(grid.ahead(hop)), part(distance - hop, rail));
+            b.accept(grid.peer(grid.behind(hop)), part(distance, rail));
+        }
+        b.share(0..rails, |rail| part(distance, rail));
     }
+}
+
+/// Rank 0 gathers all inputs, folds them in rank order and broadcasts the result.
+pub fn gather_fold(b: &mut Builder) {
+    reduce::gather_fold(b);
+    broadcast::down(b, Tree::Knomial);
 }

@@ -1,27 +1,27 @@
 //! Algorithms, as pure functions from a [`Shape`] to one rank's list of steps.
+//!
+//! [`select`] names an [`Algorithm`] and [`Schedule::build`] writes its steps. There is a module for
+//! each collective. Its functions are written once over a `grid` of ranks, which makes them the
+//! direct, the one-level or the two-level form, and take their peers from a `pattern`.
 
+mod algorithm;
+mod allgather;
 mod allreduce;
+mod alltoall;
+mod barrier;
+mod broadcast;
 mod builder;
+mod gather;
+mod grid;
+mod pattern;
+mod reduce;
+mod reduce_scatter;
+mod scatter;
 mod select;
 mod step;
 mod topology;
 
-pub use select::{Algorithm, Tuning, select};
+pub use algorithm::Algorithm;
+pub use select::{Tuning, select};
 pub use step::{Chunk, MAX_SCRATCH_CHUNKS, Operand, Schedule, Shape, Size, Step};
 pub use topology::Topology;
-
-use builder::Builder;
-
-impl Schedule {
-    /// Replaces the steps by those of `algorithm`, which [`select`] chose for this collective.
-    pub fn build(&mut self, algorithm: Algorithm, shape: &Shape) {
-        let b = &mut Builder::new(self, shape);
-        match algorithm {
-            _ if b.ranks == 1 => allreduce::flat(b),
-            Algorithm::Flat => allreduce::flat(b),
-            Algorithm::Direct => allreduce::direct(b),
-            Algorithm::RecursiveDoubling => allreduce::recursive_doubling(b),
-            Algorithm::Ring => allreduce::ring(b),
-        }
-    }
-}

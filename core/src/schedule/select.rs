@@ -1,28 +1,30 @@
 //! Which algorithm runs a call. Every rank must reach the same answer alone.
 
+use super::Algorithm::{self, *};
 use super::Topology;
-use crate::call::Call;
-use crate::named::named_enum;
+use crate::call::{Call, Collective};
 
+/// Up to this many ranks, a small message is sent to all at once.
 const FLAT_RANKS: u32 = 4;
+/// Up to this many ranks, a rank may talk to every other.
 const DIRECT_RANKS: u32 = 32;
-const SMALL_BYTES_ON_HOST: u64 = 2 << 10;
-const SMALL_BYTES_ON_NETWORK: u64 = 32 << 10;
+/// Up to this many ranks, packing blocks saves too few messages to pay for its copies.
+const UNPACKED_RANKS: u32 = 8;
+/// Up to this many ranks or hosts, no path round a ring is longer than in a tree.
+const SHORT_RING: u32 = 3;
 
-named_enum! {
-    /// A pattern of messages.
-    #[non_exhaustive]
-    pub enum Algorithm {
-        /// Whole buffers go straight to the ranks that need the result.
-        Flat = 0 => "flat",
-        /// Each chunk goes straight to its owner, and from there to the ranks that need it.
-        Direct = 1 => "direct",
-        /// Partners at doubling distances exchange all that they have.
-        RecursiveDoubling = 2 => "recursive_doubling",
-        /// Chunks travel round a ring.
-        Ring = 3 => "ring",
-    }
-}
+/// The largest message that a latency algorithm takes, on one host and on a network.
+const SMALL_BYTES: (u64, u64) = (2 << 10, 16 << 10);
+/// The largest block that is packed with others, on one host and on a network.
+const SMALL_BLOCK_BYTES: (u64, u64) = (256, 1 << 10);
+/// The most that is packed where an unpacked algorithm also has few peers.
+const PACKED_BYTES: u64 = 256 << 10;
+/// The largest message that one rank gathers from all others to fold.
+const GATHER_FOLD_BYTES: u64 = 2 << 10;
+/// The smallest chunk that is worth a message of its own.
+const CHUNK_BYTES: u64 = 4 << 10;
+/// The smallest chunk that hides the latency of a ring's many hops.
+const RING_CHUNK_BYTES: u64 = 256 << 10;
 
 /// The settings that bear on [`select`]. All ranks must have the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,15 +37,128 @@ pub struct Tuning {
 
 /// Chooses the algorithm for `call`, from values that all ranks share.
 pub fn select(call: &Call, topology: &Topology, tuning: Tuning) -> Algorithm {
-    use Algorithm::*;
-    let allowed = |a: &Algorithm| !tuning.reproducible || matches!(a, Flat | Direct);
-    let one_host = topology.hosts() == 1;
-    let small = call.bytes() <= if one_host { SMALL_BYTES_ON_HOST } else { SMALL_BYTES_ON_NETWORK };
-    tuning.algorithm.filter(allowed).unwrap_or(match topology.ranks() {
-        ..=FLAT_RANKS if small => Flat,
-        _ if tuning.reproducible => Direct,
-        _ if small => RecursiveDoubling,
-        ..=DIRECT_RANKS if one_host => Direct,
-        _ => Ring,
-    })
+    use Collective::*;
+    let ordered = tuning.reproducible && call.collective.reduces();
+    let allowed = |algorithm: &Algorithm| {
+        algorithm.applies_to(call.collective) && (algorithm.is_reproducible() || !ordered)
+    };
+    if let Some(algorithm) = tuning.algorithm.filter(allowed) {
+        return algorithm;
+    }
+    let job = Job::new(call, topology);
+    match call.collective {
+        Allreduce | Reduce if ordered => job.ordered(),
+        Allreduce => job.allreduce(),
+        Reduce | Broadcast => job.rooted(),
+        Barrier => job.latency(Bruck),
+
+        Allgather if job.packs_all() => job.by_level(Bruck, Leaders),
+        Allgather | Allgatherv if job.is_direct() => Direct,
+        Allgather if job.bytes >= RING_CHUNK_BYTES => job.by_level(Ring, TwoLevelRing),
+        Allgather | Allgatherv => job.by_level(HalvingDoubling, TwoLevelHalvingDoubling),
+
+        ReduceScatter if job.packs() && ordered => GatherFold,
+        ReduceScatter if job.packs() => job.by_level(Bruck, Leaders),
+        ReduceScatter | ReduceScatterv if ordered || job.is_direct() => Direct,
+        ReduceScatter | ReduceScatterv => job.by_level(Ring, TwoLevelRing),
+
+        Alltoall if job.packs() => Bruck,
+        Alltoall | Alltoallv if job.ranks > DIRECT_RANKS => Pairwise,
+
+        Gather | Scatter if job.packs_all() => job.by_level(Knomial, Leaders),
+        Gather | Scatter if job.ranks > DIRECT_RANKS => job.by_level(Tree, TwoLevelTree),
+
+        Alltoall | Alltoallv | Gather | Gatherv | Scatter | Scatterv | Send | Receive => Direct,
+    }
+}
+
+/// The facts that the choice rests on.
+struct Job {
+    /// The message, or one block of it.
+    bytes: u64,
+    ranks: u32,
+    one_host: bool,
+    /// Whether there are several hosts and some have several ranks.
+    two_level: bool,
+    /// The length of a ring: hosts if there are two levels, else ranks.
+    groups: u32,
+    /// The chunk of an allreduce on that ring.
+    chunk_bytes: u64,
+}
+
+impl Job {
+    fn new(call: &Call, topology: &Topology) -> Self {
+        let (ranks, hosts) = (topology.ranks(), topology.hosts());
+        let two_level = 1 < hosts && hosts < ranks;
+        let (groups, rails) =
+            if two_level { (hosts, topology.fewest_per_host()) } else { (ranks, 1) };
+        let bytes = if call.collective == Collective::Barrier { 0 } else { call.bytes() };
+        let chunk_bytes = bytes / u64::from(groups * rails).max(1);
+        Self { bytes, ranks, one_host: hosts == 1, two_level, groups, chunk_bytes }
+    }
+
+    fn allreduce(&self) -> Algorithm {
+        if self.is_within(SMALL_BYTES) {
+            self.latency(RecursiveDoubling)
+        } else if self.is_mapped() {
+            Direct
+        } else if self.groups <= SHORT_RING || self.chunk_bytes >= RING_CHUNK_BYTES {
+            self.by_level(Ring, TwoLevelRing)
+        } else if self.chunk_bytes >= CHUNK_BYTES {
+            self.by_level(HalvingDoubling, TwoLevelHalvingDoubling)
+        } else {
+            self.by_level(Tree, TwoLevelTree)
+        }
+    }
+
+    fn rooted(&self) -> Algorithm {
+        if self.is_within(SMALL_BYTES) {
+            self.latency(Knomial)
+        } else if self.is_mapped() {
+            Direct
+        } else if self.chunk_bytes >= RING_CHUNK_BYTES {
+            self.by_level(Ring, TwoLevelRing)
+        } else {
+            self.by_level(Tree, TwoLevelTree)
+        }
+    }
+
+    fn ordered(&self) -> Algorithm {
+        if self.ranks <= FLAT_RANKS && self.is_within(SMALL_BYTES) {
+            Flat
+        } else if self.bytes <= GATHER_FOLD_BYTES {
+            GatherFold
+        } else {
+            Direct
+        }
+    }
+
+    fn latency(&self, logarithmic: Algorithm) -> Algorithm {
+        self.by_level(if self.ranks <= FLAT_RANKS { Flat } else { logarithmic }, Leaders)
+    }
+
+    fn by_level(&self, one_level: Algorithm, two_level: Algorithm) -> Algorithm {
+        if self.two_level { two_level } else { one_level }
+    }
+
+    fn is_within(&self, (on_host, on_network): (u64, u64)) -> bool {
+        self.bytes <= if self.one_host { on_host } else { on_network }
+    }
+
+    fn is_mapped(&self) -> bool {
+        self.one_host && self.ranks <= DIRECT_RANKS
+    }
+
+    /// Whether blocks should go straight to the ranks that need them.
+    fn is_direct(&self) -> bool {
+        self.is_mapped() || (!self.two_level && self.ranks <= UNPACKED_RANKS)
+    }
+
+    fn packs(&self) -> bool {
+        self.ranks > UNPACKED_RANKS && self.is_within(SMALL_BLOCK_BYTES)
+    }
+
+    fn packs_all(&self) -> bool {
+        self.packs() && self.bytes * u64::from(self.ranks) <= PACKED_BYTES
+    }
 }

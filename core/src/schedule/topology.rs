@@ -11,7 +11,7 @@ pub struct Topology {
     host_of: Vec<u32>,
     /// Each host's ranks, ascending.
     residents: Vec<Vec<Rank>>,
-    most_per_host: u32,
+    fewest_per_host: u32,
 }
 
 impl Topology {
@@ -27,8 +27,8 @@ impl Topology {
         for (rank, &host) in (0..).zip(&host_of) {
             residents[host as usize].push(rank);
         }
-        let most_per_host = residents.iter().map(|ranks| ranks.len() as u32).max().unwrap_or(0);
-        Self { host_of, residents, most_per_host }
+        let fewest_per_host = residents.iter().map(|ranks| ranks.len() as u32).min().unwrap_or(0);
+        Self { host_of, residents, fewest_per_host }
     }
 
     /// The number of ranks.
@@ -51,8 +51,8 @@ impl Topology {
         &self.residents[host as usize]
     }
 
-    /// The number of ranks on the fullest host.
-    pub fn most_per_host(&self) -> u32 {
-        self.most_per_host
+    /// The number of ranks on the emptiest host.
+    pub(super) fn fewest_per_host(&self) -> u32 {
+        self.fewest_per_host
     }
 }
