@@ -1,0 +1,184 @@
+//! AArch64's Advanced SIMD, as of Armv8.0.
+
+use core::arch::aarch64::*;
+use core::arch::asm;
+
+use crate::reduce::DataType::{self, *};
+use crate::reduce::rule::{self, Rule};
+use crate::reduce::vector::{NAN_F32, NAN_F64, Vector, on_lanes, recast};
+use crate::reduce::walk::{self, Entries, Loops};
+use crate::reduce::{Element, Isa, ReduceOp};
+
+/// This module is compiled only for targets on which every CPU has the set.
+pub fn detect() -> Isa {
+    Isa::Neon
+}
+
+pub fn loops(isa: Isa, dtype: DataType, op: ReduceOp) -> Option<Loops> {
+    rule::select::<uint8x16_t>(dtype, op).filter(|_| isa == Isa::Neon)
+}
+
+impl Entries for uint8x16_t {
+    fn loops<R: Rule>() -> Loops {
+        Loops { tiles: walk::tiles::<Self, R>, pieces: walk::pieces::<Self, R> }
+    }
+}
+
+impl Vector for uint8x16_t {
+    #[inline(always)]
+    unsafe fn from_word(word: u64) -> Self {
+        vcombine_u8(vcreate_u8(word), vdup_n_u8(0))
+    }
+
+    #[inline(always)]
+    unsafe fn to_word(self) -> u64 {
+        vgetq_lane_u64::<0>(vreinterpretq_u64_u8(self))
+    }
+
+    #[inline(always)]
+    unsafe fn and(self, other: Self) -> Self {
+        vandq_u8(self, other)
+    }
+
+    #[inline(always)]
+    unsafe fn or(self, other: Self) -> Self {
+        vorrq_u8(self, other)
+    }
+
+    #[inline(always)]
+    unsafe fn xor(self, other: Self) -> Self {
+        veorq_u8(self, other)
+    }
+
+    #[inline(always)]
+    unsafe fn add<T: Element>(self, other: Self) -> Self {
+        match T::TYPE {
+            I8 | U8 => on_lanes!(vaddq_u8, self, other),
+            I16 | U16 => on_lanes!(vaddq_u16, self, other),
+            I32 | U32 => on_lanes!(vaddq_u32, self, other),
+            I64 | U64 => on_lanes!(vaddq_u64, self, other),
+            F64 => on_lanes!(vaddq_f64, self, other),
+            _ => on_lanes!(vaddq_f32, self, other),
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn mul<T: Element>(self, other: Self) -> Self {
+        match T::TYPE {
+            I8 | U8 => on_lanes!(vmulq_u8, self, other),
+            I16 | U16 => on_lanes!(vmulq_u16, self, other),
+            I32 | U32 => on_lanes!(vmulq_u32, self, other),
+            I64 | U64 => on_lanes!(mul_words, self, other),
+            F64 => on_lanes!(vmulq_f64, self, other),
+            _ => on_lanes!(vmulq_f32, self, other),
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn min<T: Element>(self, other: Self) -> Self {
+        match T::TYPE {
+            I8 => on_lanes!(vminq_s8, self, other),
+            I16 => on_lanes!(vminq_s16, self, other),
+            I32 => on_lanes!(vminq_s32, self, other),
+            U8 => on_lanes!(vminq_u8, self, other),
+            U16 => on_lanes!(vminq_u16, self, other),
+            U32 => on_lanes!(vminq_u32, self, other),
+            I64 => vbslq_u8(on_lanes!(vcltq_s64, self, other), self, other),
+            U64 => vbslq_u8(on_lanes!(vcltq_u64, self, other), self, other),
+            F64 => on_lanes!(vminq_f64, self, other),
+            _ => on_lanes!(vminq_f32, self, other),
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn max<T: Element>(self, other: Self) -> Self {
+        match T::TYPE {
+            I8 => on_lanes!(vmaxq_s8, self, other),
+            I16 => on_lanes!(vmaxq_s16, self, other),
+            I32 => on_lanes!(vmaxq_s32, self, other),
+            U8 => on_lanes!(vmaxq_u8, self, other),
+            U16 => on_lanes!(vmaxq_u16, self, other),
+            U32 => on_lanes!(vmaxq_u32, self, other),
+            I64 => vbslq_u8(on_lanes!(vcgtq_s64, self, other), self, other),
+            U64 => vbslq_u8(on_lanes!(vcgtq_u64, self, other), self, other),
+            F64 => on_lanes!(vmaxq_f64, self, other),
+            _ => on_lanes!(vmaxq_f32, self, other),
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn truth<T: Element>(self) -> Self {
+        match size_of::<T>() {
+            1 => on_lanes!(vminq_u8, self, vdupq_n_u8(1)),
+            2 => on_lanes!(vminq_u16, self, vdupq_n_u16(1)),
+            4 => on_lanes!(vminq_u32, self, vdupq_n_u32(1)),
+            _ => recast(vshrq_n_u64::<63>(vtstq_u64(recast(self), recast(self)))),
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn divide<T: Element>(self, divisor: u32) -> Self {
+        match T::TYPE {
+            F64 => on_lanes!(vdivq_f64, self, vdupq_n_f64(divisor.into())),
+            _ => on_lanes!(vdivq_f32, self, vdupq_n_f32(divisor as f32)),
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn canonical<T: Element>(self) -> Self {
+        match T::TYPE {
+            F64 => vbslq_u8(on_lanes!(vceqq_f64, self, self), self, recast(vdupq_n_f64(NAN_F64))),
+            _ => vbslq_u8(on_lanes!(vceqq_f32, self, self), self, recast(vdupq_n_f32(NAN_F32))),
+        }
+    }
+
+    /// In assembly, so that it needs nothing beyond Armv8.0 with any compiler.
+    #[inline(always)]
+    unsafe fn widen_f16(self) -> [Self; 2] {
+        let (low, high);
+        asm!(
+            "fcvtl {low:v}.4s, {halves:v}.4h",
+            "fcvtl2 {high:v}.4s, {halves:v}.8h",
+            halves = in(vreg) self,
+            low = out(vreg) low,
+            high = lateout(vreg) high,
+            options(pure, nomem, nostack),
+        );
+        [low, high]
+    }
+
+    #[inline(always)]
+    unsafe fn narrow_f16([low, high]: [Self; 2]) -> Self {
+        let halves;
+        asm!(
+            "fcvtn {halves:v}.4h, {low:v}.4s",
+            "fcvtn2 {halves:v}.8h, {high:v}.4s",
+            low = in(vreg) low,
+            high = in(vreg) high,
+            halves = out(vreg) halves,
+            options(pure, nomem, nostack),
+        );
+        halves
+    }
+
+    #[inline(always)]
+    unsafe fn splat_u32(bits: u32) -> Self {
+        recast(vdupq_n_u32(bits))
+    }
+
+    #[inline(always)]
+    unsafe fn shift_up(self) -> Self {
+        on_lanes!(vshlq_n_u32::<16>, self)
+    }
+
+    #[inline(always)]
+    unsafe fn shift_down(self) -> Self {
+        on_lanes!(vshrq_n_u32::<16>, self)
+    }
+}
+
+/// There is no multiplication of 64-bit lanes.
+#[inline(always)]
+fn mul_words(a: [u64; 2], b: [u64; 2]) -> [u64; 2] {
+    [a[0].wrapping_mul(b[0]), a[1].wrapping_mul(b[1])]
+}

@@ -1,0 +1,147 @@
+//! Any CPU: the register is a 64-bit word, and its lanes are computed one by one.
+
+use half::f16;
+
+use crate::reduce::DataType::*;
+use crate::reduce::Element;
+use crate::reduce::rule::Rule;
+use crate::reduce::vector::{NAN_F32, NAN_F64, Vector, recast};
+use crate::reduce::walk::{self, Entries, Loops};
+
+#[derive(Clone, Copy)]
+pub struct Word(u64);
+
+impl Entries for Word {
+    fn loops<R: Rule>() -> Loops {
+        Loops { tiles: walk::tiles::<Self, R>, pieces: walk::pieces::<Self, R> }
+    }
+}
+
+impl Word {
+    #[inline]
+    fn zip<T: Element>(mut self, other: Self, combine: impl Fn(T, T) -> T) -> Self {
+        let lanes = bytemuck::cast_slice_mut(core::slice::from_mut(&mut self.0));
+        for (lane, other) in lanes.iter_mut().zip(bytemuck::cast_slice(&[other.0])) {
+            *lane = combine(*lane, *other);
+        }
+        self
+    }
+
+    #[inline]
+    fn map<T: Element>(self, change: impl Fn(T) -> T) -> Self {
+        self.zip(self, |lane, _| change(lane))
+    }
+}
+
+/// `$a.$integer($b)` on each lane of integers, or `$float` on each lane of floats.
+macro_rules! lanewise {
+    ($a:ident, $b:ident, $integer:ident, $float:expr) => {
+        match T::TYPE {
+            I8 => $a.zip($b, i8::$integer),
+            I16 => $a.zip($b, i16::$integer),
+            I32 => $a.zip($b, i32::$integer),
+            I64 => $a.zip($b, i64::$integer),
+            U8 => $a.zip($b, u8::$integer),
+            U16 => $a.zip($b, u16::$integer),
+            U32 => $a.zip($b, u32::$integer),
+            U64 => $a.zip($b, u64::$integer),
+            F64 => $a.zip::<f64>($b, $float),
+            _ => $a.zip::<f32>($b, $float),
+        }
+    };
+}
+
+impl Vector for Word {
+    #[inline]
+    unsafe fn from_word(word: u64) -> Self {
+        Self(word)
+    }
+
+    #[inline]
+    unsafe fn to_word(self) -> u64 {
+        self.0
+    }
+
+    #[inline]
+    unsafe fn and(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+
+    #[inline]
+    unsafe fn or(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    #[inline]
+    unsafe fn xor(self, other: Self) -> Self {
+        Self(self.0 ^ other.0)
+    }
+
+    unsafe fn add<T: Element>(self, other: Self) -> Self {
+        lanewise!(self, other, wrapping_add, |a, b| a + b)
+    }
+
+    unsafe fn mul<T: Element>(self, other: Self) -> Self {
+        lanewise!(self, other, wrapping_mul, |a, b| a * b)
+    }
+
+    unsafe fn min<T: Element>(self, other: Self) -> Self {
+        lanewise!(self, other, min, |a, b| {
+            if a < b || a.is_nan() || (a == b && a.is_sign_negative()) { a } else { b }
+        })
+    }
+
+    unsafe fn max<T: Element>(self, other: Self) -> Self {
+        lanewise!(self, other, max, |a, b| {
+            if a > b || a.is_nan() || (a == b && a.is_sign_positive()) { a } else { b }
+        })
+    }
+
+    unsafe fn truth<T: Element>(self) -> Self {
+        match size_of::<T>() {
+            1 => self.map(|lane: u8| lane.min(1)),
+            2 => self.map(|lane: u16| lane.min(1)),
+            4 => self.map(|lane: u32| lane.min(1)),
+            _ => Self(self.0.min(1)),
+        }
+    }
+
+    unsafe fn divide<T: Element>(self, divisor: u32) -> Self {
+        match T::TYPE {
+            F64 => self.map(|lane: f64| lane / f64::from(divisor)),
+            _ => self.map(|lane: f32| lane / divisor as f32),
+        }
+    }
+
+    unsafe fn canonical<T: Element>(self) -> Self {
+        match T::TYPE {
+            F64 => self.map(|lane: f64| if lane.is_nan() { NAN_F64 } else { lane }),
+            _ => self.map(|lane: f32| if lane.is_nan() { NAN_F32 } else { lane }),
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn widen_f16(self) -> [Self; 2] {
+        recast(recast::<_, [f16; 4]>(self).map(f16::to_f32))
+    }
+
+    #[inline(never)]
+    unsafe fn narrow_f16(wide: [Self; 2]) -> Self {
+        recast(recast::<_, [f32; 4]>(wide).map(f16::from_f32))
+    }
+
+    #[inline]
+    unsafe fn splat_u32(bits: u32) -> Self {
+        recast([bits; 2])
+    }
+
+    #[inline]
+    unsafe fn shift_up(self) -> Self {
+        Self(self.0 << 16 & 0xffff_0000_ffff_0000)
+    }
+
+    #[inline]
+    unsafe fn shift_down(self) -> Self {
+        Self(self.0 >> 16 & 0x0000_ffff_0000_ffff)
+    }
+}

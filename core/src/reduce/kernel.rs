@@ -1,0 +1,146 @@
+#![allow(unsafe_code)]
+
+use super::walk::{Loops, Operands, TILE_BYTES};
+use super::{DataType, Isa, ReduceOp, arch};
+
+const CACHE_LINE_BYTES: usize = 64;
+
+/// Below this, reaching a cache line's boundary first costs more than it saves.
+const ALIGN_FROM_BYTES: usize = 2048;
+
+/// One operator on one element type, in the code of one instruction set.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel {
+    loops: Loops,
+    dtype: DataType,
+    op: ReduceOp,
+}
+
+impl Kernel {
+    /// The fastest kernel for this CPU, or `None` if `op` makes no sense on `dtype`.
+    #[inline]
+    pub fn new(dtype: DataType, op: ReduceOp) -> Option<Self> {
+        Some(Self { loops: arch::loops(Isa::best(), dtype, op)?, dtype, op })
+    }
+
+    /// Like [`Self::new`] for a chosen instruction set, and also `None` if this CPU lacks it.
+    pub fn with_isa(isa: Isa, dtype: DataType, op: ReduceOp) -> Option<Self> {
+        let loops = arch::loops(isa, dtype, op).filter(|_| isa.is_available())?;
+        Some(Self { loops, dtype, op })
+    }
+
+    /// Combines `count` elements of the sources from left to right, and stores the result in every
+    /// target. Halves are combined in `f32` and rounded once. Every NaN that is computed is the
+    /// positive quiet one.
+    ///
+    /// `Avg` divides by `divisor` before it rounds, so 1 gives a partial sum. The other operators
+    /// ignore it. A single source is copied, unless it is divided or made 0 and 1 by a logical
+    /// operator. With no source or no target, nothing happens.
+    ///
+    /// # Safety
+    ///
+    /// Every pointer is valid for `count` elements, at any alignment, and nothing else writes them
+    /// meanwhile. A target either equals another operand exactly or does not overlap it.
+    #[inline]
+    pub unsafe fn fold(
+        &self,
+        sources: &[*const u8],
+        targets: &[*mut u8],
+        count: usize,
+        divisor: u32,
+    ) {
+        let Some((&first, others)) = sources.split_first() else { return };
+        let divisor = if self.op == ReduceOp::Avg { divisor.max(1) } else { 1 };
+        let operands = Operands { first, others, targets, divisor };
+        let bytes = count * self.dtype.size();
+        // SAFETY: the caller vouches for the operands, and the constructors for the CPU.
+        unsafe {
+            if bytes < TILE_BYTES && !others.is_empty() && divisor == 1 {
+                (self.loops.pieces)(&operands, 0..bytes);
+            } else {
+                self.fold_any(&operands, bytes);
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::fold`].
+    unsafe fn fold_any(&self, operands: &Operands<'_>, bytes: usize) {
+        let Some((&target, other_targets)) = operands.targets.split_first() else { return };
+        let is_logical = matches!(self.op, ReduceOp::Land | ReduceOp::Lor | ReduceOp::Lxor);
+        // SAFETY: every access is to the first `bytes` of an operand.
+        unsafe {
+            if operands.others.is_empty() && operands.divisor == 1 && !is_logical {
+                copy(operands.first, operands.targets, bytes);
+            } else if operands.divisor != 1 && !self.dtype.is_float() {
+                self.walk(&Operands { targets: &[target], ..*operands }, bytes);
+                divide_integers(self.dtype, target, bytes, operands.divisor);
+                copy(target, other_targets, bytes);
+            } else {
+                self.walk(operands, bytes);
+            }
+        }
+    }
+
+    /// Covers the operands with whole tiles, aligned in the first target, and pieces around them.
+    /// No byte is visited twice, since a target may be a source.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::fold`].
+    unsafe fn walk(&self, operands: &Operands<'_>, bytes: usize) {
+        let to_boundary = operands.targets[0].addr().wrapping_neg() % CACHE_LINE_BYTES;
+        let whole_elements = to_boundary & !(self.dtype.size() - 1);
+        let start = if bytes < ALIGN_FROM_BYTES { 0 } else { whole_elements };
+        let end = bytes - (bytes - start) % TILE_BYTES;
+        let Loops { tiles, pieces } = self.loops;
+        for (run, range) in [(pieces, 0..start), (tiles, start..end), (pieces, end..bytes)] {
+            if !range.is_empty() {
+                // SAFETY: the range holds whole elements of the operands, and whole tiles for `tiles`.
+                unsafe { run(operands, range) };
+            }
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`Kernel::fold`].
+unsafe fn copy(source: *const u8, targets: &[*mut u8], bytes: usize) {
+    for target in targets.iter().filter(|target| target.cast_const() != source) {
+        // SAFETY: a target that is not the source does not overlap it.
+        unsafe { target.copy_from_nonoverlapping(source, bytes) };
+    }
+}
+
+/// Divides in place, towards zero. No instruction set here divides vectors of integers.
+///
+/// # Safety
+///
+/// `values` is valid for `bytes`.
+unsafe fn divide_integers(dtype: DataType, values: *mut u8, bytes: usize, divisor: u32) {
+    macro_rules! divide {
+        ($int:ty as $wide:ty) => {
+            for index in 0..bytes / size_of::<$int>() {
+                // SAFETY: the element lies within `bytes`.
+                unsafe {
+                    let value = values.cast::<$int>().add(index);
+                    let quotient = <$wide>::from(value.read_unaligned()) / <$wide>::from(divisor);
+                    value.write_unaligned(quotient as $int);
+                }
+            }
+        };
+    }
+    // Dividing floats is faster, and `f64` is too precise to round a 32-bit quotient to an integer.
+    match dtype {
+        DataType::I8 => divide!(i8 as f64),
+        DataType::I16 => divide!(i16 as f64),
+        DataType::I32 => divide!(i32 as f64),
+        DataType::I64 => divide!(i64 as i64),
+        DataType::U8 => divide!(u8 as f64),
+        DataType::U16 => divide!(u16 as f64),
+        DataType::U32 => divide!(u32 as f64),
+        _ => divide!(u64 as u64),
+    }
+}
