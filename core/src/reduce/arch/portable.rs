@@ -12,8 +12,9 @@ use crate::reduce::walk::{self, Entries, Loops};
 pub struct Word(u64);
 
 impl Entries for Word {
+    /// One loop serves for both, to keep the fallback small.
     fn loops<R: Rule>() -> Loops {
-        Loops { tiles: walk::tiles::<Self, R>, pieces: walk::pieces::<Self, R> }
+        Loops { tiles: walk::pieces::<Self, R>, pieces: walk::pieces::<Self, R> }
     }
 }
 
