@@ -1,8 +1,8 @@
 //! The kinds of link, and what a driver asks of them beyond moving frames.
 
-pub mod verbs;
-
 pub mod shm;
+pub mod tcp;
+pub mod verbs;
 
 use std::fmt;
 use std::os::fd::BorrowedFd;

@@ -1,0 +1,205 @@
+//! From a connection's bytes to frames.
+//!
+//! Each read asks for the rest of the payload in progress, straight into its slot or window, and
+//! then for a few KiB more. So a small frame takes one read, and of a large one only the start is
+//! copied.
+
+#![allow(unsafe_code)]
+
+use memmap2::{MmapOptions, MmapRaw};
+use outrigger_core::lanes::{Receipt, Receiver};
+use outrigger_core::link::{COPIED_BYTES, Geometry, Incoming, LinkError};
+use outrigger_core::memory::View;
+
+use super::grants::Grants;
+use super::record::{Frame, Notice, PREFIX_BYTES, Prefix, Record, Target};
+use crate::{Context, ErrorKind, Result};
+
+const AHEAD_BYTES: usize = 8192 + 2 * PREFIX_BYTES;
+
+#[derive(Clone, Copy, Debug)]
+enum Place {
+    Slot(usize),
+    Window(Target),
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Arrival {
+    frame: Frame,
+    place: Place,
+}
+
+/// The frames that have come by any connection and are not yet released.
+pub(super) struct Inbox {
+    receiver: Receiver<Arrival>,
+    slots: MmapRaw,
+    segment_bytes: usize,
+    /// The slot that was freed last is used first, while it is still in the cache.
+    free_slots: Vec<usize>,
+    /// Whether the peer keeps each source until it hears of its arrival.
+    peer_keeps_sources: bool,
+    owes_acknowledgement: bool,
+    pub grants: Grants,
+    pub copied_bytes: u64,
+}
+
+impl Inbox {
+    pub fn new(geometry: Geometry, lanes: usize) -> Result<Self> {
+        let bytes = geometry.window() * geometry.segment_bytes();
+        let slots = MmapOptions::new().len(bytes).map_anon();
+        let slots =
+            slots.context(ErrorKind::System, format_args!("cannot map {bytes} bytes of slots"))?;
+        Ok(Self {
+            receiver: Receiver::new(geometry),
+            slots: slots.into(),
+            segment_bytes: geometry.segment_bytes(),
+            free_slots: (0..geometry.window()).rev().collect(),
+            peer_keeps_sources: lanes > 1,
+            owes_acknowledgement: false,
+            grants: Grants::default(),
+            copied_bytes: 0,
+        })
+    }
+
+    pub fn peek(&self) -> Option<Incoming> {
+        let &Arrival { frame, place } = self.receiver.peek()?;
+        let payload = match place {
+            Place::Slot(slot) => Some(self.slot(slot).cast_const()),
+            Place::Window(_) => None,
+        };
+        Some(Incoming { header: frame.header, len: frame.len, payload })
+    }
+
+    pub fn release(&mut self) {
+        if let Some(arrival) = self.receiver.release() {
+            self.vacate(arrival.place);
+        }
+    }
+
+    /// Whether a receipt should go now, even with no frame to ride on.
+    pub fn owes_receipt(&self) -> bool {
+        self.owes_acknowledgement || self.receiver.owes_credit()
+    }
+
+    pub fn receipt(&mut self) -> Receipt {
+        self.owes_acknowledgement = false;
+        self.receiver.receipt()
+    }
+
+    fn admit(&mut self, frame: Frame) -> Result<Arrival, LinkError> {
+        self.receiver.claim(frame.number)?;
+        let place = match frame.target {
+            Some(target) => Place::Window(target),
+            None => Place::Slot(self.free_slots.pop().expect("each credit has a slot")),
+        };
+        Ok(Arrival { frame, place })
+    }
+
+    /// Where the payload goes after its first `done` bytes. A window is looked up for every read,
+    /// since it may have been revoked in between.
+    fn room(&self, arrival: &Arrival, done: usize) -> Result<View, LinkError> {
+        let start = match arrival.place {
+            Place::Slot(slot) => self.slot(slot),
+            Place::Window(target) => self.grants.resolve(target, arrival.frame.len)?.address,
+        };
+        Ok(View::private(start.wrapping_add(done), arrival.frame.len - done))
+    }
+
+    fn complete(&mut self, arrival: Arrival) {
+        self.owes_acknowledgement |= self.peer_keeps_sources && arrival.frame.len > COPIED_BYTES;
+        self.receiver.arrive(arrival.frame.number, arrival);
+    }
+
+    fn slot(&self, index: usize) -> *mut u8 {
+        self.slots.as_mut_ptr().wrapping_add(index * self.segment_bytes)
+    }
+
+    fn vacate(&mut self, place: Place) {
+        if let Place::Slot(slot) = place {
+            self.free_slots.push(slot);
+        }
+    }
+}
+
+/// One connection's place in its stream of records.
+pub(super) struct Reader {
+    ahead: Box<[u8]>,
+    /// The bytes of an incomplete prefix, which are kept at the start of `ahead`.
+    kept: usize,
+    /// The frame whose payload is coming, and how much of it is here.
+    partial: Option<(Arrival, usize)>,
+    pub received_bytes: u64,
+}
+
+impl Reader {
+    pub fn new() -> Self {
+        Self { ahead: vec![0; AHEAD_BYTES].into(), kept: 0, partial: None, received_bytes: 0 }
+    }
+
+    /// Where the next read must put its bytes. Good until the inbox or this reader changes.
+    pub fn pieces(&mut self, inbox: &Inbox) -> Result<[View; 2], LinkError> {
+        let rest = match &self.partial {
+            Some((arrival, done)) => inbox.room(arrival, *done)?,
+            None => View::EMPTY,
+        };
+        let ahead = &mut self.ahead[self.kept..];
+        Ok([rest, View::private(ahead.as_mut_ptr(), ahead.len())])
+    }
+
+    /// Takes in the `bytes` that a read put into the pieces. `hear` gets each record's receipt,
+    /// and its notice if it is one.
+    pub fn advance(
+        &mut self,
+        bytes: usize,
+        inbox: &mut Inbox,
+        mut hear: impl FnMut(&Receipt, Option<Notice>) -> Result<(), LinkError>,
+    ) -> Result<(), LinkError> {
+        let end = self.kept + bytes - self.extend_payload(bytes, inbox);
+        let mut at = 0;
+        while end - at >= PREFIX_BYTES {
+            let prefix: Prefix = bytemuck::pod_read_unaligned(&self.ahead[at..at + PREFIX_BYTES]);
+            at += PREFIX_BYTES;
+            match prefix.parse(inbox.segment_bytes)? {
+                Record::Receipt => hear(&prefix.receipt, None)?,
+                Record::Notice(notice) => hear(&prefix.receipt, Some(notice))?,
+                Record::Frame(frame) => {
+                    hear(&prefix.receipt, None)?;
+                    let arrival = inbox.admit(frame)?;
+                    let room = inbox.room(&arrival, 0)?;
+                    let start = &self.ahead[at..end.min(at + frame.len)];
+                    // SAFETY: `room` is `frame.len` bytes of a free slot, or of a window that
+                    // `expose` was promised is valid. Neither is part of `ahead`.
+                    unsafe { room.address.copy_from_nonoverlapping(start.as_ptr(), start.len()) };
+                    inbox.copied_bytes += start.len() as u64;
+                    self.partial = Some((arrival, 0));
+                    at += self.extend_payload(start.len(), inbox);
+                }
+            }
+        }
+        self.ahead.copy_within(at..end, 0);
+        self.kept = end - at;
+        Ok(())
+    }
+
+    /// Forgets the record that a closed connection cut short.
+    pub fn reset(&mut self, inbox: &mut Inbox) {
+        self.kept = 0;
+        if let Some((arrival, _)) = self.partial.take() {
+            inbox.receiver.abandon(arrival.frame.number);
+            inbox.vacate(arrival.place);
+        }
+    }
+
+    /// Counts up to `bytes` as part of the payload in progress, and returns how many were.
+    fn extend_payload(&mut self, bytes: usize, inbox: &mut Inbox) -> usize {
+        let Some((arrival, done)) = &mut self.partial else { return 0 };
+        let taken = bytes.min(arrival.frame.len - *done);
+        *done += taken;
+        if *done == arrival.frame.len {
+            self.received_bytes += *done as u64;
+            inbox.complete(*arrival);
+            self.partial = None;
+        }
+        taken
+    }
+}

@@ -1,0 +1,218 @@
+//! From frames to a connection's bytes.
+
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+
+use bytemuck::{Pod, Zeroable};
+use outrigger_core::lanes::{Assignment, Nanos, Receipt, Sender};
+use outrigger_core::link::{COPIED_BYTES, Geometry, LinkError, Outgoing, Route, Sent, Ticket};
+use outrigger_core::memory::View;
+
+use super::grants;
+use super::record::{Frame, PREFIX_BYTES, Prefix, Record};
+
+/// The most records in one write.
+const BURST: usize = 32;
+
+/// A prefix and a copied payload, which leave as one piece.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Head {
+    prefix: Prefix,
+    payload: [u8; COPIED_BYTES],
+}
+
+/// A frame, kept until its credit returns in case it has to be sent again.
+#[derive(Clone, Copy)]
+struct Parcel {
+    number: u64,
+    head: Head,
+    copied: usize,
+    source: View,
+    /// Whether a writer has yet to finish with it.
+    queued: bool,
+}
+
+/// The frames that have been sent by any connection and are not yet released.
+pub(super) struct Outbox {
+    pub sender: Sender,
+    parcels: Box<[Parcel]>,
+    segment_bytes: usize,
+    /// With several lanes, a frame that has been written may still be lost with its lane.
+    keeps_sources: bool,
+    pub copied_bytes: u64,
+}
+
+impl Outbox {
+    pub fn new(geometry: Geometry, lanes: usize, split_threshold_bytes: u64) -> Self {
+        let (head, source) = (Head::zeroed(), View::EMPTY);
+        let parcel = Parcel { number: 0, head, copied: 0, source, queued: false };
+        Self {
+            sender: Sender::new(geometry, lanes, split_threshold_bytes),
+            parcels: vec![parcel; geometry.window()].into(),
+            segment_bytes: geometry.segment_bytes(),
+            keeps_sources: lanes > 1,
+            copied_bytes: 0,
+        }
+    }
+
+    /// Spends a credit on `frame`, if there is one. The caller gives it to the lane's writer.
+    ///
+    /// # Safety
+    ///
+    /// The payload must be readable.
+    pub unsafe fn pack(
+        &mut self,
+        frame: &Outgoing<'_>,
+        now: Nanos,
+    ) -> Result<Option<(Assignment, Sent)>, LinkError> {
+        let len = frame.payload.len();
+        if len > self.segment_bytes {
+            return Err(LinkError::Protocol("a frame is longer than a segment"));
+        }
+        let target = match frame.route {
+            Route::Slot | Route::Lend => None,
+            Route::Put { grant, offset } => Some(grants::aim(grant, offset, len as u64)?),
+            Route::Written => return Err(LinkError::Protocol("TCP cannot map a window")),
+        };
+        let Some(assignment) = self.sender.assign(frame, now) else { return Ok(None) };
+        let number = assignment.number;
+        let parcel = &mut self.parcels[self.sender.slot(number)];
+        if parcel.queued {
+            return Err(LinkError::Protocol("a frame was acknowledged before it was sent"));
+        }
+        parcel.number = number;
+        parcel.head.prefix =
+            Prefix::emit(Record::Frame(Frame { number, header: *frame.header, len, target }));
+        if len > COPIED_BYTES {
+            (parcel.copied, parcel.source) = (0, frame.payload);
+            return Ok(Some((assignment, Sent::Reading(Ticket(number + 1)))));
+        }
+        (parcel.copied, parcel.source) = (len, View::EMPTY);
+        // SAFETY: the caller vouches for `len` bytes, and the head has room for them.
+        unsafe { frame.payload.address.copy_to(parcel.head.payload.as_mut_ptr(), len) };
+        self.copied_bytes += len as u64;
+        Ok(Some((assignment, Sent::Copied)))
+    }
+
+    /// Whether the source will never be read again, whatever the peer claims to have.
+    pub fn is_done(&self, ticket: Ticket) -> bool {
+        let Some(number) = ticket.0.checked_sub(1) else { return true };
+        let parcel = &self.parcels[self.sender.slot(number)];
+        let wanted = parcel.queued || (self.keeps_sources && !self.sender.has_arrived(number));
+        parcel.number != number || !wanted
+    }
+}
+
+enum Entry {
+    /// The parcel in this slot.
+    Frame(usize),
+    Control(Prefix),
+}
+
+impl Entry {
+    fn pieces(&self, outbox: &Outbox) -> [View; 2] {
+        match self {
+            Self::Frame(slot) => {
+                let parcel = &outbox.parcels[*slot];
+                let head = (&raw const parcel.head).cast();
+                [View::private(head, PREFIX_BYTES + parcel.copied), parcel.source]
+            }
+            Self::Control(prefix) => {
+                [View::private((&raw const *prefix).cast(), PREFIX_BYTES), View::EMPTY]
+            }
+        }
+    }
+}
+
+/// The records that wait for one connection.
+#[derive(Default)]
+pub(super) struct Writer {
+    queue: VecDeque<Entry>,
+    /// How much of the first record has been written.
+    written: usize,
+    pub sent_bytes: u64,
+}
+
+impl Writer {
+    pub fn is_idle(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    pub fn push_frame(&mut self, number: u64, outbox: &mut Outbox) {
+        let slot = outbox.sender.slot(number);
+        let parcel = &mut outbox.parcels[slot];
+        parcel.queued = true;
+        self.sent_bytes += (parcel.copied + parcel.source.len()) as u64;
+        self.queue.push_back(Entry::Frame(slot));
+    }
+
+    /// Puts a record without a payload ahead of all that have not begun.
+    pub fn push_control(&mut self, record: Record) {
+        self.queue.insert(self.begun(), Entry::Control(Prefix::emit(record)));
+    }
+
+    /// Makes sure that a record will follow, since each carries a receipt.
+    pub fn push_receipt(&mut self) {
+        if !self.has_room_for_receipt() {
+            self.push_control(Record::Receipt);
+        }
+    }
+
+    pub fn has_room_for_receipt(&self) -> bool {
+        self.queue.len() > self.begun()
+    }
+
+    /// Puts `receipt` in each record that the next write may begin.
+    pub fn stamp(&mut self, receipt: Receipt, outbox: &mut Outbox) {
+        let begun = self.begun();
+        for entry in self.queue.iter_mut().take(BURST).skip(begun) {
+            match entry {
+                Entry::Frame(slot) => outbox.parcels[*slot].head.prefix.receipt = receipt,
+                Entry::Control(prefix) => prefix.receipt = receipt,
+            }
+        }
+    }
+
+    /// What to write next. Good until the outbox or this writer changes.
+    pub fn pieces(&self, outbox: &Outbox) -> impl Iterator<Item = View> {
+        let mut skip = self.written;
+        self.queue.iter().take(BURST).flat_map(|entry| entry.pieces(outbox)).map(move |piece| {
+            let skipped = skip.min(piece.len());
+            skip -= skipped;
+            View::private(piece.address.wrapping_add(skipped), piece.len() - skipped)
+        })
+    }
+
+    /// Drops the `bytes` that a write took. Returns whether that finished a frame with a ticket.
+    pub fn advance(&mut self, bytes: usize, outbox: &mut Outbox) -> bool {
+        let mut finished_source = false;
+        self.written += bytes;
+        while let Some(entry) = self.queue.front() {
+            let [head, source] = entry.pieces(outbox);
+            let Some(past) = self.written.checked_sub(head.len() + source.len()) else { break };
+            if let Some(Entry::Frame(slot)) = self.queue.pop_front() {
+                outbox.parcels[slot].queued = false;
+            }
+            finished_source |= !source.is_empty();
+            self.written = past;
+        }
+        finished_source
+    }
+
+    /// Forgets what a closed connection did not write. With one lane nothing will send it again,
+    /// so its frames stay queued and their tickets are never done.
+    pub fn reset(&mut self, outbox: &mut Outbox) {
+        self.written = 0;
+        for entry in self.queue.drain(..) {
+            if let Entry::Frame(slot) = entry {
+                outbox.parcels[slot].queued = !outbox.keeps_sources;
+            }
+        }
+    }
+
+    fn begun(&self) -> usize {
+        usize::from(self.written > 0)
+    }
+}

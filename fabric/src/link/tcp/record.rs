@@ -1,0 +1,106 @@
+//! What a connection carries after its hello: records, each a [`Prefix`] and then a payload.
+
+use bytemuck::{Pod, Zeroable};
+use outrigger_core::lanes::Receipt;
+use outrigger_core::link::LinkError;
+use outrigger_core::wire::{Header, Le32, Le64};
+
+const SLOT: u8 = 1;
+const PUT: u8 = 2;
+const RECEIPT: u8 = 3;
+const NOTICE: u8 = 4;
+
+pub(super) const PREFIX_BYTES: usize = size_of::<Prefix>();
+
+/// A record as bytes, not yet checked.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Prefix {
+    kind: u8,
+    connection: u8,
+    port: [u8; 2],
+    len: Le32,
+    number: Le64,
+    key: Le64,
+    offset: Le64,
+    /// Every record carries one, made just before the record is written.
+    pub receipt: Receipt,
+    header: Header,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Record {
+    Frame(Frame),
+    /// Nothing but the receipt.
+    Receipt,
+    Notice(Notice),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Frame {
+    pub number: u64,
+    pub header: Header,
+    pub len: usize,
+    /// Where the payload belongs, unless in a slot.
+    pub target: Option<Target>,
+}
+
+/// A place in a window that the receiver exposed.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Target {
+    pub key: u64,
+    pub offset: u64,
+}
+
+/// One end's word on a connection that is down.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Notice {
+    /// How many of its incarnations are drained and closed. Later notices compare greater.
+    pub closed: u64,
+    /// Where the next incarnation will be admitted, or 0.
+    pub port: u16,
+    pub connection: u8,
+}
+
+impl Prefix {
+    pub fn emit(record: Record) -> Self {
+        match record {
+            Record::Frame(Frame { number, header, len, target }) => Self {
+                kind: if target.is_some() { PUT } else { SLOT },
+                len: Le32::new(len as u32),
+                number: Le64::new(number),
+                key: Le64::new(target.map_or(0, |target| target.key)),
+                offset: Le64::new(target.map_or(0, |target| target.offset)),
+                header,
+                ..Self::default()
+            },
+            Record::Receipt => Self { kind: RECEIPT, ..Self::default() },
+            Record::Notice(Notice { closed, port, connection }) => Self {
+                kind: NOTICE,
+                connection,
+                port: port.to_le_bytes(),
+                number: Le64::new(closed),
+                ..Self::default()
+            },
+        }
+    }
+
+    pub fn parse(&self, segment_bytes: usize) -> Result<Record, LinkError> {
+        let (number, len) = (self.number.get(), self.len.get() as usize);
+        match self.kind {
+            SLOT | PUT if len <= segment_bytes => {
+                let target = Target { key: self.key.get(), offset: self.offset.get() };
+                let target = (self.kind == PUT).then_some(target);
+                Ok(Record::Frame(Frame { number, header: self.header, len, target }))
+            }
+            SLOT | PUT => Err(LinkError::Protocol("a frame is longer than a segment")),
+            RECEIPT if len == 0 => Ok(Record::Receipt),
+            NOTICE if len == 0 => Ok(Record::Notice(Notice {
+                closed: number,
+                port: u16::from_le_bytes(self.port),
+                connection: self.connection,
+            })),
+            _ => Err(LinkError::Protocol("a record is of no known kind")),
+        }
+    }
+}
