@@ -6,6 +6,8 @@ mod bell;
 mod conversation;
 mod error;
 
+pub mod connect;
+pub mod job;
 pub mod link;
 pub mod memory;
 pub mod settings;

@@ -1,5 +1,7 @@
 //! The kinds of link, and what a driver asks of them beyond moving frames.
 
+mod choose;
+
 pub mod shm;
 pub mod tcp;
 pub mod verbs;
@@ -12,6 +14,8 @@ use std::time::Instant;
 use outrigger_core::link::{Geometry, Link, LinkError};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::choose::choose;
+pub use self::choose::establish;
 use crate::settings::Settings;
 
 /// What carries a link's bytes.

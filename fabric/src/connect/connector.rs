@@ -1,0 +1,243 @@
+//! Opens links between the members of a job, in the background and only when asked.
+//!
+//! Whoever wants a link calls the other. When both call at once, the lower rank takes the first of
+//! the two conversations and declines the second.
+
+use std::collections::{HashMap, VecDeque};
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use outrigger_core::Rank;
+use outrigger_core::link::Geometry;
+use serde::{Deserialize, Serialize};
+
+use super::crew::{Crew, lock};
+use super::{Contact, Errand, Key, Line, Office, Route, Switchboard};
+use crate::link::{self, DrivenLink, LinkSpec};
+use crate::settings::Settings;
+use crate::{Bell, Conversation, Error, ErrorKind, Result};
+
+/// The most calls that a member makes at once. Calls to it never queue, so this cannot deadlock.
+const MAX_DIALLERS: usize = 8;
+
+/// Which of the two links to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Channel {
+    /// The one for collectives.
+    Collective,
+    /// The one for tagged send and receive.
+    Tagged,
+}
+
+/// A place in a job. All but `rank` is the same for every member.
+#[derive(Clone, Debug)]
+pub struct Membership {
+    /// Admits members to each other.
+    pub key: Key,
+    /// Tells apart jobs that share a key.
+    pub shard: u32,
+    /// This member.
+    pub rank: Rank,
+    /// Every member, in rank order.
+    pub contacts: Arc<[Contact]>,
+    /// What links are sized for.
+    pub geometry: Geometry,
+}
+
+impl Membership {
+    /// This member's contact, and `peer`'s.
+    pub(crate) fn ends(&self, peer: Rank) -> Result<(&Contact, &Contact)> {
+        let ends = self.contacts.get(self.rank as usize).zip(self.contacts.get(peer as usize));
+        ends.filter(|_| peer != self.rank)
+            .ok_or_else(|| Error::new(ErrorKind::InvalidArgument, "it is not a peer in this job"))
+    }
+
+    /// A rank and its host, as messages name them.
+    pub fn name(&self, rank: Rank) -> String {
+        match self.contacts.get(rank as usize) {
+            Some(contact) => format!("rank {rank} on {}", contact.host),
+            None => format!("rank {rank}"),
+        }
+    }
+}
+
+type Slot = (Rank, Channel);
+type Outcome = Result<(Rank, Channel, Box<dyn DrivenLink>)>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Progress {
+    Requested,
+    /// A conversation is setting up the link, or has done so, or has failed to.
+    Claimed,
+}
+
+#[derive(Default)]
+struct State {
+    slots: HashMap<Slot, Progress>,
+    to_dial: VecDeque<Slot>,
+    diallers: usize,
+    outcomes: VecDeque<Outcome>,
+}
+
+struct Shared {
+    line: Line,
+    settings: Arc<Settings>,
+    bell: Bell,
+    state: Mutex<State>,
+}
+
+/// One member's source of links. It has threads only while a link is being set up.
+pub struct Connector {
+    /// An error here is the outcome of every request.
+    shared: Result<(Arc<Shared>, Route)>,
+    bell: Bell,
+}
+
+impl Connector {
+    /// Starts to take `member`'s calls at `switchboard`. `bell` rings for each outcome.
+    pub fn new(switchboard: &Switchboard, member: Membership, bell: Bell) -> Self {
+        let shared = Crew::new().map(|crew| {
+            let (settings, bell) = (Arc::clone(switchboard.settings()), bell.clone());
+            let line = Line { member, crew };
+            let shared = Arc::new(Shared { line, settings, bell, state: Mutex::default() });
+            let called = Arc::clone(&shared);
+            let answer = move |peer, errand, talk| called.answer(peer, errand, talk);
+            let route = switchboard.route(&shared.line.member, Office::Links, answer);
+            (shared, route)
+        });
+        Self { shared, bell }
+    }
+
+    /// Asks for a link and returns at once. Both ends get it, however often either asks.
+    pub fn request(&self, peer: Rank, channel: Channel) {
+        match &self.shared {
+            Ok((shared, _)) => shared.request((peer, channel)),
+            Err(_) => self.bell.ring(),
+        }
+    }
+
+    /// A link that is ready, or the reason why one could not be set up.
+    pub fn take(&self) -> Option<Outcome> {
+        match &self.shared {
+            Ok((shared, _)) => lock(&shared.state).outcomes.pop_front(),
+            Err(error) => Some(Err(error.clone())),
+        }
+    }
+}
+
+impl Drop for Connector {
+    fn drop(&mut self) {
+        if let Ok((shared, _)) = &self.shared {
+            shared.line.crew.dismiss();
+        }
+    }
+}
+
+impl fmt::Debug for Connector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connector").finish_non_exhaustive()
+    }
+}
+
+impl Shared {
+    fn request(self: &Arc<Self>, slot: Slot) {
+        let mut state = lock(&self.state);
+        if state.slots.contains_key(&slot) {
+            return;
+        }
+        state.slots.insert(slot, Progress::Requested);
+        if state.diallers < MAX_DIALLERS {
+            let this = Arc::clone(self);
+            match self.line.crew.spawn("dial", move || this.dial()) {
+                Ok(()) => state.diallers += 1,
+                Err(error) if state.diallers == 0 => {
+                    drop(state);
+                    return self.give_up(slot, error);
+                }
+                Err(_) => {}
+            }
+        }
+        state.to_dial.push_back(slot);
+    }
+
+    fn dial(&self) {
+        while let Some(slot @ (peer, channel)) = self.next_to_dial() {
+            let deadline = Instant::now() + self.settings.connect_timeout;
+            match self.line.call(peer, Errand::Link(channel), deadline) {
+                Ok(talk) => self.converse(slot, talk),
+                Err(error) => self.give_up(slot, error),
+            }
+        }
+    }
+
+    fn next_to_dial(&self) -> Option<Slot> {
+        let mut state = lock(&self.state);
+        while let Some(slot) = state.to_dial.pop_front() {
+            if state.slots[&slot] == Progress::Requested && self.line.crew.check().is_ok() {
+                return Some(slot);
+            }
+        }
+        state.diallers -= 1;
+        None
+    }
+
+    fn answer(self: &Arc<Self>, peer: Rank, errand: Errand, talk: Conversation) {
+        let Errand::Link(channel) = errand else { return };
+        let this = Arc::clone(self);
+        let answer = move || this.converse((peer, channel), talk);
+        if let Err(error) = self.line.crew.spawn("answer", answer) {
+            self.give_up((peer, channel), error);
+        }
+    }
+
+    /// Sets up the link on `talk`, unless another conversation has the job.
+    fn converse(&self, slot @ (peer, _): Slot, mut talk: Conversation) {
+        let _supervised = match self.line.crew.supervise(&talk) {
+            Ok(supervised) => supervised,
+            Err(error) => {
+                talk.refuse(&error);
+                return self.give_up(slot, error);
+            }
+        };
+        let leads = self.line.member.rank < peer;
+        if leads {
+            let chosen = self.claim(slot);
+            // If this fails, so does the set-up.
+            let _ = talk.send(&chosen);
+            if !chosen {
+                return;
+            }
+        } else {
+            match talk.receive() {
+                Ok(true) if self.claim(slot) => {}
+                Ok(_) => return,
+                Err(error) => return self.give_up(slot, error),
+            }
+        }
+        let member = &self.line.member;
+        let spec = LinkSpec { geometry: member.geometry, leads, settings: self.settings.clone() };
+        let ends = member.ends(peer);
+        self.deliver(slot, ends.and_then(|ends| link::establish(&mut talk, &spec, ends.1, ends.0)));
+    }
+
+    /// Returns whether this is the first claim.
+    fn claim(&self, slot: Slot) -> bool {
+        lock(&self.state).slots.insert(slot, Progress::Claimed) != Some(Progress::Claimed)
+    }
+
+    fn give_up(&self, slot: Slot, error: Error) {
+        if self.claim(slot) {
+            self.deliver(slot, Err(error));
+        }
+    }
+
+    fn deliver(&self, (peer, channel): Slot, link: Result<Box<dyn DrivenLink>>) {
+        let outcome = link.map(|link| (peer, channel, link)).map_err(|error| {
+            let name = self.line.member.name(peer);
+            error.during(format_args!("cannot connect to {name}")).blaming([peer])
+        });
+        lock(&self.state).outcomes.push_back(outcome);
+        self.bell.ring();
+    }
+}

@@ -1,0 +1,104 @@
+//! What a process tells others about itself.
+
+use std::net::{IpAddr, SocketAddr};
+use std::{fs, slice};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::random;
+use crate::Result;
+use crate::link::Transport;
+use crate::link::verbs::{self, Availability};
+use crate::settings::Settings;
+
+/// The most addresses that are offered, or tried.
+const MAX_ADDRESSES: usize = 16;
+
+/// How to reach a [`Switchboard`](super::Switchboard), and what links to its process can be.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Contact {
+    /// Tells this switchboard from another at the same address.
+    pub(crate) id: u64,
+    pub(crate) machine: u64,
+    pub(crate) host: String,
+    pub(crate) addresses: Vec<IpAddr>,
+    pub(crate) port: u16,
+    pub(crate) rdma: bool,
+    pub(crate) most_lanes: u32,
+    pub(crate) transport: Option<Transport>,
+}
+
+impl Contact {
+    /// This process, with no address yet.
+    pub(super) fn local(port: u16, settings: &Settings) -> Result<Self> {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let may_use_rdma = matches!(settings.transport, None | Some(Transport::Verbs));
+        Ok(Self {
+            id: random()? as u64,
+            machine: machine(&host),
+            host,
+            addresses: Vec::new(),
+            port,
+            rdma: may_use_rdma && matches!(verbs::availability(settings), Availability::Usable),
+            most_lanes: settings.lanes.most_lanes(),
+            transport: settings.transport,
+        })
+    }
+
+    /// Equal for processes that share a running kernel and a network namespace.
+    pub fn machine(&self) -> u64 {
+        self.machine
+    }
+
+    /// The host's name, for messages.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// The addresses offered, best first.
+    pub fn addresses(&self) -> &[IpAddr] {
+        &self.addresses
+    }
+
+    /// The port that the switchboard listens on.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// The same contact at other addresses.
+    pub(crate) fn at(&self, addresses: &[IpAddr]) -> Self {
+        Self { addresses: addresses.iter().copied().take(MAX_ADDRESSES).collect(), ..self.clone() }
+    }
+
+    /// Where `caller` should try. Loopback leads here only from the same machine, and from there
+    /// nothing else is needed.
+    pub(super) fn targets(&self, caller: &Self) -> Vec<SocketAddr> {
+        let loopback = self.addresses.iter().find(|address| address.is_loopback());
+        let addresses = match loopback.filter(|_| self.machine == caller.machine) {
+            Some(loopback) => slice::from_ref(loopback).to_vec(),
+            None => self.addresses.iter().copied().filter(|ip| !ip.is_loopback()).collect(),
+        };
+        addresses.into_iter().take(MAX_ADDRESSES).map(|ip| (ip, self.port).into()).collect()
+    }
+}
+
+fn machine(host: &str) -> u64 {
+    let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| host.into());
+    let network = fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
+    let digest = Sha256::digest([&boot, network.as_os_str().as_encoded_bytes()].concat());
+    u64::from_le_bytes(std::array::from_fn(|index| digest[index]))
+}
+
+/// Orders a machine's addresses for its peers. The one that a host `reached_by` may be the same on
+/// every DPU, so it is a last resort.
+pub(super) fn best_first(mut addresses: Vec<IpAddr>, reached_by: Option<IpAddr>) -> Vec<IpAddr> {
+    // A link-local IPv6 address means nothing without the caller's own name for the interface.
+    addresses.retain(|address| !matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local()));
+    addresses.sort_by_key(|&ip| (ip.is_loopback(), Some(ip) == reached_by, ip.is_ipv6()));
+    let loopback = addresses.iter().copied().find(IpAddr::is_loopback);
+    addresses.retain(|address| !address.is_loopback());
+    addresses.truncate(MAX_ADDRESSES - 1);
+    addresses.extend(loopback);
+    addresses
+}

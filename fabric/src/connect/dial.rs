@@ -1,0 +1,283 @@
+//! Reaching one listener that may be at any of several addresses, or not up yet.
+//!
+//! Addresses are tried in order. One that stays silent is left ringing while the next is tried, so
+//! it costs a moment and not the whole timeout. The first greeting from the right listener wins.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use serde_json::value::RawValue;
+use socket2::{Domain, Socket, Type};
+
+use super::Key;
+use super::crew::Crew;
+use super::handshake::{self, Arrival, Greeting};
+use crate::{Context, Conversation, Error, ErrorKind, Result};
+
+/// How long an address may be silent before the next is tried too.
+const STAGGER: Duration = Duration::from_millis(250);
+const SHORTEST_PAUSE: Duration = Duration::from_micros(250);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+/// Why an address did not lead to the listener, from least to most telling.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Miss {
+    Refused,
+    /// The connection was made, and dropped by a listener that is crowded or closing.
+    HungUp,
+    /// The listener is not ready for this caller.
+    NotYet,
+    /// Some other program answered.
+    Foreign,
+    /// Another job's listener, or another daemon, answered.
+    Stranger,
+    OtherVersion,
+}
+
+pub struct Dial<'a> {
+    crew: &'a Crew,
+    deadline: Instant,
+    wanted: Option<u64>,
+    sources: &'a [IpAddr],
+    persist_until: Instant,
+    spares: Vec<SocketAddr>,
+    untried: VecDeque<SocketAddr>,
+    ringing: Vec<(SocketAddr, TcpStream)>,
+    again: Vec<SocketAddr>,
+    started: Instant,
+    next_at: Instant,
+    worst: Option<(Miss, Error)>,
+}
+
+impl<'a> Dial<'a> {
+    /// Tries each of `targets` once, for any Outrigger listener.
+    pub fn new(targets: Vec<SocketAddr>, crew: &'a Crew, deadline: Instant) -> Self {
+        let now = Instant::now();
+        Self {
+            crew,
+            deadline,
+            wanted: None,
+            sources: &[],
+            persist_until: now,
+            spares: Vec::new(),
+            untried: targets.into(),
+            ringing: Vec::new(),
+            again: Vec::new(),
+            started: now,
+            next_at: now,
+            worst: None,
+        }
+    }
+
+    /// Accepts only the listener that greets with `id`.
+    pub fn wanting(self, id: u64) -> Self {
+        Self { wanted: Some(id), ..self }
+    }
+
+    /// Calls from one of `sources`, where exactly one suits the target.
+    pub fn from(self, sources: &'a [IpAddr]) -> Self {
+        Self { sources, ..self }
+    }
+
+    /// Keeps trying for a listener that is still starting.
+    pub fn persisting(self, persist_until: Instant) -> Self {
+        Self { persist_until, ..self }
+    }
+
+    /// Also tries `spares`, once some other program seems to hold a target.
+    pub fn with_spares(self, spares: Vec<SocketAddr>) -> Self {
+        Self { spares, ..self }
+    }
+
+    /// The most telling reason for which an address has failed.
+    pub fn miss(&self) -> Option<Miss> {
+        self.worst.as_ref().map(|&(miss, _)| miss)
+    }
+
+    /// Reaches the listener and exchanges proofs of `key`.
+    pub fn call(&mut self, key: &Key, purpose: &RawValue) -> Result<Conversation> {
+        self.call_with(key, &|_| Ok(purpose.to_owned()))
+    }
+
+    /// The same, with a purpose that depends on the connection.
+    pub fn call_with(
+        &mut self,
+        key: &Key,
+        purpose: &dyn Fn(&Conversation) -> Result<Box<RawValue>>,
+    ) -> Result<Conversation> {
+        loop {
+            let (target, mut talk, greeting) = self.reach()?;
+            let _supervised = self.crew.supervise(&talk)?;
+            let purpose = purpose(&talk)?;
+            match handshake::introduce(&mut talk, &greeting, key, &purpose) {
+                Ok(true) => {
+                    talk.set_limit(Conversation::DEFAULT_LIMIT_BYTES);
+                    return Ok(talk);
+                }
+                Ok(false) => {
+                    let late = format_args!("{target} answers, but was not ready in time");
+                    self.note(target, Miss::NotYet, Error::new(ErrorKind::Timeout, late));
+                }
+                Err(error) if error.kind() == ErrorKind::PeerLost => {
+                    self.note(target, Miss::HungUp, error);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Waits for the listener's greeting. Fails with a timeout only if an address stayed silent.
+    pub fn reach(&mut self) -> Result<(SocketAddr, Conversation, Greeting)> {
+        loop {
+            let now = Instant::now();
+            let is_over =
+                self.untried.is_empty() && self.ringing.is_empty() && self.again.is_empty();
+            if is_over || now >= self.deadline {
+                return Err(self.verdict());
+            }
+            if now >= self.next_at {
+                self.advance(now)?;
+            } else if let Some(index) = self.listen()? {
+                let (target, stream) = self.ringing.remove(index);
+                match self.greet(target, stream) {
+                    Ok((talk, greeting)) => return Ok((target, talk, greeting)),
+                    Err((miss, error)) => self.note(target, miss, error),
+                }
+            }
+        }
+    }
+
+    /// Rings the next address, or plans another round.
+    fn advance(&mut self, now: Instant) -> Result<()> {
+        if self.ringing.iter().any(|(_, stream)| stream.peer_addr().is_ok()) {
+            self.untried.extend(self.spares.drain(..));
+        }
+        let Some(target) = self.untried.pop_front() else {
+            // Pauses grow with the wait: a short wait ends promptly, and a long one costs little.
+            let longest = LONGEST_PAUSE * (1 + self.again.len() as u32 / 8);
+            let pause = ((now - self.started) / 4).clamp(SHORTEST_PAUSE, longest);
+            self.next_at = if self.again.is_empty() { now + STAGGER } else { now + pause };
+            self.untried.extend(self.again.drain(..));
+            return Ok(());
+        };
+        self.next_at = now + STAGGER;
+        match self.ring(target) {
+            Ok(stream) => self.ringing.push((target, stream)),
+            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+                return Err(error).context(ErrorKind::System, "cannot open a socket");
+            }
+            Err(error) => self.note(target, Miss::Refused, unreachable(target, &error)),
+        }
+        Ok(())
+    }
+
+    fn ring(&self, target: SocketAddr) -> io::Result<TcpStream> {
+        let socket = Socket::new(Domain::for_address(target), Type::STREAM.nonblocking(), None)?;
+        // Keeps this connection's port from standing in the way of a later listener.
+        socket.set_reuse_address(true)?;
+        let kind = |ip: IpAddr| (ip.is_ipv4(), ip.is_loopback());
+        let mut sources = self.sources.iter().filter(|&&source| kind(source) == kind(target.ip()));
+        if let (Some(&source), None) = (sources.next(), sources.next()) {
+            // Behind a NAT the address offered is not this machine's, and the route decides.
+            let _ = socket.bind(&SocketAddr::new(source, 0).into());
+        }
+        match socket.connect(&target.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
+            _ => socket.set_nonblocking(false)?,
+        }
+        // With nobody listening, the kernel may pick the target's own port and connect it to itself.
+        if socket.local_addr()?.as_socket() == Some(target) {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        Ok(socket.into())
+    }
+
+    /// Waits until it is time to advance. Returns the first call that has something to read.
+    fn listen(&self) -> Result<Option<usize>> {
+        let streams: Vec<_> = self.ringing.iter().map(|(_, stream)| stream.as_fd()).collect();
+        self.crew.wait(&streams, Some(self.next_at.min(self.deadline)))
+    }
+
+    fn greet(
+        &self,
+        target: SocketAddr,
+        stream: TcpStream,
+    ) -> Result<(Conversation, Greeting), (Miss, Error)> {
+        if let Ok(Some(error)) = stream.take_error() {
+            let was_made = error.kind() == io::ErrorKind::ConnectionReset;
+            return Err((
+                if was_made { Miss::HungUp } else { Miss::Refused },
+                unreachable(target, &error),
+            ));
+        }
+        let arrival = handshake::arrival(&stream);
+        // A greeting comes in one packet, so a part of one is not worth a long wait.
+        let is_whole = arrival != Arrival::Incomplete;
+        let deadline = if is_whole { self.deadline } else { Instant::now() + STAGGER };
+        let mut talk =
+            Conversation::new(stream, deadline).map_err(|error| (Miss::HungUp, error))?;
+        talk.set_limit(handshake::LIMIT_BYTES);
+        let greeting: Greeting = talk.receive().map_err(|error| match error.kind() {
+            _ if arrival == Arrival::OtherVersion => {
+                talk.refuse(&error);
+                (Miss::OtherVersion, error)
+            }
+            ErrorKind::PeerLost => (Miss::HungUp, error),
+            _ => (Miss::Foreign, error),
+        })?;
+        if self.wanted.is_some_and(|id| id != greeting.id) {
+            let stranger = format!("a rank of another job called from {}", talk.local().ip());
+            talk.refuse(&Error::new(ErrorKind::Connect, stranger));
+            let error = format_args!("{target} belongs to another job or daemon");
+            return Err((Miss::Stranger, Error::new(ErrorKind::Connect, error)));
+        }
+        talk.set_deadline(self.deadline);
+        Ok((talk, greeting))
+    }
+
+    fn note(&mut self, target: SocketAddr, miss: Miss, error: Error) {
+        self.next_at = Instant::now();
+        if miss == Miss::Foreign {
+            self.untried.extend(self.spares.drain(..));
+        }
+        let is_there = matches!(miss, Miss::HungUp | Miss::NotYet);
+        if is_there || (miss != Miss::OtherVersion && self.next_at < self.persist_until) {
+            self.again.push(target);
+        }
+        // What a listener said before it went away is out of date.
+        let outranks = |&(worst, _): &(Miss, _)| worst > miss && worst > Miss::NotYet;
+        if !self.worst.as_ref().is_some_and(outranks) {
+            self.worst = Some((miss, error));
+        }
+    }
+
+    fn verdict(&self) -> Error {
+        let is_silent = self.worst.is_none() || self.again.is_empty() && self.untried.is_empty();
+        match (&self.worst, self.ringing.first()) {
+            (worst, Some((target, _)))
+                if is_silent && worst.as_ref().is_none_or(|worst| worst.0 <= Miss::HungUp) =>
+            {
+                Error::new(ErrorKind::Timeout, format_args!("{target} did not answer in time"))
+            }
+            (Some((_, error)), _) => error.clone(),
+            (None, _) if self.untried.is_empty() => Error::new(
+                ErrorKind::Connect,
+                "it has no address that can be reached from this machine; set OUTRIGGER_ADDR",
+            ),
+            (None, _) => Error::new(ErrorKind::Timeout, "no time was left to call"),
+        }
+    }
+}
+
+fn unreachable(target: SocketAddr, error: &io::Error) -> Error {
+    Error::new(ErrorKind::Connect, format_args!("{target}: {error}"))
+}
+
+/// The addresses of `host`, which is a name or an address.
+pub fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
+    let found = (host, port).to_socket_addrs();
+    Ok(found.context(ErrorKind::Connect, format_args!("cannot resolve {host}"))?.collect())
+}

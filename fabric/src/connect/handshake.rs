@@ -1,0 +1,148 @@
+//! The three messages that open every connection.
+//!
+//! ```text
+//! listener: Greeting   who it is, and a challenge
+//! caller:   Hello      its purpose, a challenge, and its proof of the key
+//! listener: Reply      its own proof, or "not yet", or a refusal
+//! ```
+//!
+//! A caller sends nothing to a listener that is not the one it wants, and a listener proves nothing
+//! to a caller that has not proved itself.
+
+use std::net::TcpStream;
+
+use outrigger_core::wire::{MAGIC, VERSION};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
+
+use super::{Key, random};
+use crate::{Context, Conversation, Error, ErrorKind, Result};
+
+/// The longest message that is taken from a side that has not proved itself.
+pub const LIMIT_BYTES: usize = 20 << 10;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Greeting {
+    pub id: u64,
+    pub challenge: u128,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hello {
+    purpose: Box<RawValue>,
+    challenge: u128,
+    proof: u128,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Reply {
+    Welcome { proof: u128 },
+    NotYet,
+}
+
+/// What both proofs cover, so that neither is of use on another connection.
+fn transcript(greeting: &Greeting, challenge: u128, purpose: &RawValue) -> Vec<u8> {
+    let numbers = [u128::from(greeting.id), greeting.challenge, challenge].map(u128::to_le_bytes);
+    [numbers.as_flattened(), purpose.get().as_bytes()].concat()
+}
+
+/// The caller's part. Returns false if the listener is not ready for this purpose yet.
+pub fn introduce(
+    talk: &mut Conversation,
+    greeting: &Greeting,
+    key: &Key,
+    purpose: &RawValue,
+) -> Result<bool> {
+    let challenge = random()?;
+    let transcript = transcript(greeting, challenge, purpose);
+    let proof = key.sign(&[b"caller", &transcript]);
+    talk.send(&Hello { purpose: purpose.to_owned(), challenge, proof })?;
+    match talk.receive()? {
+        Reply::NotYet => Ok(false),
+        Reply::Welcome { proof } if key.verify(&[b"listener", &transcript], proof) => Ok(true),
+        Reply::Welcome { .. } => Err(Error::new(
+            ErrorKind::Connect,
+            format_args!("{} could not prove that it has the same secret or key", talk.peer()),
+        )),
+    }
+}
+
+/// `value` as JSON text.
+pub fn encode(value: &impl Serialize) -> Result<Box<RawValue>> {
+    to_raw_value(value).context(ErrorKind::InvalidArgument, "cannot encode a message")
+}
+
+/// A connection that has said hello and has not been answered.
+#[derive(Debug)]
+pub struct Caller {
+    pub talk: Conversation,
+    pub greeting: Greeting,
+    pub hello: Hello,
+}
+
+impl Caller {
+    /// What it says it wants.
+    pub fn purpose<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_str(self.hello.purpose.get())
+            .context(ErrorKind::Protocol, "the caller's purpose is malformed")
+    }
+
+    /// Exchanges proofs of `key`. If the caller's is wrong, both sides get the `refusal`.
+    pub fn admit(mut self, key: &Key, refusal: &str) -> Result<Conversation> {
+        let transcript = transcript(&self.greeting, self.hello.challenge, &self.hello.purpose);
+        if !key.verify(&[b"caller", &transcript], self.hello.proof) {
+            return Err(self.refuse(Error::new(ErrorKind::Connect, refusal)));
+        }
+        self.talk.send(&Reply::Welcome { proof: key.sign(&[b"listener", &transcript]) })?;
+        self.talk.set_limit(Conversation::DEFAULT_LIMIT_BYTES);
+        Ok(self.talk)
+    }
+
+    /// Tells it why not, and returns that error with its address.
+    pub fn refuse(mut self, error: Error) -> Error {
+        self.talk.refuse(&error);
+        error.during(self.talk.peer())
+    }
+
+    /// Tells it to call again, so that nothing is held for a caller who cannot be checked yet.
+    pub fn put_off(mut self) -> Result<()> {
+        self.talk.send(&Reply::NotYet)
+    }
+}
+
+/// What the next `receive` on a stream would find.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arrival {
+    /// Less than a whole message: it would block.
+    Incomplete,
+    /// A whole message, or enough to refuse one.
+    Ready,
+    /// A message of another wire version.
+    OtherVersion,
+}
+
+/// Looks at a handshake's next message without reading it.
+pub fn arrival(stream: &TcpStream) -> Arrival {
+    const PREFIX_BYTES: usize = 10;
+    let mut prefix = [0; PREFIX_BYTES];
+    let peeked = match recv(stream, &mut prefix, RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+        Err(Errno::AGAIN | Errno::INTR) => return Arrival::Incomplete,
+        Ok((0, _)) | Err(_) => return Arrival::Ready,
+        Ok((peeked, _)) => peeked,
+    };
+    let [magic @ .., v0, v1, l0, l1, l2, l3] = prefix;
+    let len = u32::from_le_bytes([l0, l1, l2, l3]) as usize;
+    let queued = rustix::io::ioctl_fionread(stream).unwrap_or(0) as usize;
+    if peeked < PREFIX_BYTES {
+        Arrival::Incomplete
+    } else if magic == MAGIC && u16::from_le_bytes([v0, v1]) != VERSION {
+        Arrival::OtherVersion
+    } else if magic != MAGIC || len > LIMIT_BYTES || queued >= PREFIX_BYTES + len {
+        Arrival::Ready
+    } else {
+        Arrival::Incomplete
+    }
+}

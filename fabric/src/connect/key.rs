@@ -1,0 +1,106 @@
+//! Keys, and the proofs made with them.
+
+use std::fmt;
+
+use hmac::{Hmac, Mac};
+use rustix::rand::{GetRandomFlags, getrandom};
+use serde::{Deserialize, Serialize};
+use sha2::Sha256;
+
+use crate::settings::Settings;
+use crate::{Context, Error, ErrorKind, Result};
+
+/// What admits a caller to a job. It is never printed.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Key(u128);
+
+impl Key {
+    /// A key that nobody else has.
+    pub fn random() -> Result<Self> {
+        random().map(Self)
+    }
+
+    /// The key that the shared secret stands for. Without a secret, anyone can make it.
+    pub(crate) fn of_secret(settings: &Settings) -> Self {
+        let secret = settings.secret.as_ref().map_or(&[][..], |secret| secret.as_bytes());
+        Self(truncate(hmac(secret, &[b"secret"])))
+    }
+
+    /// A key for another use, from which this one cannot be recovered.
+    pub fn derive(&self, label: impl AsRef<[u8]>) -> Self {
+        Self(self.sign(&[b"derive", label.as_ref()]))
+    }
+
+    /// A name for the key that is safe to show.
+    pub fn id(&self) -> u64 {
+        self.sign(&[b"id"]) as u64
+    }
+
+    /// Wraps the key so that only a holder of the shared secret, if one is set, can read it.
+    pub fn seal(&self, settings: &Settings) -> Result<SealedKey> {
+        let nonce = random()?;
+        Ok(SealedKey { nonce, masked: self.0 ^ mask(nonce, settings), id: self.id() })
+    }
+
+    pub(crate) fn sign(&self, parts: &[&[u8]]) -> u128 {
+        truncate(hmac(&self.0.to_le_bytes(), parts))
+    }
+
+    /// Checks a signature in constant time.
+    pub(crate) fn verify(&self, parts: &[&[u8]], signature: u128) -> bool {
+        hmac(&self.0.to_le_bytes(), parts).verify_truncated_left(&signature.to_le_bytes()).is_ok()
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Key({:016x})", self.id())
+    }
+}
+
+/// A [`Key`] in the form in which a host hands it to its daemon.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct SealedKey {
+    nonce: u128,
+    masked: u128,
+    id: u64,
+}
+
+impl SealedKey {
+    /// Recovers the key.
+    pub fn open(&self, settings: &Settings) -> Result<Key> {
+        let key = Key(self.masked ^ mask(self.nonce, settings));
+        if key.id() != self.id {
+            return Err(Error::new(ErrorKind::Connect, "the key was sealed with another secret"));
+        }
+        Ok(key)
+    }
+}
+
+/// 128 bits from the kernel.
+pub(crate) fn random() -> Result<u128> {
+    let mut bytes = [0; 16];
+    // A request this small is never cut short.
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+        .context(ErrorKind::System, "cannot get random bytes")?;
+    Ok(u128::from_le_bytes(bytes))
+}
+
+fn mask(nonce: u128, settings: &Settings) -> u128 {
+    Key::of_secret(settings).sign(&[b"seal", &nonce.to_le_bytes()])
+}
+
+fn hmac(key: &[u8], parts: &[&[u8]]) -> Hmac<Sha256> {
+    let mut hmac = Hmac::new_from_slice(key).expect("HMAC takes a key of any length");
+    for part in parts {
+        // The length keeps one list of parts from passing for another.
+        Mac::update(&mut hmac, &(part.len() as u32).to_le_bytes());
+        Mac::update(&mut hmac, part);
+    }
+    hmac
+}
+
+fn truncate(hmac: Hmac<Sha256>) -> u128 {
+    let tag = hmac.finalize().into_bytes();
+    u128::from_le_bytes(std::array::from_fn(|index| tag[index]))
+}

@@ -1,0 +1,29 @@
+//! Finding a peer, proving who is calling, and opening links on demand.
+//!
+//! A [`Switchboard`] takes all of a communicator's or a daemon's incoming connections, and a
+//! [`Contact`] says how to reach one. A [`Connector`] turns a set of contacts into links.
+
+mod connector;
+mod contact;
+mod fork;
+mod geometry;
+mod key;
+mod session;
+mod switchboard;
+
+pub(crate) mod crew;
+pub(crate) mod dial;
+pub(crate) mod handshake;
+pub(crate) mod lobby;
+
+pub use connector::{Channel, Connector, Membership};
+pub use contact::Contact;
+pub use fork::Uninherited;
+pub use geometry::choose_geometry;
+pub use ipnet::IpNet;
+pub use key::{Key, SealedKey};
+pub use session::{SessionPolicy, dial_daemon};
+pub use switchboard::Switchboard;
+
+pub(crate) use key::random;
+pub(crate) use switchboard::{Errand, Line, Office, Route};

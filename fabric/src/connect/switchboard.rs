@@ -1,0 +1,231 @@
+//! One listener for all of a communicator's, or a daemon's, incoming connections.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
+
+use outrigger_core::Rank;
+use serde::{Deserialize, Serialize};
+
+use super::contact::best_first;
+use super::crew::{Crew, lock};
+use super::dial::Dial;
+use super::handshake::{Caller, encode};
+use super::lobby::{Door, Lobby};
+use super::{Channel, Contact, Key, Membership, SessionPolicy};
+use crate::settings::{Settings, interface_addresses};
+use crate::{Context, Conversation, ErrorKind, Result};
+
+/// What a caller wants of a switchboard.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Purpose {
+    /// To open a session with a daemon.
+    Session { has_secret: bool },
+    /// To speak to another member of its job.
+    Member { key_id: u64, shard: u32, to: Rank, from: Rank, errand: Errand },
+}
+
+/// What one member wants of another.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum Errand {
+    /// A link.
+    Link(Channel),
+    /// A standing control connection. `ring` if the one called is the next rank that remains.
+    Watch { ring: bool },
+    /// How far it has come.
+    Status,
+    /// A place among the survivors.
+    Regroup,
+}
+
+/// The part of a member that deals with an errand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Office {
+    Links,
+    Control,
+}
+
+/// A key's id, a shard, a rank and one of its offices.
+type Extension = (u64, u32, Rank, Office);
+type Handler = dyn Fn(Rank, Errand, Conversation) + Send + Sync;
+type SessionHandler = dyn Fn(Conversation) + Send + Sync;
+
+struct Shared {
+    settings: Arc<Settings>,
+    crew: Crew,
+    routes: Mutex<HashMap<Extension, (Key, Arc<Handler>)>>,
+    sessions: OnceLock<(SessionPolicy, Box<SessionHandler>)>,
+}
+
+/// A listener and its thread. Dropping it frees the port at once.
+pub struct Switchboard {
+    shared: Arc<Shared>,
+    door: Door,
+    address: SocketAddr,
+    contact: Contact,
+}
+
+impl Switchboard {
+    /// Listens at `listen`. `[::]` stands for every address, also on a machine without IPv6.
+    pub fn open(listen: SocketAddr, settings: Arc<Settings>) -> Result<Self> {
+        let opened = Door::open(listen).and_then(|door| Ok((door.address()?, door)));
+        let (address, door) =
+            opened.context(ErrorKind::System, format_args!("cannot listen on {listen}"))?;
+        let contact = Contact::local(address.port(), &settings)?;
+        let lobby = Lobby::new(door.clone(), contact.id)?;
+        let (routes, sessions) = Default::default();
+        let shared = Arc::new(Shared { settings, crew: Crew::new()?, routes, sessions });
+        let server = Arc::clone(&shared);
+        shared.crew.spawn("listen", move || server.serve(lobby))?;
+        Ok(Self { shared, door, address, contact })
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// The settings that it was opened with.
+    pub fn settings(&self) -> &Arc<Settings> {
+        &self.shared.settings
+    }
+
+    /// How peers can reach it. A daemon passes the address by which its host reached it, which is
+    /// then offered last.
+    pub fn contact(&self, reached_by: Option<IpAddr>) -> Contact {
+        let listening = self.address.ip();
+        if !self.shared.settings.addresses.is_empty() || !listening.is_unspecified() {
+            return self.contact_at(&[listening]);
+        }
+        let interfaces = interface_addresses().unwrap_or_else(|error| {
+            tracing::warn!("{error}; set OUTRIGGER_ADDR");
+            Vec::new()
+        });
+        let mut addresses: Vec<_> = interfaces.iter().map(|found| found.address).collect();
+        addresses.retain(|address| address.is_ipv4() || listening.is_ipv6());
+        addresses.extend(reached_by.filter(|address| !addresses.contains(address)));
+        self.contact.at(&best_first(addresses, reached_by))
+    }
+
+    /// Its contact at `addresses`, unless the operator chose others.
+    pub(crate) fn contact_at(&self, addresses: &[IpAddr]) -> Contact {
+        let chosen = &self.shared.settings.addresses;
+        self.contact.at(if chosen.is_empty() { addresses } else { chosen })
+    }
+
+    /// Starts to admit callers of [`dial_daemon`](super::dial_daemon). Only the first call counts.
+    ///
+    /// `handler` runs on the listener's thread, so it must pass the conversation on and not block.
+    pub fn serve_sessions(
+        &self,
+        policy: SessionPolicy,
+        handler: impl Fn(Conversation) + Send + Sync + 'static,
+    ) {
+        self.shared.sessions.get_or_init(|| (policy, Box::new(handler)));
+    }
+
+    /// Gives `handler`, which must not block, the calls for one of a member's offices.
+    pub(crate) fn route(
+        &self,
+        member: &Membership,
+        office: Office,
+        handler: impl Fn(Rank, Errand, Conversation) + Send + Sync + 'static,
+    ) -> Route {
+        let extension = (member.key.id(), member.shard, member.rank, office);
+        let (rank, size) = (member.rank, member.contacts.len());
+        let handler: Arc<Handler> = Arc::new(move |from, errand, talk| {
+            if from != rank && (from as usize) < size {
+                handler(from, errand, talk);
+            }
+        });
+        lock(&self.shared.routes).insert(extension, (member.key, handler));
+        Route { shared: Arc::clone(&self.shared), extension }
+    }
+}
+
+impl Drop for Switchboard {
+    fn drop(&mut self) {
+        if !self.shared.crew.is_inherited() {
+            self.shared.crew.dismiss();
+            self.door.close();
+        }
+    }
+}
+
+impl fmt::Debug for Switchboard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Switchboard").field(&self.address).finish()
+    }
+}
+
+impl Shared {
+    fn serve(&self, mut lobby: Lobby) {
+        let mut last_warning = None;
+        while let Some(caller) = lobby.next(&self.crew, None) {
+            match caller.and_then(|caller| self.put_through(caller)) {
+                Ok(()) => {}
+                // A shortage lasts, and one line is enough.
+                Err(error) if error.kind() == ErrorKind::System => {
+                    if last_warning.replace(error.clone()).as_ref() != Some(&error) {
+                        tracing::warn!("{error}");
+                    }
+                }
+                Err(error) => tracing::debug!("turned a caller away: {error}"),
+            }
+        }
+    }
+
+    fn put_through(&self, mut caller: Caller) -> Result<()> {
+        caller.talk.set_deadline(Instant::now() + self.settings.connect_timeout);
+        match caller.purpose()? {
+            Purpose::Session { has_secret } => {
+                let Some((policy, handler)) = self.sessions.get() else { return caller.put_off() };
+                handler(policy.admit(caller, has_secret, &self.settings)?);
+            }
+            Purpose::Member { key_id, shard, to, from, errand } => {
+                let is_link = matches!(errand, Errand::Link(_));
+                let office = if is_link { Office::Links } else { Office::Control };
+                let route = lock(&self.routes).get(&(key_id, shard, to, office)).cloned();
+                let Some((key, handler)) = route else { return caller.put_off() };
+                handler(from, errand, caller.admit(&key, "the caller lacks the job's key")?);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A place on a switchboard, given up when it is dropped.
+pub(crate) struct Route {
+    shared: Arc<Shared>,
+    extension: Extension,
+}
+
+impl Drop for Route {
+    fn drop(&mut self) {
+        if !self.shared.crew.is_inherited() {
+            // The handler is dropped after the lock is released.
+            let _handler = lock(&self.shared.routes).remove(&self.extension);
+        }
+    }
+}
+
+/// A member's means of calling the others.
+pub(crate) struct Line {
+    pub member: Membership,
+    pub crew: Crew,
+}
+
+impl Line {
+    /// Calls `peer`, and waits until `deadline` if it is there but not ready.
+    pub fn call(&self, peer: Rank, errand: Errand, deadline: Instant) -> Result<Conversation> {
+        let Membership { key, shard, rank, .. } = self.member;
+        let (ours, theirs) = self.member.ends(peer)?;
+        let purpose = Purpose::Member { key_id: key.id(), shard, to: peer, from: rank, errand };
+        Dial::new(theirs.targets(ours), &self.crew, deadline)
+            .wanting(theirs.id)
+            .from(&ours.addresses)
+            .call(&key, &encode(&purpose)?)
+    }
+}

@@ -1,0 +1,36 @@
+//! How ranks become a group, and how the group hears that one of them has failed.
+//!
+//! Each rank is an [`Applicant`] with a card. Cards are gathered at a rendezvous that a [`Launch`]
+//! describes, or by the embedder's own allgather. From all the cards, every rank builds the same
+//! [`Group`].
+
+mod applicant;
+mod card;
+mod group;
+mod launch;
+mod regroup;
+mod rendezvous;
+mod roll_call;
+mod root;
+mod watch;
+
+pub use applicant::Applicant;
+pub use card::MAX_CARD_BYTES;
+pub use group::Group;
+pub use launch::Launch;
+
+/// The most ranks that a message names one by one.
+const MOST_NAMED: usize = 8;
+
+/// The first few of `items`, and how many more there are.
+fn abridge(items: impl ExactSizeIterator<Item = String>, separator: &str) -> String {
+    let more = items.len().saturating_sub(MOST_NAMED);
+    let named = items.take(MOST_NAMED).collect::<Vec<_>>().join(separator);
+    if more == 0 { named } else { format!("{named}{separator}and {more} more") }
+}
+
+/// "rank 3", or "ranks 3, 5".
+fn name_ranks(ranks: &[outrigger_core::Rank]) -> String {
+    let plural = if ranks.len() == 1 { "" } else { "s" };
+    format!("rank{plural} {}", abridge(ranks.iter().map(ToString::to_string), ", "))
+}

@@ -1,0 +1,190 @@
+//! How the survivors of a failure agree on a new group.
+//!
+//! The lowest rank that is regrouping coordinates, and the others give it their cards. It decides
+//! once every rank has applied, is gone, is silent, or has been idle for half the connect timeout.
+//! It never decides while a rank that it can reach is regrouping elsewhere, and it steps down for a
+//! lower rank, so ranks that can reach each other end up in one group.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, channel};
+use std::time::{Duration, Instant};
+
+use outrigger_core::Rank;
+
+use super::applicant::{Candidate, Joined};
+use super::card::{Card, Roster};
+use super::name_ranks;
+use super::rendezvous::reserve_descriptors;
+use super::roll_call::{ASKERS, Answer, PATIENCE, census};
+use super::watch::{News, Watch};
+use crate::connect::Errand;
+use crate::connect::crew::lock;
+use crate::{Conversation, Error, ErrorKind, Result};
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+/// Returns the new group, and its members' old ranks.
+pub fn regroup(watch: &Arc<Watch>, candidate: Candidate) -> Result<(Joined, Vec<Rank>)> {
+    let (sender, inbox) = channel();
+    let (started, timeout) = (Instant::now(), candidate.settings.connect_timeout);
+    let (applicants, lost) = Default::default();
+    let election =
+        Election { watch, candidate: &candidate, inbox, started, timeout, applicants, lost };
+    *lock(&watch.regrouping) = Some(sender);
+    let joined = election.run().and_then(|(roster, old_ranks)| {
+        let rank = old_ranks.binary_search(&watch.line.member.rank).ok();
+        let rank = rank.filter(|_| old_ranks.len() == roster.members.len()).ok_or_else(left_out)?;
+        let joined = candidate.join(rank as Rank, roster)?;
+        watch.publish(News { regrouped: true, ..News::default() });
+        Ok((joined, old_ranks))
+    });
+    *lock(&watch.regrouping) = None;
+    joined.map_err(|error| error.during("cannot shrink"))
+}
+
+/// The new roster, and its members' old ranks.
+type Decision = (Roster, Vec<Rank>);
+
+struct Election<'a> {
+    watch: &'a Arc<Watch>,
+    candidate: &'a Candidate,
+    inbox: Receiver<(Rank, Conversation)>,
+    started: Instant,
+    timeout: Duration,
+    applicants: BTreeMap<Rank, (Conversation, Result<Card>)>,
+    /// Ranks that were gone or silent. They are not asked again, but may still apply.
+    lost: BTreeSet<Rank>,
+}
+
+/// What one round of asking has found.
+enum Finding {
+    Coordinator(Rank),
+    WaitingFor(Vec<Rank>),
+}
+
+impl Election<'_> {
+    fn run(mut self) -> Result<Decision> {
+        loop {
+            let waiting_for = match self.survey()? {
+                Finding::Coordinator(coordinator) => match self.apply(coordinator)? {
+                    Some(decision) => return Ok(decision),
+                    None => vec![coordinator],
+                },
+                Finding::WaitingFor(ranks) if ranks.is_empty() => return self.decide(),
+                Finding::WaitingFor(ranks) => ranks,
+            };
+            if self.started.elapsed() >= self.timeout {
+                let names = name_ranks(&waiting_for);
+                let message = format!("{names} did not agree within OUTRIGGER_CONNECT_TIMEOUT");
+                let error = Error::new(ErrorKind::Timeout, message).blaming(waiting_for);
+                self.applicants.values_mut().for_each(|(talk, _)| talk.refuse(&error));
+                return Err(error);
+            }
+            let pause = (self.started.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+            if let Ok(application) = self.inbox.recv_timeout(pause) {
+                self.enrol(application);
+            }
+        }
+    }
+
+    /// Asks the ranks that are unaccounted for, lowest first.
+    fn survey(&mut self) -> Result<Finding> {
+        let own = self.watch.line.member.rank;
+        let is_patient = self.started.elapsed() < self.timeout / 2;
+        let (mut unasked, mut waiting_for) = (0..self.watch.size(), Vec::new());
+        // Most ranks find their coordinator at the first try.
+        let mut batch = 1;
+        loop {
+            while let Ok(application) = self.inbox.try_recv() {
+                self.enrol(application);
+            }
+            let is_open = |rank: &Rank| {
+                *rank != own && !self.applicants.contains_key(rank) && !self.lost.contains(rank)
+            };
+            let ranks: Vec<_> = unasked.by_ref().filter(is_open).take(batch).collect();
+            if ranks.is_empty() {
+                break;
+            }
+            batch = ASKERS;
+            for (rank, answer) in census(self.watch, &ranks, &|| true)? {
+                match answer {
+                    Answer::Here(status) if status.regrouped => return Err(left_out()),
+                    Answer::Here(status) if status.regrouping && rank < own => {
+                        return Ok(Finding::Coordinator(rank));
+                    }
+                    Answer::Here(status) if status.regrouping || is_patient => {
+                        waiting_for.push(rank)
+                    }
+                    Answer::Here(_) => {}
+                    Answer::Silent | Answer::Gone => drop(self.lost.insert(rank)),
+                }
+            }
+        }
+        // A rank that was stopped meanwhile finds the news waiting in its sockets.
+        self.watch.catch_up();
+        if self.watch.news().regrouped {
+            return Err(left_out());
+        }
+        waiting_for.retain(|rank| !self.applicants.contains_key(rank));
+        Ok(Finding::WaitingFor(waiting_for))
+    }
+
+    fn enrol(&mut self, (rank, mut talk): (Rank, Conversation)) {
+        // A shortage shows itself as ranks that do not agree in time.
+        let _ = reserve_descriptors(self.applicants.len() as u32 + 1);
+        talk.set_deadline(Instant::now() + PATIENCE);
+        // A lower rank never applies to a higher one.
+        if let (Ok(card), true) = (talk.receive(), rank > self.watch.line.member.rank) {
+            self.applicants.insert(rank, (talk, card));
+        }
+    }
+
+    /// Gives `coordinator` this rank's card. `None` if it dies or steps down.
+    fn apply(&mut self, coordinator: Rank) -> Result<Option<Decision>> {
+        // Hanging up sends this rank's own applicants to look again.
+        self.applicants.clear();
+        let deadline = self.started + self.timeout + PATIENCE;
+        let Ok(mut talk) = self.watch.line.call(coordinator, Errand::Regroup, deadline) else {
+            return Ok(None);
+        };
+        let decision = talk.send(self.candidate.card()).and_then(|()| {
+            // Ranks that apply here meanwhile must not be left waiting.
+            let (crew, stream) = (&self.watch.line.crew, [talk.stream().as_fd()]);
+            while Instant::now() < deadline
+                && crew.wait(&stream, Some(Instant::now() + LONGEST_PAUSE))?.is_none()
+            {
+                self.inbox.try_iter().for_each(drop);
+            }
+            talk.set_limit(Conversation::DEFAULT_LIMIT_BYTES + 8 * self.watch.size() as usize);
+            let old_ranks = talk.receive()?;
+            Ok((Roster::receive(&mut talk, self.watch.size(), self.timeout)?, old_ranks))
+        });
+        match decision {
+            Ok(decision) => Ok(Some(decision)),
+            // An error that blames ranks is the coordinator's verdict. Any other is the talk's own.
+            Err(error) if error.ranks().is_empty() => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn decide(self) -> Result<Decision> {
+        let own = self.watch.line.member.rank;
+        let old_ranks: Vec<_> = [own].into_iter().chain(self.applicants.keys().copied()).collect();
+        let (mut talks, mut cards): (Vec<_>, Vec<_>) = self.applicants.into_values().unzip();
+        cards.insert(0, self.candidate.card().clone());
+        for talk in &mut talks {
+            talk.set_deadline(Instant::now() + self.timeout);
+            // A rank that has gone is named when its new neighbours call it.
+            let _ = talk.send(&old_ranks);
+        }
+        let roster = Roster::compile(cards, &self.candidate.settings);
+        Ok((Roster::announce(roster, talks, self.timeout)?, old_ranks))
+    }
+}
+
+fn left_out() -> Error {
+    Error::new(ErrorKind::Aborted, "the survivors have already formed a new communicator")
+}

@@ -1,0 +1,221 @@
+//! Gathering every rank's card at rank 0, which answers each with the roster.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use outrigger_core::{MAX_RANKS, Rank};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+
+use super::card::{Card, Roster};
+use super::{Launch, name_ranks};
+use crate::connect::Key;
+use crate::connect::crew::Crew;
+use crate::connect::handshake::{Caller, encode};
+use crate::connect::lobby::{Door, Lobby};
+use crate::settings::Settings;
+use crate::{Conversation, Error, ErrorKind, Result};
+
+/// How much longer than its timeout a rank waits for rank 0 to say who is missing.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// Descriptors that rank 0 needs beyond one for each rank.
+const SPARE_DESCRIPTORS: u64 = 256;
+
+#[derive(Serialize, Deserialize)]
+struct Application {
+    rank: Rank,
+    size: u32,
+    /// How much longer the rank will wait.
+    patience: Duration,
+    card: Result<Card>,
+}
+
+/// Writes this rank's card, given the addresses by which it and the rendezvous met.
+pub type WriteCard<'a> = &'a dyn Fn(&[IpAddr]) -> Result<Card>;
+
+/// Meets the other ranks.
+pub fn meet(launch: &Launch, settings: &Settings, card: WriteCard<'_>) -> Result<Roster> {
+    let (crew, id) = (Crew::new()?, launch.root.id(&launch.job_id));
+    let deadline = Instant::now() + settings.connect_timeout;
+    let key = Key::of_secret(settings).derive(&launch.job_id);
+    let meeting = Meeting { launch, settings, card, crew, id, key, deadline };
+    if launch.rank == 0
+        && let Some(door) = launch.root.claim(id, &meeting.crew, deadline)?
+    {
+        return meeting.host(door);
+    }
+    // A second rank 0 comes here too, so that every rank hears of it.
+    meeting.attend()
+}
+
+struct Meeting<'a> {
+    launch: &'a Launch,
+    settings: &'a Settings,
+    card: WriteCard<'a>,
+    crew: Crew,
+    id: u64,
+    key: Key,
+    deadline: Instant,
+}
+
+impl Meeting<'_> {
+    fn attend(&self) -> Result<Roster> {
+        let Launch { rank, size, ref root, .. } = *self.launch;
+        let apply = |talk: &Conversation| {
+            let patience = self.deadline.saturating_duration_since(Instant::now());
+            encode(&Application { rank, size, patience, card: (self.card)(&[talk.local().ip()]) })
+        };
+        let called = root.dial(self.id, &self.crew, self.deadline);
+        let mut talk =
+            called.and_then(|mut dial| dial.call_with(&self.key, &apply)).map_err(|error| {
+                error.during(format_args!("cannot meet rank 0 at {root}")).blaming([0])
+            })?;
+        talk.set_deadline(self.deadline + GRACE);
+        Roster::receive(&mut talk, size, self.settings.connect_timeout).map_err(|error| match error
+            .ranks()
+        {
+            [] => error.during("waiting for rank 0 at the rendezvous").blaming([0]),
+            _ => error,
+        })
+    }
+
+    fn host(&self, door: Door) -> Result<Roster> {
+        let size = self.launch.size;
+        let mut lobby = Lobby::new(door, self.id)?;
+        let mut hall = Hall::new(size, self.deadline);
+        hall.fault = reserve_descriptors(size).err();
+        let mut turned_away = None;
+        // After a fault the door stays open, so that ranks which come later hear of it too.
+        while hall.cards.len() + 1 < hall.largest_size as usize
+            && let Some(caller) = lobby.next(&self.crew, Some(hall.deadline))
+        {
+            match caller.and_then(|caller| self.admit(caller)) {
+                Ok((application, talk)) => hall.enter(application, talk),
+                Err(error) if error.kind() == ErrorKind::System => {
+                    hall.fail(error.during("rank 0 at the rendezvous").blaming([0]));
+                }
+                Err(error) => turned_away = Some(error),
+            }
+        }
+        // The next communicator may want this port as soon as any rank has the roster.
+        drop(lobby);
+        let roster = hall.check_attendance(turned_away).and_then(|()| self.compile(&mut hall));
+        Roster::announce(roster, hall.talks, self.settings.connect_timeout)
+    }
+
+    fn admit(&self, caller: Caller) -> Result<(Application, Conversation)> {
+        let application = caller.purpose()?;
+        let refusal = "OUTRIGGER_SECRET_FILE differs from rank 0's, or is set on only one of them";
+        Ok((application, caller.admit(&self.key, refusal)?))
+    }
+
+    fn compile(&self, hall: &mut Hall) -> Result<Roster> {
+        let mut reached_by: Vec<_> = hall.talks.iter().map(|talk| talk.local().ip()).collect();
+        reached_by.sort();
+        reached_by.dedup();
+        if !reached_by.iter().all(IpAddr::is_loopback) {
+            reached_by.retain(|address| !address.is_loopback());
+        }
+        let own = (self.card)(&reached_by);
+        let mut cards: Vec<_> = std::mem::take(&mut hall.cards).into_values().collect();
+        // Rank 0's neighbours may know their own host's name as loopback, which other hosts cannot
+        // use. They can be reached wherever rank 0 can.
+        if let Ok(Card { contact: own, .. }) = &own
+            && !own.addresses.iter().all(IpAddr::is_loopback)
+        {
+            for Card { contact, .. } in cards.iter_mut().flatten() {
+                if contact.machine == own.machine
+                    && contact.addresses.iter().all(IpAddr::is_loopback)
+                {
+                    *contact = contact.at(&own.addresses);
+                }
+            }
+        }
+        cards.insert(0, own);
+        Roster::compile(cards, self.settings)
+    }
+}
+
+/// The ranks that have come to rank 0.
+struct Hall {
+    size: u32,
+    largest_size: u32,
+    /// When the first of them stops waiting.
+    deadline: Instant,
+    cards: BTreeMap<Rank, Result<Card>>,
+    talks: Vec<Conversation>,
+    fault: Option<Error>,
+}
+
+impl Hall {
+    fn new(size: u32, deadline: Instant) -> Self {
+        let (cards, talks) = Default::default();
+        Self { size, largest_size: size, deadline, cards, talks, fault: None }
+    }
+
+    fn enter(&mut self, application: Application, talk: Conversation) {
+        let Application { rank, size, patience, card } = application;
+        let from = talk.peer().ip();
+        let fault = if size != self.size || rank >= size {
+            Some(format!("the world size is {} on rank 0 but {size} on rank {rank}", self.size))
+        } else if rank == 0 || self.cards.contains_key(&rank) {
+            Some(format!("duplicate rank {rank}: a second process claims it, from {from}"))
+        } else {
+            None
+        };
+        self.largest_size = self.largest_size.max(size.min(MAX_RANKS));
+        self.deadline =
+            self.deadline.min(Instant::now().checked_add(patience).unwrap_or(self.deadline));
+        if (1..self.largest_size).contains(&rank) {
+            self.cards.insert(rank, card);
+        }
+        self.talks.push(talk);
+        let fault = fault.map(|why| Error::new(ErrorKind::Mismatch, why).blaming([rank]));
+        if let Some(fault) = self.fault.clone().or(fault) {
+            self.fail(fault);
+        }
+    }
+
+    /// Keeps the first fault, and sends away with it everyone who is waiting.
+    fn fail(&mut self, fault: Error) {
+        let fault = self.fault.get_or_insert(fault);
+        self.talks.drain(..).for_each(|mut talk| talk.refuse(fault));
+    }
+
+    fn check_attendance(&self, turned_away: Option<Error>) -> Result<()> {
+        if let Some(fault) = &self.fault {
+            return Err(fault.clone());
+        }
+        let missing: Vec<_> =
+            (1..self.size).filter(|rank| !self.cards.contains_key(rank)).collect();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let hint = turned_away.map(|why| format!("; a caller was turned away: {why}"));
+        let message = format!(
+            "missing {} of {}: not at the rendezvous within OUTRIGGER_CONNECT_TIMEOUT{}",
+            name_ranks(&missing),
+            self.size,
+            hint.unwrap_or_default()
+        );
+        Err(Error::new(ErrorKind::Timeout, message).blaming(missing))
+    }
+}
+
+/// Raises the soft limit if it leaves no room for a connection from each of `size` ranks.
+pub fn reserve_descriptors(size: u32) -> Result<()> {
+    let (needed, limit) = (u64::from(size) + SPARE_DESCRIPTORS, getrlimit(Resource::Nofile));
+    let raised = Some(limit.maximum.map_or(needed, |hard| hard.min(needed)));
+    if limit.current.is_some_and(|soft| soft < needed) {
+        // If this fails, the shortage is reported when it comes.
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: raised, ..limit });
+    }
+    let Some(hard) = limit.maximum.filter(|&hard| hard < u64::from(size)) else { return Ok(()) };
+    let message = format!(
+        "rank 0 needs {needed} file descriptors to gather {size} ranks, and its limit is {hard}; \
+         raise `ulimit -n`"
+    );
+    Err(Error::new(ErrorKind::System, message).blaming([0]))
+}

@@ -1,0 +1,124 @@
+//! Asking the other ranks how far they have come.
+//!
+//! A rank's switchboard answers, not its application. So a rank that never makes a call answers and
+//! is behind, while one that is stopped or cut off is silent.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use outrigger_core::Rank;
+use serde::{Deserialize, Serialize};
+
+use super::abridge;
+use super::watch::Watch;
+use crate::connect::Errand;
+use crate::connect::crew::{builder, lock};
+use crate::{Error, ErrorKind, Result};
+
+/// A rank that has not answered by then counts as silent.
+pub const PATIENCE: Duration = Duration::from_millis(1500);
+/// A roll call asks no further ranks after this long.
+const LONGEST: Duration = Duration::from_secs(5);
+/// How many ranks are asked at once.
+pub const ASKERS: usize = 32;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub calls: u64,
+    pub regrouping: bool,
+    pub regrouped: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Answer {
+    Here(Status),
+    /// It is stopped, or cut off.
+    Silent,
+    /// Nothing of it listens at its address.
+    Gone,
+}
+
+/// Asks `ranks`, for as long as `go_on` holds. Fails only for want of this rank's own resources.
+pub fn census(
+    watch: &Watch,
+    ranks: &[Rank],
+    go_on: &(dyn Fn() -> bool + Sync),
+) -> Result<BTreeMap<Rank, Answer>> {
+    let (queue, answers) = (Mutex::new(ranks.iter()), Mutex::new(Vec::new()));
+    let next = || lock(&queue).next().filter(|_| go_on());
+    let work = || {
+        while let Some(&rank) = next() {
+            let answer = ask(watch, rank);
+            lock(&answers).push(answer.map(|answer| (rank, answer)));
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 1..ranks.len().min(ASKERS) {
+            // Without this thread, the others ask more ranks each.
+            let _ = builder("ask").spawn_scoped(scope, work);
+        }
+        work();
+    });
+    lock(&answers).drain(..).collect()
+}
+
+fn ask(watch: &Watch, rank: Rank) -> Result<Answer> {
+    let talk = watch.line.call(rank, Errand::Status, Instant::now() + PATIENCE);
+    match talk.and_then(|mut talk| talk.receive()) {
+        Ok(status) => Ok(Answer::Here(status)),
+        Err(error) if error.kind() == ErrorKind::System => Err(error),
+        Err(error) if error.kind() == ErrorKind::Timeout => Ok(Answer::Silent),
+        Err(_) => Ok(Answer::Gone),
+    }
+}
+
+/// The error for call number `sequence`, which has `waited` in vain.
+pub fn explain(watch: &Watch, sequence: u64, waited: Duration) -> Error {
+    let (member, size) = (&watch.line.member, watch.size());
+    // Each rank starts in a different place, and the first to finish tells the rest.
+    let others: Vec<_> = (1..size).map(|step| (member.rank + step) % size).collect();
+    let deadline = Instant::now() + LONGEST;
+    let go_on = || Instant::now() < deadline && watch.news().failure.is_none();
+    let answers = census(watch, &others, &go_on);
+    let news = watch.news();
+    if let Some(failure) = news.failure {
+        return failure;
+    }
+    let timeout = |why: &str| {
+        let waited = waited.as_secs_f64();
+        Error::new(
+            ErrorKind::Timeout,
+            format!("call {sequence} timed out after {waited:.1} s: {why}"),
+        )
+    };
+    let answers = match answers {
+        Ok(answers) => answers,
+        Err(error) => return timeout(&format!("the other ranks could not be asked ({error})")),
+    };
+    let fault = |(&rank, &answer): (&Rank, &Answer)| {
+        let fault = match (answer, news.departed) {
+            (Answer::Here(status), _) if status.calls >= sequence => return None,
+            (Answer::Here(status), _) => {
+                format!("has not made it (last sequence {})", status.calls)
+            }
+            (Answer::Silent, _) => "does not answer (stopped or cut off)".to_owned(),
+            (Answer::Gone, Some((_, calls))) if calls >= sequence => return None,
+            (Answer::Gone, Some((first, calls))) if first == rank => {
+                format!("has left (last sequence {calls})")
+            }
+            (Answer::Gone, _) => "has left or is cut off".to_owned(),
+        };
+        Some((rank, format!("{} {fault}", member.name(rank))))
+    };
+    let (ranks, faults): (Vec<_>, Vec<_>) = answers.iter().filter_map(fault).unzip();
+    let mut why = match faults.is_empty() {
+        true => "every rank asked has made it, so a link is stalled".to_owned(),
+        false => abridge(faults.into_iter(), "; "),
+    };
+    if answers.len() < others.len() {
+        why += &format!(" (there was time to ask {} of {} ranks)", answers.len(), others.len());
+    }
+    timeout(&why).blaming(ranks)
+}

@@ -1,0 +1,356 @@
+//! The standing control connections, which carry news of failures and departures.
+//!
+//! Each rank calls the ranks 1, 2, 4, ... places ahead of it. Whenever its [`News`] changes it tells
+//! all its neighbours, so news reaches everyone in a logarithmic number of hops and needs no
+//! particular rank. A connection that ends without a goodbye means that the neighbour has died.
+//!
+//! The connections one place ahead form a ring. When the rank ahead leaves, the one behind calls
+//! the next that remains, so those who stay are connected however many have gone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::{Duration, Instant};
+
+use outrigger_core::Rank;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use serde::{Deserialize, Serialize};
+
+use super::name_ranks;
+use super::roll_call::{PATIENCE, Status};
+use crate::connect::crew::{Crew, lock};
+use crate::connect::lobby::ready;
+use crate::connect::{Errand, Line, Membership, Uninherited};
+use crate::{Bell, Context, Conversation, Error, ErrorKind, Result};
+
+/// How long a rank that leaves waits for the ring to close behind it.
+const LINGER: Duration = Duration::from_millis(300);
+/// How long start-up goes on after a failure, which may have come just after the others finished.
+const GRACE: Duration = Duration::from_secs(1);
+/// Room for an error that blames every rank.
+const LIMIT_BYTES: usize = 256 << 10;
+
+/// All that a rank knows of the group's fate.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct News {
+    pub failure: Option<Error>,
+    /// The rank that left after the fewest calls, and their number.
+    pub departed: Option<(Rank, u64)>,
+    /// Whether the survivors have formed a new group.
+    pub regrouped: bool,
+}
+
+impl News {
+    /// Returns whether `heard` added anything.
+    fn absorb(&mut self, heard: Self) -> bool {
+        let calls = |news: &Self| news.departed.map_or(u64::MAX, |(_, calls)| calls);
+        let (failed, departed) =
+            (self.failure.is_none() && heard.failure.is_some(), calls(&heard) < calls(self));
+        let regrouped = heard.regrouped && !self.regrouped;
+        self.departed = if departed { heard.departed } else { self.departed };
+        self.failure = self.failure.take().or(heard.failure);
+        self.regrouped |= regrouped;
+        failed || departed || regrouped
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Bulletin {
+    news: News,
+    /// Present if the sender is leaving: the rank ahead of it.
+    goodbye: Option<Rank>,
+}
+
+/// Who made a connection, and so where the neighbour is.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Side {
+    Ahead,
+    Behind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Standing {
+    /// It has sent nothing yet, and may have left before it took up the connection.
+    Unheard,
+    Present,
+    Left,
+}
+
+struct Neighbour {
+    rank: Rank,
+    side: Side,
+    ring: bool,
+    standing: Standing,
+    talk: Uninherited<Conversation>,
+}
+
+#[derive(Default)]
+struct State {
+    neighbours: BTreeMap<u64, Neighbour>,
+    tokens: u64,
+    /// The connections that start-up still waits for.
+    awaited: BTreeSet<(Rank, Side)>,
+    /// The next rank that is thought to remain.
+    ahead: Rank,
+    leaving: bool,
+}
+
+pub struct Watch {
+    pub line: Line,
+    pub timeout: Duration,
+    /// Where applications go while this rank is regrouping.
+    pub regrouping: Mutex<Option<Sender<(Rank, Conversation)>>>,
+    calls: AtomicU64,
+    bell: Bell,
+    epoll: OwnedFd,
+    /// Locked after `state`, and never across a system call.
+    news: Mutex<News>,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+impl Watch {
+    pub fn new(member: Membership, timeout: Duration, bell: Bell) -> Result<Arc<Self>> {
+        let (rank, size) = (member.rank, member.contacts.len() as u32);
+        let both = |step| {
+            [((rank + step) % size, Side::Ahead), ((rank + size - step) % size, Side::Behind)]
+        };
+        let awaited = steps(size).flat_map(both).collect();
+        let state = State { awaited, ahead: (rank + 1) % size, ..State::default() };
+        Ok(Arc::new(Self {
+            line: Line { member, crew: Crew::new()? },
+            timeout,
+            regrouping: Mutex::default(),
+            calls: AtomicU64::new(0),
+            bell,
+            epoll: epoll::create(CreateFlags::CLOEXEC)
+                .context(ErrorKind::System, "cannot create an epoll instance")?,
+            news: Mutex::default(),
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+        }))
+    }
+
+    pub fn size(&self) -> u32 {
+        self.line.member.contacts.len() as u32
+    }
+
+    pub fn news(&self) -> News {
+        lock(&self.news).clone()
+    }
+
+    #[inline]
+    pub fn note_call(&self, calls: u64) {
+        self.calls.store(calls, Ordering::Relaxed);
+    }
+
+    pub fn report(&self, error: Error) {
+        self.publish(News { failure: Some(error), ..News::default() });
+    }
+
+    pub fn publish(&self, news: News) {
+        if !self.line.crew.is_inherited() {
+            self.learn(&mut lock(&self.state), news);
+        }
+    }
+
+    /// Makes this rank's calls, and waits for its neighbours'.
+    pub fn connect(self: &Arc<Self>) -> Result<()> {
+        let deadline = Instant::now() + self.timeout;
+        let connected =
+            self.call_neighbours(deadline).and_then(|()| self.await_neighbours(deadline));
+        connected.map_err(|error| {
+            self.report(error.clone());
+            self.news().failure.unwrap_or(error)
+        })
+    }
+
+    fn call_neighbours(self: &Arc<Self>, deadline: Instant) -> Result<()> {
+        if self.size() > 1 {
+            let this = Arc::clone(self);
+            self.line.crew.spawn("watch", move || {
+                while this.line.crew.wait(&[this.epoll.as_fd()], None).is_ok() {
+                    this.catch_up();
+                }
+            })?;
+        }
+        steps(self.size()).try_for_each(|step| {
+            let peer = (self.line.member.rank + step) % self.size();
+            self.call(peer, step == 1, deadline).map_err(|error| {
+                let name = self.line.member.name(peer);
+                error.during(format_args!("cannot connect to {name}")).blaming([peer])
+            })
+        })
+    }
+
+    fn await_neighbours(&self, mut deadline: Instant) -> Result<()> {
+        let mut state = lock(&self.state);
+        while !state.awaited.is_empty() {
+            let now = Instant::now();
+            if self.news().failure.is_some() {
+                deadline = deadline.min(now + GRACE);
+            }
+            if now >= deadline {
+                let mut late: Vec<_> = state.awaited.iter().map(|&(rank, _)| rank).collect();
+                late.dedup();
+                let names = name_ranks(&late);
+                let message = format!("{names} did not connect within OUTRIGGER_CONNECT_TIMEOUT");
+                return Err(Error::new(ErrorKind::Timeout, message).blaming(late));
+            }
+            let woken = self.changed.wait_timeout(state, deadline - now);
+            state = woken.unwrap_or_else(std::sync::PoisonError::into_inner).0;
+        }
+        Ok(())
+    }
+
+    fn call(&self, peer: Rank, ring: bool, deadline: Instant) -> Result<()> {
+        self.adopt(peer, Side::Ahead, ring, self.line.call(peer, Errand::Watch { ring }, deadline)?)
+    }
+
+    /// Takes a call from another member, on the switchboard's thread.
+    pub fn answer(&self, peer: Rank, errand: Errand, mut talk: Conversation) {
+        let answered = match (errand, lock(&self.regrouping).clone()) {
+            (Errand::Watch { ring }, _) => self.adopt(peer, Side::Behind, ring, talk),
+            (Errand::Status, regrouping) => talk.send(&Status {
+                calls: self.calls.load(Ordering::Relaxed),
+                regrouping: regrouping.is_some(),
+                regrouped: self.news().regrouped,
+            }),
+            // Hanging up sends the caller to look for another coordinator.
+            (Errand::Regroup, Some(applications)) => return drop(applications.send((peer, talk))),
+            (Errand::Regroup | Errand::Link(_), _) => return,
+        };
+        if let Err(error) = answered {
+            tracing::debug!("could not answer rank {peer}: {error}");
+        }
+    }
+
+    fn adopt(&self, rank: Rank, side: Side, ring: bool, mut talk: Conversation) -> Result<()> {
+        talk.set_limit(LIMIT_BYTES);
+        let talk = Uninherited::conversation(talk);
+        let mut neighbour = Neighbour { rank, side, ring, standing: Standing::Unheard, talk };
+        let mut state = lock(&self.state);
+        self.line.crew.check()?;
+        state.tokens += 1;
+        let token = state.tokens;
+        epoll::add(&self.epoll, neighbour.talk.stream(), EventData::new_u64(token), EventFlags::IN)
+            .context(ErrorKind::System, "cannot watch a connection")?;
+        self.tell(&mut neighbour, &self.bulletin(&state));
+        state.neighbours.insert(token, neighbour);
+        Ok(())
+    }
+
+    /// Reads everything that neighbours have sent.
+    pub fn catch_up(self: &Arc<Self>) {
+        loop {
+            let mut state = lock(&self.state);
+            let Some(token) = ready(&self.epoll) else { return };
+            self.hear(&mut state, token);
+            self.changed.notify_all();
+        }
+    }
+
+    fn hear(self: &Arc<Self>, state: &mut State, token: u64) {
+        let Some(neighbour) = state.neighbours.get_mut(&token) else { return };
+        let (rank, side, was) = (neighbour.rank, neighbour.side, neighbour.standing);
+        let must_mend = neighbour.ring && side == Side::Ahead && was != Standing::Left;
+        neighbour.talk.set_deadline(Instant::now() + self.timeout);
+        let (news, ahead) = match neighbour.talk.receive() {
+            Ok(Bulletin { news, goodbye }) => {
+                neighbour.standing = goodbye.map_or(Standing::Present, |_| Standing::Left);
+                state.awaited.remove(&(rank, side));
+                (news, goodbye)
+            }
+            Err(cause) => {
+                self.hang_up(state, token);
+                let failure = (was == Standing::Present).then(|| self.obituary(rank, &cause));
+                (News { failure, ..News::default() }, Some(rank + 1))
+            }
+        };
+        self.learn(state, news);
+        if let Some(ahead) = ahead.filter(|_| must_mend) {
+            state.ahead = ahead % self.size();
+            let this = Arc::clone(self);
+            if !state.leaving
+                && let Err(error) = self.line.crew.spawn("mend", move || this.mend(token))
+            {
+                tracing::warn!("news of a failure may not reach this rank: {error}");
+            }
+        }
+    }
+
+    fn obituary(&self, rank: Rank, cause: &Error) -> Error {
+        let name = self.line.member.name(rank);
+        let message = format_args!("{name} died or was cut off ({cause})");
+        Error::new(ErrorKind::PeerLost, message).blaming([rank])
+    }
+
+    /// Closes the ring over the ranks that have gone, then lets go of the connection `old`.
+    fn mend(&self, old: u64) {
+        let mut peer = lock(&self.state).ahead;
+        while peer != self.line.member.rank
+            && self.line.crew.check().is_ok()
+            && self.call(peer, true, Instant::now() + PATIENCE).is_err()
+        {
+            peer = (peer + 1) % self.size();
+            lock(&self.state).ahead = peer;
+        }
+        self.hang_up(&mut lock(&self.state), old);
+    }
+
+    fn hang_up(&self, state: &mut State, token: u64) {
+        if let Some(neighbour) = state.neighbours.remove(&token) {
+            // It was added, so this cannot fail.
+            let _ = epoll::delete(&self.epoll, neighbour.talk.stream());
+        }
+    }
+
+    fn learn(&self, state: &mut State, heard: News) {
+        if lock(&self.news).absorb(heard) {
+            // Neighbours first: the bell may make this process exit.
+            self.tell_all(state);
+            self.bell.ring();
+        }
+    }
+
+    fn bulletin(&self, state: &State) -> Bulletin {
+        Bulletin { news: self.news(), goodbye: state.leaving.then_some(state.ahead) }
+    }
+
+    fn tell_all(&self, state: &mut State) {
+        let bulletin = self.bulletin(state);
+        state.neighbours.values_mut().for_each(|neighbour| self.tell(neighbour, &bulletin));
+    }
+
+    fn tell(&self, neighbour: &mut Neighbour, bulletin: &Bulletin) {
+        neighbour.talk.set_deadline(Instant::now() + self.timeout);
+        // Only reading can tell a neighbour that has died from one that has said goodbye.
+        let _ = neighbour.talk.send(bulletin);
+    }
+
+    /// Says goodbye, and keeps watch until the rank behind has taken over.
+    pub fn leave(&self) {
+        if self.line.crew.is_inherited() {
+            return;
+        }
+        let mut state = lock(&self.state);
+        state.leaving = true;
+        let departed = Some((self.line.member.rank, self.calls.load(Ordering::Relaxed)));
+        lock(&self.news).absorb(News { departed, ..News::default() });
+        self.tell_all(&mut state);
+        let is_needed = |state: &mut State| {
+            let mut neighbours = state.neighbours.values();
+            neighbours.any(|n| n.ring && n.side == Side::Behind && n.standing != Standing::Left)
+        };
+        drop(self.changed.wait_timeout_while(state, LINGER, is_needed));
+        self.line.crew.dismiss();
+        lock(&self.state).neighbours.clear();
+    }
+}
+
+/// How many places ahead a rank's neighbours are.
+fn steps(size: u32) -> impl Iterator<Item = u32> {
+    (0..u32::BITS).map(|power| 1 << power).take_while(move |&step| step < size)
+}

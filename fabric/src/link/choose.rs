@@ -1,0 +1,64 @@
+//! Picks the kind of link between two processes.
+
+use std::sync::Once;
+
+use super::verbs::{self, Availability};
+use super::{DrivenLink, LinkSpec, Transport, shm, tcp};
+use crate::connect::Contact;
+use crate::{Conversation, Error, ErrorKind, Result};
+
+/// Sets up the best link that both ends can use. Both run this at once on an authenticated talk.
+pub fn establish(
+    talk: &mut Conversation,
+    spec: &LinkSpec,
+    theirs: &Contact,
+    ours: &Contact,
+) -> Result<Box<dyn DrivenLink>> {
+    // Both ends choose from the same contacts, so an error here need not be sent.
+    let transport = choose(ours, theirs)?;
+    if transport == Transport::Tcp && ours.transport.or(theirs.transport).is_none() {
+        warn_of_unused_rdma(spec, theirs);
+    }
+    match transport {
+        Transport::Shm => shm::establish(talk, spec),
+        Transport::Verbs => verbs::establish(talk, spec),
+        Transport::Tcp => tcp::establish(talk, spec),
+    }
+}
+
+/// The transport that either end forces, or else shared memory, then verbs, then TCP.
+pub(crate) fn choose(a: &Contact, b: &Contact) -> Result<Transport> {
+    let same_machine = a.machine == b.machine;
+    let lacks_rdma = [a, b].into_iter().find(|end| !end.rdma);
+    let impossible = |why: String| Err(Error::new(ErrorKind::Config, why));
+    match (a.transport.or(b.transport), b.transport, lacks_rdma) {
+        (Some(one), Some(other), _) if one != other => impossible(format!(
+            "OUTRIGGER_TRANSPORT is {one} on {} and {other} on {}",
+            a.host, b.host
+        )),
+        (Some(Transport::Shm), ..) if !same_machine => impossible(format!(
+            "OUTRIGGER_TRANSPORT is shm, but {} and {} are different machines or network namespaces",
+            a.host, b.host
+        )),
+        (Some(Transport::Verbs), _, Some(end)) => impossible(format!(
+            "OUTRIGGER_TRANSPORT is verbs, but {} has no usable RDMA device",
+            end.host
+        )),
+        (Some(forced), ..) => Ok(forced),
+        (None, ..) if same_machine => Ok(Transport::Shm),
+        (None, _, None) => Ok(Transport::Verbs),
+        (None, _, Some(_)) => Ok(Transport::Tcp),
+    }
+}
+
+fn warn_of_unused_rdma(spec: &LinkSpec, theirs: &Contact) {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        let why = match verbs::availability(&spec.settings) {
+            Availability::NoDevice => return,
+            Availability::Usable => format!("{} has no usable RDMA device", theirs.host),
+            Availability::Unusable(why) => why,
+        };
+        tracing::warn!("using TCP although this machine has an RDMA device: {why}");
+    });
+}

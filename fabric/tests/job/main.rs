@@ -1,0 +1,4 @@
+//! Connecting and job control, on loopback.
+
+mod ordinary;
+mod support;

@@ -1,0 +1,86 @@
+//! Ranks as threads.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use outrigger_fabric::job::{Applicant, Group, Launch};
+use outrigger_fabric::settings::Settings;
+use outrigger_fabric::{Error, ErrorKind, Result};
+use socket2::{Domain, Socket, Type};
+
+/// Longer than anything takes on a loaded machine.
+pub const AGES: Duration = Duration::from_secs(30);
+
+/// A loopback port that is this test's for as long as it is kept. It is bound and not listening,
+/// so a rendezvous can take it and the kernel gives it to nobody else.
+pub struct Port(Socket);
+
+impl Port {
+    pub fn new() -> Self {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.set_reuse_address(true).unwrap();
+        socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
+        Self(socket)
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.0.local_addr().unwrap().as_socket().unwrap()
+    }
+
+    pub fn launch(&self, rank: u32, size: u32) -> Launch {
+        Launch::new(rank, size, &self.address().to_string()).unwrap()
+    }
+}
+
+pub fn settings() -> Settings {
+    let mut settings = Settings::default();
+    settings.connect_timeout = AGES;
+    settings
+}
+
+/// An applicant that brings nothing.
+pub fn applicant(settings: Settings) -> Applicant<()> {
+    Applicant::new(Ok(Arc::new(settings)), Ok(())).unwrap()
+}
+
+pub fn meet(launch: &Launch, settings: Settings) -> Result<Group> {
+    applicant(settings).rendezvous(launch).map(|(group, _)| group)
+}
+
+/// Runs `work` on each item at once.
+pub fn each<I: Send, T: Send>(
+    items: impl IntoIterator<Item = I>,
+    work: impl Fn(I) -> T + Sync,
+) -> Vec<T> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+pub fn groups(size: u32) -> Vec<Group> {
+    let port = Port::new();
+    each(0..size, |rank| meet(&port.launch(rank, size), settings()).unwrap())
+}
+
+/// Sleeps on the group's bell until `look` finds something, so a missing ring fails the test.
+pub fn when_rung<T>(group: &Group, look: impl Fn(&Group) -> Option<T>) -> T {
+    use rustix::event::{PollFd, PollFlags, poll};
+    let (bell, deadline) = (group.bell(), Instant::now() + AGES);
+    loop {
+        bell.arm();
+        if let Some(found) = look(group) {
+            return found;
+        }
+        let left = deadline.saturating_duration_since(Instant::now()).try_into().unwrap();
+        let rung = poll(&mut [PollFd::new(&bell, PollFlags::IN)], Some(&left));
+        assert_ne!(rung, Ok(0), "the bell of rank {} did not ring", group.rank());
+    }
+}
+
+#[track_caller]
+pub fn assert_error(error: &Error, kind: ErrorKind, words: &str) {
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
+}
