@@ -1,1 +1,117 @@
+//! What only the inside can set up: counters near their wrap, and a peer that writes nonsense.
 
+use std::os::fd::{AsFd, OwnedFd};
+
+use outrigger_core::memory::RegionId;
+use outrigger_core::wire::{Header, Le64};
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+
+use super::*;
+use crate::link::DrivenLink;
+use crate::link::shm::ring::Note;
+use crate::link::shm::socket::Letter;
+use crate::memory::mapping::sealed_file;
+
+const SEGMENT: usize = 4096;
+
+fn sealed(len: usize) -> OwnedFd {
+    sealed_file("test", len, MemfdFlags::empty()).unwrap()
+}
+
+fn pair() -> [ShmLink; 2] {
+    let geometry = Geometry::new(SEGMENT as u32, 1).unwrap();
+    let file = sealed(Arena::file_bytes(geometry));
+    let (a, b) =
+        socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None).unwrap();
+    [(a, true), (b, false)].map(|(socket, leads)| {
+        let arena = Arena::map(file.as_fd(), geometry, leads).unwrap();
+        ShmLink::new(arena, Socket::new(socket, None).unwrap(), geometry, 0)
+    })
+}
+
+fn send(link: &mut ShmLink, number: u64) -> Result<Sent> {
+    let header = Header { value: Le64::new(number), ..Header::default() };
+    // SAFETY: there is no payload.
+    unsafe { link.send(Outgoing::whole(&header, View::EMPTY)) }
+}
+
+fn loan(offset: u64, len: usize) -> Note {
+    Frame { header: Header::default(), len, body: Body::Lent { region: RegionId(1), offset } }
+        .emit()
+}
+
+#[track_caller]
+fn assert_refused(mut link: ShmLink, words: &str) {
+    let error = link.peek().unwrap_err();
+    assert!(matches!(error, LinkError::Protocol(what) if what.contains(words)), "{error}");
+    assert_eq!((link.failure(), send(&mut link, 0)), (Some(error), Err(error)));
+}
+
+#[test]
+fn stamps_wrap() {
+    let [mut a, mut b] = pair();
+    [&mut a, &mut b].into_iter().for_each(|link| link.rings.skip((1 << 32) - 6));
+    for number in 0..12 {
+        assert!(b.peek().unwrap().is_none());
+        assert_eq!(send(&mut a, number), Ok(Sent::Copied));
+        assert_eq!(b.peek().unwrap().unwrap().header.value.get(), number);
+        b.release().unwrap();
+    }
+}
+
+#[test]
+fn a_malformed_head_is_refused() {
+    for (tag, words) in [(SEGMENT as u32 + 1, "longer than a segment"), (3 << 24, "no known kind")]
+    {
+        let [mut a, b] = pair();
+        a.rings.publish(Note { tag, words: [0; 6] });
+        assert_refused(b, words);
+    }
+}
+
+#[test]
+fn credit_for_an_unsent_frame_is_refused() {
+    let [mut a, b] = pair();
+    a.rings.release();
+    send(&mut a, 0).unwrap();
+    assert_refused(b, "never sent");
+}
+
+#[test]
+fn a_loan_must_lie_in_a_shared_region() {
+    for (region, offset) in [(2, 0), (1, 1), (1, u64::MAX)] {
+        let [mut a, b] = pair();
+        assert!(a.socket.post(Letter::Region(RegionId(region), sealed(SEGMENT).as_fd())));
+        a.rings.publish(loan(offset, SEGMENT));
+        assert_refused(b, "outside its shared regions");
+    }
+}
+
+#[test]
+fn a_region_must_be_sealed_and_of_a_possible_size() {
+    let unsealed = memfd_create("test", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).unwrap();
+    ftruncate(&unsealed, SEGMENT as u64).unwrap();
+    let ordinary = tempfile::tempfile().unwrap();
+    ordinary.set_len(SEGMENT as u64).unwrap();
+    for file in [unsealed, ordinary.into(), sealed(0), sealed(1 << 50)] {
+        let [mut a, b] = pair();
+        assert!(a.socket.post(Letter::Region(RegionId(1), file.as_fd())));
+        a.rings.publish(loan(0, 1));
+        assert_refused(b, "not sealed");
+    }
+}
+
+#[test]
+fn a_payload_stays_mapped_when_its_region_is_retired_too_soon() {
+    let [mut a, mut b] = pair();
+    assert!(a.socket.post(Letter::Region(RegionId(1), sealed(SEGMENT).as_fd())));
+    a.rings.publish(loan(0, SEGMENT));
+    let payload = b.peek().unwrap().unwrap().payload.unwrap();
+    assert!(a.socket.post(Letter::Retired(RegionId(1))));
+    b.arm();
+    b.sweep();
+    assert!(!b.imports.holds(RegionId(1)));
+    // SAFETY: the frame is not released.
+    assert_eq!(unsafe { payload.read_volatile() }, 0);
+}

@@ -1,0 +1,8 @@
+//! One conformance suite, run on every kind of link, and what only one kind promises.
+
+#![allow(unsafe_code)]
+
+#[path = "../support/alone.rs"]
+mod alone;
+mod shm;
+mod suite;

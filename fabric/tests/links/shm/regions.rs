@@ -1,0 +1,135 @@
+//! How regions are passed, mapped, passed on and let go.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use outrigger_core::link::{Access, Grant, LinkError, Route, Sent};
+use outrigger_core::memory::View;
+use outrigger_fabric::memory::{self, Region};
+
+use super::pair;
+use crate::suite::waiting::{fall_asleep, is_readable};
+use crate::suite::*;
+
+fn expose(link: &mut End, window: View, access: Access) -> Option<Grant> {
+    // SAFETY: each test keeps its regions until its links are dropped.
+    unsafe { link.expose(window, access) }.unwrap()
+}
+
+#[test]
+fn only_large_payloads_of_shared_regions_are_lent() {
+    let local = Region::local(SEGMENT).unwrap();
+    let mut pair = Pair::new(pair, usual());
+    let [small, large] = [frame(0, 100), frame(0, SEGMENT)];
+    assert!(matches!(pair.send(large, large.shared(), Route::Lend), Sent::Lent(_)));
+    assert_eq!(pair.a.stats().copied_bytes, 0);
+    assert_eq!(pair.send(small, small.shared(), Route::Lend), Sent::Copied);
+    for unshared in [large.private(), local.view()] {
+        assert_eq!(pair.send(large, unshared, Route::Lend), Sent::Copied);
+        assert_eq!(expose(&mut pair.a, unshared, Access::Read), None);
+    }
+}
+
+#[test]
+fn ends_that_are_awake_make_no_system_call() {
+    let mut pair = Pair::new(pair, usual());
+    frames::stream(&mut pair, 100, |_| 8);
+    assert_eq!(pair.a.stats().doorbells + pair.b.stats().doorbells, 0);
+    fall_asleep(&mut pair.b, |_| true);
+    frames::stream(&mut pair, 100, |_| 8);
+    assert_eq!(pair.a.stats().doorbells, 1);
+}
+
+#[test]
+fn a_wake_up_that_is_read_along_with_a_region_is_not_lost() {
+    let mut pair = Pair::new(pair, usual());
+    let lent = frame(0, SEGMENT);
+    pair.b.arm();
+    pass(&mut pair.a, |a| lent.offer(a, lent.shared(), Route::Lend)).unwrap();
+    assert!(pair.b.peek().unwrap().is_some());
+    let is_due = pair.b.wake_at().is_some_and(|at| at <= Instant::now());
+    assert!(is_due || is_readable(&pair.b, Duration::ZERO));
+}
+
+#[test]
+fn a_retired_region_is_unmapped_by_the_peers_next_sweep() {
+    let mut pair = Pair::new(pair, usual());
+    let grant = pair.expose(0, 1, Access::Read);
+    let id = pair.a.map(&grant).unwrap().unwrap().span.region;
+    let imported = Arc::downgrade(&memory::lookup(id).unwrap());
+    pair.b.revoke(&grant);
+    pair.target.retire();
+    pair.b.sweep();
+    pair.a.poll();
+    assert!(memory::lookup(id).is_none() && imported.upgrade().is_some());
+    pair.a.sweep();
+    assert!(imported.upgrade().is_none());
+}
+
+#[test]
+fn regions_that_the_peer_is_slow_to_take_are_copied_meanwhile() {
+    let mut pair = Pair::new(pair, usual());
+    let mut regions = Vec::new();
+    let refused = loop {
+        let region = Region::shared(4096).unwrap();
+        let Some(grant) = expose(&mut pair.a, region.view(), Access::Read) else { break region };
+        pair.a.revoke(&grant);
+        regions.push(region);
+    };
+    bytes(refused.view()).copy_from_slice(frame(0, 4096).payload());
+    assert_eq!(pair.send(frame(0, 4096), refused.view(), Route::Lend), Sent::Copied);
+    pair.receive(frame(0, 4096));
+
+    // The socket is full, so the news of these has to wait for room.
+    drop(regions);
+    pair.a.sweep();
+    let grant = pair.until(|a, b| {
+        b.arm();
+        b.sweep();
+        expose(a, refused.view(), Access::Read)
+    });
+    assert!(bytes(pair.b.map(&grant).unwrap().unwrap()) == frame(0, 4096).payload());
+}
+
+#[test]
+fn a_grant_of_one_link_is_refused_by_another() {
+    let [mut first, mut second] = [(); 2].map(|()| Pair::new(pair, usual()));
+    let [grant, _] = [&mut first, &mut second].map(|pair| pair.expose(0, 8, Access::Write));
+    assert!(matches!(second.a.map(&grant), Err(LinkError::Protocol(_))));
+}
+
+#[test]
+fn a_fence_waits_only_for_writers() {
+    let mut reader = Pair::new(pair, usual());
+    reader.expose(0, 8, Access::Read);
+    assert!(reader.b.fence());
+
+    let mut writer = Pair::new(pair, usual());
+    writer.expose(0, 8, Access::Write);
+    assert!(!writer.b.fence());
+    assert_eq!(writer.a.peek().err(), Some(LinkError::Closed));
+    assert!(!writer.b.fence(), "the writer may still be using its mapping");
+    assert!(writer.a.fence() && writer.b.fence());
+}
+
+#[test]
+fn a_daemon_passes_its_hosts_memory_on_and_the_host_knows() {
+    let mut host = Pair::new(pair, usual());
+    let mut daemons = Pair::new(pair, usual());
+    let grant = host.expose(100, SEGMENT, Access::Write);
+    let window = host.a.map(&grant).unwrap().unwrap();
+
+    let (frame, grant) =
+        (frame(0, SEGMENT), &expose(&mut daemons.b, window, Access::Write).unwrap());
+    daemons.send(frame, frame.private(), Route::Put { grant, offset: 0 });
+    host.assert_target(100, frame.payload());
+    daemons.reverse();
+    assert!(matches!(daemons.send(frame, window, Route::Lend), Sent::Lent(_)));
+    daemons.receive(frame);
+
+    // The host's own daemon is done, but the other can still write.
+    assert!(host.a.fence());
+    assert!(!host.b.fence());
+    assert!(daemons.b.fence() && daemons.a.fence());
+    assert!(host.b.fence());
+}
