@@ -2,7 +2,7 @@
 
 use outrigger_core::Rank;
 use outrigger_core::call::Collective;
-use outrigger_core::schedule::Algorithm;
+use outrigger_core::schedule::{Algorithm, Schedule, Shape};
 
 use crate::checker::{Finding, check};
 use crate::job::{Hosts, InPlace, Job, pairs};
@@ -69,11 +69,35 @@ fn awkward_sizes() {
     }
 }
 
-#[test]
-#[ignore = "slow"]
-fn a_thousand_ranks() {
-    for (turn, pair) in pairs().enumerate() {
-        let ranks = [1021, 1023, 1024][turn % 3];
-        verify(pair, ranks, Hosts::Filled(8), 515, InPlace::Odd);
+/// Checks a share of the algorithms, each at one of three sizes.
+fn a_thousand_ranks(wanted: impl Fn((Collective, Algorithm)) -> bool) {
+    for (turn, pair) in pairs().enumerate().filter(|&(_, pair)| wanted(pair)) {
+        verify(pair, [1021, 1023, 1024][turn % 3], Hosts::Filled(8), 515, InPlace::Odd);
     }
+}
+
+/// Whether an ordinary rank has steps for every other, so that a big job has millions.
+fn is_long((collective, algorithm): (Collective, Algorithm)) -> bool {
+    let topology = &Hosts::Filled(8).topology(1024);
+    let mut schedule = Schedule::default();
+    schedule
+        .build(algorithm, &Shape { collective, rank: 1023, root: 0, in_place: false, topology });
+    schedule.steps.len() > 100
+}
+
+#[test]
+fn short_schedules_on_a_thousand_ranks() {
+    a_thousand_ranks(|pair| !is_long(pair));
+}
+
+#[test]
+#[ignore = "needs half a minute and 600 MB"]
+fn long_reductions_on_a_thousand_ranks() {
+    a_thousand_ranks(|pair| is_long(pair) && pair.0.reduces());
+}
+
+#[test]
+#[ignore = "needs half a minute and 600 MB"]
+fn long_transfers_on_a_thousand_ranks() {
+    a_thousand_ranks(|pair| is_long(pair) && !pair.0.reduces());
 }

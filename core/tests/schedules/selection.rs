@@ -1,0 +1,83 @@
+//! What `select` chooses.
+
+use outrigger_core::call::Call;
+use outrigger_core::call::Collective::{self, *};
+use outrigger_core::reduce::DataType;
+use outrigger_core::schedule::Algorithm::{self, *};
+use outrigger_core::schedule::{Topology, Tuning, select};
+
+use crate::checker::check;
+use crate::job::{Hosts, InPlace, Job, pairs};
+
+const SIZES: [u64; 9] = [0, 8, 512, 2049, 20 << 10, 1 << 20, 64 << 20, 1 << 40, u64::MAX];
+
+fn call(collective: Collective, bytes: u64) -> Call {
+    Call::new(collective, DataType::U8, bytes)
+}
+
+/// Runs `visit` on a spread of calls and jobs.
+fn for_each_call(mut visit: impl FnMut(&Call, &Topology)) {
+    for hosts in [Hosts::One, Hosts::Filled(1), Hosts::Filled(8), Hosts::Ragged] {
+        for topology in [1, 2, 4, 5, 9, 32, 33, 1024].map(|ranks| hosts.topology(ranks)) {
+            for &collective in Collective::ALL.iter().filter(|collective| !collective.is_tagged()) {
+                SIZES.iter().for_each(|&bytes| visit(&call(collective, bytes), &topology));
+            }
+        }
+    }
+}
+
+#[test]
+fn an_override_is_taken_where_it_is_allowed_and_ignored_elsewhere() {
+    for_each_call(|call, topology| {
+        for reproducible in [false, true] {
+            let allowed = |algorithm: Algorithm| {
+                let must_keep_order = reproducible && call.collective.reduces();
+                algorithm.applies_to(call.collective)
+                    && (!must_keep_order || algorithm.is_reproducible())
+            };
+            let default = select(call, topology, Tuning { algorithm: None, reproducible });
+            assert!(allowed(default), "{default} for {call} on {} ranks", topology.ranks());
+            for &wish in Algorithm::ALL {
+                let chosen = select(call, topology, Tuning { algorithm: Some(wish), reproducible });
+                assert_eq!(chosen, if allowed(wish) { wish } else { default }, "{call}");
+            }
+        }
+    });
+}
+
+#[test]
+fn an_uneven_collective_never_chooses_by_size() {
+    for_each_call(|sized, topology| {
+        let choose = |call: &Call| select(call, topology, Tuning::default());
+        let empty = call(sized.collective, 0);
+        assert!(!sized.collective.is_uneven() || choose(sized) == choose(&empty), "{sized}");
+    });
+}
+
+#[test]
+fn every_algorithm_is_the_default_for_something() {
+    let mut unused = pairs().collect::<Vec<_>>();
+    for_each_call(|call, topology| {
+        for reproducible in [false, true] {
+            let chosen = select(call, topology, Tuning { algorithm: None, reproducible });
+            unused.retain(|&pair| pair != (call.collective, chosen));
+        }
+    });
+    // These come free with the function that they share, and only an override picks them.
+    assert_eq!(unused, [(Barrier, Direct), (Allgatherv, Ring), (Allgatherv, TwoLevelRing)]);
+}
+
+#[test]
+fn mapped_peers_work_directly_above_two_kibibytes() {
+    for_each_call(|call, topology| {
+        let mapped = topology.hosts() == 1 && topology.ranks() <= 32;
+        if mapped && call.bytes() > 2048 && call.collective != Barrier {
+            assert_eq!(select(call, topology, Tuning::default()), Direct, "{call}");
+        }
+    });
+}
+
+#[test]
+fn an_algorithm_that_does_not_apply_builds_a_sound_schedule() {
+    check(&Job::new((Gatherv, Bruck), 5, Hosts::One, 2, InPlace::None)).unwrap();
+}
