@@ -7,6 +7,8 @@ mod dpu_list;
 mod endpoint;
 mod port_file;
 mod size;
+#[cfg(test)]
+mod tests;
 mod text;
 
 pub use dpu_list::{Dpu, DpuList, HostError};

@@ -7,6 +7,8 @@ mod offload;
 mod rdma;
 mod secret;
 mod stored;
+#[cfg(test)]
+mod tests;
 mod variables;
 
 use std::ffi::OsString;

@@ -1,0 +1,185 @@
+use std::fs;
+use std::os::unix::ffi::OsStringExt;
+
+use tempfile::TempDir;
+
+use super::*;
+use crate::ErrorKind;
+
+/// Settings from `variables` alone: this machine's stored policies are not read.
+fn read(variables: &[(&str, &str)]) -> Result<Settings> {
+    let defaults = [("OUTRIGGER_ETC", "/nonexistent")];
+    let all = || variables.iter().chain(&defaults);
+    Settings::from_lookup(|name| all().find(|(key, _)| *key == name).map(|(_, value)| value.into()))
+}
+
+fn file_with(directory: &TempDir, content: &str) -> String {
+    let path = directory.path().join("a file");
+    fs::write(&path, content).unwrap();
+    path.into_os_string().into_string().unwrap()
+}
+
+#[test]
+fn each_variable_takes_effect_and_reads_back() {
+    let defaults = Settings::default().in_force();
+    assert_eq!(read(&[]).unwrap().in_force(), defaults);
+    assert_eq!(read(&[("OUTRIGGER_TIMEOUT", " ")]).unwrap().in_force(), defaults);
+    let spelt_out: Vec<_> = defaults.iter().map(|(name, value)| (*name, value.as_str())).collect();
+    assert_eq!(read(&spelt_out).unwrap().in_force(), defaults);
+
+    let table = [
+        ("OUTRIGGER_TRANSPORT", "TCP", "tcp"),
+        ("OUTRIGGER_TIMEOUT", "2.5\r", "2.5"),
+        ("OUTRIGGER_CONNECT_TIMEOUT", "7", "7"),
+        ("OUTRIGGER_ADDR", "::ffff:192.0.2.1, [fd00::1]", "192.0.2.1,fd00::1"),
+        ("OUTRIGGER_IO_URING", "off", "0"),
+        ("OUTRIGGER_DEVICES", "mlx5_0:2,rxe0", "mlx5_0:2,rxe0:1"),
+        ("OUTRIGGER_GID_INDEX", "3", "3"),
+        ("HCCL_MULTI_QP_THRESHOLD", "8192", "8192"),
+        ("HCCL_RDMA_TC", "252", "252"),
+        ("HCCL_RDMA_SL", "0", "0"),
+        ("HCCL_RDMA_TIMEOUT", "24", "24"),
+        ("HCCL_RDMA_RETRY_CNT", "1", "1"),
+        ("OUTRIGGER_REPRODUCIBLE", "Yes", "1"),
+        ("OUTRIGGER_ALGO", "Recursive-Doubling", "recursive_doubling"),
+        ("OUTRIGGER_SEGMENT_SIZE", "64K", "65536"),
+        ("XCCL_TEAM_DPU_ENABLE", "1", "1"),
+        ("OUTRIGGER_OFFLOAD_THRESHOLD", "0", "0"),
+        ("OUTRIGGER_OFFLOAD_FALLBACK", "true", "1"),
+    ];
+    let settings = read(&table.map(|(name, written, _)| (name, written))).unwrap();
+    assert_eq!(settings.in_force(), table.map(|(name, _, shown)| (name, shown.to_owned())));
+    assert_eq!(settings.split_threshold_bytes, 8 << 20);
+}
+
+#[test]
+fn a_bad_value_names_its_variable() {
+    let long_path = "a/".repeat(2049);
+    for (name, values) in [
+        ("OUTRIGGER_TRANSPORT", &["udp"][..]),
+        ("OUTRIGGER_TIMEOUT", &["0", "-1", "NaN", "inf", "1e30", "10s", "1,5"]),
+        ("OUTRIGGER_CONNECT_TIMEOUT", &["soon"]),
+        ("OUTRIGGER_ADDR", &["0.0.0.0", "ff02::1", "10.0.0.256", "no-such-nic"]),
+        ("OUTRIGGER_IO_URING", &["2"]),
+        ("OUTRIGGER_DEVICES", &["mlx5_0:0", "mlx5_0:256", "../x", ":1"]),
+        ("OUTRIGGER_GID_INDEX", &["256", "-1"]),
+        ("OUTRIGGER_ALGO", &["fastest"]),
+        ("OUTRIGGER_SEGMENT_SIZE", &["128", "1000", "8M", "4G"]),
+        ("OUTRIGGER_OFFLOAD_THRESHOLD", &["1.5M"]),
+        ("OUTRIGGER_SECRET_FILE", &["/nonexistent", "/dev/zero", "/"]),
+        ("HCCL_RDMA_QPS_PER_CONNECTION", &["0", "33", "4.0"]),
+        ("HCCL_MULTI_QP_THRESHOLD", &["0", "8193", "512K"]),
+        ("HCCL_RDMA_TC", &["133", "256"]),
+        ("HCCL_RDMA_SL", &["8"]),
+        ("HCCL_RDMA_TIMEOUT", &["4", "25"]),
+        ("HCCL_RDMA_RETRY_CNT", &["0", "8"]),
+        ("HCCL_RDMA_QP_PORT_CONFIG_PATH", &["/nonexistent", &long_path]),
+        ("XCCL_TEAM_DPU_ENABLE", &["maybe"]),
+        ("XCCL_TEAM_DPU_SERVER_PORT", &["0", "65536"]),
+        ("XCCL_TEAM_DPU_SERVER_HOSTNAME", &["two words"]),
+        ("XCCL_TEAM_DPU_HOST_DPU_LIST", &["/nonexistent", "/"]),
+    ] {
+        for value in values {
+            let error = read(&[(name, value), ("XCCL_TEAM_DPU_ENABLE", "1")]).expect_err(value);
+            assert_eq!(error.kind(), ErrorKind::Config);
+            assert!(error.to_string().starts_with(name), "{error}");
+        }
+    }
+    let not_utf8 = |name: &str| (name == "HCCL_RDMA_SL").then(|| OsString::from_vec(vec![0xff]));
+    assert!(Settings::from_lookup(not_utf8).unwrap_err().to_string().starts_with("HCCL_RDMA_SL"));
+}
+
+#[test]
+fn an_interface_stands_for_its_addresses() {
+    let loopback = IpAddr::from([127, 0, 0, 1]);
+    assert!(read(&[("OUTRIGGER_ADDR", "lo")]).unwrap().addresses.contains(&loopback));
+    let all = interface_addresses().unwrap();
+    assert!(all.iter().any(|entry| (entry.address, entry.prefix_len) == (loopback, 8)));
+}
+
+#[test]
+fn only_rdma_devices_are_taken_from_ucx() {
+    let devices = |value| read(&[("UCX_NET_DEVICES", value)]).unwrap().rdma.devices;
+    assert_eq!(devices("eth0,mlx5_3:1"), [("mlx5_3".to_owned(), 1)]);
+    for harmless in ["all", "eth0", "lo:1", "^mlx5_0:1,mlx5_1:1", "mlx5_0:1,all", "mlx5_0:x", "?"] {
+        assert_eq!(devices(harmless), [], "{harmless}");
+    }
+    let both = read(&[("UCX_NET_DEVICES", "mlx5_3:1"), ("OUTRIGGER_DEVICES", "rxe0")]).unwrap();
+    assert_eq!(both.rdma.devices, [("rxe0".to_owned(), 1)]);
+}
+
+#[test]
+fn torch_asks_for_offload_unless_xccl_says_otherwise() {
+    let enabled = |variables: &[_]| read(variables).unwrap().offload.enabled;
+    assert!(enabled(&[("TORCH_UCC_TLS", "ucx,dpu")]));
+    assert!(!enabled(&[("TORCH_UCC_TLS", "ucx")]));
+    assert!(!enabled(&[("TORCH_UCC_TLS", "^ucx,dpu")]));
+    assert!(!enabled(&[("TORCH_UCC_TLS", "dpu"), ("XCCL_TEAM_DPU_ENABLE", "0")]));
+}
+
+#[test]
+fn ranks_take_their_hosts_dpus_in_turn_and_the_list_wins() {
+    let directory = TempDir::new().unwrap();
+    let list = file_with(&directory, &format!("elsewhere x\n{} a b:14000\n", host_name()));
+    let server = ("XCCL_TEAM_DPU_SERVER_HOSTNAME", "::1");
+    let settings = read(&[server, ("XCCL_TEAM_DPU_HOST_DPU_LIST", &list)]).unwrap();
+    let daemons = [0, 1, 2].map(|rank| settings.daemon(rank).unwrap().to_string());
+    assert_eq!(daemons, ["a:13337", "b:14000", "a:13337"]);
+    assert_eq!(settings.listed_hosts(), ["elsewhere".to_owned(), host_name()]);
+    assert_eq!(read(&[server]).unwrap().daemon(5).unwrap().to_string(), "[::1]:13337");
+}
+
+#[test]
+fn offload_settings_do_no_harm_while_offload_is_off() {
+    let list = ("XCCL_TEAM_DPU_HOST_DPU_LIST", "/nonexistent");
+    let settings = read(&[list, ("OUTRIGGER_OFFLOAD_THRESHOLD", "1")]).unwrap();
+    assert_eq!(settings.shared(), Settings::default().shared());
+    assert!(settings.daemon(0).unwrap_err().to_string().contains("/nonexistent"));
+}
+
+#[test]
+fn a_secret_is_the_same_however_it_was_saved_and_is_never_shown() {
+    let directory = TempDir::new().unwrap();
+    let load = |content| read(&[("OUTRIGGER_SECRET_FILE", &file_with(&directory, content))]);
+    for content in ["open sesame", "open sesame\n", "\u{feff}open sesame\r\n"] {
+        let secret = load(content).unwrap().secret.unwrap();
+        assert_eq!(secret.as_bytes(), b"open sesame");
+        assert_eq!(format!("{secret:?}"), "Secret(..)");
+    }
+    assert!(load("\n").unwrap_err().to_string().ends_with("is empty"));
+}
+
+#[test]
+fn two_ends_agree_by_priority_then_by_number() {
+    let address = IpAddr::from([192, 0, 2, 1]);
+    let choose = |policy: LanePolicy| policy.resolve(address, address);
+    let listed = |ports| choose(LanePolicy::with_port_file(&format!("::,::={ports}")).unwrap());
+    let (two, three) = (listed("1,2"), listed("7,8,9"));
+    let eight_unpinned = choose(LanePolicy::with_lanes(8));
+    let management = LaneChoice { source: LaneSource::Management, ..listed("5") };
+
+    assert_eq!(two.agree(&eight_unpinned), [Some(1), Some(2)]);
+    assert_eq!(eight_unpinned.agree(&two), [None; 2]);
+    assert_eq!(two.agree(&three), [Some(1), Some(2), Some(1)]);
+    assert_eq!(three.agree(&two), [Some(7), Some(8), Some(9)]);
+    assert_eq!(three.agree(&management), [Some(7)]);
+    assert_eq!(management.agree(&three), [Some(5)]);
+    assert_eq!(choose(LanePolicy::default()).agree(&eight_unpinned), [None; 8]);
+    for (claimed, lanes) in [(0, 1), (u32::MAX, 32)] {
+        assert_eq!(two.agree(&LaneChoice { qps: claimed, ..management.clone() }).len(), lanes);
+    }
+}
+
+#[test]
+fn most_lanes_covers_every_source_that_can_speak() {
+    let directory = TempDir::new().unwrap();
+    let file = file_with(&directory, "::1,::2=1,2,3\n::2,::1=1\n");
+    let etc = directory.path().to_str().unwrap();
+    let most = |qps| {
+        let qps = ("HCCL_RDMA_QPS_PER_CONNECTION", qps);
+        read(&[(PORT_FILE_VARIABLE, &file), qps, ("OUTRIGGER_ETC", etc)]).unwrap().lanes.most_lanes()
+    };
+    assert_eq!((most("2"), most("5")), (3, 5));
+    PolicyStore::at(etc).set_management("50000,50001").unwrap();
+    assert_eq!(most("5"), 2);
+}
