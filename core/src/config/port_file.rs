@@ -68,7 +68,11 @@ impl PortFile {
         }
         entries.sort_unstable_by_key(|entry| (entry.pair, entry.line));
         refuse_duplicates(&entries)?;
-        Ok(Self { entries, warnings: reader.warnings(), ports: reader.ports })
+        let mut warnings = reader.warnings();
+        if entries.is_empty() {
+            warnings.push(Diagnostic::new(1, 1, "the file lists no pair, so it pins nothing"));
+        }
+        Ok(Self { entries, ports: reader.ports, warnings })
     }
 
     /// The line that governs lanes from `src` to `dst`: the exact pair, else a wildcard source,

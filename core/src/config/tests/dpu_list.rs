@@ -18,7 +18,8 @@ fn saved_lists_read_like_clean_ones() {
 
 #[test]
 fn ports_are_told_from_devices() {
-    let line = "h a mlx5_0:1 b_2:14000 rxe0:2 10.0.0.1:1 fd00::1 mlx5_bond_0 [fd00::2]:7 fe80::1%tm0";
+    let line =
+        "h a mlx5_0:1 b_2:14000 rxe0:2 10.0.0.1:1 fd00::1 mlx5_bond_0 [fd00::2]:7 fe80::1%tm0";
     let list = parse(line).unwrap();
     let dpus = list.dpus_of("h").unwrap().iter().map(|Dpu { endpoint, device }| {
         let device = device.as_ref().map(|device| (device.name.as_str(), device.port));

@@ -10,7 +10,8 @@ use super::*;
 /// The ways in which people save `clean`, none of which moves a line.
 fn as_people_save(clean: &str) -> Vec<Vec<u8>> {
     let crlf = clean.replace('\n', "\r\n");
-    let utf16 = |text: &str, order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect();
+    let utf16 =
+        |text: &str, order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect();
     let gbk_comment = |line: &str| [line.as_bytes(), b" # \xb6\xcb\xbf\xda\n"].concat();
     std::vec![
         crlf.clone().into(),

@@ -55,7 +55,10 @@ fn faults_name_line_column_and_cause() {
         ("::1,::2=5 6", "1:9: `5 6` is not a port"),
         ("::1,::2=5=6", "1:9: `5=6` is not a port"),
         ("::1,::2=5，6", "1:10: `，` (U+FF0C)"),
-        ("::,::2=5\n::3,::4=5\n 0.0.0.0,::0:2=6", "3:2: duplicate pair 0.0.0.0,::2: on line 1 and line 3"),
+        (
+            "::,::2=5\n::3,::4=5\n 0.0.0.0,::0:2=6",
+            "3:2: duplicate pair 0.0.0.0,::2: on line 1 and line 3",
+        ),
     ] {
         assert_fault(parse(text), fault);
     }
@@ -85,8 +88,15 @@ fn a_line_takes_32_ports_and_warns_above_8() {
 }
 
 #[test]
+fn an_empty_file_is_valid_but_suspect() {
+    for text in ["", "# nothing yet\n"] {
+        assert!(parse(text).unwrap().warnings()[0].cause().contains("no pair"));
+    }
+}
+
+#[test]
 fn a_file_takes_131072_pairs_beside_its_comments() {
-    let address = |index| IpAddr::from(Ipv4Addr::from_bits(0x0a00_0000 + index));
+    let address = |index: u32| IpAddr::from(Ipv4Addr::from_bits(0x0a00_0000 + index));
     let mut text: String = (0..131_072).map(|index| format!("{},::=1\n", address(index))).collect();
     text += "\n# the last\n";
     let last = parse(&text).unwrap().lookup(address(131_071), address(0)).map(|rule| rule.line);
