@@ -177,7 +177,10 @@ fn most_lanes_covers_every_source_that_can_speak() {
     let etc = directory.path().to_str().unwrap();
     let most = |qps| {
         let qps = ("HCCL_RDMA_QPS_PER_CONNECTION", qps);
-        read(&[(PORT_FILE_VARIABLE, &file), qps, ("OUTRIGGER_ETC", etc)]).unwrap().lanes.most_lanes()
+        read(&[(PORT_FILE_VARIABLE, &file), qps, ("OUTRIGGER_ETC", etc)])
+            .unwrap()
+            .lanes
+            .most_lanes()
     };
     assert_eq!((most("2"), most("5")), (3, 5));
     PolicyStore::at(etc).set_management("50000,50001").unwrap();
