@@ -1,1 +1,21 @@
 //! Safe verbs objects, and links made of one QP per source port.
+//!
+//! Finding devices and choosing addresses needs no library. The rest is built with the feature
+//! `verbs`, which links libibverbs, or `verbs-dlopen`, which opens it when the program starts.
+//!
+//! This crate serves `outrigger-fabric`. Its interface is not stable.
+
+mod error;
+mod protection;
+
+pub mod flow;
+pub mod inventory;
+pub mod limits;
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+pub mod link;
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+pub mod objects;
+pub mod rail;
+
+pub use error::{Error, Result};
+pub use protection::Protection;

@@ -30,7 +30,7 @@ pub enum Channel {
     Tagged,
 }
 
-/// A place in a job. All but `rank` is the same for every member.
+/// A place in a job. All but `rank` and `protection` is the same for every member.
 #[derive(Clone, Debug)]
 pub struct Membership {
     /// Admits members to each other.
@@ -43,6 +43,8 @@ pub struct Membership {
     pub contacts: Arc<[Contact]>,
     /// What links are sized for.
     pub geometry: Geometry,
+    /// The protection domain of its verbs links.
+    pub protection: link::verbs::Protection,
 }
 
 impl Membership {
@@ -216,7 +218,12 @@ impl Shared {
             }
         }
         let member = &self.line.member;
-        let spec = LinkSpec { geometry: member.geometry, leads, settings: self.settings.clone() };
+        let spec = LinkSpec {
+            geometry: member.geometry,
+            leads,
+            settings: self.settings.clone(),
+            protection: member.protection,
+        };
         let ends = member.ends(peer);
         self.deliver(slot, ends.and_then(|ends| link::establish(&mut talk, &spec, ends.1, ends.0)));
     }

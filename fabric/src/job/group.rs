@@ -38,7 +38,10 @@ impl Group {
         contacts: Arc<[Contact]>,
     ) -> Result<Self> {
         let geometry = choose_geometry(&contacts, switchboard.settings());
-        let (member, bell) = (Membership { key, shard: 0, rank, contacts, geometry }, Bell::new()?);
+        let (member, bell) = (
+            Membership { key, shard: 0, rank, contacts, geometry, protection: Default::default() },
+            Bell::new()?,
+        );
         let connector = Connector::new(&switchboard, member.clone(), bell.clone());
         let watch = Watch::new(member, switchboard.settings().connect_timeout, bell.clone())?;
         let called = Arc::clone(&watch);

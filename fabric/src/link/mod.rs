@@ -49,6 +49,8 @@ pub struct LinkSpec {
     pub leads: bool,
     /// This end's settings.
     pub settings: Arc<Settings>,
+    /// The protection domain of a verbs link. Each session of a daemon has its own.
+    pub protection: verbs::Protection,
 }
 
 /// What one lane has carried.

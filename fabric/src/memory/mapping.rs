@@ -117,6 +117,11 @@ impl Mapping {
         self.advise(range, MADV_COLLAPSE)
     }
 
+    /// Leaves it out of forked children.
+    pub(super) fn hide_from_children(&self) -> io::Result<()> {
+        self.advise(0..self.len(), libc::MADV_DONTFORK)
+    }
+
     /// Keeps the pages in memory. Returns whether the system allowed it.
     pub(super) fn lock(&self) -> bool {
         // SAFETY: the range is this mapping's, and locking changes no byte of it.

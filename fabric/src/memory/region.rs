@@ -110,6 +110,14 @@ impl Region {
         self.lender.as_ref()
     }
 
+    /// Leaves it out of forked children, which must then neither use nor drop it. Before Linux 5.12,
+    /// a fork could otherwise move this process to copies of pages that a NIC goes on writing.
+    pub fn hide_from_children(&self) {
+        if let Err(error) = self.backing.mapping.hide_from_children() {
+            tracing::warn!("a fork may disturb RDMA on an old kernel: madvise failed: {error}");
+        }
+    }
+
     /// Whether its owner has finished with it, so that whoever caches it should let go.
     pub fn is_retired(&self) -> bool {
         self.retired.load(Ordering::Acquire)

@@ -6,3 +6,5 @@
 mod alone;
 mod shm;
 mod suite;
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+mod verbs;

@@ -1,10 +1,13 @@
-//! Links over RDMA verbs.
+//! Links over RDMA verbs. The link itself is in `outrigger-verbs`.
+
+#[cfg_attr(not(any(feature = "verbs", feature = "verbs-dlopen")), path = "absent.rs")]
+mod setup;
+
+pub use outrigger_verbs::{Protection, flow, inventory};
 
 use super::{DrivenLink, LinkSpec};
 use crate::settings::Settings;
-use crate::{Conversation, Error, ErrorKind, Result};
-
-const NOT_BUILT: &str = "this program was built without RDMA; rebuild it with `--features verbs`";
+use crate::{Conversation, Result};
 
 /// Whether this process can make verbs links.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,22 +16,23 @@ pub enum Availability {
     Usable,
     /// The machine has no RDMA device.
     NoDevice,
-    /// The machine has a device, and this is why it cannot be used.
+    /// The machine has a device, or the settings name one, and this is why it cannot be used.
     Unusable(String),
 }
 
 /// Looks at the machine's RDMA devices.
-pub fn availability(_: &Settings) -> Availability {
-    let devices = std::fs::read_dir("/sys/class/infiniband");
-    match devices.is_ok_and(|mut devices| devices.next().is_some()) {
-        true => Availability::Unusable(NOT_BUILT.to_owned()),
-        false => Availability::NoDevice,
+pub fn availability(settings: &Settings) -> Availability {
+    let ports = inventory::ports();
+    if ports.is_empty() && settings.rdma.devices.is_empty() {
+        return Availability::NoDevice;
+    }
+    match setup::check(&ports, &settings.rdma) {
+        Ok(()) => Availability::Usable,
+        Err(error) => Availability::Unusable(error.to_string()),
     }
 }
 
 /// Sets up a link with the other end of `talk`, which does the same.
-pub fn establish(talk: &mut Conversation, _: &LinkSpec) -> Result<Box<dyn DrivenLink>> {
-    let error = Error::new(ErrorKind::Config, NOT_BUILT);
-    talk.refuse(&error);
-    Err(error)
+pub fn establish(talk: &mut Conversation, spec: &LinkSpec) -> Result<Box<dyn DrivenLink>> {
+    setup::establish(talk, spec).inspect_err(|error| talk.refuse(error))
 }

@@ -16,7 +16,10 @@ use crate::suite::waiting::{fall_asleep, is_readable, sleep_until};
 use crate::suite::*;
 
 fn establish(talk: &mut Conversation, leads: bool, geometry: Geometry) -> Result<End> {
-    shm::establish(talk, &LinkSpec { geometry, leads, settings: Default::default() })
+    shm::establish(
+        talk,
+        &LinkSpec { geometry, leads, settings: Default::default(), protection: Default::default() },
+    )
 }
 
 /// Runs `body` in a child, which exits with 0 unless it panics. Only for tests that run [`alone`].

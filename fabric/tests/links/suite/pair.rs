@@ -53,7 +53,12 @@ pub fn connect(establish: Establish, at: IpAddr, geometry: Geometry, settings: S
     let settings = Arc::new(settings);
     let [first, second] = conversations(at);
     let threads = [(first, true), (second, false)].map(|(mut talk, leads)| {
-        let spec = LinkSpec { geometry, leads, settings: settings.clone() };
+        let spec = LinkSpec {
+            geometry,
+            leads,
+            settings: settings.clone(),
+            protection: Default::default(),
+        };
         thread::spawn(move || {
             let link = establish(&mut talk, &spec).unwrap();
             assert_eq!(talk.exchange(&leads), Ok(!leads));

@@ -1,0 +1,81 @@
+//! The talk by which two ends agree on addresses and lanes, and join their QPs.
+
+mod glue;
+
+use std::net::Ipv4Addr;
+use std::time::{Duration, Instant};
+
+use outrigger_verbs::link::{LanePlan, Pending, Plan};
+use outrigger_verbs::objects::{Device, QpSettings};
+use outrigger_verbs::rail::{Offer, Rail};
+
+use super::inventory::{self, Port};
+use crate::link::{DrivenLink, LinkSpec};
+use crate::settings::{LaneChoice, RdmaSettings};
+use crate::{Conversation, Error, ErrorKind, Result};
+
+/// How long a path may take to answer its test packet. With the default timeout a QP would go on
+/// trying for half a minute, and has by then sent the packet three times.
+const TRIAL: Duration = Duration::from_secs(10);
+
+/// Fails unless the settings leave an address to offer, on a device that opens.
+pub(super) fn check(ports: &[Port], rdma: &RdmaSettings) -> Result<()> {
+    let offer = Offer::new(ports, &rdma.devices, rdma.gid_index, Ipv4Addr::UNSPECIFIED.into())?;
+    for device in offer.devices() {
+        Device::open(device).map_err(outrigger_verbs::Error::doing("open", device))?;
+    }
+    Ok(())
+}
+
+pub(super) fn establish(talk: &mut Conversation, spec: &LinkSpec) -> Result<Box<dyn DrivenLink>> {
+    let rdma = &spec.settings.rdma;
+    let offer = Offer::new(&inventory::ports(), &rdma.devices, rdma.gid_index, talk.local().ip())?;
+    let rails = offer.rails(&talk.exchange(&offer)?, spec.leads)?;
+    let &RdmaSettings { traffic_class, service_level, timeout, retry_count, .. } = rdma;
+    let pending = Pending::new(Plan {
+        geometry: spec.geometry,
+        leads: spec.leads,
+        lanes: agree_on_lanes(talk, spec, rails)?,
+        split_threshold_bytes: spec.settings.split_threshold_bytes,
+        settings: QpSettings { traffic_class, service_level, timeout, retry_count },
+        protection: spec.protection,
+        memory: &glue::ProcessMemory,
+    })?;
+    let card = talk.exchange(pending.card())?;
+    let mut link = pending.connect(&card)?;
+
+    // Both ends are connected before either tests, and both have tested before either sends.
+    talk.exchange(&())?;
+    let now = Instant::now();
+    // Half of the time is kept, so that the peer hears which lane is dead rather than timing out.
+    link.try_lanes(now + TRIAL.min(talk.deadline().saturating_duration_since(now) / 2))?;
+    talk.exchange(&())?;
+    Ok(Box::new(link))
+}
+
+/// Each rail has the ports that are set for its two addresses. Lanes that are only counted, with no
+/// ports, are shared out among the rails.
+fn agree_on_lanes(
+    talk: &mut Conversation,
+    spec: &LinkSpec,
+    rails: Vec<Rail>,
+) -> Result<Vec<LanePlan>> {
+    let choose = |rail: &Rail| {
+        let local = rail.local.address().unwrap_or(talk.local().ip());
+        spec.settings.lanes.resolve(local, rail.remote.address().unwrap_or(talk.peer().ip()))
+    };
+    let ours: Vec<LaneChoice> = rails.iter().map(choose).collect();
+    let theirs = talk.exchange(&ours)?;
+    if theirs.len() != ours.len() {
+        return Err(Error::new(ErrorKind::Protocol, format!("{} counts other rails", talk.peer())));
+    }
+    let plans = rails.into_iter().enumerate().map(|(index, rail)| {
+        let mut source_ports = ours[index].agree(&theirs[index]);
+        if ours[index].ports.is_empty() && theirs[index].ports.is_empty() {
+            let share = (index..source_ports.len()).step_by(ours.len()).count();
+            source_ports.truncate(share.max(1));
+        }
+        LanePlan { rail, source_ports }
+    });
+    Ok(plans.collect())
+}

@@ -1,0 +1,105 @@
+//! Gives `outrigger-verbs` this crate's memory, and drivers its link.
+
+#![allow(unsafe_code)]
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use outrigger_core::link::LinkError;
+use outrigger_core::memory::{RegionId, View};
+use outrigger_verbs::Error as VerbsError;
+use outrigger_verbs::link::{Counters, LaneCounters, Memory, VerbsLink};
+use outrigger_verbs::objects::Pinned;
+
+use crate::link::{DrivenLink, LaneStats, LinkStats, Transport};
+use crate::memory::{self, Region};
+use crate::{Error, ErrorKind};
+
+#[derive(Debug)]
+pub(super) struct ProcessMemory;
+
+impl Memory for ProcessMemory {
+    fn allocate(&self, len: usize) -> Result<Arc<dyn Pinned>, VerbsError> {
+        let region = Region::local(len).map_err(|error| VerbsError::System(error.to_string()))?;
+        region.hide_from_children();
+        Ok(region)
+    }
+
+    fn lookup(&self, id: RegionId) -> Option<Arc<dyn Pinned>> {
+        Some(memory::lookup(id)?)
+    }
+}
+
+// SAFETY: a region stays mapped, for reading and writing, while anything holds it.
+unsafe impl Pinned for Region {
+    fn view(&self) -> View {
+        Region::view(self)
+    }
+
+    fn is_retired(&self) -> bool {
+        Region::is_retired(self)
+    }
+}
+
+impl From<VerbsError> for Error {
+    fn from(error: VerbsError) -> Self {
+        let kind = match error {
+            VerbsError::Config(_) => ErrorKind::Config,
+            VerbsError::Path(_) => ErrorKind::Connect,
+            VerbsError::System(_) => ErrorKind::System,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl DrivenLink for VerbsLink {
+    fn transport(&self) -> Transport {
+        Transport::Verbs
+    }
+
+    fn poll(&mut self) -> bool {
+        VerbsLink::poll(self)
+    }
+
+    fn flush(&mut self) {
+        VerbsLink::flush(self);
+    }
+
+    fn arm(&mut self) {
+        VerbsLink::arm(self);
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        VerbsLink::descriptor(self)
+    }
+
+    fn wake_at(&self) -> Option<Instant> {
+        VerbsLink::wake_at(self)
+    }
+
+    fn is_drained(&mut self) -> bool {
+        VerbsLink::is_drained(self)
+    }
+
+    fn fence(&mut self) -> bool {
+        VerbsLink::fence(self)
+    }
+
+    fn sweep(&mut self) {
+        VerbsLink::sweep(self);
+    }
+
+    fn stats(&self) -> LinkStats {
+        let Counters { copied_bytes, work_requests, doorbells, completions } = self.counters();
+        let lanes =
+            self.lane_counters().map(|LaneCounters { source_port, sent_bytes, received_bytes }| {
+                LaneStats { source_port, sent_bytes, received_bytes }
+            });
+        LinkStats { lanes: lanes.collect(), copied_bytes, work_requests, doorbells, completions }
+    }
+
+    fn failure(&self) -> Option<LinkError> {
+        VerbsLink::failure(self)
+    }
+}

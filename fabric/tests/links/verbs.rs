@@ -1,0 +1,37 @@
+//! The verbs link: the suite, and what it promises beyond it. The `verbs` stage runs these in
+//! Soft-RoCE guests.
+
+mod failover;
+mod promises;
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use outrigger_core::link::Geometry;
+use outrigger_fabric::link::verbs;
+use outrigger_fabric::settings::{LanePolicy, Settings};
+
+use crate::suite::{self, Ends};
+
+const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+
+fn pair(geometry: Geometry, settings: Settings) -> Ends {
+    suite::connect(verbs::establish, LOOPBACK, geometry, settings)
+}
+
+fn pair_on_two_devices(geometry: Geometry, mut settings: Settings) -> Ends {
+    settings.lanes = LanePolicy::with_lanes(3);
+    settings.rdma.devices = vec![("rxe0".to_owned(), 1), ("rxe1".to_owned(), 1)];
+    pair(geometry, settings)
+}
+
+mod one_lane {
+    crate::suite::conformance!(super::pair, [#[ignore = "needs an RDMA device"]], basics grants one_sided);
+}
+
+mod two_devices {
+    crate::suite::conformance!(
+        super::pair_on_two_devices,
+        [#[ignore = "needs rxe0 and rxe1"]],
+        basics grants one_sided
+    );
+}

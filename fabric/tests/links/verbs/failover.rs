@@ -1,0 +1,148 @@
+//! A path that dies and comes back. Soft-RoCE loops local packets back before any firewall sees
+//! them, so each end is in a guest of its own, and both guests run the same test at once.
+
+use std::net::{TcpListener, TcpStream};
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Instant;
+
+use outrigger_core::link::{Access, Grant, Route};
+use outrigger_core::memory::View;
+use outrigger_fabric::link::LinkSpec;
+use outrigger_fabric::memory::Region;
+use outrigger_fabric::{Conversation, Result};
+
+use super::*;
+use crate::suite::waiting::sleep_until;
+use crate::suite::*;
+
+const PORTS: &str = "10.77.0.1,10.77.0.2=62000,62001,62002\n10.77.0.2,10.77.0.1=63000,63001,63002";
+const BURST: usize = 12;
+
+fn is_first_guest() -> bool {
+    match rustix::system::uname().nodename().to_bytes() {
+        b"guest1" => true,
+        b"guest2" => false,
+        _ => panic!("this test changes the firewall, and runs only in the guests of scripts/lab"),
+    }
+}
+
+fn establish(port: u16, patience: std::time::Duration) -> Result<End> {
+    let (leads, meeting) = (is_first_guest(), ("10.77.0.1", port));
+    let stream = match leads {
+        true => TcpListener::bind(meeting).unwrap().accept().unwrap().0,
+        false => eventually(|| TcpStream::connect(meeting).ok()),
+    };
+    let mut settings = Settings::default();
+    settings.lanes = LanePolicy::with_port_file(PORTS).unwrap();
+    let (settings, protection) = (Arc::new(settings), Default::default());
+    let spec = LinkSpec { geometry: usual(), leads, settings, protection };
+    verbs::establish(&mut Conversation::new(stream, Instant::now() + patience)?, &spec)
+}
+
+/// While it lives, this guest drops the packets that come from one source port.
+struct Cut;
+
+impl Cut {
+    fn new(port: u16) -> Self {
+        nft(&format!(
+            "table inet cut {{ chain in {{ type filter hook input priority 0; udp sport {port} drop; }}; }}"
+        ));
+        Self
+    }
+}
+
+impl Drop for Cut {
+    fn drop(&mut self) {
+        nft("delete table inet cut");
+    }
+}
+
+fn nft(rules: &str) {
+    assert!(Command::new("nft").arg(rules).status().unwrap().success());
+}
+
+/// Sends one frame of `payload`, and returns the payload of the peer's.
+fn swap(link: &mut End, payload: &[u8]) -> Vec<u8> {
+    let view = View::private(payload.as_ptr(), payload.len());
+    sleep_until(link, |link| accepted(frame(0, 0).offer(link, view, Route::Slot)));
+    let incoming = sleep_until(link, |link| link.peek().unwrap());
+    let theirs = bytes(View::private(incoming.payload.unwrap(), incoming.len)).to_vec();
+    link.release().unwrap();
+    theirs
+}
+
+/// Streams frames both ways, and reads the peer's pattern. Returns the bytes sent on each lane.
+fn round(link: &mut End, round: usize, pattern: &Grant) -> Vec<u64> {
+    let before = link.stats().lanes;
+    let nth = |index: usize| frame(round * BURST + index, [SEGMENT, 5000, 8, 30_000][index % 4]);
+    let (mut sent, mut taken) = (0, 0);
+    sleep_until(link, |link| {
+        while taken < BURST && nth(taken).take(link).is_some() {
+            taken += 1;
+        }
+        let source =
+            |index| if index % 3 == 0 { nth(index).private() } else { nth(index).shared() };
+        while sent < BURST && accepted(nth(sent).offer(link, source(sent), Route::Slot)).is_some() {
+            sent += 1;
+        }
+        (sent == BURST && taken == BURST).then_some(())
+    });
+
+    let copy = Region::local(6 * 1000).unwrap();
+    let reads = (0..6).map(|piece| {
+        let into = copy.view().part(piece * 1000, 1000).unwrap();
+        // SAFETY: the link holds the region, and it is left alone until the reads are done.
+        unsafe { link.read(pattern, piece * 1000, into) }.unwrap().unwrap()
+    });
+    for ticket in reads.collect::<Vec<_>>() {
+        sleep_until(link, |link| link.is_done(ticket).unwrap().then_some(()));
+    }
+    assert!(bytes(copy.view()) == frame(0, 6000).payload());
+    link.stats()
+        .lanes
+        .iter()
+        .zip(before)
+        .map(|(now, then)| now.sent_bytes - then.sent_bytes)
+        .collect()
+}
+
+#[test]
+#[ignore = "needs both guests"]
+fn a_dead_path_is_left_and_taken_up_again() {
+    let mut link = establish(7001, PATIENCE).unwrap();
+    let pattern = patterned_region();
+    // SAFETY: the link holds the region, and the peer only reads it.
+    let ours = unsafe { link.expose(pattern.view(), Access::Read) }.unwrap().unwrap();
+    let theirs: Grant = bytemuck::pod_read_unaligned(&swap(&mut link, bytemuck::bytes_of(&ours)));
+
+    let (mut rounds, deadline) = (0.., Instant::now() + PATIENCE * 2);
+    // Goes on until `lane` is used, or is not, by both ends for a whole round.
+    let mut run_until = |link: &mut End, lane: usize, used: bool| loop {
+        let here = (round(link, rounds.next().unwrap(), &theirs)[lane] > 0) == used;
+        if (swap(link, &[here.into()]) == [1]) && here {
+            break;
+        }
+        assert!(Instant::now() < deadline, "lane {lane} is never {used}");
+    };
+    // The first cut loses the leader's packets, and the second the other end's.
+    for (lane, port, cut_here) in [(1, 62001, !is_first_guest()), (2, 63002, is_first_guest())] {
+        run_until(&mut link, lane, true);
+        let cut = cut_here.then(|| Cut::new(port));
+        for _ in 0..3 {
+            run_until(&mut link, lane, false);
+        }
+        drop(cut);
+        run_until(&mut link, lane, true);
+    }
+    sleep_until(&mut link, |link| link.is_drained().then_some(()));
+}
+
+#[test]
+#[ignore = "needs both guests"]
+fn a_path_that_is_dead_at_the_start_is_named() {
+    let _cut = (!is_first_guest()).then(|| Cut::new(62001));
+    let error = establish(7002, PATIENCE / 8).err().unwrap().to_string();
+    let port = if is_first_guest() { "source port 62001" } else { "source port 63001" };
+    assert!(["10.77.0.1", "10.77.0.2", port].iter().all(|part| error.contains(part)), "{error}");
+}

@@ -1,0 +1,59 @@
+//! Pins a QP's UDP source port.
+//!
+//! Verbs has no field for the port. A RoCEv2 driver folds the QP's 20-bit flow label into 14 bits
+//! and sets the two bits above them, so choosing the label chooses the port.
+
+use crate::inventory::Protocol;
+use crate::{Error, Result};
+
+/// The lowest source port that RoCEv2 can use.
+pub const LOWEST_PORT: u16 = 0xc000;
+
+/// The flow label that makes a QP send from `port`.
+pub fn label_for(port: u16) -> Result<u32> {
+    match port.checked_sub(LOWEST_PORT) {
+        // Label 0 asks the driver to choose. This one also folds to 0.
+        Some(0) => Ok(0x4001),
+        Some(label) => Ok(label.into()),
+        None => Err(Error::Config(format!(
+            "RoCEv2 cannot send from port {port}; use source ports from {LOWEST_PORT} to 65535"
+        ))),
+    }
+}
+
+/// Why pinning may do nothing on a port with this protocol and kernel driver, if that is so.
+pub fn doubt(protocol: Protocol, driver: Option<&str>) -> Option<String> {
+    // Soft-RoCE, which has no driver of its own in sysfs, follows the label too.
+    const FOLLOW_THE_LABEL: [&str; 5] = ["mlx5_core", "hns3", "ice", "idpf", "irdma"];
+    if protocol != Protocol::RoceV2 {
+        return Some(format!("{protocol} has no UDP ports"));
+    }
+    let driver = driver.filter(|driver| !FOLLOW_THE_LABEL.contains(driver))?;
+    Some(format!("the {driver} driver is not known to take the port from the flow label"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_port_is_reached_or_refused() {
+        let port_of = |label: u32| ((label & 0x3fff) ^ (label >> 14)) as u16 | 0xc000;
+        for port in 0..=u16::MAX {
+            match label_for(port) {
+                Ok(label) => assert!((1..1 << 20).contains(&label) && port_of(label) == port),
+                Err(error) => {
+                    assert!(port < 49152 && error.to_string().contains(&port.to_string()))
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn pinning_is_doubted_where_it_may_do_nothing() {
+        assert_eq!(doubt(Protocol::RoceV2, Some("mlx5_core")), None);
+        assert_eq!(doubt(Protocol::RoceV2, None), None);
+        assert!(doubt(Protocol::RoceV2, Some("bnxt_en")).unwrap().contains("bnxt_en"));
+        assert!(doubt(Protocol::InfiniBand, Some("mlx5_core")).unwrap().contains("InfiniBand"));
+    }
+}

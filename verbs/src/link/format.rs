@@ -1,0 +1,137 @@
+//! The bytes that a link adds to frames, and exchanges on its own account.
+
+use bytemuck::{Pod, Zeroable};
+use outrigger_core::lanes::Receipt;
+use outrigger_core::link::{Access, Grant, LinkError};
+use outrigger_core::wire::{Header, Le32, Le64};
+use serde::{Deserialize, Serialize};
+
+use crate::limits::ENVELOPE_BYTES;
+use crate::objects::{Piece, Remote};
+
+/// The most rails of one link. A grant has room for a key on each.
+pub(super) const MOST_RAILS: usize = 8;
+
+/// Opens every slot. The frame's number travels as the immediate value.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Envelope {
+    pub(super) header: Header,
+    pub(super) receipt: Receipt,
+    pub(super) len: Le32,
+    /// Not 0 if the payload went to a granted window, and so does not follow.
+    pub(super) placed: Le32,
+}
+
+const _: () = assert!(size_of::<Envelope>() == ENVELOPE_BYTES);
+
+/// What one end of a link tells the other outside any frame. It needs no credit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum News {
+    /// Only the receipt.
+    Receipt,
+    /// The sender is ending the link.
+    Goodbye,
+    /// The lane is silent, and the leading end should close it.
+    Stalled(Incarnation),
+    /// The sender has stopped the lane, and its receipt holds all that came by it.
+    Closed(Incarnation),
+}
+
+/// A lane, between one connection of its QP and the next.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Incarnation {
+    pub(super) lane: u8,
+    pub(super) generation: u8,
+}
+
+/// [`News`] as it is sent into a receive buffer.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Notice {
+    pub(super) receipt: Receipt,
+    kind: u8,
+    lane: u8,
+    generation: u8,
+    unused: [u8; 5],
+}
+
+impl Notice {
+    pub(super) fn new(news: News, receipt: Receipt) -> Self {
+        let (kind, Incarnation { lane, generation }) = match news {
+            News::Receipt => (1, Incarnation::default()),
+            News::Goodbye => (2, Incarnation::default()),
+            News::Stalled(lane) => (3, lane),
+            News::Closed(lane) => (4, lane),
+        };
+        Self { receipt, kind, lane, generation, unused: [0; 5] }
+    }
+
+    pub(super) fn news(&self) -> Result<News, LinkError> {
+        let lane = Incarnation { lane: self.lane, generation: self.generation };
+        match self.kind {
+            1 => Ok(News::Receipt),
+            2 => Ok(News::Goodbye),
+            3 => Ok(News::Stalled(lane)),
+            4 => Ok(News::Closed(lane)),
+            _ => Err(LinkError::Protocol("a notice is of no known kind")),
+        }
+    }
+}
+
+/// An address in registered memory, with its key on each rail.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Place {
+    pub(super) address: u64,
+    pub(super) keys: [u32; MOST_RAILS],
+}
+
+/// A [`Place`] as the token of a grant.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Token {
+    address: Le64,
+    writable: Le64,
+    keys: [Le32; MOST_RAILS],
+}
+
+impl Place {
+    pub(super) fn at(self, offset: u64) -> Self {
+        // An address that a peer made up is for the peer's NIC to refuse.
+        Self { address: self.address.wrapping_add(offset), ..self }
+    }
+
+    pub(super) fn piece(&self, rail: usize, len: usize) -> Piece {
+        Piece { address: self.address, len: len as u32, key: self.keys[rail] }
+    }
+
+    pub(super) fn remote(&self, rail: usize) -> Remote {
+        Remote { address: self.address, key: self.keys[rail] }
+    }
+
+    pub(super) fn grant(self, len: u64, access: Access) -> Grant {
+        let token = Token {
+            address: Le64::new(self.address),
+            writable: Le64::new((access == Access::Write).into()),
+            keys: self.keys.map(Le32::new),
+        };
+        Grant { len: Le64::new(len), token: bytemuck::cast(token) }
+    }
+
+    /// Where `len` bytes at `offset` of the peer's window are, if the grant allows `access` to them.
+    pub(super) fn within(
+        grant: &Grant,
+        offset: u64,
+        len: u64,
+        access: Access,
+    ) -> Result<Self, LinkError> {
+        let token: Token = bytemuck::cast(grant.token);
+        if offset.checked_add(len).is_none_or(|end| end > grant.len.get()) {
+            return Err(LinkError::Protocol("a window is too small for what belongs in it"));
+        }
+        if access == Access::Write && token.writable.get() == 0 {
+            return Err(LinkError::Protocol("a window that has to be written is read-only"));
+        }
+        Ok(Self { address: token.address.get(), keys: token.keys.map(Le32::get) }.at(offset))
+    }
+}

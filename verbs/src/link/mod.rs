@@ -1,0 +1,254 @@
+//! A link to one peer over a set of reliable connected QPs.
+//!
+//! A frame is one RDMA write into the slot that its credit stands for, with its number as the
+//! immediate value. A payload that belongs in a granted window is written there first, on the same
+//! QP. Credits ride on frames, and otherwise travel as notices: small sends into receives that are
+//! posted over and above those for frames. The peer learns of everything from completions, so
+//! memory can use relaxed ordering, and one-sided transfers, which cause none, do not wake it.
+
+mod completions;
+mod domain;
+mod failover;
+mod format;
+mod frames;
+mod lane;
+mod regions;
+mod setup;
+mod slots;
+mod transfers;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use outrigger_core::lanes::{Nanos, Receiver, Sender};
+use outrigger_core::link::{Geometry, LinkError};
+
+use self::format::{Envelope, News, Place};
+use self::frames::Parcel;
+use self::lane::{Lane, State, Work};
+pub use self::regions::Memory;
+use self::regions::Regions;
+pub use self::setup::{Card, LanePlan, Pending, Plan};
+use self::slots::Slots;
+use self::transfers::Transfers;
+use crate::objects::{Completion, CompletionQueue};
+
+/// What a link has asked of its devices and of the CPU.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counters {
+    /// Payload bytes copied into slots.
+    pub copied_bytes: u64,
+    /// Requests posted to send queues.
+    pub work_requests: u64,
+    /// Chains that they were posted in.
+    pub doorbells: u64,
+    /// Completions reaped, of sends and of receives.
+    pub completions: u64,
+}
+
+/// What a lane has carried.
+#[derive(Clone, Copy, Debug)]
+pub struct LaneCounters {
+    /// The source port that it is pinned to.
+    pub source_port: Option<u16>,
+    /// Payload bytes sent or written.
+    pub sent_bytes: u64,
+    /// Payload bytes received or read.
+    pub received_bytes: u64,
+}
+
+/// A link over verbs. See the [module](self).
+#[derive(Debug)]
+pub struct VerbsLink {
+    // Before all memory, so that the QPs are destroyed first.
+    lanes: Vec<Lane>,
+    /// One for each rail.
+    queues: Vec<Arc<CompletionQueue>>,
+    /// An epoll set of their channels, if there are several.
+    channels: Option<OwnedFd>,
+    reaped: Vec<Completion>,
+    slots: Slots,
+    regions: Regions,
+    sweep_is_due: bool,
+    peer_inbox: Place,
+
+    geometry: Geometry,
+    sender: Sender,
+    /// By slot, what it takes to send each frame again.
+    parcels: Box<[Parcel]>,
+    receiver: Receiver<Envelope>,
+    transfers: Transfers,
+    /// More requests than this wait for a lane only if the peer acknowledges what it never got.
+    most_backlog: usize,
+
+    leads: bool,
+    first_packet: u32,
+    opened: Instant,
+    /// When the lanes were last looked at for stalls.
+    checked_at: Nanos,
+    counters: Counters,
+    failure: Option<LinkError>,
+}
+
+impl VerbsLink {
+    /// Takes in what has arrived or completed. Returns whether anything had.
+    pub fn poll(&mut self) -> bool {
+        let reaped = self.reap();
+        if self.has_spare_lanes() && self.failure.is_none() {
+            self.tend_lanes();
+        }
+        if self.sweep_is_due {
+            self.sweep();
+        }
+        reaped
+    }
+
+    /// Posts what is queued, with one doorbell a lane.
+    pub fn flush(&mut self) {
+        if self.failure.is_some() {
+            return;
+        }
+        if self.receiver.owes_credit() {
+            let lane = self.sender.quickest_lane().map(|lane| &mut self.lanes[lane]);
+            // A full queue will cause a completion, and so another flush.
+            if let Some(lane) = lane.filter(|lane| lane.backlog() < self.most_backlog / 2) {
+                lane.push(Work::notice(News::Receipt, self.receiver.receipt()));
+            }
+        }
+        self.post();
+    }
+
+    /// Asks that the descriptor become readable at the next completion, and not for earlier ones.
+    pub fn arm(&mut self) {
+        self.queues.iter().for_each(|queue| queue.channel().clear());
+        if self.failure.is_none()
+            && let Err(error) = self.queues.iter().try_for_each(|queue| queue.arm())
+        {
+            self.fail(system("cannot arm an RDMA completion queue", &error));
+        }
+    }
+
+    /// What to sleep on.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.channels.as_ref().map_or_else(|| self.queues[0].channel().as_fd(), AsFd::as_fd)
+    }
+
+    /// When it wants a poll even if nothing completes.
+    pub fn wake_at(&self) -> Option<Instant> {
+        Some(self.opened + Duration::from_nanos(self.next_check()?))
+    }
+
+    /// Whether the peer's NIC has acknowledged every frame, or never will.
+    pub fn is_drained(&mut self) -> bool {
+        self.poll();
+        if self.failure.is_some() || (self.sender.all_arrived() && self.transfers.is_empty()) {
+            return true;
+        }
+        self.post();
+        for lane in self.lanes.iter_mut().filter(|lane| lane.ends_unsignaled()) {
+            lane.push(Work::ping(self.peer_inbox.remote(lane.rail)));
+        }
+        self.post();
+        false
+    }
+
+    /// Destroys the QPs. Returns true once neither the NIC nor the peer can reach any memory by them.
+    pub fn fence(&mut self) -> bool {
+        // Nothing waits for the goodbye. If it is lost, the peer hears from the control plane.
+        if self.failure != Some(LinkError::Closed) && !self.regions.is_inherited() {
+            self.lanes.iter_mut().for_each(Lane::drop_backlog);
+            self.announce(News::Goodbye);
+            self.post();
+        }
+        self.fail(LinkError::Closed);
+        let mut destroyed = true;
+        for lane in &mut self.lanes {
+            lane.state = State::Closed;
+            destroyed &= lane.qp.destroy();
+            lane.clear();
+        }
+        destroyed
+    }
+
+    /// Lets go of regions that their owner has freed.
+    pub fn sweep(&mut self) {
+        // A frame is known to have arrived a moment before the NIC knows, and may be read again.
+        self.sweep_is_due = self.lanes.iter().any(Lane::has_awaited_work);
+        if !self.sweep_is_due {
+            self.regions.sweep();
+        }
+    }
+
+    /// What it has asked of its devices and of the CPU.
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    /// What each lane has carried.
+    pub fn lane_counters(&self) -> impl Iterator<Item = LaneCounters> {
+        self.lanes.iter().map(|lane| lane.counters)
+    }
+
+    /// The failure that it has met, if any.
+    pub fn failure(&self) -> Option<LinkError> {
+        self.failure
+    }
+
+    fn post(&mut self) {
+        let watched = self.has_spare_lanes();
+        for lane in &mut self.lanes {
+            if lane.backlog() == 0 || lane.state == State::Closed {
+                continue;
+            }
+            if let Err(error) = lane.post(&mut self.slots, watched, &mut self.counters) {
+                self.failure.get_or_insert(system("cannot post RDMA work", &error));
+            } else if lane.backlog() > self.most_backlog {
+                self.failure
+                    .get_or_insert(LinkError::Protocol("it answers what it was never sent"));
+            }
+        }
+    }
+
+    /// Queues `news` on every live lane, since another of them may be about to fail.
+    fn announce(&mut self, news: News) {
+        let work = Work::notice(news, self.receiver.receipt());
+        self.lanes
+            .iter_mut()
+            .filter(|lane| lane.state == State::Live)
+            .for_each(|lane| lane.push(work));
+    }
+
+    #[inline]
+    fn has_spare_lanes(&self) -> bool {
+        self.lanes.len() > 1
+    }
+
+    /// A link of one lane has no use for the time, and does not read the clock.
+    #[inline]
+    fn now(&self) -> Nanos {
+        if self.has_spare_lanes() { self.opened.elapsed().as_nanos() as Nanos } else { 0 }
+    }
+
+    #[inline]
+    fn check(&self) -> Result<(), LinkError> {
+        self.failure.map_or(Ok(()), Err)
+    }
+
+    /// Keeps the first failure, and returns it.
+    #[cold]
+    fn fail(&mut self, error: LinkError) -> LinkError {
+        *self.failure.get_or_insert(error)
+    }
+}
+
+impl Drop for VerbsLink {
+    fn drop(&mut self) {
+        self.fence();
+    }
+}
+
+fn system(action: &'static str, error: &io::Error) -> LinkError {
+    LinkError::System { action, errno: error.raw_os_error().unwrap_or(libc::EIO) }
+}

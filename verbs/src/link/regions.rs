@@ -1,0 +1,118 @@
+//! The memory that a link has registered: its own slots, and the regions that it has been given.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use outrigger_core::memory::{RegionId, View};
+
+use super::domain::Domain;
+use super::format::Place;
+use crate::objects::{MemoryRegion, Pinned, Rights};
+use crate::{Protection, Result};
+
+/// Where a link gets its memory.
+pub trait Memory: std::fmt::Debug + Sync {
+    /// A new region of `len` zero bytes for the link's own use.
+    fn allocate(&self, len: usize) -> Result<Arc<dyn Pinned>>;
+
+    /// The region with this id, unless it is retired.
+    fn lookup(&self, id: RegionId) -> Option<Arc<dyn Pinned>>;
+}
+
+/// A region that every rail of a link can reach.
+#[derive(Debug)]
+pub(super) struct Registered {
+    pub(super) view: View,
+    /// Its first byte, for this side's requests.
+    pub(super) local: Place,
+    /// Its first byte, for the peer's.
+    pub(super) remote: Place,
+    _handles: Vec<Arc<MemoryRegion>>,
+}
+
+#[derive(Debug)]
+struct Known {
+    memory: Arc<dyn Pinned>,
+    /// `None` if a device refused it, which is not tried again.
+    registered: Option<Registered>,
+}
+
+#[derive(Debug)]
+pub(super) struct Regions {
+    memory: &'static dyn Memory,
+    /// One for each rail.
+    domains: Vec<Arc<Domain>>,
+    exposes: bool,
+    known: BTreeMap<RegionId, Known>,
+}
+
+impl Regions {
+    pub(super) fn new(
+        memory: &'static dyn Memory,
+        domains: Vec<Arc<Domain>>,
+        protection: Protection,
+    ) -> Self {
+        Self { memory, domains, exposes: protection.exposes_regions(), known: BTreeMap::new() }
+    }
+
+    pub(super) fn allocate(&self, len: usize, rights: Rights) -> Result<Registered> {
+        self.register(&self.memory.allocate(len)?, rights)
+    }
+
+    /// Where `view` is for this side's requests, if the NIC can reach it.
+    #[inline]
+    pub(super) fn local(&mut self, view: View) -> Option<Place> {
+        Some(self.holding(view)?.local.at(view.span.offset))
+    }
+
+    /// Where `view` is for the peer's requests, if the peer may be given it.
+    pub(super) fn remote(&mut self, view: View) -> Option<Place> {
+        self.exposes.then(|| Some(self.holding(view)?.remote.at(view.span.offset)))?
+    }
+
+    /// Whether this process is a forked child of the one that registered them.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.domains.iter().any(|domain| domain.handle.device().is_inherited())
+    }
+
+    /// Lets go of retired regions. No request may still name one.
+    pub(super) fn sweep(&mut self) {
+        self.known.retain(|_, known| !known.memory.is_retired());
+    }
+
+    fn holding(&mut self, view: View) -> Option<&Registered> {
+        let id = view.span.region;
+        if id == RegionId::PRIVATE {
+            return None;
+        }
+        if !self.known.contains_key(&id) {
+            self.learn(id)?;
+        }
+        let registered = self.known.get(&id)?.registered.as_ref()?;
+        registered.view.part(view.span.offset, view.span.len).map(|_| registered)
+    }
+
+    #[cold]
+    fn learn(&mut self, id: RegionId) -> Option<()> {
+        let memory = self.memory.lookup(id)?;
+        let rights = if self.exposes { Rights::ReadWrite } else { Rights::None };
+        let registered = self.register(&memory, rights);
+        let registered = registered
+            .inspect_err(|error| tracing::warn!("a buffer is out of the NIC's reach: {error}"));
+        self.known.insert(id, Known { memory, registered: registered.ok() });
+        Some(())
+    }
+
+    fn register(&self, memory: &Arc<dyn Pinned>, rights: Rights) -> Result<Registered> {
+        let view = memory.view();
+        let mut local =
+            Place { address: view.address.expose_provenance() as u64, ..Place::default() };
+        let mut remote = local;
+        let handles = self.domains.iter().map(|domain| domain.register(memory, rights));
+        let handles = handles.collect::<Result<Vec<_>>>()?;
+        for (rail, handle) in handles.iter().enumerate() {
+            (local.keys[rail], remote.keys[rail]) = (handle.local_key(), handle.remote_key());
+        }
+        Ok(Registered { view, local, remote, _handles: handles })
+    }
+}

@@ -1,0 +1,181 @@
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use super::sys::{ibv_wc_flags, ibv_wc_status};
+use super::{Device, created, succeeded, sys};
+
+/// How many completions one call into the driver may return.
+const BATCH: usize = 32;
+
+/// A descriptor that becomes readable when an armed [`CompletionQueue`] gets an entry.
+#[derive(Debug)]
+pub struct CompletionChannel {
+    handle: NonNull<sys::ibv_comp_channel>,
+    device: Arc<Device>,
+}
+
+impl CompletionChannel {
+    /// A channel that never blocks.
+    pub fn new(device: &Arc<Device>) -> io::Result<Self> {
+        // SAFETY: the context is open.
+        let handle = created(unsafe { sys::ibv_create_comp_channel(device.context.as_ptr()) })?;
+        let channel = Self { handle, device: device.clone() };
+        rustix::io::ioctl_fionbio(&channel, true)?;
+        Ok(channel)
+    }
+
+    /// Takes the events that have come, which quiets the descriptor.
+    pub fn clear(&self) {
+        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is live, and an event names the queue that owns it.
+        unsafe {
+            while sys::ibv_get_cq_event(self.handle.as_ptr(), &mut queue, &mut context) == 0 {
+                sys::ibv_ack_cq_events(queue, 1);
+            }
+        }
+    }
+}
+
+impl AsFd for CompletionChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the channel lives.
+        unsafe { BorrowedFd::borrow_raw(self.handle.as_ref().fd) }
+    }
+}
+
+impl Drop for CompletionChannel {
+    fn drop(&mut self) {
+        if !self.device.is_inherited() {
+            // SAFETY: the queue that owned it is gone.
+            unsafe { sys::ibv_destroy_comp_channel(self.handle.as_ptr()) };
+        }
+    }
+}
+
+/// Where a device reports finished work.
+#[derive(Debug)]
+pub struct CompletionQueue {
+    pub(super) handle: NonNull<sys::ibv_cq>,
+    channel: CompletionChannel,
+}
+
+// SAFETY: libibverbs allows calls on a queue and its channel from any thread, also at the same time.
+unsafe impl Send for CompletionQueue {}
+// SAFETY: as above.
+unsafe impl Sync for CompletionQueue {}
+
+impl CompletionQueue {
+    /// A queue of at least `entries`, on the device of `channel`.
+    pub fn new(channel: CompletionChannel, entries: usize) -> io::Result<Arc<Self>> {
+        let (context, entries) = (channel.device.context.as_ptr(), entries as i32);
+        // SAFETY: the context and the channel are live, and outlive the queue.
+        let handle = created(unsafe {
+            sys::ibv_create_cq(context, entries, ptr::null_mut(), channel.handle.as_ptr(), 0)
+        })?;
+        Ok(Arc::new(Self { handle, channel }))
+    }
+
+    /// Its channel.
+    pub fn channel(&self) -> &CompletionChannel {
+        &self.channel
+    }
+
+    /// Asks for one event on the channel, at the next completion.
+    pub fn arm(&self) -> io::Result<()> {
+        // SAFETY: the queue is live.
+        succeeded(unsafe { sys::ibv_req_notify_cq(self.handle.as_ptr(), 0) })
+    }
+
+    /// Moves every completion that is there to the end of `reaped`.
+    #[inline]
+    pub fn poll(&self, reaped: &mut Vec<Completion>) -> io::Result<()> {
+        let mut batch = [const { MaybeUninit::<sys::ibv_wc>::uninit() }; BATCH];
+        loop {
+            // SAFETY: the queue is live, and the batch has room for the entries asked for.
+            let count = unsafe {
+                sys::ibv_poll_cq(self.handle.as_ptr(), BATCH as i32, batch.as_mut_ptr().cast())
+            };
+            let count = usize::try_from(count).or(Err(io::Error::from_raw_os_error(libc::EIO)))?;
+            // SAFETY: the driver has just filled these entries.
+            reaped.extend(
+                batch[..count].iter().map(|entry| unsafe { Completion::of(entry.as_ptr()) }),
+            );
+            if count < BATCH {
+                return Ok(());
+            }
+        }
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        if !self.channel.device.is_inherited() {
+            // SAFETY: its QPs held it and are gone, and every event taken was acknowledged.
+            unsafe { sys::ibv_destroy_cq(self.handle.as_ptr()) };
+        }
+    }
+}
+
+/// A finished work request.
+#[derive(Clone, Copy, Debug)]
+pub struct Completion {
+    /// The id that it was posted with.
+    pub id: u64,
+    /// The immediate value, if a receive got one, or why it failed.
+    pub outcome: Result<Option<u32>, Fault>,
+}
+
+impl Completion {
+    /// # Safety
+    ///
+    /// The driver must have filled `entry`. It sets only the fields that the status calls for.
+    unsafe fn of(entry: *const sys::ibv_wc) -> Self {
+        // SAFETY: each field is read only when the ones before it say that it is set.
+        unsafe {
+            let outcome = match (*entry).status {
+                ibv_wc_status::IBV_WC_SUCCESS => {
+                    let has_immediate = (*entry).wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
+                    let immediate = || (*entry).imm_data_invalidated_rkey_union.imm_data;
+                    Ok(has_immediate.then(|| u32::from_be(immediate())))
+                }
+                status => Err(Fault::of(status)),
+            };
+            Self { id: (*entry).wr_id, outcome }
+        }
+    }
+}
+
+/// Why a work request failed. Its QP has stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// The path or the QP is at fault, so another QP may do better.
+    Path(&'static str),
+    /// The request is at fault, and would fail anywhere.
+    Request(&'static str),
+}
+
+impl Fault {
+    #[cold]
+    fn of(status: ibv_wc_status::Type) -> Self {
+        use ibv_wc_status::*;
+        match status {
+            IBV_WC_RETRY_EXC_ERR | IBV_WC_RESP_TIMEOUT_ERR => {
+                Self::Path("the peer's NIC does not answer")
+            }
+            IBV_WC_RNR_RETRY_EXC_ERR => Self::Path("the peer has no receive posted"),
+            IBV_WC_WR_FLUSH_ERR => Self::Path("the QP has stopped"),
+            IBV_WC_REM_ACCESS_ERR => Self::Request("the peer's NIC refused access to its memory"),
+            IBV_WC_REM_INV_REQ_ERR | IBV_WC_REM_OP_ERR => {
+                Self::Request("the peer's NIC refused a request")
+            }
+            IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_ACCESS_ERR => {
+                Self::Request("the NIC refused access to local memory")
+            }
+            IBV_WC_LOC_LEN_ERR => Self::Request("a message is too long"),
+            _ => Self::Path("the NIC reported a fault"),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use outrigger_core::memory::View;
+
+use super::sys::ibv_access_flags as Flags;
+use super::{ProtectionDomain, created, sys};
+
+/// A whole region, which stays mapped while this is held.
+///
+/// # Safety
+///
+/// [`Pinned::view`] must always name the same memory, readable and writable for the life of `self`.
+pub unsafe trait Pinned: fmt::Debug + Send + Sync {
+    /// All of it.
+    fn view(&self) -> View;
+
+    /// Whether its owner has finished with it.
+    fn is_retired(&self) -> bool;
+}
+
+/// What a peer that holds the key may do. The local NIC may always read and write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rights {
+    /// Nothing.
+    None,
+    /// Write.
+    Write,
+    /// Read and write.
+    ReadWrite,
+}
+
+/// Memory that a device has pinned and can reach.
+#[derive(Debug)]
+pub struct MemoryRegion {
+    handle: NonNull<sys::ibv_mr>,
+    domain: Arc<ProtectionDomain>,
+    memory: Arc<dyn Pinned>,
+}
+
+// SAFETY: after registration the handle is only read, until its one owner drops it.
+unsafe impl Send for MemoryRegion {}
+// SAFETY: as above.
+unsafe impl Sync for MemoryRegion {}
+
+impl MemoryRegion {
+    /// Registers all of `memory`, with relaxed ordering where the device has it. Its users must
+    /// therefore learn of data from completions, never by watching the bytes.
+    pub fn new(
+        domain: &Arc<ProtectionDomain>,
+        memory: &Arc<dyn Pinned>,
+        rights: Rights,
+    ) -> io::Result<Self> {
+        let view = memory.view();
+        let most = domain.device().attributes()?.max_mr_size;
+        if view.span.len > most {
+            return Err(io::Error::other(format!("it takes at most {most} bytes in one piece")));
+        }
+        let access = Flags::IBV_ACCESS_LOCAL_WRITE.0
+            | match rights {
+                Rights::None => 0,
+                Rights::Write => Flags::IBV_ACCESS_REMOTE_WRITE.0,
+                Rights::ReadWrite => {
+                    Flags::IBV_ACCESS_REMOTE_WRITE.0 | Flags::IBV_ACCESS_REMOTE_READ.0
+                }
+            };
+        let register = |access| {
+            let (pd, address) = (domain.handle.as_ptr(), view.address);
+            // SAFETY: the memory stays mapped until it is deregistered, since the result holds it.
+            created(unsafe {
+                sys::ibv_reg_mr_iova2(pd, address.cast(), view.len(), address as u64, access)
+            })
+        };
+        // A device without relaxed ordering ignores the flag, but an old library refuses it.
+        let handle = register(access | Flags::IBV_ACCESS_RELAXED_ORDERING.0)
+            .or_else(|_| register(access))?;
+        Ok(Self { handle, domain: domain.clone(), memory: memory.clone() })
+    }
+
+    /// The key by which this side's work requests name it.
+    pub fn local_key(&self) -> u32 {
+        // SAFETY: the handle is live.
+        unsafe { self.handle.as_ref().lkey }
+    }
+
+    /// The key by which a peer's work requests name it.
+    pub fn remote_key(&self) -> u32 {
+        // SAFETY: the handle is live.
+        unsafe { self.handle.as_ref().rkey }
+    }
+}
+
+impl Drop for MemoryRegion {
+    fn drop(&mut self) {
+        let inherited = self.domain.device().is_inherited();
+        // SAFETY: the handle is live, and is not used again.
+        if inherited || unsafe { sys::ibv_dereg_mr(self.handle.as_ptr()) } != 0 {
+            // The device may still write it, or in a child its addresses may mean something else.
+            std::mem::forget(self.memory.clone());
+        }
+    }
+}

@@ -1,0 +1,257 @@
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::{fmt, io};
+
+use super::sys::{ibv_access_flags, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
+use super::{CompletionQueue, Piece, ProtectionDomain, Request, blank, created, succeeded, sys};
+use crate::inventory::Protocol;
+use crate::limits::Depths;
+use crate::rail::Rail;
+
+/// No device says how much it can send inline, so these are tried in turn. The first holds an
+/// envelope and the largest payload that a link must copy.
+const INLINE_BYTES: [u32; 5] = [320, 192, 96, 64, 0];
+/// Wait for a receive to be posted for ever, looking again every 0.06 ms.
+const RNR_RETRY: u8 = 7;
+const RNR_TIMER: u8 = 5;
+
+/// What an operator sets for every QP.
+#[derive(Clone, Copy, Debug)]
+pub struct QpSettings {
+    /// The IP traffic class.
+    pub traffic_class: u8,
+    /// The service level.
+    pub service_level: u8,
+    /// A packet is sent again after 4.096 µs times two to this power.
+    pub timeout: u8,
+    /// How often, before the QP fails.
+    pub retry_count: u8,
+}
+
+/// Everything that joins a QP to its peer's.
+#[derive(Clone, Debug)]
+pub struct Path {
+    /// The two addresses.
+    pub rail: Rail,
+    /// The peer's QP.
+    pub remote_number: u32,
+    /// The flow label, or 0 for the driver's choice.
+    pub flow_label: u32,
+    /// The largest payload of a packet that both ends allow.
+    pub mtu_bytes: u32,
+    /// The RDMA reads in flight that both ends allow.
+    pub reads: u8,
+    /// The operator's choices.
+    pub settings: QpSettings,
+}
+
+/// A reliable connected QP.
+pub struct QueuePair {
+    /// `None` once it is destroyed.
+    handle: Option<NonNull<sys::ibv_qp>>,
+    number: u32,
+    inline_bytes: u32,
+    sends: Vec<sys::ibv_send_wr>,
+    receives: Vec<sys::ibv_recv_wr>,
+    domain: Arc<ProtectionDomain>,
+    _completions: Arc<CompletionQueue>,
+}
+
+// SAFETY: a QP may be used from any thread, and the chains point to nothing between posts.
+unsafe impl Send for QueuePair {}
+
+impl QueuePair {
+    /// A QP that is not yet connected. `completions` must be on the same device as `domain`.
+    pub fn new(
+        domain: &Arc<ProtectionDomain>,
+        completions: &Arc<CompletionQueue>,
+        depths: Depths,
+    ) -> io::Result<Self> {
+        let create = |inline_bytes| {
+            // SAFETY: the struct is plain data.
+            let mut init: sys::ibv_qp_init_attr = unsafe { blank() };
+            init.qp_type = sys::ibv_qp_type::IBV_QPT_RC;
+            (init.send_cq, init.recv_cq) =
+                (completions.handle.as_ptr(), completions.handle.as_ptr());
+            init.cap = sys::ibv_qp_cap {
+                max_send_wr: depths.send as u32,
+                max_recv_wr: depths.receive as u32,
+                max_send_sge: 2,
+                max_recv_sge: 1,
+                max_inline_data: inline_bytes,
+            };
+            // SAFETY: the domain and the queue are live, and the result holds them.
+            created(unsafe { sys::ibv_create_qp(domain.handle.as_ptr(), &mut init) })
+                .map(|handle| (handle, inline_bytes))
+        };
+        let [most, smaller @ ..] = INLINE_BYTES;
+        let (handle, inline_bytes) = smaller
+            .into_iter()
+            .fold(create(most), |made, bytes| made.or_else(|_| create(bytes)))?;
+        Ok(Self {
+            handle: Some(handle),
+            // SAFETY: the handle is live.
+            number: unsafe { handle.as_ref().qp_num },
+            inline_bytes,
+            sends: Vec::with_capacity(depths.send),
+            receives: Vec::with_capacity(depths.receive),
+            domain: domain.clone(),
+            _completions: completions.clone(),
+        })
+    }
+
+    /// The number by which the peer addresses it.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// Makes a new or reset QP ready to send. Packets are numbered from `first_packet` both ways.
+    pub fn connect(&mut self, path: &Path, first_packet: u32) -> io::Result<()> {
+        let access =
+            ibv_access_flags::IBV_ACCESS_REMOTE_READ | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
+        let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
+        self.enter(State::IBV_QPS_INIT, mask, |qp| {
+            qp.port_num = path.rail.local.port;
+            qp.qp_access_flags = access.0;
+        })?;
+        let mask = Mask::IBV_QP_AV
+            | Mask::IBV_QP_PATH_MTU
+            | Mask::IBV_QP_DEST_QPN
+            | Mask::IBV_QP_RQ_PSN
+            | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
+            | Mask::IBV_QP_MIN_RNR_TIMER;
+        self.enter(State::IBV_QPS_RTR, mask, |qp| {
+            address(&mut qp.ah_attr, path);
+            qp.path_mtu = path.mtu_bytes.clamp(256, 4096).ilog2() - 7;
+            qp.dest_qp_num = path.remote_number;
+            qp.rq_psn = first_packet & 0xff_ffff;
+            qp.max_dest_rd_atomic = path.reads;
+            qp.min_rnr_timer = RNR_TIMER;
+        })?;
+        let mask = Mask::IBV_QP_TIMEOUT
+            | Mask::IBV_QP_RETRY_CNT
+            | Mask::IBV_QP_RNR_RETRY
+            | Mask::IBV_QP_SQ_PSN
+            | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
+        self.enter(State::IBV_QPS_RTS, mask, |qp| {
+            qp.timeout = path.settings.timeout;
+            qp.retry_cnt = path.settings.retry_count;
+            qp.rnr_retry = RNR_RETRY;
+            qp.sq_psn = first_packet & 0xff_ffff;
+            qp.max_rd_atomic = path.reads;
+        })
+    }
+
+    /// Makes it send and accept nothing more. Completions that it has caused stay.
+    pub fn stop(&mut self) -> io::Result<()> {
+        self.enter(State::IBV_QPS_ERR, Mask(0), |_| {})
+    }
+
+    /// Empties its queues, so that it can be connected again. Its completions may be lost.
+    pub fn reset(&mut self) -> io::Result<()> {
+        self.enter(State::IBV_QPS_RESET, Mask(0), |_| {})
+    }
+
+    /// Destroys it. Returns true once it can touch no memory.
+    pub fn destroy(&mut self) -> bool {
+        let inherited = self.domain.device().is_inherited();
+        // SAFETY: the handle is live, and is forgotten if it is destroyed.
+        self.handle.take_if(|qp| inherited || unsafe { sys::ibv_destroy_qp(qp.as_ptr()) } == 0);
+        self.handle.is_none()
+    }
+
+    /// Posts `requests` as one chain, with one doorbell.
+    ///
+    /// # Safety
+    ///
+    /// Their pieces must be valid, and left to the NIC, until they complete or the QP stops.
+    pub unsafe fn post(&mut self, requests: &[Request]) -> io::Result<()> {
+        let qp = self.live()?;
+        self.sends.clear();
+        self.sends.extend(requests.iter().map(|request| request.raw(self.inline_bytes)));
+        let Some(first) = chain(&mut self.sends, |raw, next| raw.next = next) else {
+            return Ok(());
+        };
+        // SAFETY: the chain and its lists outlive the call, and the caller answers for the memory.
+        succeeded(unsafe { sys::ibv_post_send(qp, first, &mut ptr::null_mut()) })
+    }
+
+    /// Posts a receive for each id and buffer, with one doorbell.
+    ///
+    /// # Safety
+    ///
+    /// As for [`QueuePair::post`].
+    pub unsafe fn post_receives(&mut self, buffers: &[(u64, Piece)]) -> io::Result<()> {
+        let qp = self.live()?;
+        self.receives.clear();
+        self.receives.extend(buffers.iter().map(|(id, piece)| sys::ibv_recv_wr {
+            wr_id: *id,
+            next: ptr::null_mut(),
+            sg_list: ptr::from_ref(piece).cast_mut().cast(),
+            num_sge: 1,
+        }));
+        let Some(first) = chain(&mut self.receives, |raw, next| raw.next = next) else {
+            return Ok(());
+        };
+        // SAFETY: the chain and its lists outlive the call, and the caller answers for the memory.
+        succeeded(unsafe { sys::ibv_post_recv(qp, first, &mut ptr::null_mut()) })
+    }
+
+    fn enter(
+        &mut self,
+        state: State::Type,
+        mask: Mask,
+        fill: impl FnOnce(&mut sys::ibv_qp_attr),
+    ) -> io::Result<()> {
+        let (qp, mask) = (self.live()?, (mask | Mask::IBV_QP_STATE).0 as i32);
+        // SAFETY: the struct is plain data.
+        let mut attributes: sys::ibv_qp_attr = unsafe { blank() };
+        attributes.qp_state = state;
+        fill(&mut attributes);
+        // SAFETY: the QP is live.
+        succeeded(unsafe { sys::ibv_modify_qp(qp, &mut attributes, mask) })
+    }
+
+    fn live(&self) -> io::Result<*mut sys::ibv_qp> {
+        self.handle.map(NonNull::as_ptr).ok_or_else(|| io::Error::from_raw_os_error(libc::EBADF))
+    }
+}
+
+fn address(vector: &mut sys::ibv_ah_attr, path: &Path) {
+    let Rail { local, remote } = &path.rail;
+    vector.port_num = local.port;
+    vector.sl = path.settings.service_level;
+    vector.dlid = remote.lid;
+    // Within an InfiniBand subnet the LID is enough.
+    let same_subnet = local.gid.segments()[..4] == remote.gid.segments()[..4];
+    if local.protocol != Protocol::InfiniBand || !same_subnet {
+        vector.is_global = 1;
+        vector.grh = sys::ibv_global_route {
+            dgid: sys::ibv_gid { raw: remote.gid.octets() },
+            flow_label: path.flow_label,
+            sgid_index: local.gid_index,
+            hop_limit: u8::MAX,
+            traffic_class: path.settings.traffic_class,
+        };
+    }
+}
+
+/// Points each request at the next, and returns the first.
+fn chain<T>(requests: &mut [T], link: impl Fn(&mut T, *mut T)) -> Option<*mut T> {
+    requests.iter_mut().rev().fold(None, |next, request| {
+        link(request, next.unwrap_or(ptr::null_mut()));
+        Some(ptr::from_mut(request))
+    })
+}
+
+impl fmt::Debug for QueuePair {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "QP {} on {}", self.number, self.domain.device().name())
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        self.destroy();
+    }
+}

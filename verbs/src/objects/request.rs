@@ -1,0 +1,81 @@
+use super::sys::{ibv_send_flags, ibv_wr_opcode};
+use super::{blank, sys};
+
+/// Local bytes, and the key of the memory region that holds them. It is laid out as `ibv_sge`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Piece {
+    /// The first byte.
+    pub address: u64,
+    /// The length in bytes.
+    pub len: u32,
+    /// The local key.
+    pub key: u32,
+}
+
+const _: () = assert!(size_of::<Piece>() == size_of::<sys::ibv_sge>());
+
+/// A place in the peer's memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Remote {
+    /// The first byte.
+    pub address: u64,
+    /// The remote key.
+    pub key: u32,
+}
+
+/// What a [`Request`] does with its pieces.
+#[derive(Clone, Copy, Debug)]
+pub enum Action {
+    /// Sends them into the peer's next receive.
+    Send,
+    /// Fills them from the peer's memory. The peer sees no completion.
+    Read(Remote),
+    /// Writes them to the peer's memory. The peer sees no completion.
+    Write(Remote),
+    /// Writes them, then completes the peer's next receive with this immediate value.
+    WriteAndTell(Remote, u32),
+}
+
+/// A work request for a send queue.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    /// Comes back in its completion.
+    pub id: u64,
+    /// What to do.
+    pub action: Action,
+    /// The local memory, in order. Empty pieces come last.
+    pub pieces: [Piece; 2],
+    /// Whether success causes a completion. Failure always does.
+    pub signaled: bool,
+}
+
+impl Request {
+    /// The request as libibverbs takes it. The result points into `self`.
+    pub(super) fn raw(&self, inline_bytes: u32) -> sys::ibv_send_wr {
+        let (opcode, remote, immediate) = match self.action {
+            Action::Send => (ibv_wr_opcode::IBV_WR_SEND, Remote::default(), 0),
+            Action::Read(from) => (ibv_wr_opcode::IBV_WR_RDMA_READ, from, 0),
+            Action::Write(to) => (ibv_wr_opcode::IBV_WR_RDMA_WRITE, to, 0),
+            Action::WriteAndTell(to, value) => {
+                (ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM, to, value)
+            }
+        };
+        let bytes: u32 = self.pieces.iter().map(|piece| piece.len).sum();
+        let inline = (1..=inline_bytes).contains(&bytes) && !matches!(self.action, Action::Read(_));
+        let flag = |set: bool, flag: ibv_send_flags| if set { flag.0 } else { 0 };
+
+        // SAFETY: the struct is plain data.
+        let mut raw: sys::ibv_send_wr = unsafe { blank() };
+        raw.wr_id = self.id;
+        raw.opcode = opcode;
+        raw.sg_list = self.pieces.as_ptr().cast_mut().cast();
+        // Some devices take a length of 0 to mean 2 GiB.
+        raw.num_sge = self.pieces.iter().take_while(|piece| piece.len > 0).count() as i32;
+        raw.send_flags = flag(inline, ibv_send_flags::IBV_SEND_INLINE)
+            | flag(self.signaled, ibv_send_flags::IBV_SEND_SIGNALED);
+        raw.imm_data_invalidated_rkey_union.imm_data = immediate.to_be();
+        raw.wr.rdma = sys::rdma_t { remote_addr: remote.address, rkey: remote.key };
+        raw
+    }
+}

@@ -1,0 +1,179 @@
+//! Chooses the devices and GIDs that join two processes.
+//!
+//! Each end makes an [`Offer`] of the addresses that it could use. Both then work out the same
+//! [`Rail`]s from the two offers: one, or as many as the devices that an operator listed.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::inventory::{Gid, Port, Protocol};
+use crate::{Error, Result};
+
+/// Keeps an offer within one set-up message on a host with very many addresses.
+const MOST_ENDPOINTS: usize = 128;
+
+/// A place that QPs can send from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub(crate) device: String,
+    pub(crate) port: u8,
+    pub(crate) driver: Option<String>,
+    pub(crate) lid: u16,
+    pub(crate) gid_index: u8,
+    pub(crate) gid: Ipv6Addr,
+    pub(crate) protocol: Protocol,
+    /// 2 for the address that the two ends already talk over, 1 for another of its family.
+    familiarity: u8,
+}
+
+impl Endpoint {
+    fn new(port: &Port, gid: &Gid, talking_from: IpAddr) -> Self {
+        let same_family = gid.address().is_ipv4() == talking_from.is_ipv4();
+        Self {
+            device: port.device.clone(),
+            port: port.number,
+            driver: port.driver.clone(),
+            lid: port.lid,
+            gid_index: gid.index,
+            gid: gid.value,
+            protocol: gid.protocol,
+            familiarity: u8::from(same_family) + u8::from(gid.address() == talking_from),
+        }
+    }
+
+    /// The IP address that its packets carry. InfiniBand's have none.
+    pub fn address(&self) -> Option<IpAddr> {
+        (self.protocol != Protocol::InfiniBand).then(|| self.gid.to_canonical())
+    }
+
+    /// How well two endpoints suit each other, the same both ways round. `None` if they cannot talk.
+    fn affinity(&self, other: &Self) -> Option<(u8, u32)> {
+        let kind = |end: &Self| (end.protocol, end.address().map(|address| address.is_ipv4()));
+        let shared_prefix = (self.gid.to_bits() ^ other.gid.to_bits()).leading_zeros();
+        // The rest of an InfiniBand GID is a serial number, which says nothing of the cabling.
+        let telling_bits = if self.protocol == Protocol::InfiniBand { 64 } else { 128 };
+        let familiarity = self.familiarity.saturating_add(other.familiarity);
+        (kind(self) == kind(other)).then_some((familiarity, shared_prefix.min(telling_bits)))
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.address() {
+            Some(address) => write!(f, "{address}")?,
+            None => write!(f, "LID {}", self.lid)?,
+        }
+        write!(f, " ({}:{}, {})", self.device, self.port, self.protocol)
+    }
+}
+
+/// A device at each end, and the addresses that join them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rail {
+    /// This end.
+    pub local: Endpoint,
+    /// The peer's end.
+    pub remote: Endpoint,
+}
+
+/// For each rail that one end would like, the endpoints that could serve it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Offer(Vec<Vec<Endpoint>>);
+
+impl Offer {
+    /// Offers a rail on each of `devices`, or with none listed one rail on any of `ports`.
+    pub fn new(
+        ports: &[Port],
+        devices: &[(String, u8)],
+        gid_index: Option<u8>,
+        talking_from: IpAddr,
+    ) -> Result<Self> {
+        let room = MOST_ENDPOINTS / devices.len().max(1);
+        let rail = |ports: &[Port]| endpoints(ports, gid_index, talking_from, room.max(1));
+        if devices.is_empty() {
+            return Ok(Self(vec![rail(ports)?]));
+        }
+        let listed = devices.iter().map(|(device, number)| {
+            let port = ports.iter().find(|port| port.device == *device && port.number == *number);
+            let missing = || {
+                let present = if ports.is_empty() { "none".to_owned() } else { list(ports) };
+                let message = format!("no RDMA device {device}:{number}; this host has {present}");
+                Error::Config(message)
+            };
+            rail(std::slice::from_ref(port.ok_or_else(missing)?))
+        });
+        listed.collect::<Result<_>>().map(Self)
+    }
+
+    /// The device that each rail would most like.
+    pub fn devices(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().filter_map(|endpoints| Some(endpoints.first()?.device.as_str()))
+    }
+
+    /// The rails to the maker of `remote`, who gets the same ones if exactly one end `leads`.
+    pub fn rails(&self, remote: &Self, leads: bool) -> Result<Vec<Rail>> {
+        if remote.0.is_empty() || remote.0.iter().map(Vec::len).sum::<usize>() > MOST_ENDPOINTS {
+            return Err(Error::Path("the peer offered no RDMA address, or too many".to_owned()));
+        }
+        let pairs = self.0.iter().cycle().zip(remote.0.iter().cycle());
+        let rails = pairs.take(self.0.len().max(remote.0.len())).map(|(ours, theirs)| {
+            let best = match leads {
+                true => best_pair(ours, theirs),
+                false => best_pair(theirs, ours).map(|(remote, local)| (local, remote)),
+            };
+            let (local, remote) = best.ok_or_else(|| {
+                let (ours, theirs) = (list(ours), list(theirs));
+                Error::Path(format!(
+                    "no RDMA address here [{ours}] can reach the peer's [{theirs}]"
+                ))
+            })?;
+            Ok(Rail { local: local.clone(), remote: remote.clone() })
+        });
+        rails.collect()
+    }
+}
+
+/// At most `room` endpoints on `ports`, the most familiar first, or why there is none.
+fn endpoints(
+    ports: &[Port],
+    gid_index: Option<u8>,
+    talking_from: IpAddr,
+    room: usize,
+) -> Result<Vec<Endpoint>> {
+    let wanted = |gid: &&Gid| gid_index.map_or(gid.is_usable(), |index| index == gid.index);
+    let mut found = Vec::new();
+    for port in ports.iter().filter(|port| port.active) {
+        found.extend(
+            port.gids.iter().filter(wanted).map(|gid| Endpoint::new(port, gid, talking_from)),
+        );
+    }
+    found.sort_by_key(|endpoint| std::cmp::Reverse(endpoint.familiarity));
+    found.truncate(room);
+    if !found.is_empty() {
+        return Ok(found);
+    }
+    let fault = |port: &Port| match gid_index {
+        _ if !port.active => format!("{port} is down"),
+        Some(index) => format!("{port} has no GID at index {index}"),
+        None => format!("{port} has no RoCEv2 GID with a routable address"),
+    };
+    Err(Error::Config(match ports {
+        [] => "this host has no RDMA device".to_owned(),
+        _ => format!("no usable RDMA device: {}", list(ports.iter().map(fault))),
+    }))
+}
+
+/// The first of the pairs that suit each other best.
+fn best_pair<'a>(a: &'a [Endpoint], b: &'a [Endpoint]) -> Option<(&'a Endpoint, &'a Endpoint)> {
+    let pairs = a.iter().flat_map(|a| b.iter().filter_map(move |b| Some((a.affinity(b)?, (a, b)))));
+    pairs.min_by_key(|(affinity, _)| std::cmp::Reverse(*affinity)).map(|(_, pair)| pair)
+}
+
+fn list(items: impl IntoIterator<Item: fmt::Display>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,103 @@
+use super::*;
+
+fn roce(device: &str, addresses: &[&str]) -> Port {
+    let gids = addresses.iter().zip(0..).map(|(address, index)| {
+        let value = match address.parse().unwrap() {
+            IpAddr::V4(address) => address.to_ipv6_mapped(),
+            IpAddr::V6(address) => address,
+        };
+        Gid { index, value, protocol: Protocol::RoceV2, interface: None }
+    });
+    let device = device.to_owned();
+    Port { device, number: 1, driver: None, active: true, lid: 0, gids: gids.collect() }
+}
+
+fn infiniband(lid: u16) -> Port {
+    let mut port = Port { lid, ..roce("ib0", &[&format!("fe80::{lid}")]) };
+    port.gids[0].protocol = Protocol::InfiniBand;
+    port
+}
+
+/// A host with two devices on different networks.
+fn host(n: u8) -> [Port; 2] {
+    [
+        roce("nic0", &["fe80::1", &format!("10.0.0.{n}"), &format!("fd00::{n}")]),
+        roce("nic1", &["fe80::2", &format!("10.1.0.{n}")]),
+    ]
+}
+
+fn offer(ports: &[Port], devices: &[&str], index: Option<u8>, from: &str) -> Result<Offer> {
+    let devices: Vec<_> = devices.iter().map(|&device| (device.to_owned(), 1)).collect();
+    Offer::new(ports, &devices, index, from.parse().unwrap())
+}
+
+/// The rails as text, once both ends are seen to agree.
+fn joined(a: Result<Offer>, b: Result<Offer>) -> Vec<String> {
+    let (a, b) = (a.unwrap(), b.unwrap());
+    let (there, back) = (a.rails(&b, true).unwrap(), b.rails(&a, false).unwrap());
+    assert!(
+        there.iter().map(|r| (&r.local, &r.remote)).eq(back.iter().map(|r| (&r.remote, &r.local)))
+    );
+    let name = |end: &Endpoint| end.address().map_or(end.lid.to_string(), |ip| ip.to_string());
+    there.iter().map(|rail| format!("{} {}", name(&rail.local), name(&rail.remote))).collect()
+}
+
+#[test]
+fn the_address_in_use_picks_the_device_and_the_gid() {
+    for (a, b) in [("10.0.0.1", "10.0.0.2"), ("10.1.0.1", "10.1.0.2"), ("fd00::1", "fd00::2")] {
+        let rails = joined(offer(&host(1), &[], None, a), offer(&host(2), &[], None, b));
+        assert_eq!(rails, [format!("{a} {b}")]);
+    }
+}
+
+#[test]
+fn a_management_network_falls_back_to_a_shared_subnet() {
+    let far = [roce("nic0", &["172.16.0.2"]), roce("nic1", &["10.1.0.2"])];
+    let rails =
+        joined(offer(&host(1), &[], None, "192.0.2.1"), offer(&far, &[], None, "192.0.2.2"));
+    assert_eq!(rails, ["10.1.0.1 10.1.0.2"]);
+    let local = |from| offer(&host(1), &[], None, from);
+    assert_eq!(joined(local("127.0.0.1"), local("127.0.0.1")), ["10.0.0.1 10.0.0.1"]);
+    assert_eq!(joined(local("::1"), local("::1")), ["fd00::1 fd00::1"]);
+}
+
+#[test]
+fn listed_devices_each_get_a_rail() {
+    let both = || offer(&host(1), &["nic0", "nic1"], None, "10.0.0.1");
+    let rails = joined(both(), offer(&host(2), &["nic0", "nic1"], None, "10.0.0.2"));
+    assert_eq!(rails, ["10.0.0.1 10.0.0.2", "10.1.0.1 10.1.0.2"]);
+    let rails = joined(both(), offer(&host(2), &["nic1"], None, "10.0.0.2"));
+    assert_eq!(rails, ["10.0.0.1 10.1.0.2", "10.1.0.1 10.1.0.2"]);
+}
+
+#[test]
+fn an_index_overrides_the_address() {
+    let at = |n, index| offer(&host(n), &["nic0"], Some(index), "10.0.0.1");
+    assert_eq!(joined(at(1, 2), at(2, 2)), ["fd00::1 fd00::2"]);
+    assert_eq!(joined(at(1, 0), at(2, 0)), ["fe80::1 fe80::1"]);
+}
+
+#[test]
+fn infiniband_is_addressed_by_lid() {
+    let at = |lid| offer(&[infiniband(lid)], &[], None, "192.0.2.1");
+    assert_eq!(joined(at(7), at(9)), ["7 9"]);
+}
+
+#[test]
+fn each_fault_is_named() {
+    let down = [Port { active: false, ..roce("nic0", &["10.0.0.1"]) }, roce("nic1", &["fe80::1"])];
+    for (offer, expected) in [
+        (offer(&[], &[], None, "::1"), "this host has no RDMA device"),
+        (offer(&host(1), &["x"], None, "::1"), "no RDMA device x:1; this host has nic0:1, nic1:1"),
+        (offer(&host(1), &["nic1"], Some(2), "::1"), "nic1:1 has no GID at index 2"),
+        (offer(&down, &[], None, "::1"), "nic0:1 is down, nic1:1 has no RoCEv2 GID"),
+    ] {
+        let message = offer.unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+    let ours = offer(&host(1), &[], None, "::1").unwrap();
+    let theirs = offer(&[infiniband(9)], &[], None, "::1").unwrap();
+    assert!(ours.rails(&theirs, true).unwrap_err().to_string().contains("[LID 9 (ib0:1"));
+    assert!(ours.rails(&Offer(Vec::new()), true).is_err());
+    assert!(ours.rails(&Offer(vec![Vec::new()]), false).is_err());
+}
