@@ -7,9 +7,11 @@ mod conversation;
 mod error;
 
 pub mod connect;
+pub mod driver;
 pub mod job;
 pub mod link;
 pub mod memory;
+pub mod session;
 pub mod settings;
 
 pub use bell::Bell;

@@ -75,6 +75,12 @@ impl Config {
         self.collective_scratch_bytes() + self.tagged_scratch_bytes()
     }
 
+    /// [`Config::scratch_bytes`] for an engine that stages, with any number of ranks.
+    pub fn staging_bytes(geometry: Geometry) -> usize {
+        let chunks = SCRATCH_BANKS * (MAX_SCRATCH_CHUNKS + STAGED_CHUNKS) as usize;
+        (chunks * geometry.slice_segments() + 2 * STAGED_SEGMENTS) * geometry.segment_bytes()
+    }
+
     pub(super) fn scratch_chunks(&self) -> u32 {
         MAX_SCRATCH_CHUNKS + if self.stages { STAGED_CHUNKS } else { 0 }
     }

@@ -97,6 +97,20 @@ impl Engine {
         &self.config
     }
 
+    /// Says whether [`Engine::submit`] would find fault with a command, without running it.
+    ///
+    /// # Safety
+    ///
+    /// The command's tables of extents must be valid.
+    pub unsafe fn check(
+        &self,
+        command: &Command,
+        transport: &mut impl Transport,
+    ) -> Result<(), Refusal> {
+        // SAFETY: the layout is dropped at once.
+        unsafe { Layout::new(command, &self.config, transport) }.map(drop)
+    }
+
     /// Checks a command and gives it its place in the sequence. Nothing is sent before the next poll.
     ///
     /// # Safety

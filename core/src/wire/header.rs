@@ -27,8 +27,10 @@ named_enum! {
         Fetch = 8 => "fetch",
         /// The host's answer to a fetch.
         Fetched = 9 => "fetched",
-        /// The DPU hands its host a piece of the result. The value is its offset.
+        /// The DPU hands its host a piece of the output. The value is its offset.
         Store = 10 => "store",
+        /// A table of blocks for the descriptor before it.
+        Extents = 11 => "extents",
     }
 }
 
@@ -87,6 +89,18 @@ pub struct Header {
     pub fingerprint: Fingerprint,
     /// See [`FrameKind`].
     pub value: Le64,
+}
+
+impl Header {
+    /// A header for a frame between a host and its DPU, about the call that the host numbered `id`.
+    pub fn offload(kind: FrameKind, id: u32, value: u64) -> Self {
+        Self {
+            kind: kind as u8,
+            sequence: Le32::new(id),
+            value: Le64::new(value),
+            ..Self::default()
+        }
+    }
 }
 
 // Leaves half a cache line for a link's own fields and a small payload.

@@ -54,7 +54,7 @@ pub struct LinkSpec {
 }
 
 /// What one lane has carried.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LaneStats {
     /// The source port that it is pinned to.
@@ -66,7 +66,7 @@ pub struct LaneStats {
 }
 
 /// What a link has done since it opened.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LinkStats {
     /// Each lane.

@@ -1,0 +1,70 @@
+//! The payloads of the frames between a host and its DPU.
+//!
+//! In all of them the header's sequence is the number that the host gave the call, which is below
+//! [`MAX_IN_FLIGHT`](crate::engine::MAX_IN_FLIGHT) and used again once the call is complete.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Le32, Le64};
+use crate::link::Grant;
+
+/// The most uneven collectives that a host may have with its DPU, which keeps room for their tables.
+pub const MAX_UNEVEN_OFFLOADS: usize = 4;
+
+/// A grant, or none.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct MaybeGrant {
+    is_present: u8,
+    grant: Grant,
+}
+
+impl MaybeGrant {
+    /// Stores `grant`.
+    pub fn new(grant: Option<Grant>) -> Self {
+        grant.map_or(Self::zeroed(), |grant| Self { is_present: 1, grant })
+    }
+
+    /// The stored grant.
+    pub fn get(&self) -> Option<Grant> {
+        (self.is_present != 0).then_some(self.grant)
+    }
+}
+
+/// One of a call's buffers in the host's memory.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct HostBuffer {
+    /// Its length in bytes.
+    pub len: Le64,
+    /// How to reach it. Without a grant the DPU asks the host for each piece.
+    pub grant: MaybeGrant,
+    /// Not 0 if a frame with its [extents](crate::engine::Extent) follows the descriptor.
+    pub has_extents: u8,
+}
+
+/// A call for the DPU. The header has its fingerprint, and its tag as the value.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Descriptor {
+    /// The input, then the output.
+    pub buffers: [HostBuffer; 2],
+    /// Not 0 if the call is [in place](crate::engine::Command::in_place).
+    pub in_place: u8,
+    /// How many workers are sent this call, to [share](crate::engine::Share) it.
+    pub workers: Le32,
+}
+
+/// The DPU's request for a piece of a buffer. The header's value is the piece's offset.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Fetch {
+    /// The index in [`Descriptor::buffers`].
+    pub buffer: u8,
+    /// The piece's length in bytes, at most a segment.
+    pub len: Le64,
+    /// Where the answer may be put.
+    pub reply_to: MaybeGrant,
+}
+
+const _: () = assert!(size_of::<Descriptor>() <= crate::link::COPIED_BYTES);

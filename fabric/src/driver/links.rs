@@ -1,0 +1,261 @@
+//! The links of one engine, connected as it asks for them.
+
+#![allow(unsafe_code)]
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use outrigger_core::Rank;
+use outrigger_core::engine::{self, Channel};
+use outrigger_core::memory::Span;
+use serde::{Deserialize, Serialize};
+
+use super::{Poller, sleep};
+use crate::connect::{self, Connector};
+use crate::job::Group;
+use crate::link::{DrivenLink, LinkStats, Transport};
+use crate::memory::{self, Region};
+use crate::{Bell, Result};
+
+/// How often a wait for the ring asks whether to go on.
+const RING_CHECK: Duration = Duration::from_millis(100);
+
+/// What one link to a peer has carried.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PeerStats {
+    /// The peer.
+    pub rank: Rank,
+    /// Whether the link is for sends and receives, not for collectives.
+    pub is_tagged: bool,
+    /// What carries it.
+    pub transport: Transport,
+    /// Its counters.
+    pub link: LinkStats,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Route {
+    #[default]
+    Unasked,
+    Asked,
+    Open(u32),
+}
+
+/// Where links come from.
+pub enum Source {
+    /// A rank's group.
+    Group(Arc<Group>),
+    /// The connector of one of a daemon's workers.
+    Connector(Connector),
+}
+
+impl Source {
+    fn connector(&self) -> &Connector {
+        match self {
+            Self::Group(group) => group.connector(),
+            Self::Connector(connector) => connector,
+        }
+    }
+}
+
+/// An engine's transport, and the means to sleep until it has news.
+pub struct Links {
+    /// The links between a host and its DPU, then those to peers in the order that they opened.
+    all: Vec<Box<dyn DrivenLink>>,
+    offload_links: usize,
+    /// By rank, then by channel.
+    routes: Vec<[Route; 2]>,
+    source: Source,
+    /// The regions that commands have named, sorted by id.
+    regions: Vec<Arc<Region>>,
+    swept_at: u64,
+    bell: Bell,
+    poller: Poller,
+    is_armed: bool,
+}
+
+impl Links {
+    /// No links to any of `ranks` peers yet. `bell` is the one that `source` rings.
+    pub fn new(
+        ranks: u32,
+        source: Source,
+        bell: Bell,
+        offload_links: Vec<Box<dyn DrivenLink>>,
+    ) -> Result<Self> {
+        let poller = Poller::new()?;
+        poller.add(&bell)?;
+        offload_links.iter().try_for_each(|link| poller.add(link.descriptor()))?;
+        Ok(Self {
+            offload_links: offload_links.len(),
+            all: offload_links,
+            routes: vec![Default::default(); ranks as usize],
+            source,
+            regions: Vec::new(),
+            swept_at: memory::retirements(),
+            bell,
+            poller,
+            is_armed: false,
+        })
+    }
+
+    /// Waits for the links to the two neighbours of `rank`, unless `go_on` fails first. Every call
+    /// uses those, and a neighbour that owed nothing else could be gone before they were asked for.
+    pub fn open_ring(&mut self, rank: Rank, mut go_on: impl FnMut() -> Result<()>) -> Result<()> {
+        let ranks = self.routes.len() as u32;
+        let neighbours = [(rank + 1) % ranks, (rank + ranks - 1) % ranks];
+        loop {
+            self.bell.arm();
+            self.answer_bell()?;
+            let mut is_open = |peer| {
+                peer == rank || engine::Transport::link(self, peer, Channel::Collective).is_some()
+            };
+            if neighbours.map(&mut is_open) == [true; 2] {
+                return Ok(());
+            }
+            go_on()?;
+            sleep([self.bell.as_fd()], Some(Instant::now() + RING_CHECK));
+        }
+    }
+
+    /// The links between this host and its DPU's workers, or from this worker to its host.
+    #[inline]
+    pub fn offload_links(&mut self) -> &mut [Box<dyn DrivenLink>] {
+        &mut self.all[..self.offload_links]
+    }
+
+    /// Readable when an armed set has news.
+    pub fn poller(&self) -> &Poller {
+        &self.poller
+    }
+
+    /// Takes in what has arrived. Returns whether anything had.
+    #[inline]
+    pub fn poll(&mut self) -> bool {
+        self.all.iter_mut().fold(false, |moved, link| link.poll() | moved)
+    }
+
+    /// Pushes out what was queued.
+    #[inline]
+    pub fn flush(&mut self) {
+        self.all.iter_mut().for_each(|link| link.flush());
+    }
+
+    /// Takes in the links that have opened, if the bell was rung. Returns whether it was.
+    #[inline]
+    pub fn answer_bell(&mut self) -> Result<bool> {
+        if !self.bell.answer() {
+            return Ok(false);
+        }
+        while let Some(opened) = self.source.connector().take() {
+            let (peer, channel, link) = opened?;
+            tracing::debug!(peer, ?channel, transport = %link.transport(), "connected");
+            self.poller.add(link.descriptor())?;
+            self.routes[peer as usize][channel as usize] = Route::Open(self.all.len() as u32);
+            self.all.push(link);
+        }
+        Ok(true)
+    }
+
+    /// Makes the next event wake a sleeper. Look for work once more before sleeping.
+    pub fn arm(&mut self) {
+        self.is_armed = true;
+        self.bell.arm();
+        self.all.iter_mut().for_each(|link| link.arm());
+    }
+
+    /// Spares the peers the cost of waking a driver that is awake.
+    #[inline]
+    pub fn disarm(&mut self) {
+        if std::mem::take(&mut self.is_armed) {
+            self.all.iter_mut().for_each(|link| link.disarm());
+        }
+    }
+
+    /// When some link wants a poll even if nothing happens.
+    pub fn wake_at(&self) -> Option<Instant> {
+        self.all.iter().filter_map(|link| link.wake_at()).min()
+    }
+
+    /// Lets go of freed regions. No command may be in flight.
+    #[inline]
+    pub fn sweep(&mut self) {
+        let retirements = memory::retirements();
+        if std::mem::replace(&mut self.swept_at, retirements) != retirements {
+            self.regions.retain(|region| !region.is_retired());
+            self.all.iter_mut().for_each(|link| link.sweep());
+        }
+    }
+
+    /// Whether the peers would get all that was sent if the links closed now.
+    pub fn is_drained(&mut self) -> bool {
+        self.poll();
+        self.flush();
+        self.all.iter_mut().all(|link| link.is_drained() || link.failure().is_some())
+    }
+
+    /// Ends every link. Returns true once nothing can write memory that they were given.
+    pub fn fence(&mut self) -> bool {
+        let (offload, peers) = self.all.split_at_mut(self.offload_links);
+        let fence = |links: &mut [Box<dyn DrivenLink>]| {
+            links.iter_mut().fold(true, |all, link| link.fence() & all)
+        };
+        // A daemon's peers may be writing its host's memory, so they come first.
+        fence(peers) & fence(offload)
+    }
+
+    /// The counters of the links to peers.
+    pub fn stats(&self) -> Vec<PeerStats> {
+        let routes = (0..)
+            .zip(&self.routes)
+            .flat_map(|(rank, routes)| [(rank, false, routes[0]), (rank, true, routes[1])]);
+        let stats = routes.filter_map(|(rank, is_tagged, route)| {
+            let Route::Open(index) = route else { return None };
+            let link = &self.all[index as usize];
+            Some(PeerStats { rank, is_tagged, transport: link.transport(), link: link.stats() })
+        });
+        stats.collect()
+    }
+
+    /// Starts to connect `peer`, unless that has been done.
+    #[cold]
+    fn request(&mut self, peer: Rank, channel: Channel) {
+        if let Some(route @ Route::Unasked) =
+            self.routes.get_mut(peer as usize).map(|routes| &mut routes[channel as usize])
+        {
+            *route = Route::Asked;
+            let channel = match channel {
+                Channel::Collective => connect::Channel::Collective,
+                Channel::Tagged => connect::Channel::Tagged,
+            };
+            self.source.connector().request(peer, channel);
+        }
+    }
+}
+
+// SAFETY: an address comes from a region that holds the whole span, and `regions` keeps it mapped.
+unsafe impl engine::Transport for Links {
+    type Link = dyn DrivenLink;
+
+    #[inline]
+    fn link(&mut self, peer: Rank, channel: Channel) -> Option<&mut Self::Link> {
+        if let Route::Open(index) = self.routes.get(peer as usize)?[channel as usize] {
+            return Some(self.all.get_mut(index as usize)?.as_mut());
+        }
+        self.request(peer, channel);
+        None
+    }
+
+    #[inline]
+    fn address(&mut self, span: Span) -> Option<*mut u8> {
+        let index = match self.regions.binary_search_by_key(&span.region, |region| region.id()) {
+            Ok(index) => index,
+            Err(index) => {
+                self.regions.insert(index, memory::lookup(span.region)?);
+                index
+            }
+        };
+        Some(self.regions[index].view().part(span.offset, span.len)?.address)
+    }
+}

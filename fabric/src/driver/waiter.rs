@@ -1,0 +1,100 @@
+//! Waiting: spin briefly, yield for a while, then sleep.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, epoll};
+
+use crate::{Context, ErrorKind, Result};
+
+/// Idle rounds before the first look at the clock.
+const SPIN_ROUNDS: u32 = 256;
+
+/// A yield that takes this long has run another thread.
+const CROWDED_YIELD: Duration = Duration::from_micros(3);
+
+/// Quick yields in a row that show the core to be free again.
+const CALM_YIELDS: u8 = 8;
+
+/// Paces a loop that has found nothing to do.
+///
+/// Spinning wins on a core of one's own, but on a shared core it only delays the peer that is
+/// awaited. So it spins only while its yields come straight back.
+#[derive(Debug, Default)]
+pub struct Waiter {
+    rounds: u32,
+    since: Option<Instant>,
+    yields_until_calm: u8,
+}
+
+impl Waiter {
+    /// Notes that the loop found work.
+    #[inline]
+    pub fn reset(&mut self) {
+        (self.rounds, self.since) = (0, None);
+    }
+
+    /// Passes a moment. Returns true instead once the loop has been idle for `patience`.
+    #[inline]
+    pub fn should_sleep(&mut self, patience: Duration) -> bool {
+        if patience.is_zero() {
+            return true;
+        }
+        if self.yields_until_calm == 0 && self.rounds < SPIN_ROUNDS {
+            self.rounds += 1;
+            return false;
+        }
+        let now = Instant::now();
+        if now - *self.since.get_or_insert(now) >= patience {
+            return true;
+        }
+        std::thread::yield_now();
+        self.yields_until_calm = match now.elapsed() >= CROWDED_YIELD {
+            true => CALM_YIELDS,
+            false => self.yields_until_calm.saturating_sub(1),
+        };
+        false
+    }
+}
+
+/// One descriptor that is readable while any of a set is. Waiting on it consumes nothing.
+#[derive(Clone, Debug)]
+pub struct Poller(Arc<OwnedFd>);
+
+impl Poller {
+    /// An empty set.
+    pub fn new() -> Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
+            .context(ErrorKind::System, "cannot create an epoll set")?;
+        Ok(Self(Arc::new(epoll)))
+    }
+
+    /// Adds `source`.
+    pub fn add(&self, source: impl AsFd) -> Result<()> {
+        epoll::add(self, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
+            .context(ErrorKind::System, "cannot add to an epoll set")
+    }
+
+    /// Removes `source`, if it is there.
+    pub fn remove(&self, source: impl AsFd) {
+        let _ = epoll::delete(self, source);
+    }
+}
+
+impl AsFd for Poller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Sleeps until one of `sources` is readable, `until` has passed, or a signal arrives. Returns
+/// which are readable.
+pub fn sleep<const N: usize>(sources: [BorrowedFd<'_>; N], until: Option<Instant>) -> [bool; N] {
+    let mut sources = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
+    let left = until
+        .and_then(|until| Timespec::try_from(until.saturating_duration_since(Instant::now())).ok());
+    // Every caller looks again and comes back, so an error is only an early waking.
+    let _ = rustix::event::poll(&mut sources, left.as_ref());
+    sources.map(|source| !source.revents().is_empty())
+}
