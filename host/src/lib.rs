@@ -1,1 +1,58 @@
-//! Collective communication over RDMA, with DPU offload.
+//! Collective communication over shared memory, RDMA and TCP, on the host or offloaded to a DPU.
+//!
+//! Run this under `outrigger run -n 4 [--dpu]`, `torchrun`, `mpirun` or `srun`:
+//!
+//! ```no_run
+//! use outrigger::{Buffer, Communicator, Operation, ReduceOp};
+//!
+//! let world = Communicator::from_env()?;
+//!
+//! let mut loss = [world.rank() as f32];
+//! world.allreduce(&mut loss, ReduceOp::Avg)?;
+//!
+//! let gradients = Buffer::<f32>::zeroed(1 << 20)?;
+//! let request = world.start(&Operation::allreduce(ReduceOp::Sum), gradients);
+//! // The core is free until here. Any executor can `.await` the request instead.
+//! let gradients = request.wait()?;
+//! # Ok::<(), outrigger::Error>(())
+//! ```
+
+mod blocks;
+mod builder;
+mod collectives;
+mod communicator;
+mod data;
+mod joining;
+mod offload;
+mod operation;
+mod persistent;
+mod request;
+mod runtime;
+mod subgroups;
+
+pub use half::{bf16, f16};
+pub use outrigger_core::engine::MAX_IN_FLIGHT;
+pub use outrigger_core::reduce::{DataType, Element, ReduceOp};
+pub use outrigger_fabric::driver::PeerStats;
+pub use outrigger_fabric::job::MAX_CARD_BYTES;
+pub use outrigger_fabric::link::{LaneStats, LinkStats, Transport};
+pub use outrigger_fabric::memory::Pages;
+pub use outrigger_fabric::{Error, ErrorKind, Result};
+
+pub use self::blocks::Blocks;
+pub use self::builder::Builder;
+pub use self::communicator::Communicator;
+pub use self::data::{Borrowed, Buffer, Data, Foreign, Owned};
+pub use self::operation::Operation;
+pub use self::persistent::Persistent;
+pub use self::request::{Failed, Request};
+
+/// What a rank's links have carried.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The links to other ranks.
+    pub peers: Vec<PeerStats>,
+    /// The link to each of the DPU's workers.
+    pub to_dpu: Vec<(Transport, LinkStats)>,
+}

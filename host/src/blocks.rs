@@ -1,0 +1,81 @@
+use std::sync::Arc;
+
+use outrigger_core::engine::Extent;
+use outrigger_core::reduce::DataType;
+
+use crate::{Error, ErrorKind, Result};
+
+/// Where each rank's block lies in a buffer of an uneven collective, in elements. Cheap to clone.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Blocks {
+    /// Offsets and counts, by rank.
+    ranges: Arc<[(u64, u64)]>,
+    overlap: bool,
+}
+
+impl Blocks {
+    /// Blocks of these counts, one after another in rank order.
+    pub fn packed(counts: &[usize]) -> Self {
+        let mut end = 0u64;
+        let ranges = counts.iter().map(|&count| {
+            let offset = end;
+            end = end.saturating_add(count as u64);
+            (offset, count as u64)
+        });
+        Self { ranges: ranges.collect(), overlap: false }
+    }
+
+    /// Blocks of these counts at these offsets. Only an input's blocks may overlap.
+    pub fn at(counts: &[usize], offsets: &[usize]) -> Result<Self> {
+        if counts.len() != offsets.len() {
+            let cause = format!("there are {} counts but {} offsets", counts.len(), offsets.len());
+            return Err(Error::new(ErrorKind::InvalidArgument, cause));
+        }
+        let ranges: Arc<[_]> = offsets
+            .iter()
+            .zip(counts)
+            .map(|(&offset, &count)| (offset as u64, count as u64))
+            .collect();
+        let mut sorted: Vec<_> = ranges.iter().filter(|&&(_, count)| count > 0).collect();
+        sorted.sort_unstable();
+        let overlap = sorted.windows(2).any(|pair| pair[0].0.saturating_add(pair[0].1) > pair[1].0);
+        Ok(Self { ranges, overlap })
+    }
+
+    pub(crate) fn overlap(&self) -> bool {
+        self.overlap
+    }
+
+    /// The blocks in bytes. One that overflows comes out too large for any buffer.
+    pub(crate) fn extents(&self, dtype: DataType) -> impl Iterator<Item = Extent> + '_ {
+        let bytes = move |elements: u64| elements.saturating_mul(dtype.size() as u64);
+        self.ranges.iter().map(move |&(offset, count)| match count {
+            0 => Extent::default(),
+            _ => Extent::new(bytes(offset), bytes(count)),
+        })
+    }
+}
+
+impl From<&[usize]> for Blocks {
+    fn from(counts: &[usize]) -> Self {
+        Self::packed(counts)
+    }
+}
+
+impl From<&Vec<usize>> for Blocks {
+    fn from(counts: &Vec<usize>) -> Self {
+        Self::packed(counts)
+    }
+}
+
+impl<const N: usize> From<&[usize; N]> for Blocks {
+    fn from(counts: &[usize; N]) -> Self {
+        Self::packed(counts)
+    }
+}
+
+impl From<&Self> for Blocks {
+    fn from(blocks: &Self) -> Self {
+        blocks.clone()
+    }
+}

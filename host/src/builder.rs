@@ -1,0 +1,126 @@
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use outrigger_core::Rank;
+use outrigger_fabric::job::Launch;
+use outrigger_fabric::settings::Settings;
+
+use crate::joining::{Joining, Origin};
+use crate::{Communicator, Error, ErrorKind, Result, Transport};
+
+/// Sets up a [`Communicator`]. What it is not told, it reads from the environment.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Builder {
+    overrides: BTreeMap<String, OsString>,
+    local_rank: Option<usize>,
+    is_manual: bool,
+}
+
+impl Builder {
+    /// Gives one of the variables in `docs/settings.md` a value for this communicator alone.
+    pub fn set(mut self, variable: &str, value: impl Into<OsString>) -> Self {
+        self.overrides.insert(variable.into(), value.into());
+        self
+    }
+
+    /// How long a call may wait with no progress before it fails.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        self.set("OUTRIGGER_TIMEOUT", timeout.as_secs_f64().to_string())
+    }
+
+    /// Whether every element is reduced in rank order and rounded once.
+    pub fn reproducible(self, is_on: bool) -> Self {
+        self.set("OUTRIGGER_REPRODUCIBLE", u8::from(is_on).to_string())
+    }
+
+    /// Whether calls are handed to the DPUs.
+    pub fn offload(self, is_on: bool) -> Self {
+        self.set("XCCL_TEAM_DPU_ENABLE", u8::from(is_on).to_string())
+    }
+
+    /// Makes every link use `transport`.
+    pub fn transport(self, transport: Transport) -> Self {
+        self.set("OUTRIGGER_TRANSPORT", transport.to_string())
+    }
+
+    /// This process's index on its host, by which it picks among the host's DPUs.
+    pub fn local_rank(self, local_rank: usize) -> Self {
+        Self { local_rank: Some(local_rank), ..self }
+    }
+
+    /// With `false` no thread runs calls in the background, and the program must call
+    /// [`Communicator::progress`] itself.
+    pub fn progress_thread(self, is_on: bool) -> Self {
+        Self { is_manual: !is_on, ..self }
+    }
+
+    /// Joins the job that a launcher's variables describe.
+    pub fn connect(self) -> Result<Communicator> {
+        let settings = self.settings();
+        let fallback = Settings::default();
+        let launch =
+            Launch::from_lookup(settings.as_deref().unwrap_or(&fallback), |name| self.lookup(name));
+        let launch = launch.map_err(|error| settings.clone().err().unwrap_or(error))?;
+        self.rendezvous(settings, &launch)
+    }
+
+    /// Joins as `rank` of `size`. `root` is a `host:port` on which rank 0 can listen.
+    pub fn connect_at(self, rank: usize, size: usize, root: &str) -> Result<Communicator> {
+        let mut launch = Launch::new(narrow(rank), narrow(size), root)?;
+        launch.job_id =
+            self.lookup("OUTRIGGER_JOB_ID").unwrap_or_default().to_string_lossy().into();
+        self.rendezvous(self.settings(), &launch)
+    }
+
+    /// Joins as `rank` by the embedding runtime's own exchange. `allgather` is called once with this
+    /// rank's bytes, at most [`MAX_CARD_BYTES`](crate::MAX_CARD_BYTES), and returns every rank's in rank
+    /// order. It may pad them with zeros.
+    pub fn connect_by<E: fmt::Display>(
+        self,
+        rank: usize,
+        allgather: impl FnOnce(&[u8]) -> Result<Vec<Vec<u8>>, E>,
+    ) -> Result<Communicator> {
+        let joining = Joining::new(self.settings(), self.origin(narrow(rank)))?;
+        let cards = allgather(&joining.card());
+        let cards = cards.map_err(|error| {
+            Error::new(ErrorKind::Connect, error).during("the allgather callback failed")
+        })?;
+        joining.meet(|applicant| applicant.join(narrow(rank), &cards))
+    }
+
+    fn rendezvous(&self, settings: Result<Arc<Settings>>, launch: &Launch) -> Result<Communicator> {
+        Joining::new(settings, self.origin(launch.local_rank))?
+            .meet(|applicant| applicant.rendezvous(launch))
+    }
+
+    fn origin(&self, local_rank: u32) -> Origin {
+        Origin {
+            local_rank: self.local_rank.map_or(local_rank, narrow),
+            has_thread: !self.is_manual,
+            epoch: 0,
+        }
+    }
+
+    fn settings(&self) -> Result<Arc<Settings>> {
+        Settings::from_lookup(|name| self.lookup(name)).map(Arc::new)
+    }
+
+    fn lookup(&self, name: &str) -> Option<OsString> {
+        self.overrides.get(name).cloned().or_else(|| std::env::var_os(name))
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").field("overrides", &self.overrides).finish_non_exhaustive()
+    }
+}
+
+/// A number too large for a rank stays too large, and is refused with the others.
+fn narrow(number: usize) -> Rank {
+    number.try_into().unwrap_or(Rank::MAX)
+}

@@ -1,0 +1,149 @@
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use outrigger_fabric::job::Group;
+use outrigger_fabric::settings::Settings;
+
+use crate::joining::Origin;
+use crate::runtime::{Handle, Status};
+use crate::{
+    Borrowed, Builder, Error, ErrorKind, Operation, Owned, Persistent, Request, Result, Stats,
+};
+
+/// One rank's membership of a job.
+///
+/// Threads may share it, but the order of its collectives must be the same on every rank. After any
+/// failure other than an [invalid argument](ErrorKind::InvalidArgument) it refuses further calls.
+/// Drop it before the process exits, or the other ranks take this one for dead.
+pub struct Communicator {
+    pub(crate) handle: Arc<Handle>,
+    pub(crate) group: Arc<Group>,
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) origin: Origin,
+}
+
+impl Communicator {
+    /// Joins the job that a launcher's variables describe, with the environment's settings.
+    pub fn from_env() -> Result<Self> {
+        Self::builder().connect()
+    }
+
+    /// For other ways to join, and settings from the program.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// This process's rank, from 0.
+    pub fn rank(&self) -> usize {
+        self.group.rank() as usize
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.group.size() as usize
+    }
+
+    /// Whether calls above the offload threshold run on the DPUs. It is the same on every rank.
+    pub fn is_offloaded(&self) -> bool {
+        self.settings.offload.enabled
+    }
+
+    /// Makes a call and blocks until it has ended, doing the work on this thread.
+    #[inline]
+    pub fn run(&self, operation: &Operation, mut data: impl Borrowed) -> Result<()> {
+        let mut state = self.handle.lock();
+        // SAFETY: the data is borrowed until the wait below, which has no deadline, is over.
+        let id = unsafe { state.driver.submit(operation, data.describe()) }?;
+        let mut state = self
+            .handle
+            .wait(state, None, |driver| !matches!(driver.calls.status(id), Status::Running(_)));
+        state.driver.take(id).unwrap_or(Ok(())).map_err(|outcome| {
+            if outcome.must_withhold {
+                data.withhold();
+            }
+            outcome.error
+        })
+    }
+
+    /// Starts a call, which takes its place in the sequence now and runs in the background.
+    pub fn start<D: Owned>(&self, operation: &Operation, data: D) -> Request<D> {
+        Request::start(&self.handle, operation, data)
+    }
+
+    /// Checks a call once, to be started many times. It involves no other rank.
+    pub fn persistent<D: Owned>(&self, operation: Operation, data: D) -> Result<Persistent<D>> {
+        Persistent::new(&self.handle, operation, data)
+    }
+
+    /// Does the work that is ready, for a program without a [progress thread](Builder::progress_thread).
+    /// Call it again when the communicator's [descriptor](AsFd) is readable, or at the time returned.
+    pub fn progress(&self) -> Option<Instant> {
+        self.handle.progress()
+    }
+
+    /// Changes how long a call may wait with no progress before it fails.
+    pub fn set_timeout(&self, timeout: Duration) {
+        let mut state = self.handle.lock();
+        state.driver.timeout = timeout;
+        drop(self.handle.stir(state));
+    }
+
+    /// Fails the communicator on every rank, with `reason`.
+    pub fn abort(&self, reason: &str) {
+        let rank = self.group.rank();
+        let reason: String = reason.chars().take(1000).collect();
+        let error = Error::new(ErrorKind::Aborted, format!("rank {rank} aborted: {reason}"))
+            .blaming([rank]);
+        // First, so that whoever holds the driver stops waiting for anything else.
+        self.group.report(error.clone());
+        let mut state = self.handle.lock();
+        state.driver.fail(error);
+        drop(self.handle.stir(state));
+    }
+
+    /// Why the communicator no longer works, if it does not.
+    pub fn failure(&self) -> Option<Error> {
+        self.group.failure()
+    }
+
+    /// What each of this rank's links has carried.
+    pub fn stats(&self) -> Stats {
+        let links = &mut self.handle.lock().driver.links;
+        let to_dpu =
+            links.offload_links().iter().map(|link| (link.transport(), link.stats())).collect();
+        Stats { peers: links.stats(), to_dpu }
+    }
+
+    /// This rank's recent collectives and the state of each lane, for a person to read.
+    pub fn dump(&self) -> String {
+        self.handle.lock().driver.dump()
+    }
+}
+
+/// Readable when [`Communicator::progress`] has work to do.
+impl AsFd for Communicator {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.handle.poller().as_fd()
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if self.handle.is_inherited() {
+            std::mem::forget(Arc::clone(&self.group));
+        }
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,91 @@
+//! The steps that every way of making a communicator shares.
+
+use std::sync::Arc;
+
+use outrigger_core::schedule::Tuning;
+use outrigger_fabric::driver::{Links, Source, engine_config};
+use outrigger_fabric::job::{Applicant, Group};
+use outrigger_fabric::settings::Settings;
+
+use crate::offload::{Opening, Stance};
+use crate::runtime::{Driver, Handle, report};
+use crate::{Communicator, Result};
+
+/// What a communicator passes on to those made from it, beside its settings.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin {
+    pub local_rank: u32,
+    pub has_thread: bool,
+    pub epoch: u8,
+}
+
+/// A rank that has called its daemon and has yet to meet the other ranks.
+pub struct Joining {
+    applicant: Applicant<Stance>,
+    opening: Option<Opening>,
+    origin: Origin,
+}
+
+impl Joining {
+    /// Bad settings or an unreachable daemon are not an error yet: every rank is to hear of them.
+    pub fn new(settings: Result<Arc<Settings>>, origin: Origin) -> Result<Self> {
+        let begun =
+            settings.clone().and_then(|settings| Opening::begin(&settings, origin.local_rank));
+        let (opening, stance) = match begun {
+            Ok((opening, stance)) => (opening, Ok(stance)),
+            Err(error) => (None, Err(error)),
+        };
+        Ok(Self { applicant: Applicant::new(settings, stance)?, opening, origin })
+    }
+
+    /// Reaches the other ranks by the addresses that work in `parent`.
+    pub fn beside(self, parent: &Group) -> Self {
+        Self { applicant: self.applicant.beside(parent), ..self }
+    }
+
+    pub fn card(&self) -> Vec<u8> {
+        self.applicant.card()
+    }
+
+    pub fn meet(
+        self,
+        meet: impl FnOnce(Applicant<Stance>) -> Result<(Group, Vec<Stance>)>,
+    ) -> Result<Communicator> {
+        let settings = Arc::clone(self.applicant.settings());
+        let (group, stances) = meet(self.applicant)?;
+        let group = Arc::new(group);
+        for (rank, stance) in stances.iter().enumerate().filter(|_| group.rank() == 0) {
+            if let Stance::FallsBack(error) = stance {
+                tracing::warn!("running on the hosts, because of rank {rank}: {error}");
+            }
+        }
+        assemble(&group, self.opening, stances, settings, self.origin)
+            .map_err(|error| report(&group, error))
+    }
+}
+
+fn assemble(
+    group: &Arc<Group>,
+    opening: Option<Opening>,
+    stances: Vec<Stance>,
+    mut settings: Arc<Settings>,
+    origin: Origin,
+) -> Result<Communicator> {
+    let offload = opening.map(|opening| opening.finish(group, stances, &settings)).transpose()?;
+    let (client, worker_links) = offload.flatten().unzip();
+    if client.is_none() && settings.offload.enabled {
+        Arc::make_mut(&mut settings).offload.enabled = false;
+    }
+    let source = Source::Group(Arc::clone(group));
+    let mut links =
+        Links::new(group.size(), source, group.bell(), worker_links.unwrap_or_default())?;
+    links.open_ring(group.rank(), || group.failure().map_or(Ok(()), Err))?;
+
+    let tuning = Tuning { algorithm: settings.algorithm, reproducible: settings.reproducible };
+    let mut config =
+        engine_config(group.rank(), group.contacts(), group.geometry(), &group.key(), tuning)?;
+    config.epoch = origin.epoch;
+    let driver = Driver::new(config, links, client, Arc::clone(group), settings.timeout)?;
+    let handle = Arc::new(Handle::new(driver, group.bell(), origin.has_thread)?);
+    Ok(Communicator { handle, group: Arc::clone(group), settings, origin })
+}

@@ -1,0 +1,228 @@
+//! The host's end of the link to one of the DPU's workers.
+
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+
+use outrigger_core::engine::Command;
+use outrigger_core::link::{
+    Access, Geometry, Grant, Incoming, LinkError, Outgoing, Route, Sent, Ticket,
+};
+use outrigger_core::memory::View;
+use outrigger_core::wire::offload::{Descriptor, Fetch, HostBuffer, MaybeGrant};
+use outrigger_core::wire::{Fingerprint, FrameKind, Header, Le32, Le64};
+use outrigger_fabric::link::DrivenLink;
+
+use crate::runtime::CallId;
+
+/// An offloaded call.
+pub struct Job {
+    pub id: CallId,
+    pub command: Command,
+    /// The input and the output, and their tables.
+    pub buffers: [View; 2],
+    pub tables: [View; 2],
+    pub workers: usize,
+    pub workers_left: usize,
+}
+
+/// What one worker has of a job.
+#[derive(Clone, Copy, Default)]
+struct Part {
+    /// `None` until the buffers have been offered to the link.
+    grants: Option<[Option<Grant>; 2]>,
+    /// How many of the descriptor and its two tables have been dealt with.
+    frames_posted: usize,
+    /// The frames from the job's memory that the link is still reading.
+    reading: usize,
+    is_complete: bool,
+}
+
+impl Part {
+    fn is_with_dpu(&self) -> bool {
+        self.frames_posted == 3 && !self.is_complete
+    }
+}
+
+pub struct Worker {
+    segment_bytes: u64,
+    parts: Vec<Part>,
+    unposted: VecDeque<u32>,
+    reading: VecDeque<(Ticket, u32)>,
+    /// Whether the last thing that the DPU sent was a request for this host's CPU.
+    is_serving: bool,
+}
+
+impl Worker {
+    pub fn new(geometry: Geometry) -> Self {
+        let segment_bytes = geometry.segment_bytes() as u64;
+        Self {
+            segment_bytes,
+            parts: Vec::new(),
+            unposted: VecDeque::new(),
+            reading: VecDeque::new(),
+            is_serving: false,
+        }
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.is_serving
+    }
+
+    pub fn post(&mut self, number: u32) {
+        self.parts.resize(self.parts.len().max(number as usize + 1), Part::default());
+        self.unposted.push_back(number);
+    }
+
+    /// Adds to `ended` the jobs that this worker has finished with. Returns whether anything moved.
+    pub fn poll(
+        &mut self,
+        link: &mut dyn DrivenLink,
+        jobs: &[Option<Job>],
+        ended: &mut Vec<u32>,
+    ) -> Result<bool, LinkError> {
+        let mut moved = false;
+        while let Some(&number) = self.unposted.front()
+            && let Some(job) = &jobs[number as usize]
+            && self.post_frames(link, number, job)?
+        {
+            self.unposted.pop_front();
+            moved = true;
+        }
+        while let Some(&(ticket, number)) = self.reading.front()
+            && link.is_done(ticket)?
+        {
+            self.reading.pop_front();
+            self.parts[number as usize].reading -= 1;
+            self.end_if_over(link, number, ended);
+            moved = true;
+        }
+        if let Some(frame) = link.peek()? {
+            let number = frame.header.sequence.get();
+            let is_posted = self.parts.get(number as usize).is_some_and(Part::is_with_dpu);
+            let job = jobs.get(number as usize).and_then(Option::as_ref).filter(|_| is_posted);
+            let job = job.ok_or(LinkError::Protocol("a frame for no call"))?;
+            if self.take(link, &frame, number, job)? {
+                link.release()?;
+                self.end_if_over(link, number, ended);
+                moved = true;
+            }
+        }
+        Ok(moved)
+    }
+
+    /// Returns whether the descriptor and its tables have all gone.
+    fn post_frames(
+        &mut self,
+        link: &mut dyn DrivenLink,
+        number: u32,
+        job: &Job,
+    ) -> Result<bool, LinkError> {
+        let part = &mut self.parts[number as usize];
+        if part.frames_posted == 0 {
+            let grants = match part.grants {
+                Some(grants) => grants,
+                None => *part.grants.insert(expose(link, job)?),
+            };
+            let buffer = |side: usize| HostBuffer {
+                len: Le64::new(job.buffers[side].span.len),
+                grant: MaybeGrant::new(grants[side]),
+                has_extents: u8::from(!job.tables[side].is_empty()),
+            };
+            let (in_place, workers) = (job.command.in_place.into(), Le32::new(job.workers as u32));
+            let descriptor = Descriptor { buffers: [buffer(0), buffer(1)], in_place, workers };
+            let mut header = Header::offload(FrameKind::Descriptor, number, job.command.tag);
+            header.fingerprint = Fingerprint::of(&job.command.call);
+            if !link.send_small(&header, bytemuck::bytes_of(&descriptor))? {
+                return Ok(false);
+            }
+            part.frames_posted = 1;
+        }
+        while let Some(&table) = job.tables.get(self.parts[number as usize].frames_posted - 1) {
+            let header = Header::offload(FrameKind::Extents, number, 0);
+            if !table.is_empty() && !self.send(link, number, Outgoing::whole(&header, table))? {
+                return Ok(false);
+            }
+            self.parts[number as usize].frames_posted += 1;
+        }
+        Ok(true)
+    }
+
+    /// Returns false if the frame must wait for credit.
+    fn take(
+        &mut self,
+        link: &mut dyn DrivenLink,
+        frame: &Incoming,
+        number: u32,
+        job: &Job,
+    ) -> Result<bool, LinkError> {
+        const OUTSIDE: LinkError = LinkError::Protocol("a piece outside its buffer");
+        let (kind, offset) = (FrameKind::from_code(frame.header.kind), frame.header.value.get());
+        self.is_serving = kind != Some(FrameKind::Completion);
+        match kind {
+            Some(FrameKind::Completion) => self.parts[number as usize].is_complete = true,
+            Some(FrameKind::Store) => {
+                let target = job.buffers[1].part(offset, frame.len as u64).ok_or(OUTSIDE)?;
+                if let Some(payload) = frame.payload {
+                    // SAFETY: the link lends that many bytes, and the target is in the call's output.
+                    unsafe { target.address.copy_from(payload, target.len()) };
+                }
+            }
+            Some(FrameKind::Fetch) => {
+                // SAFETY: the frame has not been released.
+                let fetch = unsafe { frame.read::<Fetch>() }
+                    .filter(|fetch| fetch.len.get() <= self.segment_bytes);
+                let fetch = fetch.ok_or(LinkError::Protocol("a malformed fetch"))?;
+                let buffer = job.buffers.get(usize::from(fetch.buffer)).ok_or(OUTSIDE)?;
+                let payload = buffer.part(offset, fetch.len.get()).ok_or(OUTSIDE)?;
+                let (header, reply_to) =
+                    (Header::offload(FrameKind::Fetched, number, offset), fetch.reply_to.get());
+                let route =
+                    reply_to.as_ref().map_or(Route::Slot, |grant| Route::Put { grant, offset: 0 });
+                return self.send(
+                    link,
+                    number,
+                    Outgoing { route, ..Outgoing::whole(&header, payload) },
+                );
+            }
+            _ => return Err(LinkError::Protocol("a frame that a DPU does not send")),
+        }
+        Ok(true)
+    }
+
+    fn send(
+        &mut self,
+        link: &mut dyn DrivenLink,
+        number: u32,
+        frame: Outgoing,
+    ) -> Result<bool, LinkError> {
+        // SAFETY: the payload is the job's, which does not end while the link is reading.
+        match unsafe { link.send(frame) }? {
+            Sent::Refused => return Ok(false),
+            Sent::Copied => {}
+            Sent::Reading(ticket) | Sent::Lent(ticket) => {
+                self.parts[number as usize].reading += 1;
+                self.reading.push_back((ticket, number));
+            }
+        }
+        Ok(true)
+    }
+
+    fn end_if_over(&mut self, link: &mut dyn DrivenLink, number: u32, ended: &mut Vec<u32>) {
+        let part = &mut self.parts[number as usize];
+        if part.is_complete && part.reading == 0 {
+            let grants = std::mem::take(part).grants.unwrap_or_default();
+            grants.iter().flatten().for_each(|grant| link.revoke(grant));
+            ended.push(number);
+        }
+    }
+}
+
+fn expose(link: &mut dyn DrivenLink, job: &Job) -> Result<[Option<Grant>; 2], LinkError> {
+    let mut offer = |buffer: View, access| match buffer.is_empty() {
+        true => Ok(None),
+        // SAFETY: the job's buffers stay valid until it ends, which revokes the grants.
+        false => unsafe { link.expose(buffer, access) },
+    };
+    Ok([offer(job.buffers[0], Access::Read)?, offer(job.buffers[1], Access::Write)?])
+}

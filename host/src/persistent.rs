@@ -1,0 +1,82 @@
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use crate::runtime::Handle;
+use crate::{Error, ErrorKind, Failed, Operation, Owned, Request, Result};
+
+/// A call that is checked once and then started many times on the same data.
+///
+/// Await `&mut` it, or call [`Persistent::wait`], between one start and the next.
+pub struct Persistent<D: Owned> {
+    handle: Arc<Handle>,
+    operation: Operation,
+    /// At most one of these two is set: neither, after a failure that withheld the data.
+    data: Option<D>,
+    request: Option<Request<D>>,
+}
+
+impl<D: Owned> Persistent<D> {
+    pub(crate) fn new(handle: &Arc<Handle>, operation: Operation, mut data: D) -> Result<Self> {
+        handle.lock().driver.check(&operation, data.describe())?;
+        Ok(Self { handle: Arc::clone(handle), operation, data: Some(data), request: None })
+    }
+
+    /// The data, unless the call is running or a failure has withheld it.
+    pub fn data(&mut self) -> Option<&mut D> {
+        self.data.as_mut()
+    }
+
+    /// Starts the call, which takes its place in the communicator's sequence now.
+    pub fn start(&mut self) -> Result<()> {
+        let Some(data) = self.data.take() else {
+            let running = || {
+                Error::new(
+                    ErrorKind::InvalidArgument,
+                    "the persistent call is running; wait for it first",
+                )
+            };
+            return Err(self.handle.lock().driver.failure().unwrap_or_else(running));
+        };
+        self.request = Some(Request::start(&self.handle, &self.operation, data));
+        Ok(())
+    }
+
+    /// Blocks until the call has ended, if it is running.
+    pub fn wait(&mut self) -> Result<()> {
+        self.request.take().map_or(Ok(()), |request| self.keep(request.wait()))
+    }
+
+    /// Waits for the call, and gives the data back for good.
+    pub fn into_data(mut self) -> Option<D> {
+        // After a failure the data is still worth having.
+        let _ = self.wait();
+        self.data
+    }
+
+    fn keep(&mut self, result: Result<D, Failed<D>>) -> Result<()> {
+        let (outcome, data) = match result.map_err(Failed::into_parts) {
+            Ok(data) => (Ok(()), Some(data)),
+            Err((error, data)) => (Err(error), data),
+        };
+        (self.data, self.request) = (data, None);
+        outcome
+    }
+}
+
+impl<D: Owned> Future for Persistent<D> {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        let Some(request) = &mut self.request else { return Poll::Ready(Ok(())) };
+        let result = ready!(Pin::new(request).poll(context));
+        Poll::Ready(self.keep(result))
+    }
+}
+
+impl<D: Owned> fmt::Debug for Persistent<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Persistent").field("operation", &self.operation).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,168 @@
+//! Calls that run in the background.
+
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use futures::future::FusedFuture;
+
+use crate::runtime::{CallId, Driver, Handle, Outcome, Status};
+use crate::{Error, ErrorKind, Operation, Owned};
+
+/// A call in flight. It runs whether or not it is polled, and gives its data back at the end.
+///
+/// Dropping it detaches the call, which still runs because the other ranks need it.
+#[must_use = "the call runs anyway, but only its request has the result"]
+pub struct Request<D: Owned> {
+    handle: Arc<Handle>,
+    /// The data and its call, or why that never began. `None` once the result is taken.
+    held: Option<(D, Result<CallId, Error>)>,
+}
+
+impl<D: Owned> Request<D> {
+    pub(crate) fn start(handle: &Arc<Handle>, operation: &Operation, mut data: D) -> Self {
+        let mut state = handle.lock();
+        // SAFETY: owned data stays in place when it moves. The request keeps it until the call has
+        // ended, or hands it to the driver, or is forgotten and leaks it.
+        let call = unsafe { state.driver.submit(operation, data.describe()) };
+        drop(handle.stir(state));
+        Self { handle: Arc::clone(handle), held: Some((data, call)) }
+    }
+
+    /// Whether the call has ended, so that [`Request::wait`] would return at once.
+    pub fn is_done(&self) -> bool {
+        self.has_ended(&self.handle.lock().driver)
+    }
+
+    /// Waits for at most `timeout`, and returns whether the call has ended.
+    pub fn wait_for(&self, timeout: Duration) -> bool {
+        self.wait_until(Instant::now().checked_add(timeout))
+    }
+
+    /// Blocks until the call has ended, doing its work on this thread.
+    pub fn wait(mut self) -> Result<D, Failed<D>> {
+        self.wait_until(None);
+        let ended = self.end(&mut Arc::clone(&self.handle).lock().driver);
+        ended.unwrap_or_else(|| Err(Failed::spent()))
+    }
+
+    fn wait_until(&self, deadline: Option<Instant>) -> bool {
+        let state = self.handle.wait(self.handle.lock(), deadline, |driver| self.has_ended(driver));
+        self.has_ended(&state.driver)
+    }
+
+    fn running(&self) -> Option<CallId> {
+        self.held.as_ref()?.1.as_ref().ok().copied()
+    }
+
+    fn has_ended(&self, driver: &Driver) -> bool {
+        self.running().is_none_or(|id| !matches!(driver.calls.status(id), Status::Running(_)))
+    }
+
+    /// The result, if the call has ended and nobody has taken it.
+    fn end(&mut self, driver: &mut Driver) -> Option<Result<D, Failed<D>>> {
+        let outcome = match &self.held.as_ref()?.1 {
+            Ok(id) => driver.take(*id)?,
+            Err(error) => Err(Outcome { error: error.clone(), must_withhold: false }),
+        };
+        let (mut data, _) = self.held.take()?;
+        Some(match outcome {
+            Ok(()) => Ok(data),
+            Err(Outcome { error, must_withhold }) => {
+                let is_whole = !(must_withhold && data.withhold());
+                Err(Failed { error, data: Some(data), is_whole })
+            }
+        })
+    }
+}
+
+impl<D: Owned> Future for Request<D> {
+    type Output = Result<D, Failed<D>>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let handle = Arc::clone(&self.handle);
+        let mut state = handle.lock();
+        if let Some(result) = self.end(&mut state.driver) {
+            return Poll::Ready(result);
+        }
+        let Some(id) = self.running() else { return Poll::Ready(Err(Failed::spent())) };
+        let replaced = state.driver.calls.set_waker(id, context.waker());
+        drop((state, replaced));
+        Poll::Pending
+    }
+}
+
+impl<D: Owned> FusedFuture for Request<D> {
+    fn is_terminated(&self) -> bool {
+        self.held.is_none()
+    }
+}
+
+impl<D: Owned> Drop for Request<D> {
+    fn drop(&mut self) {
+        let Some(id) = self.running().filter(|_| !self.handle.is_inherited()) else { return };
+        let handle = Arc::clone(&self.handle);
+        let mut state = handle.lock();
+        let ended = self.end(&mut state.driver);
+        if let Some((data, _)) = self.held.take() {
+            state.driver.calls.orphan(id, Box::new(data));
+        }
+        drop((state, ended));
+    }
+}
+
+impl<D: Owned> fmt::Debug for Request<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").finish_non_exhaustive()
+    }
+}
+
+/// Why a background call failed, with its data if that is safe to use again.
+pub struct Failed<D> {
+    error: Error,
+    data: Option<D>,
+    is_whole: bool,
+}
+
+impl<D> Failed<D> {
+    fn spent() -> Self {
+        let error =
+            Error::new(ErrorKind::InvalidArgument, "the request's result was taken already");
+        Self { error, data: None, is_whole: false }
+    }
+
+    /// The cause.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The cause and the data, whose output is undefined. There is no data if another process might
+    /// still write it.
+    pub fn into_parts(self) -> (Error, Option<D>) {
+        (self.error, self.data.filter(|_| self.is_whole))
+    }
+}
+
+impl<D> From<Failed<D>> for Error {
+    fn from(failed: Failed<D>) -> Self {
+        failed.error
+    }
+}
+
+impl<D> fmt::Display for Failed<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<D> fmt::Debug for Failed<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Failed").field("error", &self.error).finish_non_exhaustive()
+    }
+}
+
+impl<D> std::error::Error for Failed<D> {}

@@ -1,0 +1,144 @@
+//! The calls in flight, and what waits for each.
+
+use std::task::Waker;
+
+use super::command::Tables;
+use crate::data::sealed::Operands;
+
+/// Names a call until its outcome is taken.
+pub type CallId = usize;
+
+/// The data of a call whose request was dropped.
+pub type Orphan = Box<dyn Operands + Send>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Status {
+    #[default]
+    Free,
+    /// The number of completions still to come: the engine's, and the DPU's if it is offloaded.
+    Running(u8),
+    Succeeded,
+    Failed,
+}
+
+#[derive(Default)]
+struct Entry {
+    status: Status,
+    waker: Option<Waker>,
+    orphan: Option<Orphan>,
+    tables: Tables,
+}
+
+/// What must be woken or dropped with no lock held, since either runs the user's code.
+#[derive(Default)]
+pub struct Deliveries {
+    wakers: Vec<Waker>,
+    orphans: Vec<Orphan>,
+}
+
+impl Deliveries {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.wakers.is_empty() && self.orphans.is_empty()
+    }
+
+    /// Takes one of each, so that the lists keep their memory.
+    pub fn take(&mut self) -> (Option<Waker>, Option<Orphan>) {
+        (self.wakers.pop(), self.orphans.pop())
+    }
+}
+
+#[derive(Default)]
+pub struct Calls {
+    entries: Vec<Entry>,
+    free: Vec<CallId>,
+    running: usize,
+    pub deliveries: Deliveries,
+}
+
+impl Calls {
+    /// The id and tables that the next call will have.
+    #[inline]
+    pub fn next(&mut self) -> (CallId, &mut Tables) {
+        if self.free.is_empty() {
+            self.free.push(self.entries.len());
+            self.entries.push(Entry::default());
+        }
+        let id = self.free[self.free.len() - 1];
+        (id, &mut self.entries[id].tables)
+    }
+
+    /// Starts the call that [`Calls::next`] named.
+    #[inline]
+    pub fn begin(&mut self, completions: u8) {
+        if let Some(id) = self.free.pop() {
+            self.entries[id].status = Status::Running(completions);
+            self.running += 1;
+        }
+    }
+
+    #[inline]
+    pub fn running(&self) -> usize {
+        self.running
+    }
+
+    #[inline]
+    pub fn status(&self, id: CallId) -> Status {
+        self.entries[id].status
+    }
+
+    #[inline]
+    pub fn complete(&mut self, id: CallId) {
+        match &mut self.entries[id].status {
+            Status::Running(1) => self.end(id, Status::Succeeded),
+            Status::Running(completions) => *completions -= 1,
+            _ => {}
+        }
+    }
+
+    pub fn fail_all(&mut self, is_fenced: bool) {
+        for id in 0..self.entries.len() {
+            if let Entry { status: Status::Running(_), orphan, .. } = &mut self.entries[id] {
+                if let Some(orphan) = orphan.as_mut().filter(|_| !is_fenced) {
+                    orphan.withhold();
+                }
+                self.end(id, Status::Failed);
+            }
+        }
+    }
+
+    pub fn set_waker(&mut self, id: CallId, waker: &Waker) -> Option<Waker> {
+        let kept = &mut self.entries[id].waker;
+        if kept.as_ref().is_some_and(|kept| kept.will_wake(waker)) {
+            None
+        } else {
+            kept.replace(waker.clone())
+        }
+    }
+
+    /// Lets a running call finish with nobody waiting.
+    pub fn orphan(&mut self, id: CallId, data: Orphan) {
+        self.entries[id].orphan = Some(data);
+    }
+
+    /// Forgets a call that has ended.
+    #[inline]
+    pub fn release(&mut self, id: CallId) {
+        self.entries[id].status = Status::Free;
+        self.free.push(id);
+    }
+
+    #[inline]
+    fn end(&mut self, id: CallId, status: Status) {
+        let entry = &mut self.entries[id];
+        entry.status = status;
+        self.running -= 1;
+        if let Some(waker) = entry.waker.take() {
+            self.deliveries.wakers.push(waker);
+        }
+        if let Some(orphan) = entry.orphan.take() {
+            self.deliveries.orphans.push(orphan);
+            self.release(id);
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! A rank's engine, links and calls. Whoever holds it moves them all.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use outrigger_core::engine::{Engine, MAX_IN_FLIGHT, Place, Refusal};
+use outrigger_fabric::driver::Links;
+use outrigger_fabric::job::Group;
+use outrigger_fabric::memory::Region;
+
+use super::calls::{CallId, Calls, Status};
+use super::command;
+use crate::data::Described;
+use crate::offload::Client;
+use crate::{Error, Operation, Result};
+
+/// How long a caller that is doing the work itself looks for more before it sleeps.
+const PATIENCE: Duration = Duration::from_micros(500);
+
+pub struct Driver {
+    pub(super) engine: Engine,
+    pub links: Links,
+    pub offload: Option<Client>,
+    pub calls: Calls,
+    pub(super) group: Arc<Group>,
+    pub timeout: Duration,
+    /// When the calls in flight were first seen to be stuck.
+    pub(super) stalled_since: Option<Instant>,
+    pub(super) failure: Option<Failure>,
+    /// After `links`, which may be using it.
+    scratch: Arc<Region>,
+}
+
+pub(super) struct Failure {
+    pub error: Error,
+    /// Whether all memory of the calls that failed is safe to use again.
+    pub is_fenced: bool,
+}
+
+/// How a call failed.
+pub struct Outcome {
+    pub error: Error,
+    pub must_withhold: bool,
+}
+
+impl Driver {
+    pub fn new(
+        config: outrigger_core::engine::Config,
+        links: Links,
+        offload: Option<Client>,
+        group: Arc<Group>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let scratch = Region::local(config.scratch_bytes())?;
+        // SAFETY: the region is this driver's alone, and outlives its links.
+        let engine = unsafe { Engine::new(config, scratch.view()) };
+        let engine = engine
+            .ok_or_else(|| Error::new(crate::ErrorKind::System, "the scratch region is short"))?;
+        let calls = Calls::default();
+        Ok(Self {
+            engine,
+            links,
+            offload,
+            calls,
+            group,
+            timeout,
+            stalled_since: None,
+            failure: None,
+            scratch,
+        })
+    }
+
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.calls.running() > 0
+    }
+
+    /// Says what [`Driver::submit`] would refuse.
+    pub fn check(&mut self, operation: &Operation, data: Described) -> Result<()> {
+        let command = command::build(operation, data, self.engine.config(), self.calls.next().1)?;
+        // SAFETY: the tables were just built.
+        unsafe { self.engine.check(&command, &mut self.links) }
+            .map_err(|refusal| command::refused(operation, refusal))
+    }
+
+    /// # Safety
+    ///
+    /// `data` must stay valid, and be left alone, until the call has ended.
+    #[inline]
+    pub unsafe fn submit(&mut self, operation: &Operation, data: Described) -> Result<CallId> {
+        if let Some(failure) = &self.failure {
+            return Err(failure.error.clone());
+        }
+        if self.calls.running() >= MAX_IN_FLIGHT {
+            return Err(command::refused(operation, Refusal::TooMany));
+        }
+        let (id, tables) = self.calls.next();
+        let mut command = command::build(operation, data, self.engine.config(), tables)?;
+        let client = self.offload.as_mut().filter(|client| client.wants(&command.call));
+        if client.is_some() {
+            (command.call.offloaded, command.place) = (true, Place::Elsewhere);
+        }
+        // SAFETY: the caller keeps the data, and the call's entry keeps its tables.
+        unsafe { self.engine.submit(id as u64, &command, &mut self.links) }
+            .map_err(|refusal| command::refused(operation, refusal))?;
+        self.calls.begin(1 + u8::from(client.is_some()));
+        if let Some(client) = client {
+            // SAFETY: as above, and the engine has checked the command.
+            unsafe { client.submit(id, &command, &mut self.links) };
+        }
+        self.group.note_call(self.engine.submitted());
+        Ok(id)
+    }
+
+    /// The outcome of a call that has ended, which forgets the call.
+    #[inline]
+    pub fn take(&mut self, id: CallId) -> Option<Result<(), Outcome>> {
+        let outcome = match (self.calls.status(id), &self.failure) {
+            (Status::Succeeded, _) => Ok(()),
+            (Status::Failed, Some(Failure { error, is_fenced })) => {
+                Err(Outcome { error: error.clone(), must_withhold: !is_fenced })
+            }
+            _ => return None,
+        };
+        self.calls.release(id);
+        Some(outcome)
+    }
+
+    /// Does a little work, and returns whether there was any.
+    #[inline]
+    pub fn step(&mut self) -> bool {
+        if self.failure.is_some() {
+            return false;
+        }
+        self.try_step().unwrap_or_else(|error| {
+            self.fail(error);
+            true
+        })
+    }
+
+    #[inline]
+    fn try_step(&mut self) -> Result<bool> {
+        let mut moved = self.engine.poll(&mut self.links)?;
+        while let Some(token) = self.engine.completed() {
+            self.calls.complete(token as CallId);
+        }
+        if let Some(client) = &mut self.offload {
+            moved |= client.poll(&mut self.links, |id| self.calls.complete(id))?;
+        }
+        self.links.flush();
+        if let Some((call, algorithm)) = self.engine.take_choice() {
+            tracing::info!(rank = self.engine.config().rank(), %call, %algorithm, "chose an algorithm");
+        }
+        if moved {
+            self.stalled_since = None;
+            return Ok(true);
+        }
+        // News of a failure waits until here, so that a call with all its data in hand still ends well.
+        if self.links.poll() || self.links.answer_bell()? {
+            return Ok(true);
+        }
+        if !self.is_busy() {
+            self.links.sweep();
+        }
+        Ok(false)
+    }
+
+    /// How long to keep looking before a sleep. While a DPU has the work, the core is the user's.
+    #[inline]
+    pub fn patience(&self) -> Duration {
+        match &self.offload {
+            Some(client) if self.engine.in_flight() == 0 => client.patience(),
+            _ => PATIENCE,
+        }
+    }
+
+    /// Gets ready to sleep on the links' poller. Returns when to wake at the latest, or `None` if
+    /// there is work after all.
+    pub fn prepare_sleep(&mut self) -> Option<Option<Instant>> {
+        if self.failure.is_some() {
+            self.links.arm();
+            return Some(None);
+        }
+        self.links.arm();
+        if self.step() || self.look_for_trouble() {
+            self.links.disarm();
+            return None;
+        }
+        let gives_up = self.stalled_since.and_then(|since| since.checked_add(self.timeout));
+        Some(earliest(self.links.wake_at(), gives_up))
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.close();
+        self.scratch.retire();
+    }
+}
+
+pub fn earliest(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {
+    one.into_iter().chain(other).min()
+}

@@ -1,0 +1,203 @@
+//! Shares one driver among callers and a progress thread.
+//!
+//! A caller that waits takes the driver over and runs it on its own thread, since a small collective
+//! has no time for a hop. Other callers then wait for it. The progress thread drives only while no
+//! caller does.
+
+mod background;
+mod calls;
+mod command;
+mod driver;
+mod failure;
+
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use outrigger_fabric::Bell;
+use outrigger_fabric::driver::{Poller, Waiter, sleep};
+
+pub use background::Handle;
+pub use calls::{CallId, Status};
+pub use driver::{Driver, Outcome};
+pub use failure::report;
+
+use self::driver::earliest;
+
+pub struct State {
+    pub driver: Driver,
+    waiter: Waiter,
+    /// Whether a caller has taken the driver over. It may be asleep, with the lock free.
+    is_driven: bool,
+    /// Counts the takeovers, by which the progress thread sees that callers are active.
+    takeovers: u64,
+    /// The callers that wait for the one that drives.
+    followers: u32,
+    /// Whether the progress thread will look again soon without being nudged.
+    is_tended: bool,
+    is_closing: bool,
+}
+
+pub type Guard<'a> = MutexGuard<'a, State>;
+
+pub struct Runtime {
+    state: Mutex<State>,
+    /// Tells followers that a call has ended or the driver is free.
+    changed: Condvar,
+    /// The threads that want the lock. The mutex is not fair, so its holder must step aside.
+    contenders: AtomicU32,
+    poller: Poller,
+    /// Wakes whoever sleeps on the poller.
+    bell: Bell,
+    /// Wakes the progress thread. Without one it is `bell`, for the user's own loop.
+    nudge: Bell,
+}
+
+impl Runtime {
+    #[inline]
+    pub fn lock(&self) -> Guard<'_> {
+        self.state.try_lock().unwrap_or_else(|_| {
+            self.contenders.fetch_add(1, Ordering::Relaxed);
+            let guard = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+            self.contenders.fetch_sub(1, Ordering::Relaxed);
+            guard
+        })
+    }
+
+    pub fn poller(&self) -> &Poller {
+        &self.poller
+    }
+
+    /// Waits until `is_over` or `deadline`, driving unless another caller is.
+    #[inline]
+    pub fn wait<'a>(
+        &'a self,
+        mut state: Guard<'a>,
+        deadline: Option<Instant>,
+        is_over: impl Fn(&Driver) -> bool,
+    ) -> Guard<'a> {
+        while !is_over(&state.driver) {
+            if !state.is_driven {
+                return self.drive(state, deadline, is_over);
+            }
+            let left = deadline.map_or(std::time::Duration::MAX, |deadline| {
+                deadline.saturating_duration_since(Instant::now())
+            });
+            if left.is_zero() {
+                break;
+            }
+            self.bell.ring();
+            state.followers += 1;
+            state =
+                self.changed.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0;
+            state.followers -= 1;
+        }
+        state
+    }
+
+    #[inline]
+    fn drive<'a>(
+        &'a self,
+        mut state: Guard<'a>,
+        deadline: Option<Instant>,
+        is_over: impl Fn(&Driver) -> bool,
+    ) -> Guard<'a> {
+        state.is_driven = true;
+        state.takeovers += 1;
+        state.driver.links.disarm();
+        state.waiter.reset();
+        loop {
+            let running = state.driver.calls.running();
+            let moved = state.driver.step();
+            if is_over(&state.driver) || deadline.is_some_and(|deadline| Instant::now() >= deadline)
+            {
+                break;
+            }
+            let patience = state.driver.patience();
+            if moved {
+                state.waiter.reset();
+            } else if state.waiter.should_sleep(patience)
+                && let Some(wake_at) = state.driver.prepare_sleep()
+            {
+                drop(state);
+                sleep([self.poller.as_fd()], earliest(wake_at, deadline));
+                state = self.lock();
+                state.driver.links.disarm();
+            }
+            if state.followers > 0 && state.driver.calls.running() != running {
+                self.changed.notify_all();
+            }
+            state = self.pause(state);
+        }
+        state.is_driven = false;
+        self.hand_over(state)
+    }
+
+    /// Sees to it that whatever was just submitted or changed is noticed, with no caller waiting.
+    pub fn stir<'a>(&'a self, mut state: Guard<'a>) -> Guard<'a> {
+        if state.is_driven {
+            self.bell.ring();
+        } else {
+            state.driver.links.disarm();
+            state.driver.step();
+        }
+        self.hand_over(state)
+    }
+
+    /// Does the work that is ready, for a user's own loop. Returns when to come back at the latest.
+    pub fn progress(&self) -> Option<Instant> {
+        let mut state = self.lock();
+        while !state.is_driven {
+            state.driver.links.disarm();
+            let wake_at = if state.driver.step() { None } else { state.driver.prepare_sleep() };
+            if let Some(wake_at) = wake_at {
+                state.is_tended = false;
+                drop(self.pause(state));
+                return wake_at;
+            }
+            state = self.pause(state);
+        }
+        state.is_tended = false;
+        None
+    }
+
+    #[inline]
+    fn hand_over<'a>(&'a self, mut state: Guard<'a>) -> Guard<'a> {
+        if state.followers > 0 {
+            self.changed.notify_all();
+        }
+        if !state.is_tended || state.driver.is_busy() {
+            state.is_tended = true;
+            self.nudge.ring();
+        }
+        self.deliver(state)
+    }
+
+    /// Between two steps: delivers what has ended, and lets other threads at the lock.
+    #[inline]
+    fn pause<'a>(&'a self, state: Guard<'a>) -> Guard<'a> {
+        let state = self.deliver(state);
+        if self.contenders.load(Ordering::Relaxed) == 0 {
+            return state;
+        }
+        drop(state);
+        std::thread::yield_now();
+        self.lock()
+    }
+
+    #[inline]
+    fn deliver<'a>(&'a self, mut state: Guard<'a>) -> Guard<'a> {
+        while !state.driver.calls.deliveries.is_empty() {
+            let delivery = state.driver.calls.deliveries.take();
+            drop(state);
+            // A panic here must not unwind through a caller whose borrowed data is still in use.
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+                let (waker, _orphan) = delivery;
+                waker.map(std::task::Waker::wake)
+            }));
+            state = self.lock();
+        }
+        state
+    }
+}
