@@ -1,0 +1,193 @@
+//! Runs the shared-memory link's own `ring.rs` through the interleavings and reorderings that the
+//! memory model allows. Loom fails a model on a data race, and on a sleep that nothing ends.
+
+#[allow(dead_code, reason = "the models leave out what only moves counters")]
+#[path = "../src/link/shm/ring.rs"]
+mod ring;
+
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use loom::cell::UnsafeCell;
+use loom::sync::atomic::{AtomicU64, fence};
+use loom::thread::{self, Thread};
+
+use ring::{Control, Half, Head, Note, Rings};
+
+#[derive(Default)]
+#[repr(C)]
+struct Cell {
+    head: Head,
+    payload: UnsafeCell<u64>,
+}
+
+#[derive(Default)]
+struct Memory {
+    control: Control,
+    cells: Vec<Cell>,
+}
+
+/// One end of a link. Parking its thread stands for sleeping on the socket.
+struct End {
+    rings: Rings,
+    peer: Option<Thread>,
+    _memory: Rc<[Memory; 2]>,
+}
+
+impl End {
+    fn try_send(&mut self, value: u64) -> Option<()> {
+        let cell = self.rings.vacant().unwrap()?.cast::<Cell>();
+        // SAFETY: the cell is in the model's memory, and loom checks the access for races.
+        unsafe { (*cell).payload.with_mut(|payload| *payload = value) };
+        self.rings.publish(note(value));
+        Some(())
+    }
+
+    fn try_receive(&mut self) -> Option<u64> {
+        let (front, cell) = self.rings.front().unwrap()?;
+        // SAFETY: as above.
+        let value = unsafe { (*cell.cast::<Cell>()).payload.with(|payload| *payload) };
+        assert_eq!(front, note(value));
+        self.rings.release();
+        Some(value)
+    }
+
+    fn flush(&mut self) {
+        if self.rings.must_wake_peer() {
+            self.peer.as_ref().unwrap().unpark();
+        }
+    }
+
+    /// The driver's loop: look, arm, look again, sleep.
+    fn wait<T>(&mut self, mut look: impl FnMut(&mut Self) -> Option<T>) -> T {
+        loop {
+            let found = look(self).or_else(|| {
+                self.rings.arm();
+                let found = look(self);
+                if found.is_none() {
+                    thread::park();
+                }
+                self.rings.disarm();
+                found
+            });
+            if let Some(found) = found {
+                self.flush();
+                return found;
+            }
+        }
+    }
+}
+
+fn note(value: u64) -> Note {
+    Note { tag: value as u32, words: [value; 6] }
+}
+
+/// Runs the two ends of a link with this window. Both get the same word of lent memory.
+fn model(window: usize, first: fn(&mut End, &AtomicU64), second: fn(&mut End, &AtomicU64)) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound.get_or_insert(2);
+    builder.check(move || {
+        let cells = || (0..window).map(|_| Cell::default()).collect();
+        let memory = Rc::new([(); 2].map(|()| Memory { cells: cells(), ..Memory::default() }));
+        let [mut a, mut b] = [0, 1].map(|side| {
+            let [ours, theirs] = [&memory[side], &memory[1 - side]].map(|half| Half {
+                control: &half.control,
+                cells: half.cells.as_ptr().cast_mut().cast(),
+            });
+            // SAFETY: the halves are zeroed, and the end keeps them alive.
+            let rings = unsafe { Rings::new(ours, theirs, size_of::<Cell>(), window) };
+            End { rings, peer: None, _memory: memory.clone() }
+        });
+        let lent = Rc::new(AtomicU64::new(1));
+        let borrowed = lent.clone();
+        b.peer = Some(thread::current());
+        let other = thread::spawn(move || second(&mut b, &borrowed));
+        a.peer = Some(other.thread().clone());
+        first(&mut a, &lent);
+        other.join().unwrap();
+    });
+}
+
+#[test]
+fn frames_arrive_whole_and_in_order_as_cells_are_reused() {
+    model(
+        2,
+        |a, _| (1..=3).for_each(|value| a.wait(|a| a.try_send(value))),
+        |b, _| (1..=3).for_each(|value| assert_eq!(b.wait(End::try_receive), value)),
+    );
+}
+
+#[test]
+fn credit_that_rides_on_a_reply_frees_the_cell() {
+    model(
+        1,
+        |a, _| {
+            a.wait(|a| a.try_send(1));
+            assert_eq!(a.wait(End::try_receive), 2);
+            assert!(a.try_send(3).is_some());
+        },
+        |b, _| {
+            assert_eq!(b.wait(End::try_receive), 1);
+            b.wait(|b| b.try_send(2));
+        },
+    );
+}
+
+#[test]
+fn a_frame_sent_before_a_close_is_seen_and_the_close_wakes() {
+    model(
+        1,
+        |a, _| {
+            a.try_send(1).unwrap();
+            a.rings.close();
+            a.flush();
+        },
+        |b, _| {
+            let mut next = || {
+                b.wait(|b| {
+                    let closed = b.rings.is_peer_closed();
+                    b.try_receive().map(Some).or(closed.then_some(None))
+                })
+            };
+            assert_eq!([next(), next()], [Some(1), None]);
+        },
+    );
+}
+
+/// Reads a lent word as the link does. Returns it if the loan held.
+fn borrow(end: &mut End, lent: &AtomicU64) -> Option<u64> {
+    end.wait(|end| end.rings.front().unwrap().map(drop));
+    let value = lent.load(Relaxed);
+    end.rings.loan_held().then(|| {
+        end.rings.release();
+        end.flush();
+        value
+    })
+}
+
+#[test]
+fn a_lender_that_waits_spoils_nothing() {
+    model(
+        1,
+        |a, lent| {
+            a.wait(|a| a.try_send(1));
+            a.wait(|a| a.rings.has_released(1).unwrap().then_some(()));
+            a.rings.close();
+            lent.store(2, Relaxed);
+        },
+        |b, lent| assert_eq!(borrow(b, lent), Some(1)),
+    );
+}
+
+#[test]
+fn a_lender_that_gives_up_is_found_out() {
+    model(
+        1,
+        |a, lent| {
+            a.wait(|a| a.try_send(1));
+            a.rings.close();
+            lent.store(2, Relaxed);
+        },
+        |b, lent| assert_ne!(borrow(b, lent), Some(2)),
+    );
+}
