@@ -133,3 +133,15 @@ fn a_daemon_passes_its_hosts_memory_on_and_the_host_knows() {
     assert!(daemons.b.fence() && daemons.a.fence());
     assert!(host.b.fence());
 }
+
+#[test]
+#[ignore = "needs a free huge page of 2 MiB"]
+fn a_region_on_huge_pages_is_mapped_by_the_peer() {
+    let region = Region::shared((2 << 20) - 1).unwrap();
+    let mut pair = Pair::new(pair, usual());
+    let grant = expose(&mut pair.b, region.view(), Access::Write).unwrap();
+    let window = pair.a.map(&grant).unwrap().unwrap();
+    assert_eq!(memory::lookup(window.span.region).unwrap().pages(), memory::Pages::Huge);
+    bytes(window).fill(7);
+    assert!(bytes(region.view()).iter().all(|&byte| byte == 7));
+}
