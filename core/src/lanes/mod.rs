@@ -19,6 +19,8 @@ mod receiver;
 mod sender;
 mod stall;
 mod striper;
+#[cfg(test)]
+mod tests;
 
 use bytemuck::{Pod, Zeroable};
 

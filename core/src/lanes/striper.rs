@@ -15,7 +15,7 @@ use crate::link::{COPIED_BYTES, Outgoing};
 const MEMORY: Nanos = 200_000_000;
 /// A lane that is passed over for this long is taken to be twice as fast, so that one whose path
 /// has recovered is tried again.
-const FORGIVE_AFTER: Nanos = 250_000_000;
+const FORGIVE_AFTER: Nanos = 1_000_000_000;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Lane {

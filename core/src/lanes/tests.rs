@@ -1,0 +1,282 @@
+//! A sender and a receiver joined by modelled lanes, on virtual time.
+
+use std::collections::VecDeque;
+use std::vec::Vec;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::link::{Geometry, LinkError, Outgoing, Route};
+use crate::memory::View;
+use crate::wire::Header;
+
+const SEGMENT: u64 = 128 << 10;
+const MILLISECOND: Nanos = 1_000_000;
+
+fn geometry(slice_segments: u32) -> Geometry {
+    Geometry::new(SEGMENT as u32, slice_segments).unwrap()
+}
+
+fn assign(sender: &mut Sender, message: u64, continues: bool, now: Nanos) -> Option<Assignment> {
+    let payload = View::private(core::ptr::dangling(), message.min(SEGMENT) as usize);
+    let header = &Header::default();
+    let frame = Outgoing { header, payload, route: Route::Slot, message_bytes: message, continues };
+    sender.assign(&frame, now)
+}
+
+fn deliver(receiver: &mut Receiver<u64>, number: u64) {
+    receiver.claim(number).unwrap();
+    receiver.arrive(number, number);
+}
+
+#[test]
+fn small_messages_take_turns_whole_and_large_ones_are_spread() {
+    let mut sender = Sender::new(geometry(16), 3, SEGMENT);
+    let mut lanes_of = |message: u64| -> Vec<usize> {
+        let frames = 0..message.div_ceil(SEGMENT);
+        frames.map(|frame| assign(&mut sender, message, frame > 0, 0).unwrap().lane).collect()
+    };
+    assert_eq!(lanes_of(3 * SEGMENT), [0, 1, 2]);
+    assert_eq!(lanes_of(3 * SEGMENT - 1), [0, 0, 0]);
+    assert_eq!([8, 0, 2 * SEGMENT].map(&mut lanes_of).concat(), [1, 2, 2]);
+}
+
+#[test]
+fn frames_outside_the_window_and_repeats_are_refused() {
+    let mut receiver = Receiver::new(geometry(2));
+    deliver(&mut receiver, 0);
+    receiver.release();
+    receiver.claim(4).unwrap();
+    for number in [0, 4, 5, 129, u64::MAX] {
+        assert!(matches!(receiver.claim(number), Err(LinkError::Protocol(_))), "{number}");
+    }
+    assert_eq!([0, 1, 3, u32::MAX].map(|bits| receiver.widen(bits)), [4, 1, 3, 3]);
+}
+
+#[test]
+fn a_receipt_for_an_unsent_frame_is_refused() {
+    for (released, arrived) in [(2, 0), (u64::MAX, 0), (0, 0b10), (1, 1), (0, 1u128 << 127)] {
+        let mut sender = Sender::new(geometry(64), 2, 0);
+        assign(&mut sender, SEGMENT, false, 0);
+        let receipt = Receipt { released: Le64::new(released), arrived: arrived.to_le_bytes() };
+        assert!(sender.acknowledge(&receipt, 0).is_err(), "{released} {arrived}");
+    }
+}
+
+#[test]
+fn an_exchange_of_single_frames_needs_no_message_for_credits() {
+    let mut receiver = Receiver::new(geometry(1));
+    for number in (0..40).step_by(2) {
+        for number in [number, number + 1] {
+            deliver(&mut receiver, number);
+            receiver.release();
+            assert!(!receiver.owes_credit());
+        }
+        receiver.receipt();
+    }
+}
+
+#[test]
+fn a_stall_needs_silence_and_a_lane_that_answers() {
+    let (mut timer, limit) = (StallTimer::default(), StallTimer::LIMIT);
+    timer.observe(true, 0);
+    timer.observe(true, 10 * limit);
+    assert!(!timer.has_expired(limit - 1), "the other lanes fell silent too");
+    assert!(timer.has_expired(limit));
+    timer.observe(false, 11 * limit);
+    assert!(!timer.has_expired(20 * limit));
+}
+
+/// Streams for eight seconds over lanes of these speeds, in bytes a millisecond, with receipts that
+/// take 20 ms. Returns the share of the lanes' joint capacity that the last two used.
+fn efficiency(sender: &mut Sender, receiver: &mut Receiver<u64>, from: u64, speeds: &[u64]) -> f64 {
+    let mut lanes: Vec<(VecDeque<u64>, u64)> = speeds.iter().map(|_| Default::default()).collect();
+    let (mut receipts, mut taken) = (VecDeque::new(), 0);
+    for tick in 0.. {
+        let now = (from + tick) * MILLISECOND;
+        while tick < 8000
+            && let Some(frame) = assign(sender, u64::MAX, true, now)
+        {
+            lanes[frame.lane].0.push_back(frame.number);
+        }
+        for ((queue, moved), speed) in lanes.iter_mut().zip(speeds) {
+            *moved = if queue.is_empty() { 0 } else { *moved + speed };
+            if *moved >= SEGMENT {
+                *moved -= SEGMENT;
+                deliver(receiver, queue.pop_front().unwrap());
+            }
+        }
+        while receiver.release().is_some() {
+            taken += u64::from((6000..8000).contains(&tick));
+        }
+        receipts.push_back(receiver.receipt());
+        if receipts.len() > 20 {
+            sender.acknowledge(&receipts.pop_front().unwrap(), now).unwrap();
+        }
+        if tick >= 8000 && sender.all_arrived() {
+            break;
+        }
+    }
+    (taken * SEGMENT) as f64 / (2000 * speeds.iter().sum::<u64>()) as f64
+}
+
+#[test]
+fn lanes_are_used_in_proportion_to_their_speed_as_it_changes() {
+    let mut sender = Sender::new(geometry(32), 4, 0);
+    let mut receiver = Receiver::new(geometry(32));
+    let (fast, slow, crawling) = (31_250, 6_250, 600);
+    let phases = [
+        [fast; 4],
+        [slow, fast, fast, fast],
+        [fast, slow, slow, fast],
+        [fast, fast, fast, crawling],
+        [fast; 4],
+    ];
+    for (phase, speeds) in (0..).zip(phases) {
+        let used = efficiency(&mut sender, &mut receiver, phase * 10_000, &speeds);
+        assert!(used > 0.95, "{speeds:?}: {used}");
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Event {
+    Send {
+        large: bool,
+    },
+    /// Half of a frame comes through a lane.
+    Move(usize),
+    Release,
+    /// Some receipt that was ever made arrives, or arrives again.
+    Hear(usize),
+    /// A lane dies with all that it holds, and fails over.
+    Kill(usize),
+    Revive(usize),
+}
+
+const LANES: usize = 3;
+
+fn events() -> impl Strategy<Value = Vec<Event>> {
+    let event = prop_oneof![
+        6 => any::<bool>().prop_map(|large| Event::Send { large }),
+        12 => (0..LANES).prop_map(Event::Move),
+        5 => Just(Event::Release),
+        3 => (0..4usize).prop_map(Event::Hear),
+        1 => (0..LANES).prop_map(Event::Kill),
+        1 => (0..LANES).prop_map(Event::Revive),
+    ];
+    prop::collection::vec(event, 0..600)
+}
+
+struct World {
+    sender: Sender,
+    receiver: Receiver<u64>,
+    /// The frames on each open lane, and whether the first has begun to arrive.
+    lanes: [Option<(VecDeque<u64>, bool)>; LANES],
+    receipts: Vec<Receipt>,
+    arrivals: Vec<u32>,
+    taken: u64,
+}
+
+impl World {
+    fn launch(&mut self, frame: Assignment) {
+        self.lanes[frame.lane].as_mut().expect("the lane is open").0.push_back(frame.number);
+    }
+
+    fn play(&mut self, event: Event, now: Nanos) {
+        match event {
+            Event::Send { large } => {
+                let message = if large { u64::MAX } else { 8 };
+                if let Some(frame) = assign(&mut self.sender, message, false, now) {
+                    self.launch(frame);
+                    self.arrivals.push(0);
+                }
+            }
+            Event::Move(lane) => match &mut self.lanes[lane] {
+                Some((queue, begun)) if !queue.is_empty() => {
+                    if std::mem::replace(begun, !*begun) {
+                        let number = queue.pop_front().unwrap();
+                        self.receiver.arrive(number, number);
+                        self.arrivals[number as usize] += 1;
+                    } else {
+                        self.receiver.claim(queue[0]).unwrap();
+                    }
+                }
+                _ => {}
+            },
+            Event::Release => {
+                if let Some(number) = self.receiver.release() {
+                    assert_eq!(number, self.taken);
+                    self.taken += 1;
+                }
+            }
+            Event::Hear(age) => {
+                if let Some(receipt) = self.receipts.iter().rev().nth(age) {
+                    self.sender.acknowledge(receipt, now).unwrap();
+                }
+            }
+            Event::Kill(lane) if self.lanes.iter().flatten().count() > 1 => self.kill(lane, now),
+            Event::Revive(lane) if self.lanes[lane].is_none() => {
+                self.lanes[lane] = Some(Default::default());
+                self.sender.open_lane(lane);
+            }
+            Event::Kill(_) | Event::Revive(_) => {}
+        }
+        if self.receiver.owes_credit() {
+            self.receipts.push(self.receiver.receipt());
+        }
+    }
+
+    fn kill(&mut self, lane: usize, now: Nanos) {
+        let Some((queue, begun)) = self.lanes[lane].take() else { return };
+        self.sender.close_lane(lane);
+        if begun {
+            self.receiver.abandon(queue[0]);
+        }
+        self.sender.acknowledge(&self.receiver.receipt(), now).unwrap();
+        while let Some(frame) = self.sender.reassign(lane, now) {
+            self.launch(frame);
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 100,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn each_frame_arrives_once_and_no_credit_is_lost(
+        slice_segments in prop::sample::select(&[1, 4, 64][..]),
+        events in events(),
+    ) {
+        let geometry = geometry(slice_segments);
+        let mut world = World {
+            sender: Sender::new(geometry, LANES, SEGMENT),
+            receiver: Receiver::new(geometry),
+            lanes: core::array::from_fn(|_| Some(Default::default())),
+            receipts: Vec::new(),
+            arrivals: Vec::new(),
+            taken: 0,
+        };
+        for (tick, event) in (0..).zip(events) {
+            world.play(event, tick * MILLISECOND);
+            for (number, &arrivals) in (0..).zip(&world.arrivals).skip(world.taken as usize) {
+                prop_assert!(arrivals == 1 || !world.sender.has_arrived(number));
+            }
+        }
+
+        // A receiver that only polls from now on must still be sent a whole window.
+        for tick in 0..4 * geometry.window() as u64 {
+            let moves = (0..LANES).map(Event::Move);
+            for event in moves.chain([Event::Hear(0), Event::Send { large: true }]) {
+                world.play(event, (1000 + tick) * MILLISECOND);
+            }
+        }
+        prop_assert_eq!(world.arrivals.len() as u64, world.taken + geometry.window() as u64);
+        prop_assert!(world.arrivals.iter().all(|&arrivals| arrivals == 1));
+    }
+}
