@@ -6,5 +6,6 @@
 mod alone;
 mod shm;
 mod suite;
+mod tcp;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod verbs;

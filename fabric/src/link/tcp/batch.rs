@@ -15,6 +15,9 @@ use rustix::io::Errno;
 
 use crate::{Context, Error, ErrorKind, Result};
 
+/// The most pieces of memory in one operation.
+pub(super) const MOST_PIECES: usize = 64;
+
 /// With `MSG_DONTWAIT` io_uring answers `EAGAIN` and does not park the request. A parked request
 /// would be resumed by the thread that submitted it, which may be busy or gone by then.
 const FLAGS: libc::c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
@@ -40,7 +43,6 @@ struct Call {
     outcome: Outcome,
 }
 
-#[derive(Default)]
 pub(super) struct Batch {
     ring: Option<IoUring>,
     calls: Vec<Call>,
@@ -55,12 +57,17 @@ unsafe impl Send for Batch {}
 impl Batch {
     /// A batch for rounds of up to `sockets` operations.
     pub fn new(sockets: usize, may_use_ring: bool) -> Self {
-        if !may_use_ring || sockets < 2 {
-            return Self::default();
+        let ring = may_use_ring.then(|| probe_io_uring().and_then(|()| open_ring(sockets)));
+        if let Some(Err(error)) = &ring {
+            tracing::debug!(%error, "TCP falls back to epoll");
         }
-        let ring = probe_io_uring().and_then(|()| open_ring(sockets));
-        let ring = ring.inspect_err(|error| tracing::debug!(%error, "TCP falls back to epoll"));
-        Self { ring: ring.ok(), ..Self::default() }
+        Self {
+            ring: ring.and_then(Result::ok),
+            calls: Vec::with_capacity(sockets),
+            pieces: Vec::with_capacity(sockets * MOST_PIECES),
+            operations: 0,
+            system_calls: 0,
+        }
     }
 
     /// Starts a new round.

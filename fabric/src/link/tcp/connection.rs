@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use outrigger_core::link::Geometry;
 use rustix::io::Errno;
 use socket2::Socket;
 
@@ -115,8 +116,9 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub fn new(role: Role) -> Self {
-        let (reader, writer, recovery) = (Reader::new(), Writer::default(), Recovery::default());
+    pub fn new(role: Role, geometry: Geometry) -> Self {
+        let writer = Writer::new(if role.sends { geometry.window() } else { 0 });
+        let (reader, recovery) = (Reader::new(), Recovery::default());
         Self { role, socket: None, reader, writer, fault: None, recovery }
     }
 }

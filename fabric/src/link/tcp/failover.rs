@@ -66,10 +66,6 @@ impl Watch {
         self.due
     }
 
-    pub fn cut_off(&self) -> Option<LinkError> {
-        self.cut_off.map(|(error, ..)| error)
-    }
-
     fn look_by(&mut self, time: Nanos) {
         self.due = Some(self.due.map_or(time, |due| due.min(time)));
     }
@@ -184,13 +180,12 @@ impl TcpLink {
             false => LinkError::Lane { lane, port, cause: cause.as_str() },
         };
         if self.receiving == 0 {
-            return Err(self.watch.cut_off().unwrap_or(error));
+            return Err(self.watch.cut_off.map_or(error, |(first, ..)| first));
         }
         if self.sending == 0 && self.watch.cut_off.is_none() {
             let now = self.now();
             self.watch.cut_off = Some((error, self.received_bytes(), now));
             self.watch.look_soon(now);
-            self.news = true;
         }
         Ok(())
     }

@@ -63,7 +63,7 @@ impl TcpLink {
         let lanes = outlets.len();
         let mut link = Self {
             ends,
-            connections: roles.iter().copied().map(Connection::new).collect(),
+            connections: roles.iter().map(|&role| Connection::new(role, spec.geometry)).collect(),
             outlets,
             inbox: Inbox::new(spec.geometry, lanes)?,
             outbox: Outbox::new(spec.geometry, lanes, spec.settings.split_threshold_bytes),
@@ -136,11 +136,6 @@ impl TcpLink {
         self.pending |= 1 << index;
     }
 
-    /// Why nothing more can be sent, which may be known before all that arrived has been read.
-    fn check_sending(&self) -> Result<(), LinkError> {
-        self.failure.or(self.watch.cut_off()).map_or(Ok(()), Err)
-    }
-
     fn attempt(&mut self, step: fn(&mut Self) -> Result<(), LinkError>) {
         if self.failure.is_none()
             && let Err(error) = step(self)
@@ -154,7 +149,7 @@ impl TcpLink {
 // from the peer is checked against its slot or window before the kernel is given it.
 unsafe impl Link for TcpLink {
     unsafe fn send(&mut self, frame: Outgoing<'_>) -> Result<Sent, LinkError> {
-        self.check_sending()?;
+        self.failure.map_or(Ok(()), Err)?;
         // SAFETY: the caller's promise.
         match unsafe { self.outbox.pack(&frame, self.now()) } {
             Ok(Some((assignment, sent))) => {
@@ -231,7 +226,7 @@ impl DrivenLink for TcpLink {
     fn is_drained(&mut self) -> bool {
         self.flush();
         let all_arrived = self.outbox.sender.all_arrived();
-        if self.check_sending().is_err() || (all_arrived && self.has_one_lane()) {
+        if self.sending == 0 || (all_arrived && self.has_one_lane()) {
             return true;
         }
         for socket in self.connections.iter().filter_map(|connection| connection.socket.as_ref()) {

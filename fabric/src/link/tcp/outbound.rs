@@ -9,11 +9,12 @@ use outrigger_core::lanes::{Assignment, Nanos, Receipt, Sender};
 use outrigger_core::link::{COPIED_BYTES, Geometry, LinkError, Outgoing, Route, Sent, Ticket};
 use outrigger_core::memory::View;
 
+use super::batch::MOST_PIECES;
 use super::grants;
 use super::record::{Frame, PREFIX_BYTES, Prefix, Record};
 
-/// The most records in one write.
-const BURST: usize = 32;
+/// The most records in one write, which has two pieces for each.
+const BURST: usize = MOST_PIECES / 2;
 
 /// A prefix and a copied payload, which leave as one piece.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -127,7 +128,6 @@ impl Entry {
 }
 
 /// The records that wait for one connection.
-#[derive(Default)]
 pub(super) struct Writer {
     queue: VecDeque<Entry>,
     /// How much of the first record has been written.
@@ -136,6 +136,11 @@ pub(super) struct Writer {
 }
 
 impl Writer {
+    /// A writer with room for `frames` frames and a receipt.
+    pub fn new(frames: usize) -> Self {
+        Self { queue: VecDeque::with_capacity(frames + 1), written: 0, sent_bytes: 0 }
+    }
+
     pub fn is_idle(&self) -> bool {
         self.queue.is_empty()
     }
