@@ -2,6 +2,8 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 use std::{fmt, fs};
 
 use serde::{Deserialize, Serialize};
@@ -83,15 +85,22 @@ impl Gid {
 }
 
 /// Every port of every device, in order of name. Whatever cannot be read is left out.
+///
+/// It takes hundreds of files a port, so links that open together share one look.
 pub fn ports() -> Vec<Port> {
-    ports_under(Path::new("/sys/class/infiniband"))
+    const FRESH_FOR: Duration = Duration::from_secs(30);
+    static LATEST: Mutex<Option<(Instant, Vec<Port>)>> = Mutex::new(None);
+    let mut latest = LATEST.lock().unwrap_or_else(PoisonError::into_inner);
+    latest.take_if(|(read_at, _)| read_at.elapsed() > FRESH_FOR);
+    let look = || (Instant::now(), ports_under(Path::new("/sys/class/infiniband")));
+    latest.get_or_insert_with(look).1.clone()
 }
 
 fn ports_under(class: &Path) -> Vec<Port> {
     let mut ports = Vec::new();
     for device in names_in(class) {
-        let numbers = numbers_in(&class.join(&device).join("ports"));
-        ports.extend(numbers.into_iter().filter_map(|number| read_port(class, &device, number)));
+        let numbers = names_in(&class.join(&device).join("ports")).flat_map(|name| name.parse());
+        ports.extend(numbers.filter_map(|number| read_port(class, &device, number)));
     }
     ports.sort_by(|a, b| (&a.device, a.number).cmp(&(&b.device, b.number)));
     ports
@@ -102,14 +111,13 @@ fn read_port(class: &Path, device: &str, number: u8) -> Option<Port> {
     let infiniband = read(&port.join("link_layer"))? == "InfiniBand";
     let lid = read(&port.join("lid")).filter(|_| infiniband);
     let driver = fs::read_link(class.join(device).join("device/driver")).ok();
-    let indices = numbers_in(&port.join("gids")).into_iter();
     Some(Port {
         device: device.to_owned(),
         number,
         driver: driver.and_then(|path| Some(path.file_name()?.to_str()?.to_owned())),
         active: read(&port.join("state"))?.ends_with(": ACTIVE"),
         lid: lid.and_then(|lid| u16::from_str_radix(lid.strip_prefix("0x")?, 16).ok()).unwrap_or(0),
-        gids: indices.filter_map(|index| read_gid(&port, index, infiniband)).collect(),
+        gids: (0..=u8::MAX).filter_map(|index| read_gid(&port, index, infiniband)).collect(),
     })
 }
 
@@ -135,12 +143,6 @@ fn read(file: &Path) -> Option<String> {
 fn names_in(directory: &Path) -> impl Iterator<Item = String> + use<> {
     let entries = fs::read_dir(directory).into_iter().flatten();
     entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok())
-}
-
-fn numbers_in(directory: &Path) -> Vec<u8> {
-    let mut numbers: Vec<u8> = names_in(directory).filter_map(|name| name.parse().ok()).collect();
-    numbers.sort_unstable();
-    numbers
 }
 
 #[cfg(test)]

@@ -9,7 +9,8 @@ use outrigger_fabric::link::LinkSpec;
 use outrigger_fabric::link::verbs::Protection;
 use outrigger_fabric::memory::Region;
 use outrigger_fabric::{ErrorKind, Result};
-use rustix::process::{Resource, Rlimit, Uid, setrlimit};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use super::*;
 use crate::alone::alone;
@@ -34,11 +35,16 @@ fn pinned_kib() -> u64 {
     line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
-/// Lowers the limit on locked memory, and gives up root, to whom it does not apply.
+/// Makes the limit on locked memory apply to root too. No device may be open yet.
+fn give_up_privilege() {
+    let mut sets = capabilities(None).unwrap();
+    sets.effective.remove(CapabilitySet::IPC_LOCK);
+    set_capabilities(None, sets).unwrap();
+}
+
 fn limit_locked_memory(kib: u64) {
     let bytes = Some(kib << 10);
     setrlimit(Resource::Memlock, Rlimit { current: bytes, maximum: bytes }).unwrap();
-    rustix::thread::set_thread_uid(Uid::from_raw(65534)).unwrap();
 }
 
 #[test]
@@ -125,9 +131,10 @@ fn both_ends_hear_why_one_gave_up() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device, and root"]
+#[ignore = "needs an RDMA device"]
 fn a_low_memlock_limit_is_named() {
     alone(|| {
+        give_up_privilege();
         limit_locked_memory(64);
         for end in attempt(Default::default()) {
             let error = end.err().unwrap().to_string();
@@ -138,9 +145,10 @@ fn a_low_memlock_limit_is_named() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device, and root"]
+#[ignore = "needs an RDMA device"]
 fn a_region_that_cannot_be_registered_is_copied() {
     alone(|| {
+        give_up_privilege();
         let mut pair = Pair::new(pair, usual());
         limit_locked_memory(pinned_kib());
         let sent = frame(0, SEGMENT);
