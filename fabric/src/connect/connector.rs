@@ -55,6 +55,12 @@ impl Membership {
             .ok_or_else(|| Error::new(ErrorKind::InvalidArgument, "it is not a peer in this job"))
     }
 
+    /// `error` as a failure to connect to `peer`. Every rank may hear it, so it names both ends.
+    pub(crate) fn unreached(&self, peer: Rank, error: Error) -> Error {
+        let action = format!("rank {} cannot connect to {}", self.rank, self.name(peer));
+        error.during(action).blaming([peer])
+    }
+
     /// A rank and its host, as messages name them.
     pub fn name(&self, rank: Rank) -> String {
         match self.contacts.get(rank as usize) {
@@ -90,47 +96,47 @@ struct Shared {
 }
 
 /// One member's source of links. It has threads only while a link is being set up.
-pub struct Connector {
-    /// An error here is the outcome of every request.
-    shared: Result<(Arc<Shared>, Route)>,
-    bell: Bell,
-}
+pub struct Connector(Result<(Arc<Shared>, Route), Mutex<Option<Error>>>);
 
 impl Connector {
-    /// Starts to take `member`'s calls at `switchboard`. `bell` rings for each outcome.
+    /// Starts to take `member`'s calls at `switchboard`. `bell` rings for each outcome. If the
+    /// connector itself cannot be set up, the reason is its only outcome.
     pub fn new(switchboard: &Switchboard, member: Membership, bell: Bell) -> Self {
-        let shared = Crew::new().map(|crew| {
-            let (settings, bell) = (Arc::clone(switchboard.settings()), bell.clone());
-            let line = Line { member, crew };
-            let shared = Arc::new(Shared { line, settings, bell, state: Mutex::default() });
-            let called = Arc::clone(&shared);
-            let answer = move |peer, errand, talk| called.answer(peer, errand, talk);
-            let route = switchboard.route(&shared.line.member, Office::Links, answer);
-            (shared, route)
-        });
-        Self { shared, bell }
+        Self::open(switchboard, member, bell.clone()).unwrap_or_else(|error| {
+            bell.ring();
+            Self(Err(Mutex::new(Some(error))))
+        })
+    }
+
+    pub(crate) fn open(switchboard: &Switchboard, member: Membership, bell: Bell) -> Result<Self> {
+        let (line, settings) =
+            (Line { member, crew: Crew::new()? }, switchboard.settings().clone());
+        let shared = Arc::new(Shared { line, settings, bell, state: Mutex::default() });
+        let called = Arc::clone(&shared);
+        let answer = move |peer, errand, talk| called.answer(peer, errand, talk);
+        let route = switchboard.route(&shared.line.member, Office::Links, answer);
+        Ok(Self(Ok((shared, route))))
     }
 
     /// Asks for a link and returns at once. Both ends get it, however often either asks.
     pub fn request(&self, peer: Rank, channel: Channel) {
-        match &self.shared {
-            Ok((shared, _)) => shared.request((peer, channel)),
-            Err(_) => self.bell.ring(),
+        if let Ok((shared, _)) = &self.0 {
+            shared.request((peer, channel));
         }
     }
 
     /// A link that is ready, or the reason why one could not be set up.
     pub fn take(&self) -> Option<Outcome> {
-        match &self.shared {
+        match &self.0 {
             Ok((shared, _)) => lock(&shared.state).outcomes.pop_front(),
-            Err(error) => Some(Err(error.clone())),
+            Err(error) => lock(error).take().map(Err),
         }
     }
 }
 
 impl Drop for Connector {
     fn drop(&mut self) {
-        if let Ok((shared, _)) = &self.shared {
+        if let Ok((shared, _)) = &self.0 {
             shared.line.crew.dismiss();
         }
     }
@@ -240,10 +246,9 @@ impl Shared {
     }
 
     fn deliver(&self, (peer, channel): Slot, link: Result<Box<dyn DrivenLink>>) {
-        let outcome = link.map(|link| (peer, channel, link)).map_err(|error| {
-            let name = self.line.member.name(peer);
-            error.during(format_args!("cannot connect to {name}")).blaming([peer])
-        });
+        let outcome = link
+            .map(|link| (peer, channel, link))
+            .map_err(|error| self.line.member.unreached(peer, error));
         lock(&self.state).outcomes.push_back(outcome);
         self.bell.ring();
     }

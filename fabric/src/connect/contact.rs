@@ -1,7 +1,7 @@
 //! What a process tells others about itself.
 
+use std::fs;
 use std::net::{IpAddr, SocketAddr};
-use std::{fs, slice};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -10,7 +10,7 @@ use super::random;
 use crate::Result;
 use crate::link::Transport;
 use crate::link::verbs::{self, Availability};
-use crate::settings::Settings;
+use crate::settings::{Settings, host_name};
 
 /// The most addresses that are offered, or tried.
 const MAX_ADDRESSES: usize = 16;
@@ -22,6 +22,7 @@ pub struct Contact {
     pub(crate) id: u64,
     pub(crate) machine: u64,
     pub(crate) host: String,
+    pub(crate) process: u32,
     pub(crate) addresses: Vec<IpAddr>,
     pub(crate) port: u16,
     pub(crate) rdma: bool,
@@ -31,13 +32,14 @@ pub struct Contact {
 
 impl Contact {
     /// This process, with no address yet.
-    pub(super) fn local(port: u16, settings: &Settings) -> Result<Self> {
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    pub(crate) fn local(port: u16, settings: &Settings) -> Result<Self> {
+        let host = host_name();
         let may_use_rdma = matches!(settings.transport, None | Some(Transport::Verbs));
         Ok(Self {
             id: random()? as u64,
             machine: machine(&host),
             host,
+            process: std::process::id(),
             addresses: Vec::new(),
             port,
             rdma: may_use_rdma && matches!(verbs::availability(settings), Availability::Usable),
@@ -76,7 +78,7 @@ impl Contact {
     pub(super) fn targets(&self, caller: &Self) -> Vec<SocketAddr> {
         let loopback = self.addresses.iter().find(|address| address.is_loopback());
         let addresses = match loopback.filter(|_| self.machine == caller.machine) {
-            Some(loopback) => slice::from_ref(loopback).to_vec(),
+            Some(loopback) => vec![*loopback],
             None => self.addresses.iter().copied().filter(|ip| !ip.is_loopback()).collect(),
         };
         addresses.into_iter().take(MAX_ADDRESSES).map(|ip| (ip, self.port).into()).collect()
@@ -93,12 +95,35 @@ fn machine(host: &str) -> u64 {
 /// Orders a machine's addresses for its peers. The one that a host `reached_by` may be the same on
 /// every DPU, so it is a last resort.
 pub(super) fn best_first(mut addresses: Vec<IpAddr>, reached_by: Option<IpAddr>) -> Vec<IpAddr> {
-    // A link-local IPv6 address means nothing without the caller's own name for the interface.
-    addresses.retain(|address| !matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local()));
     addresses.sort_by_key(|&ip| (ip.is_loopback(), Some(ip) == reached_by, ip.is_ipv6()));
     let loopback = addresses.iter().copied().find(IpAddr::is_loopback);
     addresses.retain(|address| !address.is_loopback());
     addresses.truncate(MAX_ADDRESSES - 1);
     addresses.extend(loopback);
     addresses
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ips<const N: usize>(texts: [&str; N]) -> Vec<IpAddr> {
+        texts.map(|text| text.parse().unwrap()).into()
+    }
+
+    #[test]
+    fn the_private_address_is_offered_last() {
+        let all = ips(["127.0.0.1", "::1", "192.168.100.2", "fd00::2", "10.0.0.2"]);
+        let best = best_first(all.clone(), Some(all[2]));
+        assert_eq!(best, ips(["10.0.0.2", "fd00::2", "192.168.100.2", "127.0.0.1"]));
+    }
+
+    #[test]
+    fn loopback_is_tried_only_on_the_same_machine() {
+        let here = Contact::local(7, &Settings::default()).unwrap();
+        let peer = here.at(&ips(["10.0.0.2", "127.0.0.1"]));
+        let elsewhere = Contact { machine: !here.machine, ..here.clone() };
+        assert_eq!(peer.targets(&here), ["127.0.0.1:7".parse().unwrap()]);
+        assert_eq!(peer.targets(&elsewhere), ["10.0.0.2:7".parse().unwrap()]);
+    }
 }

@@ -25,6 +25,9 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// Why an address did not lead to the listener, from least to most telling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Miss {
+    /// There is no route.
+    Unreachable,
+    /// Nothing listens there.
     Refused,
     /// The connection was made, and dropped by a listener that is crowded or closing.
     HungUp,
@@ -34,7 +37,15 @@ pub enum Miss {
     Foreign,
     /// Another job's listener, or another daemon, answered.
     Stranger,
+    /// The listener has no descriptor to spare.
+    Exhausted,
     OtherVersion,
+}
+
+struct Ringing {
+    target: SocketAddr,
+    stream: TcpStream,
+    since: Instant,
 }
 
 pub struct Dial<'a> {
@@ -45,7 +56,7 @@ pub struct Dial<'a> {
     persist_until: Instant,
     spares: Vec<SocketAddr>,
     untried: VecDeque<SocketAddr>,
-    ringing: Vec<(SocketAddr, TcpStream)>,
+    ringing: Vec<Ringing>,
     again: Vec<SocketAddr>,
     started: Instant,
     next_at: Instant,
@@ -141,7 +152,7 @@ impl<'a> Dial<'a> {
             if now >= self.next_at {
                 self.advance(now)?;
             } else if let Some(index) = self.listen()? {
-                let (target, stream) = self.ringing.remove(index);
+                let Ringing { target, stream, .. } = self.ringing.remove(index);
                 match self.greet(target, stream) {
                     Ok((talk, greeting)) => return Ok((target, talk, greeting)),
                     Err((miss, error)) => self.note(target, miss, error),
@@ -152,7 +163,7 @@ impl<'a> Dial<'a> {
 
     /// Rings the next address, or plans another round.
     fn advance(&mut self, now: Instant) -> Result<()> {
-        if self.ringing.iter().any(|(_, stream)| stream.peer_addr().is_ok()) {
+        if self.ringing.iter().any(|call| call.stream.peer_addr().is_ok()) {
             self.untried.extend(self.spares.drain(..));
         }
         let Some(target) = self.untried.pop_front() else {
@@ -165,11 +176,14 @@ impl<'a> Dial<'a> {
         };
         self.next_at = now + STAGGER;
         match self.ring(target) {
-            Ok(stream) => self.ringing.push((target, stream)),
+            Ok(stream) => self.ringing.push(Ringing { target, stream, since: now }),
             Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
                 return Err(error).context(ErrorKind::System, "cannot open a socket");
             }
-            Err(error) => self.note(target, Miss::Refused, unreachable(target, &error)),
+            Err(error) => {
+                let (miss, error) = classify(target, &error);
+                self.note(target, miss, error);
+            }
         }
         Ok(())
     }
@@ -197,7 +211,7 @@ impl<'a> Dial<'a> {
 
     /// Waits until it is time to advance. Returns the first call that has something to read.
     fn listen(&self) -> Result<Option<usize>> {
-        let streams: Vec<_> = self.ringing.iter().map(|(_, stream)| stream.as_fd()).collect();
+        let streams: Vec<_> = self.ringing.iter().map(|call| call.stream.as_fd()).collect();
         self.crew.wait(&streams, Some(self.next_at.min(self.deadline)))
     }
 
@@ -207,11 +221,7 @@ impl<'a> Dial<'a> {
         stream: TcpStream,
     ) -> Result<(Conversation, Greeting), (Miss, Error)> {
         if let Ok(Some(error)) = stream.take_error() {
-            let was_made = error.kind() == io::ErrorKind::ConnectionReset;
-            return Err((
-                if was_made { Miss::HungUp } else { Miss::Refused },
-                unreachable(target, &error),
-            ));
+            return Err(classify(target, &error));
         }
         let arrival = handshake::arrival(&stream);
         // A greeting comes in one packet, so a part of one is not worth a long wait.
@@ -226,6 +236,7 @@ impl<'a> Dial<'a> {
                 (Miss::OtherVersion, error)
             }
             ErrorKind::PeerLost => (Miss::HungUp, error),
+            ErrorKind::System => (Miss::Exhausted, error.during(target)),
             _ => (Miss::Foreign, error),
         })?;
         if self.wanted.is_some_and(|id| id != greeting.id) {
@@ -240,11 +251,11 @@ impl<'a> Dial<'a> {
 
     fn note(&mut self, target: SocketAddr, miss: Miss, error: Error) {
         self.next_at = Instant::now();
-        if miss == Miss::Foreign {
+        if matches!(miss, Miss::Foreign | Miss::HungUp) {
             self.untried.extend(self.spares.drain(..));
         }
         let is_there = matches!(miss, Miss::HungUp | Miss::NotYet);
-        if is_there || (miss != Miss::OtherVersion && self.next_at < self.persist_until) {
+        if is_there || (miss < Miss::Exhausted && self.next_at < self.persist_until) {
             self.again.push(target);
         }
         // What a listener said before it went away is out of date.
@@ -255,29 +266,57 @@ impl<'a> Dial<'a> {
     }
 
     fn verdict(&self) -> Error {
-        let is_silent = self.worst.is_none() || self.again.is_empty() && self.untried.is_empty();
-        match (&self.worst, self.ringing.first()) {
-            (worst, Some((target, _)))
-                if is_silent && worst.as_ref().is_none_or(|worst| worst.0 <= Miss::HungUp) =>
-            {
+        let silent = self.ringing.first().filter(|call| match self.miss() {
+            Some(miss) => miss <= Miss::HungUp && call.since.elapsed() >= STAGGER,
+            None => true,
+        });
+        match (silent, &self.worst) {
+            (Some(Ringing { target, .. }), _) => {
                 Error::new(ErrorKind::Timeout, format_args!("{target} did not answer in time"))
             }
-            (Some((_, error)), _) => error.clone(),
-            (None, _) if self.untried.is_empty() => Error::new(
+            (None, Some((_, error))) => error.clone(),
+            (None, None) if self.untried.is_empty() => Error::new(
                 ErrorKind::Connect,
                 "it has no address that can be reached from this machine; set OUTRIGGER_ADDR",
             ),
-            (None, _) => Error::new(ErrorKind::Timeout, "no time was left to call"),
+            (None, None) => Error::new(ErrorKind::Timeout, "no time was left to call"),
         }
     }
 }
 
-fn unreachable(target: SocketAddr, error: &io::Error) -> Error {
-    Error::new(ErrorKind::Connect, format_args!("{target}: {error}"))
+fn classify(target: SocketAddr, error: &io::Error) -> (Miss, Error) {
+    let miss = match error.kind() {
+        io::ErrorKind::ConnectionRefused => Miss::Refused,
+        io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe => Miss::HungUp,
+        _ => Miss::Unreachable,
+    };
+    (miss, Error::new(ErrorKind::Connect, format_args!("{target}: {error}")))
 }
 
 /// The addresses of `host`, which is a name or an address.
 pub fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
     let found = (host, port).to_socket_addrs();
     Ok(found.context(ErrorKind::Connect, format_args!("cannot resolve {host}"))?.collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv4Addr, TcpListener};
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::connect::Switchboard;
+
+    #[test]
+    fn silent_and_mistaken_addresses_are_passed_over() {
+        let anywhere = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        let silent = TcpListener::bind(anywhere).unwrap();
+        let [other, wanted] =
+            [(); 2].map(|()| Switchboard::open(anywhere, Arc::default()).unwrap());
+        let targets = vec![silent.local_addr().unwrap(), other.address(), wanted.address()];
+        // A dial that waited out the silent address would have no time left for the rest.
+        let (crew, deadline) = (Crew::new().unwrap(), Instant::now() + Duration::from_secs(30));
+        let mut dial = Dial::new(targets, &crew, deadline).wanting(wanted.contact(None).id);
+        assert_eq!(dial.reach().unwrap().0, wanted.address());
+    }
 }

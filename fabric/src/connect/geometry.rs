@@ -29,3 +29,31 @@ pub fn choose_geometry(contacts: &[Contact], settings: &Settings) -> Geometry {
     let segment_bytes = segment_bytes.clamp(least as usize, most as usize).next_power_of_two();
     Geometry::new(segment_bytes as u32, slice_segments).expect("both are powers of two in range")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// KiB in a segment, and segments in a slice.
+    fn chosen(ranks: u64, machines: u64, most_lanes: u32, settings: &Settings) -> (usize, usize) {
+        let local = Contact { most_lanes, ..Contact::local(0, settings).unwrap() };
+        let place = |rank| Contact { machine: rank % machines, ..local.clone() };
+        let geometry = choose_geometry(&(0..ranks).map(place).collect::<Vec<_>>(), settings);
+        (geometry.segment_bytes() >> 10, geometry.slice_segments())
+    }
+
+    #[test]
+    fn geometry_follows_transport_lanes_and_size() {
+        let auto = Settings::default();
+        assert_eq!(chosen(4, 1, 8, &auto), (64, 4));
+        assert_eq!(chosen(4, 2, 1, &auto), (256, 4));
+        assert_eq!(chosen(4, 2, 3, &auto), (128, 8));
+        assert_eq!(chosen(4, 2, u32::MAX, &auto), (128, 64));
+        assert_eq!(chosen(5000, 1, 1, &auto), (128, 4));
+        let tcp = Settings { transport: Some(Transport::Tcp), ..Settings::default() };
+        assert_eq!(chosen(4, 1, 1, &tcp), (256, 4));
+        let small = Settings { segment_bytes: Some(1024), ..Settings::default() };
+        assert_eq!(chosen(4, 2, 1, &small), (1, 4));
+        assert_eq!(chosen(65, 2, 1, &small), (2, 4));
+    }
+}

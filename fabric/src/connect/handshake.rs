@@ -6,8 +6,8 @@
 //! listener: Reply      its own proof, or "not yet", or a refusal
 //! ```
 //!
-//! A caller sends nothing to a listener that is not the one it wants, and a listener proves nothing
-//! to a caller that has not proved itself.
+//! A caller sends nothing to another program, and no proof to a listener with the wrong id. A
+//! listener proves nothing to a caller that has not proved itself.
 
 use std::net::TcpStream;
 

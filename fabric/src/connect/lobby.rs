@@ -80,6 +80,8 @@ pub struct Lobby {
     /// By ticket, and so oldest first.
     seats: BTreeMap<u64, Seat>,
     tickets: u64,
+    /// A descriptor to give up so that a caller can be told that there are no more.
+    reserve: Option<OwnedFd>,
     rest_until: Instant,
 }
 
@@ -88,7 +90,16 @@ impl Lobby {
     pub fn new(door: Door, id: u64) -> Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)
             .context(ErrorKind::System, "cannot create an epoll instance")?;
-        Ok(Self { door, id, epoll, seats: BTreeMap::new(), tickets: 0, rest_until: Instant::now() })
+        let reserve = epoll.try_clone().ok();
+        Ok(Self {
+            door,
+            id,
+            epoll,
+            reserve,
+            seats: BTreeMap::new(),
+            tickets: 0,
+            rest_until: Instant::now(),
+        })
     }
 
     /// The next caller, or what went wrong with one. `None` at the deadline or on dismissal.
@@ -128,14 +139,7 @@ impl Lobby {
         let socket = match self.door.0.accept() {
             Ok((socket, _)) => socket,
             Err(error) if !is_shortage(&error) => return Ok(()),
-            Err(error) => {
-                // A seat's descriptor is better spent on a newcomer.
-                let stale = self.seats.iter().next().filter(|(_, s)| s.since.elapsed() >= GRACE);
-                return match stale.map(|(&ticket, _)| ticket).and_then(|t| self.vacate(t)) {
-                    Some(_) => Ok(()),
-                    None => Err(error).context(ErrorKind::System, "cannot accept a connection"),
-                };
-            }
+            Err(error) => return self.make_room(error),
         };
         let (since, greeting) = (Instant::now(), Greeting { id: self.id, challenge: random()? });
         let Ok(mut talk) = Conversation::new(socket.into(), since + PATIENCE) else {
@@ -154,6 +158,26 @@ impl Lobby {
             .context(ErrorKind::System, "cannot watch a connection")?;
         self.seats.insert(self.tickets, Seat { talk, greeting, since });
         Ok(())
+    }
+
+    /// Deals with a `shortage` of descriptors or memory.
+    fn make_room(&mut self, shortage: io::Error) -> Result<()> {
+        if let Some((&ticket, oldest)) = self.seats.first_key_value() {
+            self.rest_until = oldest.since + GRACE;
+            if Instant::now() >= self.rest_until {
+                self.vacate(ticket);
+            }
+            return Ok(());
+        }
+        let refusal = Err(shortage).context(ErrorKind::System, "cannot accept a connection");
+        self.reserve = None;
+        if let (Ok((socket, _)), Err(refusal)) = (self.door.0.accept(), &refusal)
+            && let Ok(mut talk) = Conversation::new(socket.into(), Instant::now() + PATIENCE)
+        {
+            talk.refuse(refusal);
+        }
+        self.reserve = self.epoll.try_clone().ok();
+        refusal
     }
 
     /// Takes a hello that has arrived whole.

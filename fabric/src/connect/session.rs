@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
+use outrigger_core::config::Endpoint;
 
 use super::Key;
 use super::crew::Crew;
@@ -16,20 +17,26 @@ use crate::{Conversation, Error, ErrorKind, Result};
 /// How long a daemon that is not listening is given to start.
 const STARTING: Duration = Duration::from_secs(3);
 
+/// The longest wait for a daemon that does not answer.
+const SILENCE: Duration = Duration::from_secs(10);
+
 /// Reaches a daemon and is admitted by it. The talk's deadline is the connect timeout.
 pub fn dial_daemon(host: &str, port: u16, settings: &Settings) -> Result<Conversation> {
     let dial = || {
         let purpose = encode(&Purpose::Session { has_secret: settings.secret.is_some() })?;
         let (targets, crew, now) = (resolve(host, port)?, Crew::new()?, Instant::now());
-        Dial::new(targets, &crew, now + settings.connect_timeout)
-            .persisting(now + STARTING)
-            .call(&Key::of_secret(settings), &purpose)
+        // The other ranks are waiting at the rendezvous, and must hear the outcome in time.
+        let deadline = now + SILENCE.min(settings.connect_timeout / 2);
+        let mut dial = Dial::new(targets, &crew, deadline).persisting(now + STARTING);
+        let mut talk = dial.call(&Key::of_secret(settings), &purpose)?;
+        talk.set_deadline(Instant::now() + settings.connect_timeout);
+        Ok(talk)
     };
-    dial().map_err(|error| {
+    dial().map_err(|error: Error| {
         let kind =
             if error.kind() == ErrorKind::System { error.kind() } else { ErrorKind::Connect };
-        let host = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
-        Error::new(kind, error).during(format_args!("cannot use the daemon at {host}:{port}"))
+        let daemon = Endpoint { host: host.to_owned(), port: Some(port) };
+        Error::new(kind, error).during(format_args!("cannot use the daemon at {daemon}"))
     })
 }
 

@@ -4,19 +4,22 @@ use std::collections::HashMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
 use serde::{Deserialize, Serialize};
 
 use super::contact::best_first;
 use super::crew::{Crew, lock};
-use super::dial::Dial;
+use super::dial::{Dial, Miss};
 use super::handshake::{Caller, encode};
 use super::lobby::{Door, Lobby};
 use super::{Channel, Contact, Key, Membership, SessionPolicy};
 use crate::settings::{Settings, interface_addresses};
-use crate::{Context, Conversation, ErrorKind, Result};
+use crate::{Context, Conversation, Error, ErrorKind, Result};
+
+/// Callers cannot fill the log faster than a line in this long.
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// What a caller wants of a switchboard.
 #[derive(Serialize, Deserialize)]
@@ -162,17 +165,15 @@ impl fmt::Debug for Switchboard {
 
 impl Shared {
     fn serve(&self, mut lobby: Lobby) {
-        let mut last_warning = None;
+        let mut quiet_until = Instant::now();
         while let Some(caller) = lobby.next(&self.crew, None) {
-            match caller.and_then(|caller| self.put_through(caller)) {
-                Ok(()) => {}
-                // A shortage lasts, and one line is enough.
-                Err(error) if error.kind() == ErrorKind::System => {
-                    if last_warning.replace(error.clone()).as_ref() != Some(&error) {
-                        tracing::warn!("{error}");
-                    }
-                }
-                Err(error) => tracing::debug!("turned a caller away: {error}"),
+            let Err(error) = caller.and_then(|caller| self.put_through(caller)) else { continue };
+            let is_notable = matches!(error.kind(), ErrorKind::System | ErrorKind::Connect);
+            if is_notable && Instant::now() >= quiet_until {
+                quiet_until = Instant::now() + WARNING_INTERVAL;
+                tracing::warn!("turned a caller away: {error}");
+            } else {
+                tracing::debug!("turned a caller away: {error}");
             }
         }
     }
@@ -223,9 +224,12 @@ impl Line {
         let Membership { key, shard, rank, .. } = self.member;
         let (ours, theirs) = self.member.ends(peer)?;
         let purpose = Purpose::Member { key_id: key.id(), shard, to: peer, from: rank, errand };
-        Dial::new(theirs.targets(ours), &self.crew, deadline)
-            .wanting(theirs.id)
-            .from(&ours.addresses)
-            .call(&key, &encode(&purpose)?)
+        let dial = Dial::new(theirs.targets(ours), &self.crew, deadline);
+        let mut dial = dial.wanting(theirs.id).from(&ours.addresses);
+        dial.call(&key, &encode(&purpose)?).map_err(|error| match (error.kind(), dial.miss()) {
+            // It was listening before it gave out its contact.
+            (ErrorKind::Connect, Some(Miss::Refused)) => Error::new(ErrorKind::PeerLost, error),
+            _ => error,
+        })
     }
 }

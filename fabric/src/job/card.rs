@@ -1,12 +1,14 @@
 //! What each rank says about itself, and what the job makes of all of it.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use super::clip;
 use super::launch::check_place;
 use crate::connect::handshake::encode;
 use crate::connect::{Contact, Key, random};
@@ -46,14 +48,10 @@ impl Card {
             let shared = shared.map(|(variable, value)| (variable.to_owned(), value)).collect();
             Ok(Self { contact, extra, seed, signature, shared })
         };
-        let card = card();
-        match (encode(&card)?.get().len(), card) {
-            (..=MAX_CARD_BYTES, card) => card,
-            (_, Err(error)) => {
-                let start: String = error.to_string().chars().take(MAX_CARD_BYTES / 8).collect();
-                Err(Error::new(error.kind(), start + "..."))
-            }
-            (len, Ok(_)) => Err(Error::new(
+        let card = card().map_err(|error: Error| clip(error.blaming([])));
+        match encode(&card)?.get().len() {
+            ..=MAX_CARD_BYTES => card,
+            len => Err(Error::new(
                 ErrorKind::InvalidArgument,
                 format_args!("its card has {len} bytes, past the limit of {MAX_CARD_BYTES}"),
             )),
@@ -162,14 +160,24 @@ impl Roster {
         roster
     }
 
-    /// Waits for the roster of at most `most_ranks` ranks.
-    pub fn receive(talk: &mut Conversation, most_ranks: u32, timeout: Duration) -> Result<Self> {
+    /// Waits for the roster of a job whose size is one of `sizes`.
+    pub fn receive(
+        talk: &mut Conversation,
+        sizes: RangeInclusive<u32>,
+        timeout: Duration,
+    ) -> Result<Self> {
         // An error may blame every rank, and rank 0 may add addresses to a card.
-        talk.set_limit((most_ranks as usize + 4) * (MAX_CARD_BYTES + 1024));
+        talk.set_limit((*sizes.end() as usize + 4) * (MAX_CARD_BYTES + 1024));
         let bytes: usize = talk.receive()?;
         tracing::debug!(bytes, "receiving the roster");
         talk.set_deadline(Instant::now() + timeout);
-        talk.receive()
+        let roster: Self = talk.receive()?;
+        match roster.members.len() {
+            size if sizes.contains(&(size as u32)) => Ok(roster),
+            size => {
+                Err(Error::new(ErrorKind::Protocol, format_args!("the roster has {size} ranks")))
+            }
+        }
     }
 }
 

@@ -38,11 +38,9 @@ impl Group {
         contacts: Arc<[Contact]>,
     ) -> Result<Self> {
         let geometry = choose_geometry(&contacts, switchboard.settings());
-        let (member, bell) = (
-            Membership { key, shard: 0, rank, contacts, geometry, protection: Default::default() },
-            Bell::new()?,
-        );
-        let connector = Connector::new(&switchboard, member.clone(), bell.clone());
+        let (protection, bell) = (Default::default(), Bell::new()?);
+        let member = Membership { key, shard: 0, rank, contacts, geometry, protection };
+        let connector = Connector::open(&switchboard, member.clone(), bell.clone())?;
         let watch = Watch::new(member, switchboard.settings().connect_timeout, bell.clone())?;
         let called = Arc::clone(&watch);
         let answer = move |peer, errand, talk| called.answer(peer, errand, talk);
@@ -105,7 +103,7 @@ impl Group {
     /// Records that this rank has made `calls` calls so far.
     #[inline]
     pub fn note_call(&self, calls: u64) {
-        self.watch.note_call(calls);
+        self.watch.calls.set(calls);
     }
 
     /// Of the ranks that have left cleanly, the one that had made the fewest calls, and how many.

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 
+use outrigger_core::config::{Endpoint, Quoted};
 use outrigger_core::{MAX_RANKS, Rank};
 
 use super::root::Root;
@@ -73,7 +74,7 @@ impl Launch {
     pub fn new(rank: Rank, size: u32, root: &str) -> Result<Self> {
         let invalid = |why| Error::new(ErrorKind::InvalidArgument, why);
         check_place(rank, size).map_err(invalid)?;
-        let root = Root::parse(root).map_err(|why| invalid(format!("the root {why}")))?;
+        let root = Root::parse(root, None).map_err(|why| invalid(format!("the root: {why}")))?;
         Ok(Self { rank, size, local_rank: rank, job_id: String::new(), root })
     }
 
@@ -100,7 +101,9 @@ struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
 impl Variables<'_> {
     fn launch(&self, settings: &Settings) -> Result<Launch, String> {
         let text = self.0;
-        let launcher = LAUNCHERS.iter().find(|launcher| text(launcher.rank).is_some()).ok_or(
+        let ranked = || LAUNCHERS.iter().filter(|launcher| text(launcher.rank).is_some());
+        let whole = ranked().find(|launcher| text(launcher.size).is_some());
+        let launcher = whole.or(ranked().next()).ok_or(
             "no launcher was found: start with `outrigger run`, torchrun, mpirun or srun, \
              or set RANK, WORLD_SIZE and OUTRIGGER_ROOT",
         )?;
@@ -112,7 +115,7 @@ impl Variables<'_> {
             .map_err(|why| format!("{} and {}: {why}", launcher.rank, launcher.size))?;
 
         // Slurm fills in what an inner launcher leaves out only if it started this very rank.
-        let slurm = &LAUNCHERS[3];
+        let [_, _, hydra, slurm] = &LAUNCHERS;
         let is_slurms =
             text(slurm.rank) == text(launcher.rank) && text(slurm.size) == text(launcher.size);
         let local = if is_slurms && text(launcher.local_rank).is_none() { slurm } else { launcher };
@@ -121,7 +124,9 @@ impl Variables<'_> {
         let all_local = size == 1 || local_size == Some(size.to_string());
 
         let job_id = text("OUTRIGGER_JOB_ID").unwrap_or_else(|| {
-            launcher.job_id.iter().filter_map(|name| text(name)).collect::<Vec<_>>().join(".")
+            let parts = launcher.job_id.iter().filter_map(|name| text(name));
+            let proxy = (launcher.rank == hydra.rank).then(|| super::hydra::job_id(all_local));
+            parts.chain(proxy.flatten()).collect::<Vec<_>>().join(".")
         });
         let root = self.root(&job_id, all_local, settings)?;
         Ok(Launch { rank, size, local_rank, job_id, root })
@@ -130,13 +135,15 @@ impl Variables<'_> {
     fn root(&self, job_id: &str, all_local: bool, settings: &Settings) -> Result<Root, String> {
         let text = self.0;
         if let Some(root) = text("OUTRIGGER_ROOT") {
-            return Root::parse(&root).map_err(|why| format!("OUTRIGGER_ROOT {why}"));
+            return Root::parse(&root, Some(job_id))
+                .map_err(|why| format!("OUTRIGGER_ROOT: {why}"));
         }
         if let Some(host) = text("MASTER_ADDR") {
-            let hosts = vec![host.trim_start_matches('[').trim_end_matches(']').to_owned()];
+            let master: Endpoint = host.parse().map_err(|why| format!("MASTER_ADDR: {why}"))?;
+            let hosts = vec![master.host];
             let Some(port) = text("MASTER_PORT") else { return Ok(Root::derived(hosts, job_id)) };
             let port = port.parse().ok().filter(|&port| port != 0).ok_or_else(|| {
-                format!("MASTER_PORT is {port:?}; expected a port from 1 to 65535")
+                format!("MASTER_PORT is {}; expected a port from 1 to 65535", Quoted(&port))
             })?;
             // This is how torchrun tells its workers that its own store listens on the port.
             let is_taken = text("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True");
@@ -153,7 +160,9 @@ impl Variables<'_> {
 
     fn number(&self, name: &str) -> Result<Option<u32>, String> {
         let parse = |value: String| {
-            value.parse().map_err(|_| format!("{name} is {value:?}; expected a whole number"))
+            value
+                .parse()
+                .map_err(|_| format!("{name} is {}; expected a whole number", Quoted(&value)))
         };
         self.0(name).map(parse).transpose()
     }

@@ -7,17 +7,22 @@
 mod applicant;
 mod card;
 mod group;
+mod hydra;
 mod launch;
+mod news;
 mod regroup;
 mod rendezvous;
 mod roll_call;
 mod root;
+mod tally;
 mod watch;
 
 pub use applicant::Applicant;
 pub use card::MAX_CARD_BYTES;
 pub use group::Group;
 pub use launch::Launch;
+
+use crate::Error;
 
 /// The most ranks that a message names one by one.
 const MOST_NAMED: usize = 8;
@@ -33,4 +38,18 @@ fn abridge(items: impl ExactSizeIterator<Item = String>, separator: &str) -> Str
 fn name_ranks(ranks: &[outrigger_core::Rank]) -> String {
     let plural = if ranks.len() == 1 { "" } else { "s" };
     format!("rank{plural} {}", abridge(ranks.iter().map(ToString::to_string), ", "))
+}
+
+/// `error`, cut down to what any message between ranks has room for.
+fn clip(error: Error) -> Error {
+    const MOST_BYTES: usize = 4096;
+    const MOST_BLAMED: usize = 1024;
+    let text = error.to_string();
+    if text.len() <= MOST_BYTES && error.ranks().len() <= MOST_BLAMED {
+        return error;
+    }
+    let (start, rest) = text.split_at(text.floor_char_boundary(MOST_BYTES));
+    let ellipsis = if rest.is_empty() { "" } else { "..." };
+    let blamed = error.ranks().iter().copied().take(MOST_BLAMED);
+    Error::new(error.kind(), format_args!("{start}{ellipsis}")).blaming(blamed)
 }

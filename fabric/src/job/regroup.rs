@@ -16,13 +16,17 @@ use outrigger_core::Rank;
 use super::applicant::{Candidate, Joined};
 use super::card::{Card, Roster};
 use super::name_ranks;
+use super::news::News;
 use super::rendezvous::reserve_descriptors;
 use super::roll_call::{ASKERS, Answer, PATIENCE, census};
-use super::watch::{News, Watch};
+use super::watch::Watch;
 use crate::connect::Errand;
 use crate::connect::crew::lock;
+use crate::connect::handshake::{Arrival, arrival};
 use crate::{Conversation, Error, ErrorKind, Result};
 
+/// A rank that has not answered by then is left out.
+const SILENCE: Duration = Duration::from_secs(3);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
@@ -42,7 +46,7 @@ pub fn regroup(watch: &Arc<Watch>, candidate: Candidate) -> Result<(Joined, Vec<
         Ok((joined, old_ranks))
     });
     *lock(&watch.regrouping) = None;
-    joined.map_err(|error| error.during("cannot shrink"))
+    joined.map_err(|error| error.during("cannot gather the survivors"))
 }
 
 /// The new roster, and its members' old ranks.
@@ -95,6 +99,8 @@ impl Election<'_> {
         let own = self.watch.line.member.rank;
         let is_patient = self.started.elapsed() < self.timeout / 2;
         let (mut unasked, mut waiting_for) = (0..self.watch.size(), Vec::new());
+        // An applicant has nothing more to say, so anything to read means that it has hung up.
+        self.applicants.retain(|_, (talk, _)| arrival(talk.stream()) == Arrival::Incomplete);
         // Most ranks find their coordinator at the first try.
         let mut batch = 1;
         loop {
@@ -109,7 +115,9 @@ impl Election<'_> {
                 break;
             }
             batch = ASKERS;
-            for (rank, answer) in census(self.watch, &ranks, &|| true)? {
+            for (rank, answer) in
+                census(self.watch, &ranks, SILENCE.min(self.timeout / 4), &|| true)?
+            {
                 match answer {
                     Answer::Here(status) if status.regrouped => return Err(left_out()),
                     Answer::Here(status) if status.regrouping && rank < own => {
@@ -160,7 +168,7 @@ impl Election<'_> {
             }
             talk.set_limit(Conversation::DEFAULT_LIMIT_BYTES + 8 * self.watch.size() as usize);
             let old_ranks = talk.receive()?;
-            Ok((Roster::receive(&mut talk, self.watch.size(), self.timeout)?, old_ranks))
+            Ok((Roster::receive(&mut talk, 1..=self.watch.size(), self.timeout)?, old_ranks))
         });
         match decision {
             Ok(decision) => Ok(Some(decision)),

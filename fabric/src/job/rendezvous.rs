@@ -73,9 +73,9 @@ impl Meeting<'_> {
                 error.during(format_args!("cannot meet rank 0 at {root}")).blaming([0])
             })?;
         talk.set_deadline(self.deadline + GRACE);
-        Roster::receive(&mut talk, size, self.settings.connect_timeout).map_err(|error| match error
-            .ranks()
-        {
+        let roster = Roster::receive(&mut talk, size..=size, self.settings.connect_timeout);
+        // Rank 0's verdicts blame someone. Any other error is the connection's own.
+        roster.map_err(|error| match error.ranks() {
             [] => error.during("waiting for rank 0 at the rendezvous").blaming([0]),
             _ => error,
         })

@@ -12,6 +12,7 @@ use outrigger_core::Rank;
 use serde::{Deserialize, Serialize};
 
 use super::abridge;
+use super::tally::Tally;
 use super::watch::Watch;
 use crate::connect::Errand;
 use crate::connect::crew::{builder, lock};
@@ -44,13 +45,14 @@ pub enum Answer {
 pub fn census(
     watch: &Watch,
     ranks: &[Rank],
+    patience: Duration,
     go_on: &(dyn Fn() -> bool + Sync),
 ) -> Result<BTreeMap<Rank, Answer>> {
     let (queue, answers) = (Mutex::new(ranks.iter()), Mutex::new(Vec::new()));
     let next = || lock(&queue).next().filter(|_| go_on());
     let work = || {
         while let Some(&rank) = next() {
-            let answer = ask(watch, rank);
+            let answer = ask(watch, rank, patience);
             lock(&answers).push(answer.map(|answer| (rank, answer)));
         }
     };
@@ -64,8 +66,8 @@ pub fn census(
     lock(&answers).drain(..).collect()
 }
 
-fn ask(watch: &Watch, rank: Rank) -> Result<Answer> {
-    let talk = watch.line.call(rank, Errand::Status, Instant::now() + PATIENCE);
+fn ask(watch: &Watch, rank: Rank, patience: Duration) -> Result<Answer> {
+    let talk = watch.line.call(rank, Errand::Status, Instant::now() + patience);
     match talk.and_then(|mut talk| talk.receive()) {
         Ok(status) => Ok(Answer::Here(status)),
         Err(error) if error.kind() == ErrorKind::System => Err(error),
@@ -81,7 +83,7 @@ pub fn explain(watch: &Watch, sequence: u64, waited: Duration) -> Error {
     let others: Vec<_> = (1..size).map(|step| (member.rank + step) % size).collect();
     let deadline = Instant::now() + LONGEST;
     let go_on = || Instant::now() < deadline && watch.news().failure.is_none();
-    let answers = census(watch, &others, &go_on);
+    let answers = census(watch, &others, PATIENCE, &go_on);
     let news = watch.news();
     if let Some(failure) = news.failure {
         return failure;
@@ -103,7 +105,10 @@ pub fn explain(watch: &Watch, sequence: u64, waited: Duration) -> Error {
             (Answer::Here(status), _) => {
                 format!("has not made it (last sequence {})", status.calls)
             }
-            (Answer::Silent, _) => "does not answer (stopped or cut off)".to_owned(),
+            (Answer::Silent, _) => match Tally::read(&member.contacts[rank as usize]) {
+                Some(calls) => format!("is stopped or cut off (last sequence {calls})"),
+                None => "is stopped or cut off (last sequence unknown)".to_owned(),
+            },
             (Answer::Gone, Some((_, calls))) if calls >= sequence => return None,
             (Answer::Gone, Some((first, calls))) if first == rank => {
                 format!("has left (last sequence {calls})")

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
 
+use outrigger_core::config::{Endpoint, Quoted};
 use sha2::{Digest, Sha256};
 
 use crate::connect::crew::Crew;
@@ -30,17 +31,14 @@ pub struct Root {
 }
 
 impl Root {
-    /// Exactly `host:port`.
-    pub fn parse(text: &str) -> Result<Self, String> {
-        let parts = text.rsplit_once(':').and_then(|(host, port)| {
-            let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
-            let host = bracketed.or((!host.contains(':')).then_some(host))?;
-            Some((host, port.parse().ok()?)).filter(|&(host, port)| !host.is_empty() && port != 0)
-        });
-        let (host, port) = parts.ok_or_else(|| {
-            format!("is {text:?}; expected HOST:PORT or [IPV6]:PORT, with a port from 1 to 65535")
-        })?;
-        Ok(Self { hosts: vec![host.to_owned()], port, spare: None })
+    /// Exactly `host:port`. Given a job id, the port may be left out.
+    pub fn parse(text: &str, job_id: Option<&str>) -> Result<Self, String> {
+        let Endpoint { host, port } = text.parse()?;
+        match (port, job_id) {
+            (Some(port), _) => Ok(Self { hosts: vec![host], port, spare: None }),
+            (None, Some(job_id)) => Ok(Self::derived(vec![host], job_id)),
+            (None, None) => Err(format!("{} has no port; expected HOST:PORT", Quoted(text))),
+        }
     }
 
     /// At ports that every rank works out from `seed`.
@@ -136,8 +134,7 @@ impl Root {
 impl fmt::Display for Root {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.hosts[..] {
-            [host] if host.contains(':') => write!(f, "[{host}]:{}", self.port),
-            [host] => write!(f, "{host}:{}", self.port),
+            [host] => Endpoint { host: host.clone(), port: Some(self.port) }.fmt(f),
             hosts => write!(f, "port {} of the {} listed hosts", self.port, hosts.len()),
         }
     }
@@ -146,4 +143,33 @@ impl fmt::Display for Root {
 fn digest(text: &str) -> u64 {
     let digest = Sha256::digest(text);
     u64::from_le_bytes(std::array::from_fn(|index| digest[index]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_port_of_torchruns_store_is_never_used() {
+        let root = |port, is_taken| Root::beside_store(vec!["n0".into()], port, is_taken, "none");
+        assert_eq!(root(29500, false).port, 29500);
+        assert!(DERIVED_PORTS.contains(&root(29500, true).port));
+        assert_ne!(root(29500, true).port, root(29501, true).port);
+    }
+
+    #[test]
+    fn ranks_move_to_the_spare_port_when_another_program_has_the_first() {
+        let bind = || Door::open((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        let (store, spare) = (bind(), bind());
+        let [port, spare_port] = [&store, &spare].map(|door| door.address().unwrap().port());
+        let root = Root { hosts: vec!["127.0.0.1".into()], port, spare: Some(spare_port) };
+        let (crew, deadline) = (Crew::new().unwrap(), Instant::now() + Duration::from_secs(30));
+        spare.close();
+        let door = root.claim(7, &crew, deadline).unwrap().unwrap();
+        let mut lobby = crate::connect::lobby::Lobby::new(door, 7).unwrap();
+        let greeter = crew.clone();
+        crew.spawn("test", move || while lobby.next(&greeter, None).is_some() {}).unwrap();
+        assert_eq!(root.dial(7, &crew, deadline).unwrap().reach().unwrap().0.port(), spare_port);
+        crew.dismiss();
+    }
 }

@@ -9,7 +9,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
@@ -18,8 +18,10 @@ use outrigger_core::Rank;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use serde::{Deserialize, Serialize};
 
-use super::name_ranks;
+use super::news::News;
 use super::roll_call::{PATIENCE, Status};
+use super::tally::Tally;
+use super::{clip, name_ranks};
 use crate::connect::crew::{Crew, lock};
 use crate::connect::lobby::ready;
 use crate::connect::{Errand, Line, Membership, Uninherited};
@@ -29,32 +31,6 @@ use crate::{Bell, Context, Conversation, Error, ErrorKind, Result};
 const LINGER: Duration = Duration::from_millis(300);
 /// How long start-up goes on after a failure, which may have come just after the others finished.
 const GRACE: Duration = Duration::from_secs(1);
-/// Room for an error that blames every rank.
-const LIMIT_BYTES: usize = 256 << 10;
-
-/// All that a rank knows of the group's fate.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct News {
-    pub failure: Option<Error>,
-    /// The rank that left after the fewest calls, and their number.
-    pub departed: Option<(Rank, u64)>,
-    /// Whether the survivors have formed a new group.
-    pub regrouped: bool,
-}
-
-impl News {
-    /// Returns whether `heard` added anything.
-    fn absorb(&mut self, heard: Self) -> bool {
-        let calls = |news: &Self| news.departed.map_or(u64::MAX, |(_, calls)| calls);
-        let (failed, departed) =
-            (self.failure.is_none() && heard.failure.is_some(), calls(&heard) < calls(self));
-        let regrouped = heard.regrouped && !self.regrouped;
-        self.departed = if departed { heard.departed } else { self.departed };
-        self.failure = self.failure.take().or(heard.failure);
-        self.regrouped |= regrouped;
-        failed || departed || regrouped
-    }
-}
 
 #[derive(Serialize, Deserialize)]
 struct Bulletin {
@@ -86,6 +62,12 @@ struct Neighbour {
     talk: Uninherited<Conversation>,
 }
 
+impl Neighbour {
+    fn is_next_behind(&self) -> bool {
+        self.ring && self.side == Side::Behind
+    }
+}
+
 #[derive(Default)]
 struct State {
     neighbours: BTreeMap<u64, Neighbour>,
@@ -102,7 +84,7 @@ pub struct Watch {
     pub timeout: Duration,
     /// Where applications go while this rank is regrouping.
     pub regrouping: Mutex<Option<Sender<(Rank, Conversation)>>>,
-    calls: AtomicU64,
+    pub calls: Tally,
     bell: Bell,
     epoll: OwnedFd,
     /// Locked after `state`, and never across a system call.
@@ -118,12 +100,13 @@ impl Watch {
             [((rank + step) % size, Side::Ahead), ((rank + size - step) % size, Side::Behind)]
         };
         let awaited = steps(size).flat_map(both).collect();
+        let calls = Tally::new(&member.contacts[rank as usize])?;
         let state = State { awaited, ahead: (rank + 1) % size, ..State::default() };
         Ok(Arc::new(Self {
             line: Line { member, crew: Crew::new()? },
             timeout,
             regrouping: Mutex::default(),
-            calls: AtomicU64::new(0),
+            calls,
             bell,
             epoll: epoll::create(CreateFlags::CLOEXEC)
                 .context(ErrorKind::System, "cannot create an epoll instance")?,
@@ -141,13 +124,8 @@ impl Watch {
         lock(&self.news).clone()
     }
 
-    #[inline]
-    pub fn note_call(&self, calls: u64) {
-        self.calls.store(calls, Ordering::Relaxed);
-    }
-
     pub fn report(&self, error: Error) {
-        self.publish(News { failure: Some(error), ..News::default() });
+        self.publish(News { failure: Some(clip(error)), ..News::default() });
     }
 
     pub fn publish(&self, news: News) {
@@ -158,16 +136,7 @@ impl Watch {
 
     /// Makes this rank's calls, and waits for its neighbours'.
     pub fn connect(self: &Arc<Self>) -> Result<()> {
-        let deadline = Instant::now() + self.timeout;
-        let connected =
-            self.call_neighbours(deadline).and_then(|()| self.await_neighbours(deadline));
-        connected.map_err(|error| {
-            self.report(error.clone());
-            self.news().failure.unwrap_or(error)
-        })
-    }
-
-    fn call_neighbours(self: &Arc<Self>, deadline: Instant) -> Result<()> {
+        let (member, deadline) = (&self.line.member, Instant::now() + self.timeout);
         if self.size() > 1 {
             let this = Arc::clone(self);
             self.line.crew.spawn("watch", move || {
@@ -176,12 +145,16 @@ impl Watch {
                 }
             })?;
         }
-        steps(self.size()).try_for_each(|step| {
-            let peer = (self.line.member.rank + step) % self.size();
-            self.call(peer, step == 1, deadline).map_err(|error| {
-                let name = self.line.member.name(peer);
-                error.during(format_args!("cannot connect to {name}")).blaming([peer])
-            })
+        // One failure does not end the calls: the other neighbours must hear its true cause.
+        for step in steps(self.size()) {
+            let peer = (member.rank + step) % self.size();
+            if let Err(error) = self.call(peer, step == 1, deadline) {
+                self.report(member.unreached(peer, error));
+            }
+        }
+        self.await_neighbours(deadline).map_err(|error| {
+            self.report(error.clone());
+            self.news().failure.unwrap_or(error)
         })
     }
 
@@ -211,10 +184,11 @@ impl Watch {
 
     /// Takes a call from another member, on the switchboard's thread.
     pub fn answer(&self, peer: Rank, errand: Errand, mut talk: Conversation) {
-        let answered = match (errand, lock(&self.regrouping).clone()) {
+        let regrouping = lock(&self.regrouping).clone();
+        let answered = match (errand, regrouping) {
             (Errand::Watch { ring }, _) => self.adopt(peer, Side::Behind, ring, talk),
             (Errand::Status, regrouping) => talk.send(&Status {
-                calls: self.calls.load(Ordering::Relaxed),
+                calls: self.calls.get(),
                 regrouping: regrouping.is_some(),
                 regrouped: self.news().regrouped,
             }),
@@ -227,8 +201,7 @@ impl Watch {
         }
     }
 
-    fn adopt(&self, rank: Rank, side: Side, ring: bool, mut talk: Conversation) -> Result<()> {
-        talk.set_limit(LIMIT_BYTES);
+    fn adopt(&self, rank: Rank, side: Side, ring: bool, talk: Conversation) -> Result<()> {
         let talk = Uninherited::conversation(talk);
         let mut neighbour = Neighbour { rank, side, ring, standing: Standing::Unheard, talk };
         let mut state = lock(&self.state);
@@ -256,6 +229,8 @@ impl Watch {
         let Some(neighbour) = state.neighbours.get_mut(&token) else { return };
         let (rank, side, was) = (neighbour.rank, neighbour.side, neighbour.standing);
         let must_mend = neighbour.ring && side == Side::Ahead && was != Standing::Left;
+        // The rank behind hangs up on one that is leaving once it has mended the ring.
+        let may_hang_up = was != Standing::Present || state.leaving && neighbour.is_next_behind();
         neighbour.talk.set_deadline(Instant::now() + self.timeout);
         let (news, ahead) = match neighbour.talk.receive() {
             Ok(Bulletin { news, goodbye }) => {
@@ -265,7 +240,7 @@ impl Watch {
             }
             Err(cause) => {
                 self.hang_up(state, token);
-                let failure = (was == Standing::Present).then(|| self.obituary(rank, &cause));
+                let failure = (!may_hang_up).then(|| self.obituary(rank, &cause));
                 (News { failure, ..News::default() }, Some(rank + 1))
             }
         };
@@ -311,6 +286,7 @@ impl Watch {
         if lock(&self.news).absorb(heard) {
             // Neighbours first: the bell may make this process exit.
             self.tell_all(state);
+            self.changed.notify_all();
             self.bell.ring();
         }
     }
@@ -337,12 +313,12 @@ impl Watch {
         }
         let mut state = lock(&self.state);
         state.leaving = true;
-        let departed = Some((self.line.member.rank, self.calls.load(Ordering::Relaxed)));
+        let departed = Some((self.line.member.rank, self.calls.get()));
         lock(&self.news).absorb(News { departed, ..News::default() });
         self.tell_all(&mut state);
         let is_needed = |state: &mut State| {
             let mut neighbours = state.neighbours.values();
-            neighbours.any(|n| n.ring && n.side == Side::Behind && n.standing != Standing::Left)
+            neighbours.any(|n| n.is_next_behind() && n.standing != Standing::Left)
         };
         drop(self.changed.wait_timeout_while(state, LINGER, is_needed));
         self.line.crew.dismiss();

@@ -62,3 +62,31 @@ fn warn_of_unused_rdma(spec: &LinkSpec, theirs: &Contact) {
         tracing::warn!("using TCP although this machine has an RDMA device: {why}");
     });
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::settings::Settings;
+
+    fn end(machine: u64, rdma: bool, transport: Option<Transport>) -> Contact {
+        Contact { machine, rdma, transport, ..Contact::local(0, &Settings::default()).unwrap() }
+    }
+
+    #[test]
+    fn both_ends_choose_alike() {
+        use Transport::{Shm, Tcp, Verbs};
+        let cases = [
+            (end(0, true, None), end(0, true, None), Some(Shm)),
+            (end(0, true, None), end(1, true, None), Some(Verbs)),
+            (end(0, true, None), end(1, false, None), Some(Tcp)),
+            (end(0, true, Some(Tcp)), end(0, true, None), Some(Tcp)),
+            (end(0, true, Some(Verbs)), end(0, true, None), Some(Verbs)),
+            (end(0, true, Some(Verbs)), end(1, false, None), None),
+            (end(0, true, Some(Shm)), end(1, true, None), None),
+            (end(0, true, Some(Shm)), end(0, true, Some(Tcp)), None),
+        ];
+        for (a, b, expected) in cases {
+            assert_eq!([choose(&a, &b).ok(), choose(&b, &a).ok()], [expected; 2], "{a:?} {b:?}");
+        }
+    }
+}

@@ -1,4 +1,12 @@
-//! Connecting and job control, on loopback.
+//! Connecting and job control, on loopback and in namespaces that the tests make.
 
+mod failures;
+mod launchers;
+mod namespaces;
 mod ordinary;
+#[path = "../support/alone.rs"]
+mod process;
+mod resources;
+mod start_up;
 mod support;
+mod switchboard;

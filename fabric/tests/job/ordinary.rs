@@ -111,3 +111,36 @@ fn ranks_that_leave_are_no_failure_and_cut_nobody_off() {
         assert_error(&when_rung(group, Group::failure), ErrorKind::Aborted, "the only failure");
     }
 }
+
+#[test]
+fn every_rank_hears_who_left_after_the_fewest_calls() {
+    let mut groups = groups(9);
+    for (rank, calls) in [(8, 7), (7, 5), (6, 6)] {
+        groups.remove(rank).note_call(calls);
+    }
+    for group in &groups {
+        when_rung(group, |group| group.departed().filter(|&departed| departed == (7, 5)));
+        assert_eq!(group.failure(), None);
+    }
+}
+
+#[test]
+fn a_transport_that_one_end_forces_is_used_by_both() {
+    let port = Port::new();
+    let groups = each([None, Some(Transport::Tcp)].into_iter().zip(0..), |(transport, rank)| {
+        let mut settings = settings();
+        settings.transport = transport;
+        meet(&port.launch(rank, 2), settings).unwrap()
+    });
+    groups[0].connector().request(1, Channel::Collective);
+    let links =
+        each(&groups, |group| when_rung(group, |group| group.connector().take()).unwrap().2);
+    assert!(links.iter().all(|link| link.transport() == Transport::Tcp));
+}
+
+#[test]
+fn a_failure_of_any_length_is_passed_on() {
+    let groups = groups(2);
+    groups[0].report(Error::new(ErrorKind::Aborted, "\"é".repeat(200_000)).blaming(0..16_384));
+    assert_error(&when_rung(&groups[1], Group::failure), ErrorKind::Aborted, "...");
+}

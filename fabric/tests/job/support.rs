@@ -1,12 +1,13 @@
 //! Ranks as threads.
 
+use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use outrigger_fabric::job::{Applicant, Group, Launch};
-use outrigger_fabric::settings::Settings;
+use outrigger_fabric::settings::{Secret, Settings};
 use outrigger_fabric::{Error, ErrorKind, Result};
 use socket2::{Domain, Socket, Type};
 
@@ -38,6 +39,25 @@ pub fn settings() -> Settings {
     let mut settings = Settings::default();
     settings.connect_timeout = AGES;
     settings
+}
+
+/// Settings for a test that waits for the timeout.
+pub fn hasty() -> Settings {
+    let mut settings = settings();
+    settings.connect_timeout = Duration::from_secs(4);
+    settings
+}
+
+pub fn with_secret(mut settings: Settings, secret: Option<&str>) -> Settings {
+    settings.secret = secret.map(|secret| Secret::new(secret.as_bytes()));
+    settings
+}
+
+/// Looks up `NAME=value` words.
+pub fn variables(words: &str) -> impl Fn(&str) -> Option<OsString> {
+    move |name| {
+        words.split(' ').find_map(|word| word.strip_prefix(name)?.strip_prefix('=')).map(Into::into)
+    }
 }
 
 /// An applicant that brings nothing.

@@ -1,0 +1,218 @@
+//! Ranks that are killed or stopped. The victim is a real process: this test binary, run again.
+
+#![allow(unsafe_code)]
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+use std::{env, thread};
+
+use outrigger_fabric::ErrorKind;
+use outrigger_fabric::connect::Channel;
+use outrigger_fabric::job::{Applicant, Group, Launch};
+use outrigger_fabric::settings::{Settings, host_name};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+
+use crate::support::*;
+
+const PLACE: &str = "OUTRIGGER_TEST_VICTIM";
+
+struct Victim(Child);
+
+impl Victim {
+    fn stop(&self) {
+        kill_process(Pid::from_child(&self.0), Signal::STOP).unwrap();
+        waitpid(Some(Pid::from_child(&self.0)), WaitOptions::UNTRACED).unwrap();
+    }
+
+    fn resume(&self) {
+        kill_process(Pid::from_child(&self.0), Signal::CONT).unwrap();
+    }
+
+    fn kill(&mut self) {
+        self.0.kill().unwrap();
+    }
+}
+
+impl Drop for Victim {
+    fn drop(&mut self) {
+        self.kill();
+        self.0.wait().unwrap();
+    }
+}
+
+/// Starts a job whose rank `victim` runs `prepare` in a process of its own, then waits for its
+/// input to end and runs `finish`. Returns it and the other ranks.
+fn job(
+    size: u32,
+    victim: u32,
+    prepare: fn(Group) -> Group,
+    finish: fn(Group),
+) -> (Victim, Vec<Group>) {
+    if let Ok(root) = env::var(PLACE) {
+        let group = prepare(meet(&Launch::new(victim, size, &root).unwrap(), settings()).unwrap());
+        println!("\nready");
+        io::stdin().read_to_end(&mut Vec::new()).unwrap();
+        finish(group);
+        std::process::exit(0);
+    }
+    let (port, mut command) = (Port::new(), Command::new(env::current_exe().unwrap()));
+    command.args([thread::current().name().unwrap(), "--exact", "--nocapture"]);
+    command.env(PLACE, port.address().to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut child = Victim(command.spawn().unwrap());
+    let others = (0..size).filter(|&rank| rank != victim);
+    let groups = each(others, |rank| meet(&port.launch(rank, size), settings()).unwrap());
+    let mut lines = BufReader::new(child.0.stdout.as_mut().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap() == "ready"));
+    (child, groups)
+}
+
+#[track_caller]
+fn assert_all_name(groups: &[Group], rank: u32) {
+    for group in groups {
+        let error = when_rung(group, Group::failure);
+        assert_error(&error, ErrorKind::PeerLost, &format!("rank {rank} on {} died", host_name()));
+        assert_eq!(error.ranks(), [rank]);
+    }
+}
+
+/// Regroups `groups`, and expects exactly them in the new group.
+#[track_caller]
+fn regroup(groups: &[Group], settings: fn() -> Settings) -> Vec<Group> {
+    let expected: Vec<_> = groups.iter().map(Group::rank).collect();
+    let regrouped = each(groups, |group| {
+        let applicant = Applicant::new(Ok(settings().into()), Ok(group.rank())).unwrap();
+        let (new, extras, old_ranks) = group.regroup(applicant).unwrap();
+        assert_eq!((&extras, &old_ranks), (&expected, &expected));
+        assert_eq!(old_ranks[new.rank() as usize], group.rank());
+        new
+    });
+    assert!(regrouped.iter().all(|new| new.key() == regrouped[0].key() && new.failure().is_none()));
+    regrouped
+}
+
+/// Half of this timeout is spent waiting for a rank that never regroups.
+fn impatient() -> Settings {
+    let mut settings = settings();
+    settings.connect_timeout = Duration::from_secs(10);
+    settings
+}
+
+#[test]
+fn a_killed_rank_0_is_named_everywhere_and_the_survivors_regroup() {
+    let (mut victim, groups) = job(16, 0, |group| group, drop);
+    victim.kill();
+    assert_all_name(&groups, 0);
+    victim.0.wait().unwrap();
+    groups[0].connector().request(0, Channel::Collective);
+    let error = when_rung(&groups[0], |group| group.connector().take()).err().unwrap();
+    assert_error(&error, ErrorKind::PeerLost, "rank 1 cannot connect to rank 0 on");
+
+    let mut survivors = regroup(&groups, settings);
+    drop(groups);
+    survivors.remove(7);
+    regroup(&survivors, settings);
+}
+
+#[test]
+fn a_killed_rank_is_named_after_its_neighbours_have_left() {
+    let (mut victim, groups) = job(16, 5, |group| group, drop);
+    let (stay, leave): (Vec<_>, Vec<_>) =
+        groups.into_iter().partition(|group| [0, 11].contains(&group.rank()));
+    drop(leave);
+    victim.kill();
+    assert_all_name(&stay, 5);
+}
+
+#[test]
+fn a_killed_rank_is_named_although_its_forked_child_lives() {
+    let fork = |group| {
+        // SAFETY: the child makes only system calls. It lives until the test closes its input.
+        unsafe {
+            if libc::fork() == 0 {
+                libc::read(0, [0u8].as_mut_ptr().cast(), 1);
+                libc::_exit(0);
+            }
+        }
+        group
+    };
+    let (mut victim, groups) = job(3, 1, fork, drop);
+    victim.kill();
+    assert_all_name(&groups, 1);
+}
+
+#[test]
+fn dropping_a_group_in_a_forked_child_disturbs_nobody() {
+    let fork_and_drop = |group: Group| {
+        // SAFETY: the child drops the group, as a program would, and leaves without unwinding.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            drop(group);
+            // SAFETY: ends the child.
+            unsafe { libc::_exit(0) };
+        }
+        let (_, status) = waitpid(Pid::from_raw(child), WaitOptions::empty()).unwrap().unwrap();
+        assert_eq!(status.exit_status(), Some(0));
+        group
+    };
+    let (mut victim, groups) = job(2, 1, fork_and_drop, drop);
+    groups[0].connector().request(1, Channel::Collective);
+    assert!(when_rung(&groups[0], |group| group.connector().take()).is_ok());
+    assert_eq!((groups[0].failure(), groups[0].departed()), (None, None));
+    victim.kill();
+    assert_all_name(&groups, 1);
+}
+
+#[test]
+fn a_roll_call_tells_a_stopped_rank_from_a_late_one() {
+    let after_three_calls = |group: Group| {
+        group.note_call(3);
+        group
+    };
+    let (victim, mut groups) = job(5, 4, after_three_calls, drop);
+    victim.stop();
+    groups.iter().zip([7, 7, 6, 5]).for_each(|(group, calls)| group.note_call(calls));
+    groups.pop();
+    when_rung(&groups[0], Group::departed);
+    let (error, host) = (groups[0].roll_call(7, Duration::from_secs(2)), host_name());
+    let expected = format!(
+        "call 7 timed out after 2.0 s: rank 2 on {host} has not made it (last sequence 6); \
+         rank 3 on {host} has left (last sequence 5); \
+         rank 4 on {host} is stopped or cut off (last sequence 3)"
+    );
+    assert_error(&error, ErrorKind::Timeout, &expected);
+    assert_eq!(error.ranks(), [2, 3, 4]);
+    assert_eq!(groups[0].failure(), None);
+}
+
+#[test]
+fn a_stopped_rank_is_left_out_and_cannot_form_a_rival_group() {
+    let regroup_late = |group: Group| {
+        let error = group.regroup(applicant(settings())).unwrap_err();
+        assert_error(&error, ErrorKind::Aborted, "already formed a new communicator");
+    };
+    let (mut victim, groups) = job(4, 0, |group| group, regroup_late);
+    victim.stop();
+    let _survivors = regroup(&groups, settings);
+    drop(groups);
+    victim.resume();
+    assert!(victim.0.wait().unwrap().success());
+}
+
+#[test]
+fn a_rank_that_never_regroups_is_left_out() {
+    let groups = groups(4);
+    let _survivors = regroup(&groups[1..], impatient);
+    let error = groups[0].regroup(applicant(settings())).unwrap_err();
+    assert_error(&error, ErrorKind::Aborted, "already formed a new communicator");
+}
+
+#[test]
+fn ranks_that_regroup_late_are_waited_for() {
+    let groups = groups(4);
+    let sizes = each(&groups, |group| {
+        thread::sleep(Duration::from_millis(100) * (3 - group.rank()));
+        group.regroup(applicant(settings())).unwrap().0.size()
+    });
+    assert_eq!(sizes, [4; 4]);
+}

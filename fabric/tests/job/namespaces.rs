@@ -1,0 +1,193 @@
+//! Two machines, as network namespaces that have no route to anything else.
+
+#![allow(unsafe_code)]
+
+use std::fs::{self, File};
+use std::net::{IpAddr, TcpListener};
+use std::os::fd::{AsFd, AsRawFd};
+use std::process::{self, Command};
+use std::thread;
+
+use outrigger_fabric::ErrorKind;
+use outrigger_fabric::connect::{Channel, Key, SessionPolicy, Switchboard, dial_daemon};
+use outrigger_fabric::job::{Group, Launch};
+use outrigger_fabric::link::Transport;
+use outrigger_fabric::settings::Settings;
+use rustix::thread::move_into_link_name_space;
+
+use crate::support::*;
+use crate::switchboard::{connector, daemon, outcome};
+
+/// The address that both machines have, as DPUs do on the link to their hosts.
+const PRIVATE: &str = "192.168.100.2";
+
+struct Machine(File);
+
+impl Machine {
+    fn new() -> Self {
+        let create = || {
+            // SAFETY: only this thread's network namespace changes.
+            assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0, "this test needs root");
+            Self(File::open("/proc/thread-self/ns/net").unwrap())
+        };
+        thread::spawn(create).join().unwrap()
+    }
+
+    fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let inside = || {
+            move_into_link_name_space(self.0.as_fd(), None).unwrap();
+            work()
+        };
+        thread::scope(|scope| scope.spawn(inside).join().unwrap())
+    }
+
+    fn ip(&self, command: &str) {
+        let status = self.run(|| Command::new("ip").args(command.split(' ')).status().unwrap());
+        assert!(status.success(), "ip {command}");
+    }
+}
+
+/// 10.9.0.1 and 10.9.0.2.
+fn machines() -> [Machine; 2] {
+    let machines = [Machine::new(), Machine::new()];
+    let second = format!("/proc/{}/fd/{}", process::id(), machines[1].0.as_raw_fd());
+    machines[0].ip(&format!("link add eth0 type veth peer name eth0 netns {second}"));
+    for (machine, number) in machines.iter().zip(1..) {
+        machine.ip(&format!("address add {PRIVATE}/32 dev lo"));
+        machine.ip(&format!("address add 10.9.0.{number}/24 dev eth0"));
+        machine.ip("link set lo up");
+        machine.ip("link set eth0 up");
+    }
+    machines
+}
+
+fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+/// Starts ranks on `hosts`, each with the variables that it is given.
+fn start(
+    hosts: &[&Machine],
+    words: impl Fn(usize) -> String + Sync,
+) -> Vec<outrigger_fabric::Result<Group>> {
+    each(hosts.iter().enumerate(), |(rank, host)| {
+        let words = format!("RANK={rank} WORLD_SIZE={} {}", hosts.len(), words(rank));
+        host.run(|| {
+            let settings = Settings::from_lookup(variables(&words))?;
+            meet(&Launch::from_lookup(&settings, variables(&words))?, settings)
+        })
+    })
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn ranks_find_rank_0_through_the_list_and_pick_a_transport_for_each_peer() {
+    let [a, b] = machines();
+    let list = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&list, "10.9.0.77 dpu0\n10.9.0.1 dpu1\n10.9.0.2 dpu2\n").unwrap();
+    let words = |_| format!("XCCL_TEAM_DPU_HOST_DPU_LIST={}", list.path().display());
+    let groups: Vec<_> = start(&[&b, &a, &b], words).into_iter().map(Result::unwrap).collect();
+    let offered: Vec<_> = groups[0].contacts().iter().map(|contact| contact.addresses()).collect();
+    assert_eq!(offered, ["10.9.0.2", "10.9.0.1", "10.9.0.2"].map(|text| [ip(text)]));
+    assert_eq!(groups[0].topology().hosts(), 2);
+    for (peer, transport) in [(1, Transport::Tcp), (2, Transport::Shm)] {
+        b.run(|| groups[0].connector().request(peer, Channel::Collective));
+        let link = when_rung(&groups[0], |group| group.connector().take()).unwrap().2;
+        assert_eq!(link.transport(), transport);
+    }
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn a_rank_that_reached_the_root_by_loopback_is_reachable_from_other_hosts() {
+    let [a, b] = machines();
+    // The first is a name, not an address, and the C library resolves it to loopback.
+    let words =
+        |rank| format!("OUTRIGGER_ROOT={}:7000", ["0x7f000101", "0x7f000101", "10.9.0.1"][rank]);
+    let groups: Vec<_> = start(&[&a, &a, &b], words).into_iter().map(Result::unwrap).collect();
+    assert_eq!(groups[2].contacts()[1].addresses(), [ip("10.9.0.1")]);
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn a_job_on_loopback_listens_nowhere_else() {
+    let [a, _b] = machines();
+    for group in start(&[&a, &a], |_| "LOCAL_WORLD_SIZE=2".to_owned()) {
+        let group = group.unwrap();
+        let port = group.contacts()[group.rank() as usize].port();
+        a.run(|| TcpListener::bind(("10.9.0.1", port)).unwrap());
+    }
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn the_job_meets_beside_pytorchs_store() {
+    let [a, b] = machines();
+    let _store = a.run(|| TcpListener::bind("0.0.0.0:29500").unwrap());
+    for agent in ["True", "False"] {
+        let words = |_| {
+            format!("MASTER_ADDR=10.9.0.1 MASTER_PORT=29500 TORCHELASTIC_USE_AGENT_STORE={agent}")
+        };
+        start(&[&a, &b], words).into_iter().for_each(|group| assert_eq!(group.unwrap().size(), 2));
+    }
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn shared_memory_between_machines_is_refused_at_start() {
+    let [a, b] = machines();
+    for group in start(&[&a, &b], |_| "OUTRIGGER_ROOT=10.9.0.1 OUTRIGGER_TRANSPORT=shm".to_owned())
+    {
+        assert_error(&group.unwrap_err(), ErrorKind::Config, "are different machines");
+    }
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn daemons_that_share_a_private_address_reach_each_other() {
+    let machines = machines();
+    // First by their own choice of addresses, then past a dead one and one that leads to themselves.
+    for chosen in [false, true] {
+        let daemons = each(machines.iter().zip(["10.9.0.1", "10.9.0.2"]), |(machine, real)| {
+            let mut settings = settings();
+            settings
+                .addresses
+                .extend(["10.9.0.77", PRIVATE, real].map(ip).iter().filter(|_| chosen));
+            machine.run(|| {
+                let daemon =
+                    Switchboard::open("[::]:13337".parse().unwrap(), settings.into()).unwrap();
+                let contact = daemon.contact(Some(ip(PRIVATE)));
+                assert!(
+                    chosen || contact.addresses()[..2] == [real, PRIVATE].map(ip),
+                    "{contact:?}"
+                );
+                (daemon, contact)
+            })
+        });
+        let (key, contacts) = (Key::random().unwrap(), [0, 1].map(|rank| daemons[rank].1.clone()));
+        let ends = [0, 1].map(|rank| connector(&daemons[rank].0, key, 0, rank as u32, &contacts));
+        machines[0].run(|| ends[0].request(1, Channel::Collective));
+        let links = ends.each_ref().map(|end| outcome(end).unwrap());
+        assert_eq!(links.each_ref().map(|link| link.0), [1, 0]);
+    }
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn a_daemon_admits_a_distant_host_only_by_secret_or_allow() {
+    let [a, b] = machines();
+    let admits = |secret, allow: &[&str]| {
+        let policy =
+            SessionPolicy::new(allow.iter().map(|subnet| subnet.parse().unwrap()).collect());
+        let _daemon = b.run(|| daemon("[::]:13337".parse().unwrap(), secret, policy));
+        a.run(|| dial_daemon("10.9.0.2", 13337, &with_secret(settings(), secret)))
+    };
+    admits(None, &[]).unwrap();
+    a.ip("address add 10.8.0.1/32 dev lo");
+    a.ip("route add 10.9.0.2/32 dev eth0 src 10.8.0.1");
+    b.ip("route add 10.8.0.1/32 via 10.9.0.1");
+    let words = "10.8.0.1 is not on one of its subnets";
+    assert_error(&admits(None, &["10.7.0.0/16"]).unwrap_err(), ErrorKind::Connect, words);
+    admits(None, &["10.8.0.0/16"]).unwrap();
+    admits(Some("open sesame"), &[]).unwrap();
+}

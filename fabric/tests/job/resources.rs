@@ -1,0 +1,95 @@
+//! What a group holds, and what happens when descriptors run out. Each test has its own process.
+
+use std::fs::{self, File};
+use std::net::TcpListener;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use outrigger_fabric::ErrorKind;
+use outrigger_fabric::connect::Channel;
+use outrigger_fabric::job::Group;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::process::alone;
+use crate::support::*;
+
+fn limit_descriptors(soft: u64, hard: u64) {
+    setrlimit(Resource::Nofile, Rlimit { current: Some(soft), maximum: Some(hard) }).unwrap();
+}
+
+#[track_caller]
+fn eventually(holds: impl Fn() -> bool) {
+    let deadline = Instant::now() + AGES;
+    while !holds() {
+        assert!(Instant::now() < deadline);
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[test]
+fn a_dropped_group_leaves_no_thread_descriptor_or_port() {
+    alone(|| {
+        let held = || {
+            ["task", "fd"].map(|kind| fs::read_dir(format!("/proc/self/{kind}")).unwrap().count())
+        };
+        let before = held();
+        for group in groups(5) {
+            let port = group.contacts()[group.rank() as usize].port();
+            drop(group);
+            TcpListener::bind(("127.0.0.1", port)).unwrap();
+        }
+        eventually(|| held() == before);
+    });
+}
+
+#[test]
+fn an_idle_group_never_wakes() {
+    alone(|| {
+        let groups = groups(4);
+        let switches = || {
+            let statuses = fs::read_dir("/proc/self/task").unwrap().flatten();
+            let statuses = statuses.flat_map(|task| fs::read_to_string(task.path().join("status")));
+            let ours = statuses.filter(|status| status.starts_with("Name:\toutrigger-"));
+            let counts = |status: String| {
+                status.lines().filter(|line| line.contains("ctxt_switches")).collect()
+            };
+            ours.map(counts).collect::<Vec<String>>()
+        };
+        eventually(|| {
+            let before = switches();
+            thread::sleep(Duration::from_secs(1));
+            before.len() == 2 * groups.len() && switches() == before
+        });
+    });
+}
+
+#[test]
+fn the_root_raises_its_soft_limit_and_names_its_hard_one() {
+    alone(|| {
+        limit_descriptors(64, 200);
+        let port = Port::new();
+        for met in each(0..2, |rank| meet(&port.launch(rank, 1024), hasty())) {
+            let words = "needs 1280 file descriptors to gather 1024 ranks, and its limit is 200";
+            assert_error(&met.unwrap_err(), ErrorKind::System, words);
+        }
+        assert_eq!(getrlimit(Resource::Nofile).current, Some(200));
+    });
+}
+
+#[test]
+fn a_link_that_lacks_descriptors_fails_with_the_limit_and_the_fix() {
+    alone(|| {
+        limit_descriptors(300, 300);
+        // With none to spare the caller fails, and with one the listener does.
+        for spare in 0..2 {
+            let groups = groups(2);
+            let mut hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+            hoard.truncate(hoard.len() - spare);
+            groups[0].connector().request(1, Channel::Collective);
+            let error =
+                when_rung(&groups[0], |group: &Group| group.connector().take()).err().unwrap();
+            let words = "all 300 file descriptors are in use; raise `ulimit -n`";
+            assert_error(&error, ErrorKind::System, words);
+        }
+    });
+}
