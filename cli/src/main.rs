@@ -4,6 +4,7 @@ mod admin;
 mod dpus;
 mod launch;
 mod output;
+mod perf;
 mod ports;
 mod run;
 
@@ -24,6 +25,8 @@ struct CommandLine {
 enum Command {
     /// Start the ranks of a job on this machine
     Run(run::Arguments),
+    /// Time a collective and check its results
+    Perf(perf::Arguments),
     /// Check a source-port file, or see which lanes a pair of addresses gets
     #[command(subcommand)]
     Ports(ports::Arguments),
@@ -38,6 +41,11 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // The daemon has a command line and a log of its own.
+    let mut arguments = std::env::args_os().skip(1).peekable();
+    if arguments.peek().is_some_and(|first| first == launch::DAEMON_COMMAND) {
+        return outrigger_dpu_fw::main(arguments);
+    }
     let command = match CommandLine::try_parse() {
         Ok(line) => line.command,
         Err(error) => return output::usage(&error),
@@ -52,6 +60,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
     output::start_log()?;
     match command {
         Command::Run(arguments) => run::main(arguments),
+        Command::Perf(arguments) => perf::main(arguments),
         Command::Ports(arguments) => ports::main(arguments),
         Command::Dpus(arguments) => dpus::main(arguments),
         Command::Admin(arguments) => admin::main(arguments),

@@ -2,6 +2,7 @@
 
 mod admin;
 mod dpus;
+mod perf;
 mod ports;
 mod run;
 mod support;

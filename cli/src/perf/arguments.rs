@@ -1,0 +1,158 @@
+//! The command line.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use outrigger::{DataType, Error, ErrorKind, ReduceOp, Result};
+use outrigger_core::config::parse_size;
+
+use crate::launch;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The call to time
+    pub collective: Collective,
+    /// Start this many ranks here, instead of being one rank of a launcher's job
+    #[arg(short = 'n', value_name = "N", value_parser = launch::rank_count())]
+    pub ranks: Option<u32>,
+    /// Offload every size; with -n, also start a daemon for each rank
+    #[arg(long)]
+    pub dpu: bool,
+    /// Bytes in a rank's larger buffer, with K, M or G
+    #[arg(long, value_delimiter = ',', value_parser = size)]
+    #[arg(default_value = "8,64,1K,8K,64K,256K,1M,4M,16M,64M")]
+    sizes: Vec<u64>,
+    /// The element type
+    #[arg(long, default_value = "f32", value_parser = one_of(DataType::ALL, DataType::name))]
+    pub dtype: DataType,
+    /// The operator of a reduction
+    #[arg(long, default_value = "sum", value_parser = one_of(ReduceOp::ALL, ReduceOp::name))]
+    pub op: ReduceOp,
+    /// Timed calls for each size [default: fewer for larger sizes]
+    #[arg(long, value_name = "K", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    iters: Option<u32>,
+    /// What carries the data [default: OUTRIGGER_TRANSPORT, or auto]
+    #[arg(long, value_parser = ["auto", "shm", "tcp", "verbs"])]
+    pub transport: Option<String>,
+    /// Where the buffers come from
+    #[arg(long, default_value = "pool")]
+    pub memory: Memory,
+    /// Also measure how much of a background call hides behind compute
+    #[arg(long)]
+    pub overlap: bool,
+    /// Also show what rank 0's links and lanes did in each call
+    #[arg(short, long)]
+    pub verbose: bool,
+    /// Print one JSON object for each size
+    #[arg(long)]
+    pub json: bool,
+    /// Makes this one of the ranks that `-n` started, and says where its error goes.
+    #[arg(long, hide = true)]
+    pub complain_to: Option<PathBuf>,
+}
+
+impl Arguments {
+    /// Refuses what no number of ranks could run.
+    pub fn check(&self) -> Result<()> {
+        let refuse = |cause: String| Err(Error::new(ErrorKind::InvalidArgument, cause));
+        if !self.op.accepts(self.dtype) {
+            return refuse(format!("--op {} is not defined on --dtype {}", self.op, self.dtype));
+        }
+        let machine = rustix::system::sysinfo();
+        let memory_bytes = u128::from(machine.totalram) * u128::from(machine.mem_unit);
+        let ranks_here = u128::from(self.ranks.unwrap_or(1));
+        let buffers = ranks_here * if self.collective.is_in_place() { 1 } else { 2 };
+        match self.sizes().iter().find(|&&size| u128::from(size) * buffers > memory_bytes) {
+            Some(size) => refuse(format!(
+                "--sizes: the buffers for {size} bytes do not fit in this machine's {} MiB",
+                memory_bytes >> 20
+            )),
+            None => Ok(()),
+        }
+    }
+
+    pub fn sizes(&self) -> &[u64] {
+        if self.collective == Collective::Barrier { &[0] } else { &self.sizes }
+    }
+
+    /// The number of timed calls. By default each size takes a fraction of a second.
+    pub fn iterations(&self, bytes: usize, ranks: usize) -> usize {
+        let for_two_ranks = ((256 << 20) / bytes.max(1)).min(2000);
+        self.iters.map_or((for_two_ranks / ranks.div_ceil(2)).max(5), |iters| iters as usize)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum Collective {
+    Allreduce,
+    Reduce,
+    Broadcast,
+    Barrier,
+    Allgather,
+    Allgatherv,
+    ReduceScatter,
+    ReduceScatterv,
+    Alltoall,
+    Alltoallv,
+    Gather,
+    Gatherv,
+    Scatter,
+    Scatterv,
+    #[value(aliases = ["send", "receive"])]
+    Sendrecv,
+}
+
+impl Collective {
+    pub fn reduces(self) -> bool {
+        matches!(self, Self::Allreduce | Self::Reduce | Self::ReduceScatter | Self::ReduceScatterv)
+    }
+
+    pub fn is_in_place(self) -> bool {
+        matches!(self, Self::Allreduce | Self::Reduce | Self::Broadcast | Self::Barrier)
+    }
+
+    /// Whether its larger buffer holds a block for each rank.
+    pub fn has_blocks(self) -> bool {
+        !self.is_in_place() && self != Self::Sendrecv
+    }
+
+    /// Bus bandwidth over algorithm bandwidth, as nccl-tests defines it.
+    pub fn bus_factor(self, ranks: usize) -> f64 {
+        let others_share = (ranks - 1) as f64 / ranks as f64;
+        match self {
+            Self::Allreduce => 2.0 * others_share,
+            _ if self.has_blocks() => others_share,
+            _ => 1.0,
+        }
+    }
+}
+
+impl fmt::Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Memory {
+    /// The library's registered pool
+    Pool,
+    /// The ordinary heap
+    Private,
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    parse_size(text).map_err(|error| error.to_string())
+}
+
+fn one_of<T: Copy + Send + Sync>(
+    all: &'static [T],
+    name: fn(T) -> &'static str,
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(all.iter().map(|&value| name(value))).try_map(move |text| {
+        all.iter().copied().find(|&value| name(value) == text).ok_or("no such value")
+    })
+}

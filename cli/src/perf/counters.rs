@@ -1,0 +1,101 @@
+//! What a rank's links did during the calls that were watched.
+
+use std::collections::BTreeMap;
+
+use outrigger::{LinkStats, Stats, Transport};
+use serde::Serialize;
+
+/// The mean for one call on one link.
+#[derive(Default, Serialize)]
+pub struct LinkCounters {
+    pub to: String,
+    pub transport: String,
+    pub work_requests: f64,
+    pub doorbells: f64,
+    pub completions: f64,
+    pub copied_bytes: f64,
+    pub lanes: Vec<LaneCounters>,
+}
+
+#[derive(Clone, Default, Serialize)]
+pub struct LaneCounters {
+    pub source_port: Option<u16>,
+    pub sent_bytes: f64,
+    pub received_bytes: f64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum End {
+    Rank { rank: u32, is_tagged: bool },
+    Worker(usize),
+}
+
+/// Sums over calls.
+#[derive(Default)]
+pub struct Counters {
+    links: BTreeMap<End, LinkCounters>,
+    calls: u32,
+}
+
+impl Counters {
+    /// Adds what one call changed.
+    pub fn add_call(&mut self, before: &Stats, after: &Stats) {
+        self.add(before, -1.0);
+        self.add(after, 1.0);
+        self.calls += 1;
+    }
+
+    /// Whether the calls sent the DPU anything, which they do only to be offloaded.
+    pub fn reached_dpu(&self) -> bool {
+        let mut to_workers = self.links.range(End::Worker(0)..).flat_map(|(_, link)| &link.lanes);
+        to_workers.any(|lane| lane.sent_bytes > 0.0)
+    }
+
+    pub fn per_call(self) -> Vec<LinkCounters> {
+        let mut links = Vec::from_iter(self.links.into_values());
+        for link in &mut links {
+            let LinkCounters { work_requests, doorbells, completions, copied_bytes, lanes, .. } =
+                link;
+            let lanes =
+                lanes.iter_mut().flat_map(|lane| [&mut lane.sent_bytes, &mut lane.received_bytes]);
+            for sum in
+                [work_requests, doorbells, completions, copied_bytes].into_iter().chain(lanes)
+            {
+                *sum /= f64::from(self.calls);
+            }
+        }
+        links
+    }
+
+    fn add(&mut self, stats: &Stats, sign: f64) {
+        for peer in &stats.peers {
+            let end = End::Rank { rank: peer.rank, is_tagged: peer.is_tagged };
+            self.add_link(end, peer.transport, &peer.link, sign);
+        }
+        for (worker, (transport, link)) in stats.to_dpu.iter().enumerate() {
+            self.add_link(End::Worker(worker), *transport, link, sign);
+        }
+    }
+
+    fn add_link(&mut self, end: End, transport: Transport, stats: &LinkStats, sign: f64) {
+        let link = self.links.entry(end).or_insert_with(|| LinkCounters {
+            to: match end {
+                End::Rank { rank, is_tagged: false } => format!("rank {rank}"),
+                End::Rank { rank, is_tagged: true } => format!("rank {rank}, tagged"),
+                End::Worker(worker) => format!("DPU worker {worker}"),
+            },
+            transport: transport.to_string(),
+            ..LinkCounters::default()
+        });
+        link.work_requests += sign * stats.work_requests as f64;
+        link.doorbells += sign * stats.doorbells as f64;
+        link.completions += sign * stats.completions as f64;
+        link.copied_bytes += sign * stats.copied_bytes as f64;
+        link.lanes.resize(link.lanes.len().max(stats.lanes.len()), LaneCounters::default());
+        for (lane, stats) in link.lanes.iter_mut().zip(&stats.lanes) {
+            lane.source_port = stats.source_port;
+            lane.sent_bytes += sign * stats.sent_bytes as f64;
+            lane.received_bytes += sign * stats.received_bytes as f64;
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! The passes over one size. Each figure has a pass of its own, so that none disturbs another.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use outrigger::{ReduceOp, Result};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::Arguments;
+use super::case::Case;
+use super::counters::Counters;
+use super::team::Team;
+
+pub struct Measured {
+    /// The median over the calls of the slowest rank's time.
+    pub time: Duration,
+    /// The mean CPU time of a call, on the rank that used most.
+    pub host_cpu: Duration,
+    pub counters: Counters,
+    pub overlap: Option<Overlap>,
+    /// Wrong elements, over all calls and ranks.
+    pub wrong: u64,
+}
+
+pub struct Overlap {
+    /// A background call that is waited for at once.
+    pub pure: Duration,
+    pub sleeping: WithCompute,
+    pub busy: WithCompute,
+}
+
+pub struct WithCompute {
+    pub total: Duration,
+    /// OSU's formula: the share of the pure time that does not show on top of the compute.
+    pub percent: f64,
+}
+
+pub fn measure(case: &mut Case, team: &Team, arguments: &Arguments) -> Result<Measured> {
+    let calls = arguments.iterations(case.bytes, team.world.size());
+    let mut passes = Passes { case, team, wrong: 0 };
+    passes.time(calls.div_ceil(5))?;
+    let time = passes.time(calls)?;
+    let (host_cpu, counters) = passes.meter(calls.div_ceil(5))?;
+    let overlap = arguments.overlap.then(|| passes.overlap(calls)).transpose()?;
+
+    let own = (passes.wrong + passes.case.count_disturbed()) as u64;
+    let mut wrong = [own];
+    team.combine(&mut wrong, ReduceOp::Sum)?;
+    // A library that sums wrongly must not hide that here.
+    Ok(Measured { time, host_cpu, counters, overlap, wrong: wrong[0].max(own) })
+}
+
+struct Passes<'a> {
+    case: &'a mut Case,
+    team: &'a Team,
+    wrong: usize,
+}
+
+impl Passes<'_> {
+    fn time(&mut self, calls: usize) -> Result<Duration> {
+        let world = &self.team.world;
+        let times = self.repeat(calls, |case| {
+            let start = Instant::now();
+            case.buffers.run(world, &case.call)?;
+            Ok(start.elapsed())
+        })?;
+        self.median_of_slowest(times)
+    }
+
+    /// Reading the CPU clock takes longer than a small call, so its own cost is taken off.
+    fn meter(&mut self, calls: usize) -> Result<(Duration, Counters)> {
+        let world = &self.team.world;
+        let cpu_clock = || read(ClockId::ProcessCPUTime);
+        let clock_cost =
+            (0..9).map(|_| cpu_clock().abs_diff(cpu_clock())).min().unwrap_or_default();
+        let mut counters = Counters::default();
+        let times = self.repeat(calls, |case| {
+            let (before, start) = (world.stats(), cpu_clock());
+            case.buffers.run(world, &case.call)?;
+            let used = cpu_clock().saturating_sub(start + clock_cost);
+            counters.add_call(&before, &world.stats());
+            Ok(used)
+        })?;
+        let mean = times.iter().sum::<Duration>() / calls as u32;
+        Ok((self.median_of_slowest([mean])?, counters))
+    }
+
+    fn overlap(&mut self, calls: usize) -> Result<Overlap> {
+        let (pure, _) = self.time_during(calls, || Duration::ZERO)?;
+        let mut with = |compute: fn(Duration) -> Duration| {
+            let (total, exposed) = self.time_during(calls, || compute(pure))?;
+            let percent = (100.0 - 100.0 * exposed.div_duration_f64(pure)).max(0.0);
+            Result::<_>::Ok(WithCompute { total, percent })
+        };
+        Ok(Overlap { pure, sleeping: with(sleep)?, busy: with(spin)? })
+    }
+
+    /// Times background calls with `compute` between start and wait. Returns the whole time, and
+    /// the part of it beyond what `compute` says that it took.
+    fn time_during(
+        &mut self,
+        calls: usize,
+        compute: impl Fn() -> Duration,
+    ) -> Result<(Duration, Duration)> {
+        let world = &self.team.world;
+        let times = self.repeat(calls, |case| {
+            let (start, mut computed) = (Instant::now(), Duration::ZERO);
+            case.buffers.run_during(world, &case.call, &mut || computed = compute())?;
+            let total = start.elapsed();
+            Ok((total, total.saturating_sub(computed)))
+        })?;
+        let (totals, exposed): (Vec<_>, Vec<_>) = times.into_iter().unzip();
+        Ok((self.median_of_slowest(totals)?, self.median_of_slowest(exposed)?))
+    }
+
+    /// Makes each call on fresh input, and checks it.
+    fn repeat<T>(
+        &mut self,
+        calls: usize,
+        mut call: impl FnMut(&mut Case) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let mut samples = Vec::with_capacity(calls);
+        for _ in 0..calls {
+            self.case.rewrite();
+            self.team.meet()?;
+            samples.push(call(self.case)?);
+            // A rank that checked at once would take a core or memory bandwidth from a slower one.
+            self.team.meet()?;
+            self.wrong += self.case.count_wrong();
+        }
+        Ok(samples)
+    }
+
+    fn median_of_slowest(&self, times: impl IntoIterator<Item = Duration>) -> Result<Duration> {
+        let mut nanos = Vec::from_iter(times.into_iter().map(|time| time.as_nanos() as u64));
+        self.team.combine(&mut nanos, ReduceOp::Max)?;
+        nanos.sort_unstable();
+        Ok(Duration::from_nanos(nanos[nanos.len() / 2]))
+    }
+}
+
+/// Compute that leaves the core free, as a wait for a GPU does.
+fn sleep(length: Duration) -> Duration {
+    let start = Instant::now();
+    thread::sleep(length);
+    start.elapsed()
+}
+
+/// Compute that needs the core. It goes by its own CPU time, so time taken from it is not overlap.
+fn spin(length: Duration) -> Duration {
+    let start = read(ClockId::ThreadCPUTime);
+    loop {
+        let used = read(ClockId::ThreadCPUTime).saturating_sub(start);
+        if used >= length {
+            return used;
+        }
+    }
+}
+
+fn read(clock: ClockId) -> Duration {
+    clock_gettime(clock).try_into().unwrap_or_default()
+}

@@ -1,0 +1,66 @@
+//! `outrigger perf`: times a collective through the public API, and checks every result.
+//!
+//! `docs/benchmarks.md` states the method. `benches/peers/mpi_perf.c` must keep to the same one.
+
+mod arguments;
+mod buffers;
+mod case;
+mod counters;
+mod launcher;
+mod layout;
+mod measure;
+mod pattern;
+mod report;
+mod team;
+
+use std::process::ExitCode;
+
+use outrigger::{Error, ErrorKind, Result};
+
+pub use self::arguments::Arguments;
+use self::case::Case;
+use self::report::Report;
+use self::team::Team;
+use crate::output::counted;
+
+pub fn main(arguments: Arguments) -> Result<ExitCode> {
+    arguments.check()?;
+    match (&arguments.complain_to, arguments.ranks) {
+        (None, Some(ranks)) => return launcher::launch(&arguments, ranks),
+        (None, None) => run_rank(&arguments)?,
+        (Some(launcher), _) => {
+            run_rank(&arguments).or_else(|error| launcher::hand_over(launcher, error))?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn run_rank(arguments: &Arguments) -> Result<()> {
+    let team = Team::join(arguments)?;
+    if arguments.complain_to.is_some() {
+        team.pin_to_own_core();
+    }
+    let wrong = run_sizes(arguments, &team).map_err(|error| team.give_up(error))?;
+    if wrong > 0 {
+        let cause = format!("the results had {}", counted(wrong as usize, "wrong element"));
+        return Err(Error::new(ErrorKind::Mismatch, cause).during(arguments.collective));
+    }
+    Ok(())
+}
+
+/// Returns the number of wrong elements.
+fn run_sizes(arguments: &Arguments, team: &Team) -> Result<u64> {
+    let mut report = Report::new(arguments, team);
+    let mut wrong = 0;
+    for &size in arguments.sizes() {
+        let mut case = Case::new(arguments, size, team.world.rank(), team.world.size())?;
+        let measured = measure::measure(&mut case, team, arguments)?;
+        wrong += measured.wrong;
+        if team.world.rank() == 0 {
+            report.print(&case, measured)?;
+        }
+    }
+    // Nobody leaves, and so ends the job, before rank 0 has printed.
+    team.meet()?;
+    Ok(wrong)
+}

@@ -1,0 +1,194 @@
+//! Rank 0's output: a table, or a JSON object for each size.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::time::Duration;
+
+use outrigger::{Result, Transport};
+use serde::Serialize;
+
+use super::arguments::{Arguments, Memory};
+use super::case::Case;
+use super::counters::LinkCounters;
+use super::measure::{Measured, Overlap};
+use super::team::Team;
+use crate::output::{counted, print, print_json};
+
+const COLUMNS: &str =
+    "       bytes      time_us  algbw_gb_s  busbw_gb_s  host_cpu_us  offloaded  wrong";
+const OVERLAP_COLUMNS: &str = "      pure_us  sleeping_us  overlap      busy_us  overlap";
+
+pub struct Report<'a> {
+    arguments: &'a Arguments,
+    team: &'a Team,
+    has_begun: bool,
+}
+
+#[derive(Serialize)]
+struct Row {
+    collective: String,
+    bytes: usize,
+    ranks: usize,
+    dtype: &'static str,
+    op: &'static str,
+    transport: String,
+    offloaded: bool,
+    lanes: usize,
+    time_us: f64,
+    algbw_gb_s: f64,
+    busbw_gb_s: f64,
+    host_cpu_us: f64,
+    wrong: u64,
+    #[serde(flatten)]
+    overlap: Option<OverlapColumns>,
+    #[serde(flatten)]
+    details: Option<Details>,
+    #[serde(skip)]
+    memory: String,
+}
+
+#[derive(Serialize)]
+struct OverlapColumns {
+    pure_us: f64,
+    sleeping_us: f64,
+    sleeping_overlap_percent: f64,
+    busy_us: f64,
+    busy_overlap_percent: f64,
+}
+
+#[derive(Serialize)]
+struct Details {
+    startup_us: f64,
+    peak_resident_bytes: Option<u64>,
+    links: Vec<LinkCounters>,
+}
+
+impl<'a> Report<'a> {
+    pub fn new(arguments: &'a Arguments, team: &'a Team) -> Self {
+        Self { arguments, team, has_begun: false }
+    }
+
+    pub fn print(&mut self, case: &Case, measured: Measured) -> Result<()> {
+        let row = self.row(case, measured);
+        if self.arguments.json {
+            return print_json(&row);
+        }
+        if !std::mem::replace(&mut self.has_begun, true) {
+            self.print_heading(&row)?;
+        }
+        print(row)
+    }
+
+    fn row(&self, case: &Case, measured: Measured) -> Row {
+        let &Arguments { collective, dtype, op, memory, verbose, .. } = self.arguments;
+        let ranks = self.team.world.size();
+        let peers = self.team.world.stats().peers;
+        let algbw_gb_s = case.bytes as f64 / measured.time.as_nanos().max(1) as f64;
+        Row {
+            collective: collective.to_string(),
+            bytes: case.bytes,
+            ranks,
+            dtype: dtype.name(),
+            op: op.name(),
+            transport: names(peers.iter().map(|peer| peer.transport)),
+            offloaded: measured.counters.reached_dpu(),
+            lanes: peers.iter().map(|peer| peer.link.lanes.len()).max().unwrap_or(0),
+            time_us: micros(measured.time),
+            algbw_gb_s,
+            busbw_gb_s: algbw_gb_s * collective.bus_factor(ranks),
+            host_cpu_us: micros(measured.host_cpu),
+            wrong: measured.wrong,
+            overlap: measured.overlap.map(OverlapColumns::from),
+            details: verbose.then(|| Details {
+                startup_us: micros(self.team.startup),
+                peak_resident_bytes: peak_resident_bytes(),
+                links: measured.counters.per_call(),
+            }),
+            memory: match case.buffers.backing() {
+                Some((pages, true)) => format!("{pages}, pinned"),
+                Some((pages, false)) => format!("{pages}, not pinned"),
+                None if memory == Memory::Private && case.bytes > 0 => "private, not pinned".into(),
+                None => "none".into(),
+            },
+        }
+    }
+
+    fn print_heading(&self, row: &Row) -> Result<()> {
+        let mut title = vec![format!("{} of {}", row.collective, row.dtype)];
+        title.extend(self.arguments.collective.reduces().then(|| row.op.to_owned()));
+        title.push(counted(row.ranks, "rank"));
+        if row.lanes > 0 {
+            title.push(format!("{} on {}", counted(row.lanes, "lane"), row.transport));
+        }
+        let to_dpu = self.team.world.stats().to_dpu;
+        if !to_dpu.is_empty() {
+            title.push(format!("DPU reached by {}", names(to_dpu.iter().map(|link| link.0))));
+        }
+        if let Some(details) = &row.details {
+            title.push(format!("ready in {:.1} ms", details.startup_us / 1000.0));
+        }
+        let overlap = if row.overlap.is_some() { OVERLAP_COLUMNS } else { "" };
+        print(format_args!("{}\n{COLUMNS}{overlap}  buffers", title.join(", ")))
+    }
+}
+
+impl From<Overlap> for OverlapColumns {
+    fn from(Overlap { pure, sleeping, busy }: Overlap) -> Self {
+        Self {
+            pure_us: micros(pure),
+            sleeping_us: micros(sleeping.total),
+            sleeping_overlap_percent: sleeping.percent,
+            busy_us: micros(busy.total),
+            busy_overlap_percent: busy.percent,
+        }
+    }
+}
+
+impl fmt::Display for Row {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { bytes, time_us, algbw_gb_s, busbw_gb_s, host_cpu_us, wrong, .. } = self;
+        let offloaded = if self.offloaded { "yes" } else { "no" };
+        write!(f, "{bytes:12} {time_us:12.2} {algbw_gb_s:11.3} {busbw_gb_s:11.3}")?;
+        write!(f, " {host_cpu_us:12.2} {offloaded:>10} {wrong:6}")?;
+        if let Some(it) = &self.overlap {
+            write!(f, " {:12.2}", it.pure_us)?;
+            write!(f, " {:12.2} {:7.1}%", it.sleeping_us, it.sleeping_overlap_percent)?;
+            write!(f, " {:12.2} {:7.1}%", it.busy_us, it.busy_overlap_percent)?;
+        }
+        write!(f, "  {}", self.memory)?;
+        self.details
+            .iter()
+            .flat_map(|details| &details.links)
+            .try_for_each(|link| write_link(f, link))
+    }
+}
+
+fn write_link(f: &mut fmt::Formatter<'_>, link: &LinkCounters) -> fmt::Result {
+    let LinkCounters { to, transport, work_requests, doorbells, completions, copied_bytes, lanes } =
+        link;
+    write!(f, "\n{:14}{to} on {transport}, per call: {work_requests:.1} work requests, ", "")?;
+    write!(f, "{doorbells:.1} doorbells, {completions:.1} completions, ")?;
+    write!(f, "{copied_bytes:.0} bytes copied by the CPU")?;
+    for (index, lane) in lanes.iter().enumerate() {
+        let port = lane.source_port.map(|port| format!(" from port {port}")).unwrap_or_default();
+        write!(f, "\n{:16}lane {index}{port}: ", "")?;
+        write!(f, "{:.0} bytes sent, {:.0} received", lane.sent_bytes, lane.received_bytes)?;
+    }
+    Ok(())
+}
+
+/// `shm`, `shm+tcp`, or `none` for a rank with no link.
+fn names(transports: impl Iterator<Item = Transport>) -> String {
+    let names = BTreeSet::from_iter(transports.map(|transport| transport.to_string()));
+    if names.is_empty() { "none".into() } else { Vec::from_iter(names).join("+") }
+}
+
+fn micros(time: Duration) -> f64 {
+    time.as_nanos() as f64 / 1000.0
+}
+
+fn peak_resident_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib = status.split_once("VmHWM:")?.1.split_whitespace().next()?;
+    Some(kib.parse::<u64>().ok()? << 10)
+}
