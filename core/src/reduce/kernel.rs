@@ -1,9 +1,7 @@
 #![allow(unsafe_code)]
 
-use super::walk::{Loops, Operands, TILE_BYTES};
+use super::walk::{CACHE_LINE_BYTES, Operands, TILE_BYTES, Walks};
 use super::{DataType, Isa, ReduceOp, arch};
-
-const CACHE_LINE_BYTES: usize = 64;
 
 /// Below this, reaching a cache line's boundary first costs more than it saves.
 const ALIGN_FROM_BYTES: usize = 2048;
@@ -11,7 +9,7 @@ const ALIGN_FROM_BYTES: usize = 2048;
 /// One operator on one element type, in the code of one instruction set.
 #[derive(Clone, Copy, Debug)]
 pub struct Kernel {
-    loops: Loops,
+    walks: &'static Walks,
     dtype: DataType,
     op: ReduceOp,
 }
@@ -20,13 +18,19 @@ impl Kernel {
     /// The fastest kernel for this CPU, or `None` if `op` makes no sense on `dtype`.
     #[inline]
     pub fn new(dtype: DataType, op: ReduceOp) -> Option<Self> {
-        Some(Self { loops: arch::loops(Isa::best(), dtype, op)?, dtype, op })
+        Some(Self { walks: arch::table(Isa::best())?.get(dtype, op)?, dtype, op })
     }
 
     /// Like [`Self::new`] for a chosen instruction set, and also `None` if this CPU lacks it.
     pub fn with_isa(isa: Isa, dtype: DataType, op: ReduceOp) -> Option<Self> {
-        let loops = arch::loops(isa, dtype, op).filter(|_| isa.is_available())?;
-        Some(Self { loops, dtype, op })
+        let walks = arch::table(isa).filter(|_| isa.is_available())?.get(dtype, op)?;
+        Some(Self { walks, dtype, op })
+    }
+
+    /// The type of the elements.
+    #[inline]
+    pub fn dtype(&self) -> DataType {
+        self.dtype
     }
 
     /// Combines `count` elements of the sources from left to right, and stores the result in every
@@ -51,14 +55,17 @@ impl Kernel {
     ) {
         let Some((&first, others)) = sources.split_first() else { return };
         let divisor = if self.op == ReduceOp::Avg { divisor.max(1) } else { 1 };
-        let operands = Operands { first, others, targets, divisor };
         let bytes = count * self.dtype.size();
         // SAFETY: the caller vouches for the operands, and the constructors for the CPU.
         unsafe {
-            if bytes < TILE_BYTES && !others.is_empty() && divisor == 1 {
-                (self.loops.pieces)(&operands, 0..bytes);
-            } else {
-                self.fold_any(&operands, bytes);
+            match (others, targets, bytes, divisor) {
+                (&[second], &([to @ also] | [to, also]), ..=8, 1) if bytes.is_power_of_two() => {
+                    (self.walks.pair)(first, second, to, also, bytes);
+                }
+                ([_, ..], _, ..TILE_BYTES, 1) => {
+                    (self.walks.pieces)(&Operands { first, others, targets, divisor }, 0..bytes);
+                }
+                _ => self.fold_any(&Operands { first, others, targets, divisor }, bytes),
             }
         }
     }
@@ -94,11 +101,16 @@ impl Kernel {
         let whole_elements = to_boundary & !(self.dtype.size() - 1);
         let start = if bytes < ALIGN_FROM_BYTES { 0 } else { whole_elements };
         let end = bytes - (bytes - start) % TILE_BYTES;
-        let Loops { tiles, pieces } = self.loops;
-        for (run, range) in [(pieces, 0..start), (tiles, start..end), (pieces, end..bytes)] {
-            if !range.is_empty() {
-                // SAFETY: the range holds whole elements of the operands, and whole tiles for `tiles`.
-                unsafe { run(operands, range) };
+        // SAFETY: each range holds whole elements of the operands, and the second whole tiles.
+        unsafe {
+            if start > 0 {
+                (self.walks.pieces)(operands, 0..start);
+            }
+            if start < end {
+                (self.walks.tiles)(operands, start..end);
+            }
+            if end < bytes {
+                (self.walks.pieces)(operands, end..bytes);
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Reduction kernels, which give the same bits on every instruction set.
 //!
-//! A [`Kernel`] is two loops (`walk`) that apply one rule of arithmetic (`rule`) to the registers
-//! (`vector`) of one instruction set (`arch`). The tests compare each with a scalar `oracle`.
+//! A [`Kernel`] walks over its operands (`walk`) and applies one rule of arithmetic (`rule`) to the
+//! registers (`vector`) of one instruction set (`arch`). Tests compare each with a scalar `oracle`.
 
 mod arch;
 mod element;
@@ -10,6 +10,7 @@ mod kernel;
 #[cfg(test)]
 mod oracle;
 mod rule;
+mod table;
 #[cfg(test)]
 mod tests;
 mod types;

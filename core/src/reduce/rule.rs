@@ -6,11 +6,8 @@
 
 use core::marker::PhantomData;
 
-use half::{bf16, f16};
-
 use super::vector::Vector;
-use super::walk::{Entries, Loops};
-use super::{DataType, Element, ReduceOp};
+use super::{DataType, Element};
 
 /// How one register from each source becomes one register of the result.
 pub trait Rule {
@@ -22,52 +19,7 @@ pub trait Rule {
     unsafe fn finish<V: Vector>(partial: Self::Partial<V>, divisor: u32) -> V;
 }
 
-/// The loops for a pair, if it makes sense. Pairs that compute the same bits share their code.
-pub fn select<E: Entries>(dtype: DataType, op: ReduceOp) -> Option<Loops> {
-    macro_rules! integer {
-        ($int:ty, $unsigned:ty) => {
-            match op {
-                ReduceOp::Sum | ReduceOp::Avg => E::loops::<Integer<$unsigned, Add>>(),
-                ReduceOp::Prod => E::loops::<Integer<$unsigned, Mul>>(),
-                ReduceOp::Min => E::loops::<Integer<$int, Min>>(),
-                ReduceOp::Max => E::loops::<Integer<$int, Max>>(),
-                ReduceOp::Band => E::loops::<Integer<u8, And>>(),
-                ReduceOp::Bor => E::loops::<Integer<u8, Or>>(),
-                ReduceOp::Bxor => E::loops::<Integer<u8, Xor>>(),
-                ReduceOp::Land => E::loops::<Logical<$unsigned, And>>(),
-                ReduceOp::Lor => E::loops::<Logical<$unsigned, Or>>(),
-                ReduceOp::Lxor => E::loops::<Logical<$unsigned, Xor>>(),
-            }
-        };
-    }
-    macro_rules! float {
-        ($rule:ident, $float:ty) => {
-            match op {
-                ReduceOp::Sum | ReduceOp::Avg => E::loops::<$rule<$float, Add>>(),
-                ReduceOp::Prod => E::loops::<$rule<$float, Mul>>(),
-                ReduceOp::Min => E::loops::<$rule<$float, Min>>(),
-                ReduceOp::Max => E::loops::<$rule<$float, Max>>(),
-                _ => return None,
-            }
-        };
-    }
-    Some(match dtype {
-        DataType::I8 => integer!(i8, u8),
-        DataType::I16 => integer!(i16, u16),
-        DataType::I32 => integer!(i32, u32),
-        DataType::I64 => integer!(i64, u64),
-        DataType::U8 => integer!(u8, u8),
-        DataType::U16 => integer!(u16, u16),
-        DataType::U32 => integer!(u32, u32),
-        DataType::U64 => integer!(u64, u64),
-        DataType::F16 => float!(Half, f16),
-        DataType::Bf16 => float!(Half, bf16),
-        DataType::F32 => float!(Float, f32),
-        DataType::F64 => float!(Float, f64),
-    })
-}
-
-trait Operator {
+pub trait Operator {
     /// Whether the result may be an average.
     const DIVIDES: bool;
 
@@ -76,7 +28,7 @@ trait Operator {
 
 macro_rules! operator {
     ($name:ident, divides: $divides:literal, $method:expr) => {
-        struct $name;
+        pub struct $name;
 
         impl Operator for $name {
             const DIVIDES: bool = $divides;
@@ -98,7 +50,7 @@ operator!(Or, divides: false, V::or);
 operator!(Xor, divides: false, V::xor);
 
 /// The operator as it is. The kernel divides an average afterwards.
-struct Integer<T, Op>(PhantomData<(T, Op)>);
+pub struct Integer<T, Op>(PhantomData<(T, Op)>);
 
 impl<T: Element, Op: Operator> Rule for Integer<T, Op> {
     type Partial<V: Vector> = V;
@@ -120,7 +72,7 @@ impl<T: Element, Op: Operator> Rule for Integer<T, Op> {
 }
 
 /// A bitwise operator on lanes that are first made 0 or 1.
-struct Logical<T, Op>(PhantomData<(T, Op)>);
+pub struct Logical<T, Op>(PhantomData<(T, Op)>);
 
 impl<T: Element, Op: Operator> Rule for Logical<T, Op> {
     type Partial<V: Vector> = V;
@@ -143,7 +95,7 @@ impl<T: Element, Op: Operator> Rule for Logical<T, Op> {
 
 /// Which NaN an instruction returns depends on the CPU and on the order that the compiler gave the
 /// operands. Ranks must agree, so every NaN is replaced by the same one.
-struct Float<T, Op>(PhantomData<(T, Op)>);
+pub struct Float<T, Op>(PhantomData<(T, Op)>);
 
 impl<T: Element, Op: Operator> Rule for Float<T, Op> {
     type Partial<V: Vector> = V;
@@ -166,7 +118,7 @@ impl<T: Element, Op: Operator> Rule for Float<T, Op> {
 }
 
 /// [`Float`] on lanes that are widened to `f32`, and rounded once at the end.
-struct Half<T, Op>(PhantomData<(T, Op)>);
+pub struct Half<T, Op>(PhantomData<(T, Op)>);
 
 impl<T: Element, Op: Operator> Rule for Half<T, Op> {
     type Partial<V: Vector> = [V; 2];

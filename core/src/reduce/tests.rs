@@ -199,10 +199,22 @@ fn a_kernel_exists_for_each_sensible_pair_on_each_available_set() {
 #[test]
 fn available_sets_equal_the_oracle_at_every_length() {
     for (dtype, op) in pairs() {
-        let case = Case::random(dtype, op, 2, 2, 584);
+        let case = Case::random(dtype, op, 1, 2, 584);
         for (count, bytes) in (0..=584).step_by(dtype.size()).enumerate() {
             case.check(bytes, 0, Targets::AllSources);
             case.check(bytes, count, Targets::Apart);
+        }
+    }
+}
+
+#[test]
+fn available_sets_equal_the_oracle_on_single_values() {
+    for (dtype, op) in pairs() {
+        for seed in 0..64 {
+            let inputs = [2 * seed, 2 * seed + 1].map(|seed| values(dtype, 8, seed));
+            let case = Case::new(dtype, op, 1, inputs.into());
+            case.check(dtype.size(), seed as usize, Targets::LastSource);
+            case.check(8, seed as usize, Targets::AllSources);
         }
     }
 }

@@ -1,18 +1,22 @@
-//! The two loops that every kernel is made of.
+//! How a kernel walks over its operands.
 //!
-//! Both read a stretch of every source before they write it to any target, so a target may be a
-//! source. Neither uses a closure, which would not get the target features of the entry around it.
+//! A stretch of every source is read before it is written to any target, so a target may be a
+//! source. Nothing here uses a closure, which would not get the target features of its entry.
 
 #![allow(unsafe_code)]
 
+use core::hint::black_box;
 use core::ops::Range;
 
 use super::rule::Rule;
 use super::vector::Vector;
 
+pub const CACHE_LINE_BYTES: usize = 64;
+
 /// [`tiles`] takes a multiple of this: four of the widest registers.
 pub const TILE_BYTES: usize = 256;
 
+/// The hardware prefetcher stops at each page, and follows only so many sources.
 const PREFETCH_AHEAD_BYTES: usize = 1024;
 
 /// What a fold reads and writes.
@@ -27,16 +31,23 @@ pub struct Operands<'a> {
     pub divisor: u32,
 }
 
-/// [`tiles`] and [`pieces`], compiled for one rule and one instruction set.
-#[derive(Clone, Copy, Debug)]
-pub struct Loops {
+/// [`tiles`], [`pieces`] and [`pair`], compiled for one rule and one instruction set.
+#[derive(Debug)]
+pub struct Walks {
     pub tiles: unsafe fn(&Operands<'_>, Range<usize>),
     pub pieces: unsafe fn(&Operands<'_>, Range<usize>),
+    pub pair: unsafe fn(*const u8, *const u8, *mut u8, *mut u8, usize),
 }
 
-/// An instruction set's entries to the loops.
-pub trait Entries {
-    fn loops<R: Rule>() -> Loops;
+/// The entry to [`tiles`], with the target features that an instruction set's registers need.
+pub trait Long {
+    unsafe fn tiles<R: Rule>(operands: &Operands<'_>, range: Range<usize>);
+}
+
+/// The same for [`pieces`] and [`pair`].
+pub trait Short {
+    unsafe fn pieces<R: Rule>(operands: &Operands<'_>, range: Range<usize>);
+    unsafe fn pair<R: Rule>(a: *const u8, b: *const u8, to: *mut u8, also: *mut u8, width: usize);
 }
 
 /// Folds a range of bytes, four registers at a time. The partial result stays in registers however
@@ -57,6 +68,7 @@ pub unsafe fn tiles<V: Vector, R: Rule>(operands: &Operands<'_>, range: Range<us
             let [a, b, c, d] = load_tile::<V>(first, offset, ahead);
             let [mut a, mut b, mut c, mut d] = [R::start(a), R::start(b), R::start(c), R::start(d)];
             for &source in others {
+                keep_rolled();
                 let next = load_tile::<V>(source, offset, ahead);
                 a = R::combine(a, next[0]);
                 b = R::combine(b, next[1]);
@@ -66,6 +78,7 @@ pub unsafe fn tiles<V: Vector, R: Rule>(operands: &Operands<'_>, range: Range<us
             let (a, b) = (R::finish::<V>(a, divisor), R::finish::<V>(b, divisor));
             let (c, d) = (R::finish::<V>(c, divisor), R::finish::<V>(d, divisor));
             for &target in targets {
+                keep_rolled();
                 let tile = target.add(offset).cast::<Unaligned<V>>();
                 *tile = Unaligned(a);
                 *tile.add(1) = Unaligned(b);
@@ -77,7 +90,7 @@ pub unsafe fn tiles<V: Vector, R: Rule>(operands: &Operands<'_>, range: Range<us
     }
 }
 
-/// Folds a short range of bytes: whole registers, then registers that hold 8, 4, 2 or 1 bytes.
+/// Folds a short range of bytes: whole registers, then registers that hold 8 bytes or fewer.
 /// The last element goes through the same instructions as the first.
 ///
 /// # Safety
@@ -89,20 +102,55 @@ pub unsafe fn pieces<V: Vector, R: Rule>(operands: &Operands<'_>, range: Range<u
     let mut offset = range.start;
     while offset < range.end {
         let left = range.end - offset;
-        let width = if left >= size_of::<V>() { size_of::<V>() } else { 1 << left.ilog2().min(3) };
+        let width = match left {
+            ..8 => 1 << left.trailing_zeros(),
+            _ if left < size_of::<V>() => 8,
+            _ => size_of::<V>(),
+        };
         // SAFETY: `width` bytes at `offset` lie within the range.
         unsafe {
             let mut partial = R::start(load_piece::<V>(first.add(offset), width));
             for &source in others {
+                keep_rolled();
                 partial = R::combine(partial, load_piece::<V>(source.add(offset), width));
             }
             let result = R::finish::<V>(partial, divisor);
             for &target in targets {
+                keep_rolled();
                 store_piece(target.add(offset), width, result);
             }
         }
         offset += width;
     }
+}
+
+/// Folds 1, 2, 4 or 8 bytes of two sources with no loop: the common case of one value per rank.
+///
+/// # Safety
+///
+/// The CPU has `V`, and each pointer is valid for `width` bytes, which are whole elements.
+#[inline(always)]
+pub unsafe fn pair<V: Vector, R: Rule>(
+    a: *const u8,
+    b: *const u8,
+    to: *mut u8,
+    also: *mut u8,
+    width: usize,
+) {
+    // SAFETY: the caller vouches for all of it.
+    unsafe {
+        core::hint::assert_unchecked(width <= 8);
+        let partial = R::combine(R::start(load_piece::<V>(a, width)), load_piece::<V>(b, width));
+        let result = R::finish::<V>(partial, 1);
+        store_piece(to, width, result);
+        store_piece(also, width, result);
+    }
+}
+
+/// Stops the compiler from unrolling a loop over operands, which mostly runs once or twice.
+#[inline(always)]
+fn keep_rolled() {
+    black_box(());
 }
 
 /// Unlike `read_unaligned`, a read through this adds no checks to a debug build's inner loops.
@@ -117,24 +165,31 @@ unsafe fn load_tile<V: Vector>(source: *const u8, offset: usize, ahead: usize) -
         let mut line = 0;
         while line < size_of::<[V; 4]>() {
             V::prefetch(source.add(ahead + line));
-            line += 64;
+            line += CACHE_LINE_BYTES;
         }
         let tile = source.add(offset).cast::<Unaligned<V>>();
         [(*tile).0, (*tile.add(1)).0, (*tile.add(2)).0, (*tile.add(3)).0]
     }
 }
 
+// The next two test bits because a `match` becomes an indirect jump, and under speculation
+// mitigations one of those costs more than a whole short fold.
+
 #[inline(always)]
 unsafe fn load_piece<V: Vector>(from: *const u8, width: usize) -> V {
     // SAFETY: the caller vouches for the CPU, and for `width` bytes.
     unsafe {
-        V::from_word(match width {
-            8 => (*from.cast::<Unaligned<u64>>()).0,
-            4 => (*from.cast::<Unaligned<u32>>()).0.into(),
-            2 => (*from.cast::<Unaligned<u16>>()).0.into(),
-            1 => (*from).into(),
-            _ => return (*from.cast::<Unaligned<V>>()).0,
-        })
+        if width & 8 != 0 {
+            V::from_word((*from.cast::<Unaligned<u64>>()).0)
+        } else if width > 8 {
+            (*from.cast::<Unaligned<V>>()).0
+        } else if width & 4 != 0 {
+            V::from_word((*from.cast::<Unaligned<u32>>()).0.into())
+        } else if width & 2 != 0 {
+            V::from_word((*from.cast::<Unaligned<u16>>()).0.into())
+        } else {
+            V::from_word((*from).into())
+        }
     }
 }
 
@@ -142,12 +197,16 @@ unsafe fn load_piece<V: Vector>(from: *const u8, width: usize) -> V {
 unsafe fn store_piece<V: Vector>(to: *mut u8, width: usize, piece: V) {
     // SAFETY: the caller vouches for the CPU, and for `width` bytes.
     unsafe {
-        match width {
-            8 => *to.cast() = Unaligned(piece.to_word()),
-            4 => *to.cast() = Unaligned(piece.to_word() as u32),
-            2 => *to.cast() = Unaligned(piece.to_word() as u16),
-            1 => *to = piece.to_word() as u8,
-            _ => *to.cast() = Unaligned(piece),
+        if width & 8 != 0 {
+            *to.cast() = Unaligned(piece.to_word());
+        } else if width > 8 {
+            *to.cast() = Unaligned(piece);
+        } else if width & 4 != 0 {
+            *to.cast() = Unaligned(piece.to_word() as u32);
+        } else if width & 2 != 0 {
+            *to.cast() = Unaligned(piece.to_word() as u16);
+        } else {
+            *to = piece.to_word() as u8;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The instruction sets: a [`Vector`](super::vector::Vector) and two thin entries for each.
+//! The instruction sets: a [`Vector`](super::vector::Vector) and thin entries for each.
 //!
 //! Nearly every line below is an intrinsic, and all are sound for the one reason that `Vector`
 //! states: the CPU has the instruction set. So the bodies of unsafe functions have no inner blocks.
@@ -17,14 +17,13 @@ mod native;
     all(target_arch = "aarch64", target_feature = "neon", target_endian = "little")
 )))]
 mod native {
-    use crate::reduce::walk::Loops;
-    use crate::reduce::{DataType, Isa, ReduceOp};
+    use super::{Isa, Table};
 
     pub fn detect() -> Isa {
         Isa::Portable
     }
 
-    pub fn loops(_: Isa, _: DataType, _: ReduceOp) -> Option<Loops> {
+    pub fn table(_: Isa) -> Option<&'static Table> {
         None
     }
 }
@@ -32,13 +31,11 @@ mod portable;
 
 pub use native::detect;
 
-use super::walk::Loops;
-use super::{DataType, Isa, ReduceOp, rule};
+use super::Isa;
+use super::table::Table;
 
-/// The loops for a pair, if it makes sense and `isa` is in this build. The CPU may still lack it.
-pub fn loops(isa: Isa, dtype: DataType, op: ReduceOp) -> Option<Loops> {
-    match isa {
-        Isa::Portable => rule::select::<portable::Word>(dtype, op),
-        _ => native::loops(isa, dtype, op),
-    }
+/// The set's kernels, if they are in this build. The CPU may still lack the set.
+#[inline]
+pub fn table(isa: Isa) -> Option<&'static Table> {
+    if isa == Isa::Portable { Some(&portable::TABLE) } else { native::table(isa) }
 }

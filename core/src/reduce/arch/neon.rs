@@ -2,25 +2,40 @@
 
 use core::arch::aarch64::*;
 use core::arch::asm;
+use core::ops::Range;
 
-use crate::reduce::DataType::{self, *};
-use crate::reduce::rule::{self, Rule};
+use crate::reduce::DataType::*;
+use crate::reduce::rule::Rule;
+use crate::reduce::table::Table;
 use crate::reduce::vector::{NAN_F32, NAN_F64, Vector, on_lanes, recast};
-use crate::reduce::walk::{self, Entries, Loops};
-use crate::reduce::{Element, Isa, ReduceOp};
+use crate::reduce::walk::{self, Long, Operands, Short};
+use crate::reduce::{Element, Isa};
+
+static TABLE: Table = Table::new::<uint8x16_t, uint8x16_t>();
 
 /// This module is compiled only for targets on which every CPU has the set.
 pub fn detect() -> Isa {
     Isa::Neon
 }
 
-pub fn loops(isa: Isa, dtype: DataType, op: ReduceOp) -> Option<Loops> {
-    rule::select::<uint8x16_t>(dtype, op).filter(|_| isa == Isa::Neon)
+#[inline]
+pub fn table(isa: Isa) -> Option<&'static Table> {
+    (isa == Isa::Neon).then_some(&TABLE)
 }
 
-impl Entries for uint8x16_t {
-    fn loops<R: Rule>() -> Loops {
-        Loops { tiles: walk::tiles::<Self, R>, pieces: walk::pieces::<Self, R> }
+impl Long for uint8x16_t {
+    unsafe fn tiles<R: Rule>(operands: &Operands<'_>, range: Range<usize>) {
+        walk::tiles::<Self, R>(operands, range);
+    }
+}
+
+impl Short for uint8x16_t {
+    unsafe fn pieces<R: Rule>(operands: &Operands<'_>, range: Range<usize>) {
+        walk::pieces::<Self, R>(operands, range);
+    }
+
+    unsafe fn pair<R: Rule>(a: *const u8, b: *const u8, to: *mut u8, also: *mut u8, width: usize) {
+        walk::pair::<Self, R>(a, b, to, also, width);
     }
 }
 

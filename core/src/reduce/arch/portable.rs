@@ -1,20 +1,38 @@
 //! Any CPU: the register is a 64-bit word, and its lanes are computed one by one.
 
+use core::ops::Range;
+
 use half::f16;
 
 use crate::reduce::DataType::*;
 use crate::reduce::Element;
 use crate::reduce::rule::Rule;
+use crate::reduce::table::Table;
 use crate::reduce::vector::{NAN_F32, NAN_F64, Vector, recast};
-use crate::reduce::walk::{self, Entries, Loops};
+use crate::reduce::walk::{self, Long, Operands, Short};
+
+pub static TABLE: Table = Table::new::<Word, Word>();
 
 #[derive(Clone, Copy)]
-pub struct Word(u64);
+struct Word(u64);
 
-impl Entries for Word {
-    /// One loop serves for both, to keep the fallback small.
-    fn loops<R: Rule>() -> Loops {
-        Loops { tiles: walk::pieces::<Self, R>, pieces: walk::pieces::<Self, R> }
+// One loop serves for all three walks, to keep the fallback small.
+
+impl Long for Word {
+    unsafe fn tiles<R: Rule>(operands: &Operands<'_>, range: Range<usize>) {
+        Self::pieces::<R>(operands, range);
+    }
+}
+
+impl Short for Word {
+    #[inline(never)]
+    unsafe fn pieces<R: Rule>(operands: &Operands<'_>, range: Range<usize>) {
+        walk::pieces::<Self, R>(operands, range);
+    }
+
+    unsafe fn pair<R: Rule>(a: *const u8, b: *const u8, to: *mut u8, also: *mut u8, width: usize) {
+        let operands = Operands { first: a, others: &[b], targets: &[to, also], divisor: 1 };
+        Self::pieces::<R>(&operands, 0..width);
     }
 }
 

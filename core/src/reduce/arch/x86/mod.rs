@@ -6,9 +6,14 @@ mod avx512;
 use core::arch::x86_64::{__cpuid, __cpuid_count, __m256i, __m512i, _xgetbv};
 use core::ops::Range;
 
-use crate::reduce::rule::{self, Rule};
-use crate::reduce::walk::{self, Entries, Loops, Operands};
-use crate::reduce::{DataType, Isa, ReduceOp};
+use crate::reduce::Isa;
+use crate::reduce::rule::Rule;
+use crate::reduce::table::Table;
+use crate::reduce::walk::{self, Long, Operands, Short};
+
+static AVX2_TABLE: Table = Table::new::<__m256i, __m256i>();
+/// Short folds stay on AVX2: on some CPUs a single 512-bit instruction lowers the clock.
+static AVX512_TABLE: Table = Table::new::<__m512i, __m256i>();
 
 /// CPUID leaf 1, ECX: FMA (which the compiler takes AVX-512 to imply), OSXSAVE, AVX and F16C.
 const BASICS: u32 = 1 << 12 | 1 << 27 | 1 << 28 | 1 << 29;
@@ -40,38 +45,37 @@ pub fn detect() -> Isa {
     }
 }
 
-pub fn loops(isa: Isa, dtype: DataType, op: ReduceOp) -> Option<Loops> {
+#[inline]
+pub fn table(isa: Isa) -> Option<&'static Table> {
     match isa {
-        Isa::Avx2 => rule::select::<__m256i>(dtype, op),
-        Isa::Avx512 => rule::select::<__m512i>(dtype, op),
+        Isa::Avx2 => Some(&AVX2_TABLE),
+        Isa::Avx512 => Some(&AVX512_TABLE),
         _ => None,
     }
 }
 
-impl Entries for __m256i {
-    fn loops<R: Rule>() -> Loops {
-        Loops { tiles: avx2_tiles::<R>, pieces: avx2_pieces::<R> }
+impl Long for __m256i {
+    #[target_feature(enable = "avx2,f16c")]
+    unsafe fn tiles<R: Rule>(operands: &Operands<'_>, range: Range<usize>) {
+        walk::tiles::<Self, R>(operands, range);
     }
 }
 
-impl Entries for __m512i {
-    /// Short folds stay on AVX2: on some CPUs a single 512-bit instruction lowers the clock.
-    fn loops<R: Rule>() -> Loops {
-        Loops { tiles: avx512_tiles::<R>, pieces: avx2_pieces::<R> }
+impl Short for __m256i {
+    #[target_feature(enable = "avx2,f16c")]
+    unsafe fn pieces<R: Rule>(operands: &Operands<'_>, range: Range<usize>) {
+        walk::pieces::<Self, R>(operands, range);
+    }
+
+    #[target_feature(enable = "avx2,f16c")]
+    unsafe fn pair<R: Rule>(a: *const u8, b: *const u8, to: *mut u8, also: *mut u8, width: usize) {
+        walk::pair::<Self, R>(a, b, to, also, width);
     }
 }
 
-#[target_feature(enable = "avx2,f16c")]
-unsafe fn avx2_pieces<R: Rule>(operands: &Operands<'_>, range: Range<usize>) {
-    walk::pieces::<__m256i, R>(operands, range);
-}
-
-#[target_feature(enable = "avx2,f16c")]
-unsafe fn avx2_tiles<R: Rule>(operands: &Operands<'_>, range: Range<usize>) {
-    walk::tiles::<__m256i, R>(operands, range);
-}
-
-#[target_feature(enable = "avx512f,avx512bw,avx512dq")]
-unsafe fn avx512_tiles<R: Rule>(operands: &Operands<'_>, range: Range<usize>) {
-    walk::tiles::<__m512i, R>(operands, range);
+impl Long for __m512i {
+    #[target_feature(enable = "avx512f,avx512bw,avx512dq")]
+    unsafe fn tiles<R: Rule>(operands: &Operands<'_>, range: Range<usize>) {
+        walk::tiles::<Self, R>(operands, range);
+    }
 }

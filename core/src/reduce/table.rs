@@ -1,0 +1,81 @@
+//! Which rule each pair of a type and an operator follows.
+
+use half::{bf16, f16};
+
+use super::rule::{Add, And, Float, Half, Integer, Logical, Max, Min, Mul, Or, Xor};
+use super::walk::{Long, Short, Walks};
+use super::{DataType, ReduceOp};
+
+const TYPES: usize = DataType::ALL.len();
+const OPS: usize = ReduceOp::ALL.len();
+
+/// One instruction set's kernels. It is filled at compile time, so finding one is a single load.
+pub struct Table([[Option<Walks>; OPS]; TYPES]);
+
+impl Table {
+    pub const fn new<L: Long, S: Short>() -> Self {
+        let mut table = [const { [const { None }; OPS] }; TYPES];
+        let mut index = 0;
+        while index < TYPES * OPS {
+            let (dtype, op) = (DataType::ALL[index / OPS], ReduceOp::ALL[index % OPS]);
+            table[dtype as usize][op as usize] = select::<L, S>(dtype, op);
+            index += 1;
+        }
+        Self(table)
+    }
+
+    #[inline]
+    pub fn get(&self, dtype: DataType, op: ReduceOp) -> Option<&Walks> {
+        self.0[dtype as usize][op as usize].as_ref()
+    }
+}
+
+/// The walks for a pair, if it makes sense. Pairs that compute the same bits share their code.
+const fn select<L: Long, S: Short>(dtype: DataType, op: ReduceOp) -> Option<Walks> {
+    macro_rules! walks {
+        ($rule:ty) => {
+            Walks { tiles: L::tiles::<$rule>, pieces: S::pieces::<$rule>, pair: S::pair::<$rule> }
+        };
+    }
+    macro_rules! integer {
+        ($int:ty, $unsigned:ty) => {
+            match op {
+                ReduceOp::Sum | ReduceOp::Avg => walks!(Integer<$unsigned, Add>),
+                ReduceOp::Prod => walks!(Integer<$unsigned, Mul>),
+                ReduceOp::Min => walks!(Integer<$int, Min>),
+                ReduceOp::Max => walks!(Integer<$int, Max>),
+                ReduceOp::Band => walks!(Integer<u8, And>),
+                ReduceOp::Bor => walks!(Integer<u8, Or>),
+                ReduceOp::Bxor => walks!(Integer<u8, Xor>),
+                ReduceOp::Land => walks!(Logical<$unsigned, And>),
+                ReduceOp::Lor => walks!(Logical<$unsigned, Or>),
+                ReduceOp::Lxor => walks!(Logical<$unsigned, Xor>),
+            }
+        };
+    }
+    macro_rules! float {
+        ($rule:ident, $float:ty) => {
+            match op {
+                ReduceOp::Sum | ReduceOp::Avg => walks!($rule<$float, Add>),
+                ReduceOp::Prod => walks!($rule<$float, Mul>),
+                ReduceOp::Min => walks!($rule<$float, Min>),
+                ReduceOp::Max => walks!($rule<$float, Max>),
+                _ => return None,
+            }
+        };
+    }
+    Some(match dtype {
+        DataType::I8 => integer!(i8, u8),
+        DataType::I16 => integer!(i16, u16),
+        DataType::I32 => integer!(i32, u32),
+        DataType::I64 => integer!(i64, u64),
+        DataType::U8 => integer!(u8, u8),
+        DataType::U16 => integer!(u16, u16),
+        DataType::U32 => integer!(u32, u32),
+        DataType::U64 => integer!(u64, u64),
+        DataType::F16 => float!(Half, f16),
+        DataType::Bf16 => float!(Half, bf16),
+        DataType::F32 => float!(Float, f32),
+        DataType::F64 => float!(Float, f64),
+    })
+}
