@@ -3,6 +3,9 @@
 //! A [`Kernel`] walks over its operands (`walk`) and applies one rule of arithmetic (`rule`) to the
 //! registers (`vector`) of one instruction set (`arch`). Tests compare each with a scalar `oracle`.
 
+// A target with only the portable kernels leaves the vector loops unused.
+#![cfg_attr(not(any(target_feature = "sse2", target_feature = "neon")), allow(unused))]
+
 mod arch;
 mod element;
 mod isa;
