@@ -62,3 +62,73 @@ need_packages() {
         -o DPkg::Lock::Timeout=120 "${missing[@]}" >/dev/null ||
         cannot_run "apt-get could not install ${missing[*]}"
 }
+
+# The oldest Rust that the workspace supports.
+minimum_rust() {
+    sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml
+}
+
+# use_target_subdirectory NAME: keeps another compiler from overwriting the usual one's work.
+use_target_subdirectory() {
+    [[ $TARGET_DIR == */"$1" ]] || TARGET_DIR+=/$1
+    export CARGO_TARGET_DIR=$TARGET_DIR
+}
+
+# Puts conda-forge's build of the minimum Rust first on the PATH, for when rustup cannot help.
+# use_conda_rust [PACKAGE...]
+use_conda_rust() {
+    have micromamba || cannot_run "rustup cannot add what this stage needs, and micromamba is missing"
+    local version prefix package missing=()
+    version=$(minimum_rust)
+    prefix=$CACHE/rust-$version
+    for package in rust "$@"; do
+        compgen -G "$prefix/conda-meta/$package-$version*" >/dev/null || missing+=("$package=$version")
+    done
+    if ((${#missing[@]})); then
+        local verb=create
+        [[ -d $prefix/conda-meta ]] && verb=install
+        micromamba "$verb" -q -y -p "$prefix" --override-channels -c conda-forge "${missing[@]}" >&2 ||
+            cannot_run "micromamba could not install ${missing[*]}"
+    fi
+    export PATH=$prefix/bin:$PATH
+    use_target_subdirectory "conda-rust-$version"
+}
+
+# Makes `cargo` the minimum Rust.
+use_minimum_rust() {
+    local version
+    version=$(minimum_rust)
+    if rustup run "$version" rustc -V &>/dev/null ||
+        rustup toolchain install "$version" --profile minimal --no-self-update &>/dev/null; then
+        export RUSTUP_TOOLCHAIN=$version
+        use_target_subdirectory "rust-$version"
+    else
+        use_conda_rust
+    fi
+}
+
+# need_rust_target TARGET: makes `cargo --target TARGET` work. It may change $TARGET_DIR.
+need_rust_target() {
+    [[ -d $(rustc --print target-libdir --target "$1") ]] && return
+    rustup target add "$1" &>/dev/null && return
+    if [[ $1 == *-none ]]; then
+        # conda-forge has no library for bare metal, so cargo builds it from source.
+        use_conda_rust rust-src
+        export RUSTC_BOOTSTRAP=1 CARGO_UNSTABLE_BUILD_STD=core,alloc
+    else
+        use_conda_rust "rust-std-$1"
+    fi
+}
+
+# Makes `cargo --target aarch64-unknown-linux-gnu` link, and run programs on an emulated Armv8.0.
+need_aarch64_linux() {
+    need_rust_target aarch64-unknown-linux-gnu
+    need_packages qemu-user
+    local runner="qemu-aarch64 -cpu cortex-a72"
+    if [[ $(uname -m) != aarch64 ]]; then
+        need_packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+        export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
+        runner+=" -L /usr/aarch64-linux-gnu"
+    fi
+    export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=$runner
+}
