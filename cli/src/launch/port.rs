@@ -8,13 +8,14 @@ use std::{io, process};
 
 use outrigger_fabric::{Context, Error, ErrorKind, Result};
 
-/// Below the ports that Linux hands out by itself, so no connection takes one by chance.
-const PORTS: Range<u16> = 20_000..32_768;
+/// Below the ports that Linux hands out and those that a rendezvous derives for itself, so that
+/// neither takes one by chance.
+const PORTS: Range<u16> = 16_000..20_000;
 
-/// A free port whose successor is free too: beside PyTorch's store, the rendezvous uses that one.
+/// A free port.
 ///
-/// The ports themselves stay unbound for the job to use. What keeps other launches away is a name
-/// in the abstract socket namespace, which is as wide as the ports are and dies with this process.
+/// The port itself stays unbound for the job to use. What keeps other launches away is a name
+/// in the abstract socket namespace, which is as wide as a port is and dies with this process.
 pub struct ReservedPort {
     number: u16,
     _claim: UnixDatagram,
@@ -22,9 +23,8 @@ pub struct ReservedPort {
 
 impl ReservedPort {
     pub fn find() -> Result<Self> {
-        let candidates = PORTS.step_by(2);
-        let count = candidates.len();
-        for number in candidates.cycle().skip(process::id() as usize % count).take(count) {
+        let count = PORTS.len();
+        for number in PORTS.cycle().skip(process::id() as usize % count).take(count) {
             match Self::claim(number) {
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
                 claimed => return claimed.context(ErrorKind::System, "cannot reserve a port"),
@@ -41,9 +41,7 @@ impl ReservedPort {
     fn claim(number: u16) -> io::Result<Self> {
         let name = SocketAddr::from_abstract_name(format!("outrigger-run-port-{number}"))?;
         let claim = UnixDatagram::bind_addr(&name)?;
-        for port in [number, number + 1] {
-            TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?;
-        }
+        TcpListener::bind((Ipv4Addr::UNSPECIFIED, number))?;
         Ok(Self { number, _claim: claim })
     }
 }

@@ -149,10 +149,11 @@ impl Settings {
     /// Every variable that names no file, each with its value in force.
     pub fn in_force(&self) -> Vec<(&'static str, String)> {
         let devices = self.rdma.devices.iter().map(|(name, port)| format!("{name}:{port}"));
+        let seconds = |duration: Duration| (duration.as_millis() as f64 / 1e3).to_string();
         let mut all = vec![
             ("OUTRIGGER_TRANSPORT", or_auto(self.transport)),
-            ("OUTRIGGER_TIMEOUT", self.timeout.as_secs_f64().to_string()),
-            ("OUTRIGGER_CONNECT_TIMEOUT", self.connect_timeout.as_secs_f64().to_string()),
+            ("OUTRIGGER_TIMEOUT", seconds(self.timeout)),
+            ("OUTRIGGER_CONNECT_TIMEOUT", seconds(self.connect_timeout)),
             ("OUTRIGGER_ADDR", or_auto(&self.addresses)),
             ("OUTRIGGER_IO_URING", u8::from(self.io_uring).to_string()),
             ("OUTRIGGER_DEVICES", or_auto(devices)),

@@ -74,7 +74,8 @@ impl Variables<'_> {
         self.parse(name, |value| {
             let seconds = value.parse().ok().filter(|seconds| (0.001..=1e9).contains(seconds));
             let advice = "it must be a number of seconds from 0.001 to 1000000000";
-            seconds.map(Duration::from_secs_f64).ok_or_else(|| advice.into())
+            let millis = seconds.map(|seconds: f64| (seconds * 1e3).round() as u64);
+            millis.map(Duration::from_millis).ok_or_else(|| advice.into())
         })
     }
 
