@@ -1,6 +1,7 @@
 //! The `outrigger` command. Each subcommand has a module with its `Arguments` and its `main`.
 
 mod admin;
+mod doctor;
 mod dpus;
 mod launch;
 mod output;
@@ -27,6 +28,8 @@ enum Command {
     Run(run::Arguments),
     /// Time a collective and check its results
     Perf(perf::Arguments),
+    /// Report what this machine offers, and how to fix what it lacks
+    Doctor,
     /// Check a source-port file, or see which lanes a pair of addresses gets
     #[command(subcommand)]
     Ports(ports::Arguments),
@@ -61,6 +64,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
     match command {
         Command::Run(arguments) => run::main(arguments),
         Command::Perf(arguments) => perf::main(arguments),
+        Command::Doctor => doctor::main(),
         Command::Ports(arguments) => ports::main(arguments),
         Command::Dpus(arguments) => dpus::main(arguments),
         Command::Admin(arguments) => admin::main(arguments),

@@ -5,13 +5,11 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use outrigger_fabric::link::verbs::flow::LOWEST_PORT;
 use outrigger_fabric::settings::{LaneChoice, LanePolicy, PORT_FILE_VARIABLE, load_port_file};
 use outrigger_fabric::{Error, ErrorKind, Result};
 
 use crate::output::{counted, one_line, print, print_json};
-
-/// RoCEv2 sets the top two bits of every UDP source port.
-const LOWEST_ROCE_PORT: u16 = 0xc000;
 
 #[derive(clap::Subcommand)]
 pub enum Arguments {
@@ -54,9 +52,9 @@ fn check(path: Option<PathBuf>) -> Result<()> {
     print(format_args!("{path}: valid, {}", counted(file.rules().len(), "pair")))?;
 
     let uses = file.rules().flat_map(|rule| rule.ports.iter().map(move |&port| (rule.line, port)));
-    match uses.filter(|&(_, port)| port < LOWEST_ROCE_PORT).min() {
+    match uses.filter(|&(_, port)| port < LOWEST_PORT).min() {
         Some((line, port)) => print(format_args!(
-            "{path}:{line}: note: port {port} is for TCP only; RoCEv2 needs {LOWEST_ROCE_PORT} or more"
+            "{path}:{line}: note: port {port} is for TCP only; RoCEv2 needs {LOWEST_PORT} or more"
         )),
         None => Ok(()),
     }

@@ -106,7 +106,7 @@ impl Keeper {
         Ok(self.watch())
     }
 
-    /// Returns where the daemon listens, or `None` if the job was stopped meanwhile.
+    /// Returns where the daemon listens, or `None` if it said why it cannot or the job was stopped.
     fn start_daemon(&mut self, rank: Rank) -> Result<Option<SocketAddr>> {
         let daemon = format!("the daemon for rank {rank}");
         let mut child = tether(&mut this_program()?)
@@ -121,17 +121,20 @@ impl Keeper {
             let sender = self.sender.clone();
             spawn_thread(move || relay_output(output, &sender))?;
         }
+        let failed = || Error::new(ErrorKind::Connect, format_args!("{daemon} did not start"));
         let deadline = Instant::now() + DAEMON_PATIENCE;
         let greeting = loop {
             match self.next_event(Some(deadline)) {
                 Some(Event::ChildEnded) => {}
                 Some(Event::Stop) => return Ok(None),
                 Some(Event::Greeting(line)) => break line,
-                None => break String::new(),
+                None => return Err(failed()),
             }
         };
+        if greeting.is_empty() && child.wait().is_ok_and(|status| status.code() == Some(1)) {
+            return Ok(None);
+        }
         let address = greeting.trim_end().strip_prefix("listening on ").map(str::parse);
-        let failed = || Error::new(ErrorKind::Connect, format_args!("{daemon} did not start"));
         address.and_then(Result::ok).map(Some).ok_or_else(failed)
     }
 

@@ -1,6 +1,7 @@
 //! Tests that drive the real `outrigger` binary.
 
 mod admin;
+mod doctor;
 mod dpus;
 mod perf;
 mod ports;

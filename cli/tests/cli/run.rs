@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs;
-use std::net::TcpListener;
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 
@@ -34,6 +34,15 @@ fn recorded_pids(sandbox: &Sandbox) -> Vec<Pid> {
 fn is_running(pid: &Pid) -> bool {
     let stat = fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero()));
     stat.is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+fn children_of(parent: Pid) -> Vec<Pid> {
+    let line = format!("\nPPid:\t{}\n", parent.as_raw_nonzero());
+    let child = |entry: fs::DirEntry| {
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        fs::read_to_string(entry.path().join("status")).ok()?.contains(&line).then_some(pid)
+    };
+    fs::read_dir("/proc").unwrap().flatten().filter_map(child).collect()
 }
 
 /// A job of two ranks that run `script` after [`SCATTER`], in a process group of its own.
@@ -186,4 +195,36 @@ fn concurrent_launches_get_free_ports_and_ids_of_their_own() {
     for mut launcher in launchers {
         assert!(launcher.wait().unwrap().success());
     }
+}
+
+#[test]
+fn each_rank_gets_a_daemon_that_ends_with_the_job() {
+    let sandbox = Sandbox::new();
+    let script = "echo $XCCL_TEAM_DPU_ENABLE ${XCCL_TEAM_DPU_HOST_DPU_LIST-none} \
+                  $XCCL_TEAM_DPU_SERVER_HOSTNAME:$XCCL_TEAM_DPU_SERVER_PORT > draft.$RANK
+                  mv draft.$RANK daemon.$RANK; cat";
+    let mut job = shell_job(&sandbox, "-n 2 --dpu", script);
+    job.env("XCCL_TEAM_DPU_HOST_DPU_LIST", "stale").stdin(Stdio::piped()).stdout(Stdio::piped());
+    let launcher = job.spawn().unwrap();
+    let [first, second] = ["daemon.0", "daemon.1"].map(|name| {
+        eventually("the rank has started", || sandbox.path(name).exists());
+        let told = fs::read_to_string(sandbox.path(name)).unwrap();
+        let port = told.trim().strip_prefix("1 none 127.0.0.1:").unwrap().parse().unwrap();
+        TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap()
+    });
+    assert_ne!(first.peer_addr().unwrap(), second.peer_addr().unwrap());
+
+    let keeper = children_of(Pid::from_child(&launcher))[0];
+    let started = children_of(keeper);
+    assert!(started.len() >= 3, "two daemons and rank 0: {started:?}");
+    let output = launcher.wait_with_output().unwrap();
+    assert!(output.status.success() && output.stdout.is_empty(), "{output:?}");
+    assert!(!started.iter().any(is_running));
+}
+
+#[test]
+fn no_rank_starts_if_a_daemon_cannot() {
+    let sandbox = Sandbox::new();
+    let mut job = shell_job(&sandbox, "-n 4 --dpu", "echo started");
+    job.env("DPU_DATA_BUFFER_SIZE", "lots").fails_with(&["DPU_DATA_BUFFER_SIZE"]);
 }

@@ -1,0 +1,110 @@
+//! `outrigger doctor`: what this machine offers, and how to fix what it lacks.
+
+mod machine;
+mod network;
+
+use std::fmt::{self, Display};
+use std::process::ExitCode;
+
+use outrigger_fabric::Result;
+use outrigger_fabric::settings::{Settings, host_name};
+
+use crate::output::{one_line, print};
+
+pub fn main() -> Result<ExitCode> {
+    let (settings, about_settings) = match Settings::from_env() {
+        Ok(settings) => {
+            let findings = vec![offload(&settings), in_force(&settings)];
+            (settings, findings)
+        }
+        Err(error) => {
+            let fix = "correct it or unset it; the other lines assume the default settings";
+            (Settings::default(), vec![Finding::new("settings", error).fails(fix)])
+        }
+    };
+    let mut findings = vec![
+        machine::simd(),
+        machine::locked_memory(),
+        machine::huge_pages(),
+        machine::descriptors(),
+        network::io_uring(&settings),
+        network::addresses(&settings),
+    ];
+    findings.extend(network::rdma(&settings));
+    findings.extend(about_settings);
+
+    findings.iter().try_for_each(print)?;
+    let failed = findings.iter().any(|finding| matches!(finding.verdict, Verdict::Fails(_)));
+    Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn offload(settings: &Settings) -> Finding {
+    if !settings.offload.enabled {
+        return Finding::new("offload", "off");
+    }
+    match settings.offload.daemons_of(&host_name()) {
+        Ok(daemons) => {
+            let daemons: Vec<_> = daemons.iter().map(ToString::to_string).collect();
+            Finding::new("offload", format_args!("to {} (not contacted)", daemons.join(", ")))
+        }
+        Err(error) => Finding::new("offload", error)
+            .fails("name this host's DPU, or set XCCL_TEAM_DPU_ENABLE=0"),
+    }
+}
+
+fn in_force(settings: &Settings) -> Finding {
+    let secret = if settings.secret.is_some() { "set" } else { "none" };
+    let variables = settings.in_force().into_iter().map(|(name, value)| format!("{name}={value}"));
+    Finding::new("settings", "valid")
+        .details(variables)
+        .details([format!("lanes: {}", settings.lanes), format!("secret: {secret}")])
+}
+
+/// What one check found.
+struct Finding {
+    topic: &'static str,
+    summary: String,
+    details: Vec<String>,
+    verdict: Verdict,
+}
+
+/// A problem always comes with its fix.
+enum Verdict {
+    Fine,
+    /// It costs speed or scale.
+    Warns(String),
+    /// It would stop a job.
+    Fails(String),
+}
+
+impl Finding {
+    fn new(topic: &'static str, summary: impl Display) -> Self {
+        Self { topic, summary: one_line(summary), details: Vec::new(), verdict: Verdict::Fine }
+    }
+
+    fn details(mut self, details: impl IntoIterator<Item = String>) -> Self {
+        self.details.extend(details.into_iter().map(one_line));
+        self
+    }
+
+    fn warns(self, fix: impl Display) -> Self {
+        Self { verdict: Verdict::Warns(one_line(fix)), ..self }
+    }
+
+    fn fails(self, fix: impl Display) -> Self {
+        Self { verdict: Verdict::Fails(one_line(fix)), ..self }
+    }
+}
+
+impl Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (mark, fix) = match &self.verdict {
+            Verdict::Fine => ("ok", None),
+            Verdict::Warns(fix) => ("warn", Some(fix)),
+            Verdict::Fails(fix) => ("FAIL", Some(fix)),
+        };
+        write!(f, "{mark:5} {:12} {}", self.topic, self.summary)?;
+        self.details.iter().try_for_each(|detail| write!(f, "\n{:18} {detail}", ""))?;
+        fix.iter().try_for_each(|fix| write!(f, "\n{:18} fix: {fix}", ""))
+    }
+}
