@@ -1,0 +1,61 @@
+//! What the fuzz targets share. They reach only files and loopback sockets of their own making.
+
+use std::fmt::{Debug, Display};
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use outrigger_core::config::{Diagnostic, Text, decode};
+use outrigger_core::wire::{MAGIC, VERSION};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use socket2::SockRef;
+
+/// Parses `bytes`, and checks that a fault is reported well and that a success round-trips.
+pub fn parse_and_check<T: Display>(
+    bytes: &[u8],
+    parser: fn(&Text<'_>) -> Result<T, Diagnostic>,
+) -> Option<T> {
+    let parse = |bytes: &[u8]| parser(&decode(bytes)?);
+    let parsed = parse(bytes).inspect_err(|fault| {
+        assert_one_line(fault);
+        let places = 1..=bytes.len() as u32 + 1;
+        assert!(places.contains(&fault.line()) && places.contains(&fault.column()), "{fault}");
+    });
+    let parsed = parsed.ok()?;
+
+    let clean = parsed.to_string();
+    let from_windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+    let from_windows: Vec<u8> = from_windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for saved in [clean.as_bytes(), &from_windows] {
+        assert_eq!(parse(saved).unwrap().to_string(), clean);
+    }
+    Some(parsed)
+}
+
+/// Nothing in an error can start a line or drive a terminal.
+pub fn assert_one_line(error: &impl Display) {
+    let message = error.to_string();
+    assert!(!message.contains(char::is_control), "{message:?}");
+}
+
+/// `value` survives being sent on to another process.
+pub fn assert_round_trip<T: Serialize + DeserializeOwned + PartialEq + Debug>(value: &T) {
+    let json = serde_json::to_vec(value).unwrap();
+    assert_eq!(&serde_json::from_slice::<T>(&json).unwrap(), value);
+}
+
+/// The bytes that a peer sends. Input that starts like JSON gets a right prefix, which the fuzzer
+/// would seldom keep up with the length; any other input goes as it is.
+pub fn framed(input: &[u8]) -> Vec<u8> {
+    if !input.starts_with(b"{") {
+        return input.to_vec();
+    }
+    [&MAGIC[..], &VERSION.to_le_bytes(), &(input.len() as u32).to_le_bytes(), input].concat()
+}
+
+/// A connection that leaves no port in TIME_WAIT, since a run makes millions.
+pub fn connect(address: SocketAddr) -> TcpStream {
+    let stream = TcpStream::connect(address).unwrap();
+    SockRef::from(&stream).set_linger(Some(Duration::ZERO)).unwrap();
+    stream
+}
