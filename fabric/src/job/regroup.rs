@@ -59,7 +59,7 @@ struct Election<'a> {
     started: Instant,
     timeout: Duration,
     applicants: BTreeMap<Rank, (Conversation, Result<Card>)>,
-    /// Ranks that were gone or silent. They are not asked again, but may still apply.
+    /// Ranks that were gone or silent. They may still apply.
     lost: BTreeSet<Rank>,
 }
 
@@ -71,6 +71,7 @@ enum Finding {
 
 impl Election<'_> {
     fn run(mut self) -> Result<Decision> {
+        let mut reconsidered = self.started;
         loop {
             let waiting_for = match self.survey()? {
                 Finding::Coordinator(coordinator) => match self.apply(coordinator)? {
@@ -84,8 +85,17 @@ impl Election<'_> {
                 let names = name_ranks(&waiting_for);
                 let message = format!("{names} did not agree within OUTRIGGER_CONNECT_TIMEOUT");
                 let error = Error::new(ErrorKind::Timeout, message).blaming(waiting_for);
-                self.applicants.values_mut().for_each(|(talk, _)| talk.refuse(&error));
+                for (talk, _) in self.applicants.values_mut() {
+                    talk.set_deadline(Instant::now() + PATIENCE);
+                    talk.refuse(&error);
+                }
                 return Err(error);
+            }
+            // A lower rank that was only slow may be coordinating, and waiting for this one.
+            if reconsidered.elapsed() >= self.timeout / 4 {
+                let own = self.watch.line.member.rank;
+                self.lost.retain(|&rank| rank > own);
+                reconsidered = Instant::now();
             }
             let pause = (self.started.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
             if let Ok(application) = self.inbox.recv_timeout(pause) {
