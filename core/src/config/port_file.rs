@@ -223,20 +223,24 @@ impl PortReader {
         let start = self.ports.len();
         let mut repeat = None;
         let mut offset = 0;
-        // Splitting bytes is twice as fast as `str::split` on fields this short.
-        for bytes in list.as_bytes().split(|&byte| byte == b',') {
-            let field = list[offset..offset + bytes.len()].trim_ascii();
-            offset += bytes.len() + 1;
-            let port = parse_port(field).ok_or_else(|| line.fault(field, not_a_port(field)))?;
-            let earlier = &self.ports[start..];
-            if earlier.len() == PortList::MAX_PORTS {
+        // One bit for each port modulo 256, so that the line is seldom searched for a repeat.
+        let mut seen = [0u64; 4];
+        while offset <= list.len() {
+            let (len, port) = next_port(list, offset);
+            let range = offset..offset + len;
+            let field = || list[range.clone()].trim_ascii();
+            let port = port.ok_or_else(|| line.fault(field(), not_a_port(field())))?;
+            if self.ports.len() - start == PortList::MAX_PORTS {
                 let cause = format_args!("a line may list at most {} ports", PortList::MAX_PORTS);
-                return Err(line.fault(field, cause));
+                return Err(line.fault(field(), cause));
             }
-            if earlier.contains(&port) {
-                repeat.get_or_insert(field);
+            let (word, bit) = (usize::from(port) % 4, 1 << (port / 4 % 64));
+            if seen[word] & bit != 0 && self.ports[start..].contains(&port) {
+                repeat.get_or_insert(field());
             }
+            seen[word] |= bit;
             self.ports.push(port);
+            offset += len + 1;
         }
         if let Some(port) = repeat {
             let cause = format_args!("port {port} is repeated, so its lanes share one path");
@@ -253,6 +257,21 @@ impl PortReader {
     fn warnings(&self) -> Vec<Diagnostic> {
         [&self.crowded, &self.repeated].into_iter().filter_map(Tally::summary).collect()
     }
+}
+
+/// The length of the field at `offset` in a list of ports, and its value if it is a port.
+fn next_port(list: &str, offset: usize) -> (usize, Option<u16>) {
+    let rest = &list.as_bytes()[offset..];
+    // A full file has four million ports, and every one that RoCEv2 can use has five digits.
+    if let [a, b, c, d, e, b',', ..] = *rest {
+        let digits = [a, b, c, d, e].map(|byte| u32::from(byte.wrapping_sub(b'0')));
+        if digits.iter().all(|&digit| digit < 10) {
+            let port = digits.iter().fold(0, |port, digit| port * 10 + digit);
+            return (5, u16::try_from(port).ok().filter(|&port| port != 0));
+        }
+    }
+    let len = rest.iter().position(|&byte| byte == b',').unwrap_or(rest.len());
+    (len, parse_port(list[offset..offset + len].trim_ascii()))
 }
 
 /// One kind of warning, which a generated file may earn on every line.

@@ -85,8 +85,8 @@ pub fn decode(bytes: &[u8]) -> Result<Text<'_>, Diagnostic> {
         [0, 1..=0x7f, ..] => from_utf16(bytes, u16::from_be_bytes),
         _ => from_utf8(bytes),
     };
-    if content.contains('\r') {
-        content = content.replace("\r\n", "\n").replace('\r', "\n").into();
+    if holds(&content, b'\r') {
+        content = with_plain_line_ends(&content).into();
     }
     if !content.is_ascii() {
         // Web pages leave no-break spaces, and joining two files leaves a byte-order mark.
@@ -94,7 +94,7 @@ pub fn decode(bytes: &[u8]) -> Result<Text<'_>, Diagnostic> {
         content = content.replace(is_space, " ").into();
     }
     // A NUL is refused even in a comment: it marks a damaged file, or two encodings in one.
-    if let Some((before, _)) = content.split_once('\0') {
+    if let Some(before) = before(&content, b'\0') {
         let line = before.split('\n').count();
         let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
         let cause = "a NUL byte: this is not a text file, or it mixes encodings";
@@ -111,9 +111,31 @@ fn from_utf8(bytes: &[u8]) -> Cow<'_, str> {
 fn from_utf16(bytes: &[u8], unit: impl Fn([u8; 2]) -> u16) -> Cow<'static, str> {
     let (pairs, odd_byte) = bytes.as_chunks();
     let characters = char::decode_utf16(pairs.iter().map(|&pair| unit(pair)));
-    let mut text: String = characters.map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER)).collect();
+    let mut text = String::with_capacity(pairs.len());
+    text.extend(characters.map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER)));
     text.extend(odd_byte.iter().map(|_| char::REPLACEMENT_CHARACTER));
     text.into()
+}
+
+fn with_plain_line_ends(text: &str) -> String {
+    let mut plain = String::with_capacity(text.len());
+    for (index, piece) in text.split('\r').enumerate() {
+        if index > 0 && !piece.starts_with('\n') {
+            plain.push('\n');
+        }
+        plain.push_str(piece);
+    }
+    plain
+}
+
+/// Looks at every byte, which vectorises and so beats a search when the byte is seldom there.
+fn holds(text: &str, wanted: u8) -> bool {
+    text.bytes().fold(false, |found, byte| found | (byte == wanted))
+}
+
+/// What comes before the first `ascii` character, if there is one.
+fn before(text: &str, ascii: u8) -> Option<&str> {
+    holds(text, ascii).then(|| text.split(char::from(ascii)).next())?
 }
 
 fn saturate(number: usize) -> u32 {
@@ -136,7 +158,7 @@ impl Text<'_> {
     pub(super) fn lines(&self) -> impl Iterator<Item = Result<Line<'_>, Diagnostic>> {
         self.content.split('\n').enumerate().filter_map(|(index, whole)| {
             let number = saturate(index + 1).saturating_add(self.skipped_lines);
-            let text = whole.split_once('#').map_or(whole, |(before, _)| before).trim_ascii_end();
+            let text = before(whole, b'#').unwrap_or(whole).trim_ascii_end();
             (!text.is_empty()).then(|| Line::new(number, text))
         })
     }

@@ -49,6 +49,9 @@ fn faults_name_line_column_and_cause() {
         ("::1,::2=5,,6", "1:11: a port is missing"),
         ("::1,::2=0", "1:9: `0` is not a port"),
         ("::1,::2=5, 65536", "1:12: `65536` is not a port"),
+        ("::1,::2=65537,5", "1:9: `65537` is not a port"),
+        ("::1,::2=00000,5", "1:9: `00000` is not a port"),
+        ("::1,::2=6110:,5", "1:9: `6110:` is not a port"),
         ("::1,::2=4294967301", "1:9: `4294967301` is not a port"),
         ("::1,::2=+5", "1:9: `+5` is not a port"),
         ("::1,::2=0x10", "1:9: `0x10` is not a port"),
@@ -73,6 +76,9 @@ fn a_line_takes_32_ports_and_warns_above_8() {
         format!("::1,::{count}={}\n", ports.join(","))
     };
     assert_eq!(parse(line(8)).unwrap().warnings(), []);
+    let distinct = parse("::,::=61100,61356,65535,1,2,3,00007,8").unwrap();
+    assert_eq!(distinct.warnings(), []);
+    assert_eq!(distinct.rules().next().unwrap().ports, [61100, 61356, 65535, 1, 2, 3, 7, 8]);
     assert_fault(parse(line(33)), "1:97: a line may list at most 32 ports");
 
     let file = parse([line(8), line(9), line(32), "::,::=7,8,7".into()].concat()).unwrap();
