@@ -1,0 +1,11 @@
+//! Whole jobs through the public API, with a thread for each rank and daemons in the same process.
+
+mod allocation;
+mod arguments;
+mod oracle;
+mod property;
+mod reproducible;
+mod requests;
+mod subgroups;
+mod transfers;
+mod world;

@@ -1,0 +1,77 @@
+//! Tagged sends and receives.
+
+use outrigger::{Buffer, ErrorKind, Operation, ReduceOp};
+
+use crate::world::World;
+
+fn message(from: usize, tag: u64, count: usize) -> Vec<u32> {
+    let mut values = (0..1009)
+        .map(|index| (from as u32) << 24 | (tag as u32) << 16 | index)
+        .collect::<Vec<_>>()
+        .repeat(count / 1009 + 1);
+    values.truncate(count);
+    values
+}
+
+#[test]
+fn transfers_meet_by_tag_in_any_order_beside_collectives() {
+    const COUNTS: [usize; 5] = [0, 1, 1000, 70_001, 400_000];
+    for world in World::of_every_kind(3) {
+        world.run(|world| {
+            let (right, left) = ((world.rank() + 1) % 3, (world.rank() + 2) % 3);
+            let send = |(tag, count)| {
+                world.start(
+                    &Operation::send(right, tag),
+                    Buffer::from_slice(&message(world.rank(), tag, count)).unwrap(),
+                )
+            };
+            let sends: Vec<_> = (0..5).zip(COUNTS).map(send).collect();
+            let mut sum = [1u8];
+            world.allreduce(&mut sum, ReduceOp::Sum).unwrap();
+            assert_eq!(sum, [3]);
+            for (tag, count) in [4, 2, 3, 0, 1].map(|tag| (tag as u64, COUNTS[tag])) {
+                let mut data = Buffer::<u32>::zeroed(count).unwrap();
+                if tag % 2 == 0 {
+                    world.receive(&mut data, left, tag)
+                } else {
+                    world.receive(&mut data[..], left, tag)
+                }
+                .unwrap();
+                assert!(data[..] == message(left, tag, count), "tag {tag}");
+            }
+            sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+        });
+    }
+}
+
+#[test]
+fn two_threads_exchange_on_one_communicator_and_one_tag_keeps_its_order() {
+    for world in World::of_every_kind(2) {
+        world.run(|world| {
+            let peer = 1 - world.rank();
+            std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    (0..100u64).for_each(|number| world.send(&[number], peer, 7).unwrap())
+                });
+                for number in 0..100u64 {
+                    let mut got = [0];
+                    world.receive(&mut got, peer, 7).unwrap();
+                    assert_eq!(got, [number]);
+                }
+            });
+        });
+    }
+}
+
+#[test]
+fn differing_counts_fail_both_sides_even_if_only_one_offloads() {
+    for world in World::of_every_kind(2) {
+        world.set("OUTRIGGER_OFFLOAD_THRESHOLD", 100).run(|world| {
+            let result = if world.rank() == 0 { world.send(&[0u8; 8], 1, 5) } else { world.receive(&mut [0u8; 800], 0, 5) };
+            let (error, place) = (result.unwrap_err(), if world.is_offloaded() { " on the DPU" } else { "" });
+            let calls = "rank 0 called send(count 8, u8, to rank 1) but rank 1 called receive(count 800, u8, from rank 0)";
+            assert_eq!(error.to_string(), format!("ranks disagree on tag 5: {calls}{place}"));
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::Mismatch, &[0, 1][..]));
+        });
+    }
+}

@@ -1,0 +1,93 @@
+//! Starts a job.
+
+use std::sync::{Barrier, Mutex};
+use std::time::Duration;
+
+use outrigger::{Builder, Communicator, Transport};
+use outrigger_dpu_fw::{Options, Server};
+use outrigger_fabric::settings::Settings;
+
+#[derive(Clone, Debug)]
+pub struct World {
+    pub ranks: usize,
+    variables: Vec<(&'static str, String)>,
+    /// Each daemon's threads and staging bytes. The ranks take the daemons in turn.
+    daemons: Vec<(u32, u64)>,
+    has_progress_thread: bool,
+}
+
+impl World {
+    pub fn new(ranks: usize) -> Self {
+        Self { ranks, variables: Vec::new(), daemons: Vec::new(), has_progress_thread: true }
+    }
+
+    /// On the host and offloaded, over shared memory and over TCP, where the daemon is unmapped.
+    pub fn of_every_kind(ranks: usize) -> [Self; 4] {
+        let [shm, tcp] = [Transport::Shm, Transport::Tcp].map(|kind| Self::new(ranks).over(kind));
+        [shm.clone(), tcp.clone(), shm.daemon(1, 4 << 20), tcp.daemon(2, 4 << 20)]
+    }
+
+    pub fn set(mut self, variable: &'static str, value: impl ToString) -> Self {
+        self.variables.push((variable, value.to_string()));
+        self
+    }
+
+    pub fn over(self, transport: Transport) -> Self {
+        self.set("OUTRIGGER_TRANSPORT", transport)
+    }
+
+    pub fn daemon(mut self, threads: u32, staging_bytes: u64) -> Self {
+        self.daemons.push((threads, staging_bytes));
+        self
+    }
+
+    pub fn without_progress_thread(self) -> Self {
+        Self { has_progress_thread: false, ..self }
+    }
+
+    /// Runs `rank` on every rank, and returns what each gave.
+    pub fn run<T: Send>(&self, rank: impl Fn(Communicator) -> T + Sync) -> Vec<T> {
+        let servers: Vec<Server> = self.daemons.iter().map(|&daemon| self.serve(daemon)).collect();
+        let (cards, dealt) = (Mutex::new(vec![Vec::new(); self.ranks]), Barrier::new(self.ranks));
+        let join = |index: usize| {
+            let joined =
+                self.builder(servers.get(index % servers.len().max(1))).connect_by(index, |card| {
+                    cards.lock().unwrap()[index] = card.to_vec();
+                    dealt.wait();
+                    Ok::<_, String>(cards.lock().unwrap().clone())
+                });
+            rank(joined.unwrap_or_else(|error| panic!("rank {index} of {self:?}: {error}")))
+        };
+        std::thread::scope(|scope| {
+            let threads: Vec<_> =
+                (0..self.ranks).map(|index| scope.spawn(move || join(index))).collect();
+            threads
+                .into_iter()
+                .map(|thread| thread.join().unwrap_or_else(|_| panic!("in {self:?}")))
+                .collect()
+        })
+    }
+
+    fn builder(&self, server: Option<&Server>) -> Builder {
+        let mut builder = Communicator::builder()
+            .set("OUTRIGGER_ADDR", "127.0.0.1")
+            .timeout(Duration::from_secs(60))
+            .progress_thread(self.has_progress_thread);
+        if let Some(server) = server {
+            builder = builder
+                .offload(true)
+                .set("XCCL_TEAM_DPU_SERVER_HOSTNAME", server.address().to_string())
+                .set("OUTRIGGER_OFFLOAD_THRESHOLD", "0");
+        }
+        self.variables.iter().fold(builder, |builder, (name, value)| builder.set(name, value))
+    }
+
+    fn serve(&self, (threads, staging_bytes): (u32, u64)) -> Server {
+        let mut options = Options::new(([127, 0, 0, 1], 0).into());
+        (options.threads, options.staging_bytes) = (threads, staging_bytes);
+        let lookup = |name: &str| {
+            self.variables.iter().rfind(|(set, _)| *set == name).map(|(_, value)| value.into())
+        };
+        Server::start(&options, Settings::from_lookup(lookup).unwrap()).unwrap()
+    }
+}
