@@ -79,8 +79,8 @@ impl Arguments {
 
     /// The number of timed calls. By default each size takes a fraction of a second.
     pub fn iterations(&self, bytes: usize, ranks: usize) -> usize {
-        let for_two_ranks = ((256 << 20) / bytes.max(1)).min(2000);
-        self.iters.map_or((for_two_ranks / ranks.div_ceil(2)).max(5), |iters| iters as usize)
+        let for_two_ranks = ((128 << 20) / bytes.max(1)).min(2000);
+        self.iters.map_or((for_two_ranks / ranks.div_ceil(2)).max(3), |iters| iters as usize)
     }
 }
 
