@@ -1,0 +1,138 @@
+#!/usr/bin/env python3
+"""Times Outrigger against Open MPI, UCC, MPICH and Intel MPI, and against itself."""
+
+import argparse
+import os
+import platform
+import re
+import shlex
+import sys
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+import itself
+import plot
+import versus
+from commands import ROOT, TARGET, note, run, run_main
+from markdown import splice
+from peers import OPEN_MPI, PEERS, prepare
+from rounds import Bench
+
+PAGE = ROOT / "docs" / "benchmarks.md"
+PLOT = "benchmarks.svg"
+CASES = [*versus.CASES, *itself.CASES]
+NETWORK_CASES = [*(name for name, case in versus.CASES.items() if case.ranks == 2), "counters"]
+
+
+def main() -> None:
+    options = parse_arguments()
+    started = time.monotonic()
+    if options.docs:
+        splice(PAGE.read_text(), "")
+    if not options.hosts:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.cores])
+    binary = options.binary or build(with_verbs=bool(options.hosts))
+    bench = Bench(binary.resolve(), options.rounds, options.sizes, options.hosts, options.port)
+    cases = [versus.CASES[name] for name in options.cases if name in versus.CASES]
+    if options.hosts:
+        OPEN_MPI.install()
+    if cases:
+        bench.programs = prepare(options.peers, bench.left_out)
+
+    outcomes = [versus.measure(bench, case) for case in cases]
+    sections = [outcome.details() for outcome in outcomes]
+    sections += [itself.CASES[name](bench) for name in options.cases if name in itself.CASES]
+    directory = PAGE.parent if options.docs else options.output
+    directory.mkdir(parents=True, exist_ok=True)
+    if outcomes:
+        summary = versus.summary(outcomes, with_targets=not (options.hosts or options.sizes))
+        sections[:0] = [summary, f"![Each peer's time over Outrigger's]({PLOT})"]
+        (directory / PLOT).write_text(plot.draw(outcomes))
+    results = "\n\n".join([conditions(bench), *sections])
+    page = splice(PAGE.read_text(), results) if options.docs else results + "\n"
+    (directory / PAGE.name).write_text(page)
+    print(results)
+    note(f"wrote {directory / PAGE.name} after {time.monotonic() - started:.0f} s")
+
+
+def build(with_verbs: bool) -> Path:
+    note("building outrigger")
+    command = ["cargo", "build", "--release", "--manifest-path", str(ROOT / "cli" / "Cargo.toml")]
+    run([*command, *(["--features", "verbs-dlopen"] if with_verbs else [])], seconds=3600)
+    return TARGET / "release" / "outrigger"
+
+
+def conditions(bench: Bench) -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    processor = model[1] if model else platform.machine()
+    cores = f"{len(os.sched_getaffinity(0))} cores of {processor}"
+    kernel = ".".join(platform.release().split(".")[:2])
+    machine = f"{len(bench.hosts)} hosts" if bench.hosts else f"{cores}, Linux {kernel}"
+    command = shlex.join(["benches/peers/compare.py", *sys.argv[1:]])
+    versions = {
+        version for name in bench.programs for version in PEERS[name].installation.versions()
+    }
+    lines = [f"`{command}` on {machine}. Rounds: {bench.rounds}."]
+    lines += [f"Peers: {', '.join(sorted(versions))}."] if versions else []
+    return "\n".join([*lines, *(f"Left out: {reason}." for reason in bench.left_out)])
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--cases", type=some_of(CASES), help=f"any of {', '.join(CASES)}")
+    add("--peers", type=some_of(PEERS), default=list(PEERS), help=f"any of {', '.join(PEERS)}")
+    add("--sizes", type=sizes, help="such as 8,1K,64M; a case with one size takes the largest")
+    add("--rounds", type=positive, default=5, help="default: 5")
+    add("--cores", type=positive, default=2, help="how many cores all ranks share; default: 2")
+    add("--hosts", type=hosts, default=(), help="run one rank on each, through mpirun")
+    add("--port", type=positive, default=29517, help="for the rendezvous on the first host")
+    add("--binary", type=Path, help="this outrigger, instead of a release build")
+    add("--output", type=Path, default=TARGET / "peers", help="where the tables and plot go")
+    add("--docs", action="store_true", help="write them into docs/benchmarks.md instead")
+    options = parser.parse_args()
+    local_cases = [name for name in CASES if name != "counters"]
+    options.cases = options.cases or (NETWORK_CASES if options.hosts else local_cases)
+    if options.hosts and not set(options.cases) <= set(NETWORK_CASES):
+        parser.error(f"with --hosts the cases are {', '.join(NETWORK_CASES)}")
+    return options
+
+
+def some_of(known: Collection[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        names = list(dict.fromkeys(text.split(",")))
+        for name in names:
+            if name not in known:
+                raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(known)}")
+        return names
+
+    return parse
+
+
+def sizes(text: str) -> list[int]:
+    counts = []
+    for item in text.upper().split(","):
+        match = re.fullmatch(r"(\d+)([KMG]?)", item)
+        count = int(match[1]) << 10 * ["", "K", "M", "G"].index(match[2]) if match else 0
+        if not 0 < count <= 4 << 30:
+            raise argparse.ArgumentTypeError(f"{item!r} is not a size from 1 to 4G")
+        counts.append(count)
+    return counts
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return int(text)
+
+
+def hosts(text: str) -> tuple[str, ...]:
+    names = tuple(text.split(","))
+    if len(names) < 2 or not all(re.fullmatch(r"\w[\w.-]*", name) for name in names):
+        raise argparse.ArgumentTypeError("it takes two or more host names, with commas between")
+    return names
+
+
+if __name__ == "__main__":
+    run_main(main)

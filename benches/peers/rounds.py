@@ -1,0 +1,87 @@
+"""Runs contestants in turn, round after round, and takes the median of each figure."""
+
+import json
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from commands import Failure, note, run
+from peers import PEERS, Placement
+
+OURS = "Outrigger"
+
+Row = dict[str, Any]
+"""One line of `outrigger perf --json`, or the part of it that mpi_perf prints."""
+
+Contestant = Callable[[], list[Row]]
+
+
+@dataclass
+class Bench:
+    """What every case of one run shares."""
+
+    binary: Path
+    rounds: int
+    sizes: list[int] | None
+    hosts: tuple[str, ...]
+    root_port: int
+    programs: dict[str, Path] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+
+    def ours(
+        self, collective: str, placement: Placement, sizes: list[int], *flags: str, **variables: str
+    ) -> Contestant:
+        command = [str(self.binary), "perf", collective, "--json", *flags]
+        command += ["--sizes", ",".join(map(str, sizes))]
+        command += ["--transport", "tcp"] if placement.tcp else []
+        if not placement.hosts:
+            return lambda: parse(run([*command, "-n", str(placement.ranks)], variables), sizes)
+        variables["OUTRIGGER_ROOT"] = f"{placement.hosts[0]}:{self.root_port}"
+        return lambda: parse(PEERS["openmpi"].launch(placement, command, variables), sizes)
+
+    def peers(
+        self, collective: str, placement: Placement, sizes: list[int], memory: str
+    ) -> dict[str, Contestant]:
+        arguments = [collective, memory, "unpinned" if placement.hosts else "pin", *map(str, sizes)]
+
+        def contestant(name: str) -> Contestant:
+            command = [str(self.programs[name]), *arguments]
+            return lambda: parse(PEERS[name].launch(placement, command), sizes)
+
+        return {PEERS[name].title: contestant(name) for name in self.programs}
+
+    def race(self, title: str, contestants: Mapping[str, Contestant]) -> dict[str, list[Row]]:
+        """Each contestant's median row for each size. Only a peer may fail, and is then left out."""
+        samples: dict[str, list[list[Row]]] = {name: [] for name in contestants}
+        peers = {peer.title for peer in PEERS.values()}
+        for number in range(self.rounds):
+            note(f"{title}: round {number + 1} of {self.rounds}")
+            names = list(samples)
+            first = number % len(names)
+            for name in names[first:] + names[:first]:
+                try:
+                    samples[name].append(contestants[name]())
+                except Failure as failure:
+                    if name not in peers:
+                        raise Failure(f"{title}: {name}: {failure}") from failure
+                    self.left_out.append(f"{name} failed in '{title}': {failure}")
+                    note(self.left_out[-1])
+                    del samples[name]
+        return {name: list(map(median, zip(*runs, strict=True))) for name, runs in samples.items()}
+
+
+def parse(output: str, sizes: list[int]) -> list[Row]:
+    rows: list[Row] = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    if len(rows) != len(sizes):
+        raise Failure(f"it printed {len(rows)} rows for {len(sizes)} sizes")
+    if any(row["wrong"] for row in rows):
+        raise Failure("a result was wrong")
+    return rows
+
+
+def median(rows: tuple[Row, ...]) -> Row:
+    """The median of each number, with the last round's value of everything else."""
+    numbers = [name for name, value in rows[-1].items() if type(value) in (int, float)]
+    return rows[-1] | {name: statistics.median(row[name] for row in rows) for name in numbers}

@@ -1,0 +1,65 @@
+"""The parts that turn figures into verdicts, which must be able to say no."""
+
+import unittest
+from array import array
+from pathlib import Path
+from xml.etree import ElementTree
+
+import plot
+from agree import Call, agrees
+from commands import Failure
+from markdown import BEGIN, END, splice
+from rounds import OURS, Bench, Row, parse
+from versus import Case, Outcome, summary
+
+OUTCOME = Outcome(
+    Case("allreduce", mean_target=1.5, worst_target=0.95),
+    "a <case>",
+    [8, 1024],
+    {OURS: [1.0, 10.0], "MPICH": [8.0, 50.0], "UCC": [9.0, 5.0]},
+)
+
+
+class Judging(unittest.TestCase):
+    def test_each_size_is_judged_against_its_fastest_peer(self) -> None:
+        self.assertEqual(
+            summary([OUTCOME], with_targets=True).splitlines()[-1],
+            "| a <case> | 8.00 | 0.50 | **2.00** | 1.5 or more: met"
+            " | **0.50** | 0.95 or more: **missed** |",
+        )
+
+    def test_the_plot_has_a_point_for_each_peer_and_size(self) -> None:
+        picture = ElementTree.fromstring(plot.draw([OUTCOME]))
+        self.assertEqual(len(picture.findall("{*}g/{*}circle")), 4)
+
+    def test_a_wrong_or_missing_row_fails(self) -> None:
+        for output in ('{"wrong": 1}', "a warning"):
+            self.assertRaises(Failure, parse, output, [8])
+
+    def test_a_peer_that_fails_is_named_and_ours_ends_the_run(self) -> None:
+        def broken() -> list[Row]:
+            raise Failure("it broke")
+
+        times = iter([9.0, 1.0, 2.0])
+        bench = Bench(Path(), rounds=3, sizes=None, hosts=(), root_port=1)
+        results = bench.race("case", {OURS: lambda: [{"time_us": next(times)}], "UCC": broken})
+        self.assertEqual(results, {OURS: [{"time_us": 2.0}]})
+        self.assertEqual(bench.left_out, ["UCC failed in 'case': it broke"])
+        self.assertRaises(Failure, bench.race, "case", {OURS: broken})
+
+    def test_only_the_text_between_the_markers_is_replaced(self) -> None:
+        self.assertEqual(splice(f"a{BEGIN}old{END}b", "new"), f"a{BEGIN}\nnew\n{END}b")
+        self.assertRaises(Failure, splice, f"a{END}{BEGIN}", "new")
+
+    def test_only_rounding_in_float_arithmetic_is_forgiven(self) -> None:
+        one, next_up, far = (array("f", [x]).tobytes() for x in (1, 1 + 2**-23, 1.0001))
+        for collective, dtype, op, other, expected in [
+            ("allreduce", "f32", "sum", next_up, True),
+            ("allreduce", "f32", "sum", far, False),
+            ("allreduce", "f32", "sum", b"", False),
+            ("allreduce", "f32", "max", next_up, False),
+            ("allreduce", "i32", "sum", next_up, False),
+            ("broadcast", "f32", "sum", next_up, False),
+        ]:
+            call = Call(collective, dtype, op, 0, [[1, 1], [1, 1]])
+            self.assertEqual(agrees(call, other, one), expected, call)
