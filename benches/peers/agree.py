@@ -80,10 +80,10 @@ def plan(ranks: int, chance: random.Random) -> Iterator[Call]:
 
 def values(dtype: str, count: int, chance: random.Random) -> bytes:
     """A third of the integers are zero, or the logical operators would have little to do."""
-    elements = array(TYPES[dtype])
     if dtype not in INTEGERS:
-        elements.extend(chance.uniform(-LARGEST_FLOAT, LARGEST_FLOAT) for _ in range(count))
-        return elements.tobytes()
+        floats = [chance.uniform(-LARGEST_FLOAT, LARGEST_FLOAT) for _ in range(count)]
+        return array(TYPES[dtype], floats).tobytes()
+    elements = array(TYPES[dtype])
     elements.frombytes(chance.randbytes(count * elements.itemsize))
     for index in chance.sample(range(100), 33):
         elements[index] = 0

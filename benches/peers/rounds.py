@@ -53,7 +53,7 @@ class Bench:
         return {PEERS[name].title: contestant(name) for name in self.programs}
 
     def race(self, title: str, contestants: Mapping[str, Contestant]) -> dict[str, list[Row]]:
-        """Each contestant's median row for each size. Only a peer may fail, and is then left out."""
+        """Each contestant's median row for each size. A peer that fails is left out."""
         samples: dict[str, list[list[Row]]] = {name: [] for name in contestants}
         peers = {peer.title for peer in PEERS.values()}
         for number in range(self.rounds):
