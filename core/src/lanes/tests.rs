@@ -88,54 +88,83 @@ fn a_stall_needs_silence_and_a_lane_that_answers() {
     assert!(!timer.has_expired(20 * limit));
 }
 
-/// Streams for eight seconds over lanes of these speeds, in bytes a millisecond, with receipts that
-/// take 20 ms. Returns the share of the lanes' joint capacity that the last two used.
-fn efficiency(sender: &mut Sender, receiver: &mut Receiver<u64>, from: u64, speeds: &[u64]) -> f64 {
-    let mut lanes: Vec<(VecDeque<u64>, u64)> = speeds.iter().map(|_| Default::default()).collect();
-    let (mut receipts, mut taken) = (VecDeque::new(), 0);
-    for tick in 0.. {
-        let now = (from + tick) * MILLISECOND;
-        while tick < 8000
-            && let Some(frame) = assign(sender, u64::MAX, true, now)
-        {
-            lanes[frame.lane].0.push_back(frame.number);
+/// A shaped path in one direction, which lets a burst through at once after a rest.
+#[derive(Default)]
+struct Path {
+    /// Each record has a receipt, and perhaps a frame behind it.
+    queue: VecDeque<(Option<Receipt>, Option<u64>)>,
+    tokens: u64,
+}
+
+/// One end of a link that streams both ways, so that receipts queue behind frames.
+struct Streamer {
+    sender: Sender,
+    receiver: Receiver<u64>,
+    paths: [Path; 4],
+}
+
+impl Streamer {
+    /// Sends what it can, and moves its paths on by `bytes` each. Returns the frames taken.
+    fn tick(&mut self, peer: &mut Self, bytes: [u64; 4], now: Nanos) -> u64 {
+        while let Some(frame) = assign(&mut self.sender, u64::MAX, true, now) {
+            let record = (Some(self.receiver.receipt()), Some(frame.number));
+            self.paths[frame.lane].queue.push_back(record);
         }
-        for ((queue, moved), speed) in lanes.iter_mut().zip(speeds) {
-            *moved = if queue.is_empty() { 0 } else { *moved + speed };
-            if *moved >= SEGMENT {
-                *moved -= SEGMENT;
-                deliver(receiver, queue.pop_front().unwrap());
+        let (mut arrived, mut taken) = (false, 0);
+        for (path, bytes) in self.paths.iter_mut().zip(bytes) {
+            path.tokens = (path.tokens + bytes).min(2 * SEGMENT);
+            while let Some((receipt, frame)) = path.queue.front_mut() {
+                if let Some(receipt) = receipt.take() {
+                    peer.sender.acknowledge(&receipt, now).unwrap();
+                }
+                if let Some(number) = *frame {
+                    let Some(left) = path.tokens.checked_sub(SEGMENT) else { break };
+                    (path.tokens, arrived) = (left, true);
+                    deliver(&mut peer.receiver, number);
+                }
+                path.queue.pop_front();
             }
         }
-        while receiver.release().is_some() {
-            taken += u64::from((6000..8000).contains(&tick));
+        while peer.receiver.release().is_some() {
+            taken += 1;
         }
-        receipts.push_back(receiver.receipt());
-        if receipts.len() > 20 {
-            sender.acknowledge(&receipts.pop_front().unwrap(), now).unwrap();
+        if arrived {
+            let lane = peer.sender.quickest_lane().unwrap();
+            peer.paths[lane].queue.push_back((Some(peer.receiver.receipt()), None));
         }
-        if tick >= 8000 && sender.all_arrived() {
-            break;
-        }
+        taken
     }
-    (taken * SEGMENT) as f64 / (2000 * speeds.iter().sum::<u64>()) as f64
 }
 
 #[test]
 fn lanes_are_used_in_proportion_to_their_speed_as_it_changes() {
-    let mut sender = Sender::new(geometry(32), 4, 0);
-    let mut receiver = Receiver::new(geometry(32));
-    let (fast, slow, crawling) = (31_250, 6_250, 600);
+    const TICKS: u64 = 40_000;
+    let [mut a, mut b] = [(); 2].map(|()| Streamer {
+        sender: Sender::new(geometry(8), 4, 0),
+        receiver: Receiver::new(geometry(8)),
+        paths: Default::default(),
+    });
+    // Bytes in a tick of a fifth of a millisecond: 250 Mbit/s, and fractions of it.
+    let (fast, half, slow, crawling) = (6250, 3125, 1250, 125);
     let phases = [
-        [fast; 4],
-        [slow, fast, fast, fast],
-        [fast, slow, slow, fast],
-        [fast, fast, fast, crawling],
-        [fast; 4],
+        ([fast; 4], 0.98),
+        ([slow, fast, fast, fast], 0.98),
+        ([fast, half, half, fast], 0.98),
+        // Each new try of a lane this slow holds the others up.
+        ([fast, fast, fast, crawling], 0.85),
+        // Without that lane, 0.75 would be the most.
+        ([fast; 4], 0.85),
     ];
-    for (phase, speeds) in (0..).zip(phases) {
-        let used = efficiency(&mut sender, &mut receiver, phase * 10_000, &speeds);
-        assert!(used > 0.95, "{speeds:?}: {used}");
+    for (phase, (speeds, least)) in (0..).zip(phases) {
+        let mut taken = 0;
+        for tick in 0..TICKS {
+            let now = (phase * TICKS + tick) * MILLISECOND / 5;
+            let frames = a.tick(&mut b, speeds, now) + b.tick(&mut a, speeds, now);
+            // The first half of a phase is for settling.
+            taken += if tick < TICKS / 2 { 0 } else { frames };
+        }
+        let used = (taken * SEGMENT) as f64 / (TICKS * speeds.iter().sum::<u64>()) as f64;
+        assert!(used > least, "{speeds:?}: {used}");
     }
 }
 
