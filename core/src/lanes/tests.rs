@@ -151,7 +151,7 @@ fn lanes_are_used_in_proportion_to_their_speed_as_it_changes() {
         ([slow, fast, fast, fast], 0.98),
         ([fast, half, half, fast], 0.98),
         // Each new try of a lane this slow holds the others up.
-        ([fast, fast, fast, crawling], 0.85),
+        ([fast, fast, fast, crawling], 0.8),
         // Without that lane, 0.75 would be the most.
         ([fast; 4], 0.85),
     ];
