@@ -47,34 +47,40 @@ named_enum! {
 
 impl Collective {
     /// Whether it applies a [`ReduceOp`].
+    #[inline]
     pub const fn reduces(self) -> bool {
         matches!(self, Self::Allreduce | Self::Reduce | Self::ReduceScatter | Self::ReduceScatterv)
     }
 
     /// Whether it has a root.
+    #[inline]
     pub const fn is_rooted(self) -> bool {
         use Collective::*;
         matches!(self, Reduce | Broadcast | Gather | Gatherv | Scatter | Scatterv)
     }
 
     /// Whether its blocks have lengths of their own, which not every rank need know.
+    #[inline]
     pub const fn is_uneven(self) -> bool {
         use Collective::*;
         matches!(self, Allgatherv | ReduceScatterv | Alltoallv | Gatherv | Scatterv)
     }
 
     /// Whether it is a send or a receive.
+    #[inline]
     pub const fn is_tagged(self) -> bool {
         matches!(self, Self::Send | Self::Receive)
     }
 
     /// Whether its input, on the ranks that have one, holds a block for each rank.
+    #[inline]
     pub const fn has_input_blocks(self) -> bool {
         use Collective::*;
         matches!(self, ReduceScatter | ReduceScatterv | Alltoall | Alltoallv | Scatter | Scatterv)
     }
 
     /// Whether its output, on the ranks that have one, holds a block for each rank.
+    #[inline]
     pub const fn has_output_blocks(self) -> bool {
         use Collective::*;
         matches!(self, Allgather | Allgatherv | Alltoall | Alltoallv | Gather | Gatherv)
@@ -101,21 +107,25 @@ pub struct Call {
 
 impl Call {
     /// A call on the host, with operator `Sum` and root 0.
+    #[inline]
     pub const fn new(collective: Collective, dtype: DataType, count: u64) -> Self {
         Self { collective, dtype, op: ReduceOp::Sum, offloaded: false, root: 0, count }
     }
 
     /// The same call with another operator.
+    #[inline]
     pub const fn with_op(self, op: ReduceOp) -> Self {
         Self { op, ..self }
     }
 
     /// The same call with another root.
+    #[inline]
     pub const fn with_root(self, root: Rank) -> Self {
         Self { root, ..self }
     }
 
     /// [`Self::count`] in bytes, saturating.
+    #[inline]
     pub const fn bytes(&self) -> u64 {
         self.count.saturating_mul(self.dtype.size() as u64)
     }

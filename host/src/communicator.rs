@@ -9,7 +9,7 @@ use outrigger_fabric::job::Group;
 use outrigger_fabric::settings::Settings;
 
 use crate::joining::Origin;
-use crate::runtime::{Handle, Status};
+use crate::runtime::Handle;
 use crate::{
     Borrowed, Builder, Error, ErrorKind, Operation, Owned, Persistent, Request, Result, Stats,
 };
@@ -55,13 +55,8 @@ impl Communicator {
     /// Makes a call and blocks until it has ended, doing the work on this thread.
     #[inline]
     pub fn run(&self, operation: &Operation, mut data: impl Borrowed) -> Result<()> {
-        let mut state = self.handle.lock();
-        // SAFETY: the data is borrowed until the wait below, which has no deadline, is over.
-        let id = unsafe { state.driver.submit(operation, data.describe()) }?;
-        let mut state = self
-            .handle
-            .wait(state, None, |driver| !matches!(driver.calls.status(id), Status::Running(_)));
-        state.driver.take(id).unwrap_or(Ok(())).map_err(|outcome| {
+        // SAFETY: the data is borrowed until this returns.
+        unsafe { self.handle.run(operation, &data.describe()) }.map_err(|outcome| {
             if outcome.must_withhold {
                 data.withhold();
             }

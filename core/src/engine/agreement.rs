@@ -27,7 +27,7 @@ pub enum Verdict {
 pub struct Agreement {
     rank: Rank,
     ranks: u32,
-    /// The header of the current call's frames.
+    /// The header of the current call's data frames.
     stamp: Header,
     /// The number of the current call, or of the last one.
     sequence: u64,
@@ -42,7 +42,7 @@ impl Agreement {
         Self {
             rank: config.rank(),
             ranks: config.ranks(),
-            stamp: blank_header(config),
+            stamp: Header { kind: FrameKind::Data as u8, ..blank_header(config) },
             sequence: config.calls_before,
             heard: config.calls_before,
             first: config.calls_before + 1,
@@ -94,8 +94,32 @@ impl Agreement {
         Header { kind: kind as u8, value: Le64::new(value), ..self.stamp }
     }
 
+    /// Tells the right neighbour of the current call. Returns false if that must wait for credit.
+    pub fn announce(&self, right: Rank, transport: &mut impl Transport) -> Result<bool, Fault> {
+        let Some(link) = transport.link(right, Channel::Collective) else { return Ok(false) };
+        match link.send_small(&self.header(FrameKind::Announce, 0), &[]) {
+            // It may have finished without this, and the owner hears of a rank that died.
+            Err(LinkError::Closed) => Ok(true),
+            other => other.map_err(Fault::on(right)),
+        }
+    }
+
     #[inline]
     pub fn judge(&mut self, peer: Rank, header: &Header) -> Result<Verdict, Fault> {
+        let stamp = |header: &Header| bytemuck::cast::<_, [u64; 4]>(*header);
+        let ([first, call @ .., _], [our_first, our_call @ .., _]) =
+            (stamp(header), stamp(&self.stamp));
+        if (first, call) != (our_first, our_call) {
+            return self.judge_closely(peer, header);
+        }
+        if peer == self.left() {
+            self.heard = self.sequence;
+        }
+        Ok(Verdict::Current)
+    }
+
+    /// For any frame but the current call's data.
+    fn judge_closely(&mut self, peer: Rank, header: &Header) -> Result<Verdict, Fault> {
         check_communicator(peer, header, &self.stamp)?;
         let age = self.stamp.sequence.get().wrapping_sub(header.sequence.get());
         if age.cast_signed() < 0 {
@@ -122,6 +146,10 @@ impl Agreement {
     /// Checks what the left neighbour has sent, taking only announcements.
     #[inline]
     pub fn catch_up(&mut self, transport: &mut impl Transport) -> Result<bool, Fault> {
+        if self.is_owed() { self.listen(transport) } else { Ok(false) }
+    }
+
+    fn listen(&mut self, transport: &mut impl Transport) -> Result<bool, Fault> {
         let (left, before) = (self.left(), self.heard);
         while self.is_owed() {
             let Some(link) = transport.link(left, Channel::Collective) else { break };

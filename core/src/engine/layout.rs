@@ -195,7 +195,7 @@ fn check_call(command: &Command, config: &Config) -> Result<(), Refusal> {
 }
 
 #[inline]
-fn locate(span: Span, transport: &mut impl Transport) -> Result<View, Refusal> {
+pub fn locate(span: Span, transport: &mut impl Transport) -> Result<View, Refusal> {
     let address = match span.region {
         _ if span.len == 0 => return Ok(View::EMPTY),
         RegionId::PRIVATE => Some(core::ptr::with_exposed_provenance_mut(span.offset as usize)),

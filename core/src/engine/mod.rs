@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 mod agreement;
+mod brief;
 mod command;
 mod config;
 mod fault;
@@ -25,6 +26,7 @@ pub use fault::Fault;
 pub use transport::{Channel, Direction, Transport};
 
 use self::agreement::Agreement;
+use self::brief::Brief;
 use self::layout::Layout;
 use self::plan::PlanCache;
 use self::run::{Executor, Run};
@@ -52,6 +54,14 @@ pub struct Stall {
     pub peer: Option<Rank>,
 }
 
+/// Which executor has a collective, and its token.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Running {
+    Nothing,
+    Brief(Token),
+    Run(Token),
+}
+
 /// One rank's side of a communicator.
 pub struct Engine {
     config: Config,
@@ -59,8 +69,8 @@ pub struct Engine {
     plans: PlanCache,
     agreement: Agreement,
     run: Run,
-    /// The token of the collective that `run` holds, if it holds one.
-    running: Option<Token>,
+    brief: Brief,
+    running: Running,
     waiting: VecDeque<(Token, Layout)>,
     tagged: Tagged,
     completed: Vec<Token>,
@@ -78,12 +88,14 @@ impl Engine {
         let collective_bytes = config.collective_scratch_bytes() as u64;
         let tagged_scratch =
             scratch.part(collective_bytes, config.tagged_scratch_bytes() as u64)?;
+        let scratch = scratch.part(0, collective_bytes)?;
         Some(Self {
-            scratch: scratch.part(0, collective_bytes)?,
+            scratch,
+            brief: Brief::new(scratch),
             plans: PlanCache::default(),
             agreement: Agreement::new(&config),
             run: Run::default(),
-            running: None,
+            running: Running::Nothing,
             waiting: VecDeque::with_capacity(MAX_IN_FLIGHT),
             tagged: Tagged::new(&config, tagged_scratch),
             completed: Vec::with_capacity(MAX_IN_FLIGHT),
@@ -127,6 +139,26 @@ impl Engine {
         if self.in_flight() >= MAX_IN_FLIGHT {
             return Err(Refusal::TooMany);
         }
+        if self.can_start() && self.waiting.is_empty() && self.brief.begin(command, transport) {
+            self.submitted += 1;
+            self.agreement.begin(&command.call);
+            self.running = Running::Brief(token);
+            return Ok(());
+        }
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.check_and_submit(token, command, transport) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Engine::submit`].
+    #[inline(never)]
+    unsafe fn check_and_submit(
+        &mut self,
+        token: Token,
+        command: &Command,
+        transport: &mut impl Transport,
+    ) -> Result<(), Refusal> {
         // SAFETY: the caller keeps the command's memory, its tables included, valid.
         let layout = unsafe { Layout::new(command, &self.config, transport) }?;
         if command.call.collective.is_tagged() {
@@ -134,8 +166,9 @@ impl Engine {
             return Ok(());
         }
         self.submitted += 1;
-        if self.running.is_none() && self.waiting.is_empty() && self.agreement.has_room() {
+        if self.can_start() && self.waiting.is_empty() {
             self.start(token, layout);
+            self.brief.learn(command, &self.run, self.plans.current());
         } else {
             self.waiting.push_back((token, layout));
         }
@@ -146,25 +179,21 @@ impl Engine {
     /// will be none until a link has news. After a fault the engine must not be polled again.
     #[inline]
     pub fn poll(&mut self, transport: &mut impl Transport) -> Result<bool, Fault> {
-        let mut moved = false;
-        if let Some(token) = self.running {
-            let plan = self.plans.current();
-            let mut executor = Executor::new(&mut self.run, plan, &mut self.agreement, transport);
-            moved = executor.advance()?;
-            if executor.finish()? {
-                self.running = None;
-                self.completed.push(token);
-                moved = true;
-            }
+        let (mut moved, is_over) = match self.running {
+            Running::Brief(_) => self.brief.advance(&mut self.agreement, transport)?,
+            Running::Run(_) => self.advance_run(transport)?,
+            Running::Nothing => (false, false),
+        };
+        if let (Running::Brief(token) | Running::Run(token), true) = (self.running, is_over) {
+            self.completed.push(token);
+            (self.running, moved) = (Running::Nothing, true);
         }
-        if self.running.is_none() {
+        if !moved || is_over {
             moved |= self.agreement.catch_up(transport)?;
-            if self.agreement.has_room()
-                && let Some((token, layout)) = self.waiting.pop_front()
-            {
-                self.start(token, layout);
-                moved = true;
-            }
+        }
+        if !self.waiting.is_empty() && self.can_start() {
+            self.start_next();
+            moved = true;
         }
         if self.tagged.in_flight() > 0 {
             moved |= self.tagged.poll(transport, &mut self.completed)?;
@@ -181,7 +210,7 @@ impl Engine {
     /// Commands whose tokens have not been taken.
     #[inline]
     pub fn in_flight(&self) -> usize {
-        let collectives = usize::from(self.running.is_some()) + self.waiting.len();
+        let collectives = usize::from(self.running != Running::Nothing) + self.waiting.len();
         collectives + self.tagged.in_flight() + self.completed.len()
     }
 
@@ -194,8 +223,14 @@ impl Engine {
     /// What the engine is waiting for, if anything.
     pub fn stall(&self) -> Option<Stall> {
         let number = self.agreement.sequence();
-        if self.running.is_some() {
-            return Some(Stall { call: self.run.call(), number, peer: self.run.awaited() });
+        match self.running {
+            Running::Brief(_) => {
+                return Some(Stall { call: self.brief.call(), number, peer: self.brief.awaited() });
+            }
+            Running::Run(_) => {
+                return Some(Stall { call: self.run.call(), number, peer: self.run.awaited() });
+            }
+            Running::Nothing => {}
         }
         let peer = Some(self.agreement.left());
         let next = self.waiting.front().map(|(_, next)| next.call);
@@ -214,10 +249,29 @@ impl Engine {
     }
 
     #[inline]
+    fn can_start(&self) -> bool {
+        self.running == Running::Nothing && self.agreement.has_room()
+    }
+
+    /// Returns whether anything moved, and whether the run is over.
+    #[inline(never)]
+    fn advance_run(&mut self, transport: &mut impl Transport) -> Result<(bool, bool), Fault> {
+        let mut executor =
+            Executor::new(&mut self.run, self.plans.current(), &mut self.agreement, transport);
+        Ok((executor.advance()?, executor.finish()?))
+    }
+
+    #[inline(never)]
+    fn start_next(&mut self) {
+        if let Some((token, layout)) = self.waiting.pop_front() {
+            self.start(token, layout);
+        }
+    }
+
     fn start(&mut self, token: Token, layout: Layout) {
         let plan = self.plans.select(&layout, &self.config);
         self.agreement.begin(&layout.call);
         self.run.begin(layout, plan, &self.config, self.scratch);
-        self.running = Some(token);
+        self.running = Running::Run(token);
     }
 }

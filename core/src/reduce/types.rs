@@ -33,6 +33,7 @@ named_enum! {
 
 impl DataType {
     /// The size of one element in bytes.
+    #[inline]
     pub const fn size(self) -> usize {
         match self {
             Self::I8 | Self::U8 => 1,
@@ -43,6 +44,7 @@ impl DataType {
     }
 
     /// Whether this is a floating-point type.
+    #[inline]
     pub const fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
     }
@@ -79,6 +81,7 @@ named_enum! {
 
 impl ReduceOp {
     /// Whether the operator is defined on `dtype`.
+    #[inline]
     pub const fn accepts(self, dtype: DataType) -> bool {
         !dtype.is_float()
             || matches!(self, Self::Sum | Self::Prod | Self::Min | Self::Max | Self::Avg)

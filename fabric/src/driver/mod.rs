@@ -16,7 +16,7 @@ use crate::link::Transport;
 use crate::{Error, ErrorKind, Result};
 
 /// Between mapped peers a window saves a whole pass over the data, and its advert costs little.
-const PLACE_MAPPED_FROM_BYTES: u64 = 1 << 10;
+const PLACE_MAPPED_FROM_BYTES: u64 = 4 << 10;
 
 /// The engine's set-up for `rank` among `contacts`.
 pub fn engine_config(

@@ -17,6 +17,13 @@ const CROWDED_YIELD: Duration = Duration::from_micros(3);
 /// Quick yields in a row that show the core to be free again.
 const CALM_YIELDS: u8 = 8;
 
+/// A yield that takes this long has given a whole time slice to a thread that does not yield back.
+const LOST_SLICE: Duration = Duration::from_millis(1);
+
+/// After that, waits sleep instead, since a sleeper that is woken gets the core at once. Each slice
+/// lost in a row doubles how many do, up to two to this power.
+const MAX_LOST_SLICES: u8 = 10;
+
 /// Paces a loop that has found nothing to do.
 ///
 /// Spinning wins on a core of one's own, but on a shared core it only delays the peer that is
@@ -26,6 +33,8 @@ pub struct Waiter {
     rounds: u32,
     since: Option<Instant>,
     yields_until_calm: u8,
+    lost_slices: u8,
+    sleeps_until_yield: u16,
 }
 
 impl Waiter {
@@ -45,12 +54,27 @@ impl Waiter {
             self.rounds += 1;
             return false;
         }
+        self.yield_core(patience)
+    }
+
+    fn yield_core(&mut self, patience: Duration) -> bool {
+        if self.sleeps_until_yield > 0 {
+            self.sleeps_until_yield -= 1;
+            return true;
+        }
         let now = Instant::now();
         if now - *self.since.get_or_insert(now) >= patience {
             return true;
         }
         std::thread::yield_now();
-        self.yields_until_calm = match now.elapsed() >= CROWDED_YIELD {
+        let away = now.elapsed();
+        if away >= LOST_SLICE {
+            self.lost_slices = (self.lost_slices + 1).min(MAX_LOST_SLICES);
+            self.sleeps_until_yield = 1 << self.lost_slices;
+        } else {
+            self.lost_slices = self.lost_slices.saturating_sub(1);
+        }
+        self.yields_until_calm = match away >= CROWDED_YIELD {
             true => CALM_YIELDS,
             false => self.yields_until_calm.saturating_sub(1),
         };

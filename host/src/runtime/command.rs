@@ -6,85 +6,95 @@ use outrigger_core::engine::{Command, Config, Extent, Refusal};
 use outrigger_core::memory::Span;
 
 use crate::data::Described;
-use crate::{Error, ErrorKind, Operation, Result};
+use crate::{DataType, Error, ErrorKind, Operation, Result};
 
 /// The tables of an uneven call's input and output, which its command points into.
 pub type Tables = [Vec<Extent>; 2];
 
-#[inline]
+#[inline(always)]
 pub fn build(
     operation: &Operation,
     data: Described,
     config: &Config,
     tables: &mut Tables,
 ) -> Result<Command> {
-    use Collective::*;
     let collective = operation.collective;
-    let (dtype, mut spans, mut in_place) = match data {
-        Described::One(dtype, span) => (dtype, [span, span], true),
-        Described::Pair((input, _), (output, _)) if input != output => {
-            return Err(invalid(
-                operation,
-                format!("the input is {input} but the output is {output}"),
-            ));
+    let (dtype, input, output, in_place) = match data {
+        _ if collective == Collective::Barrier => (DataType::U8, Span::EMPTY, Span::EMPTY, false),
+        Described::One(dtype, span) => (dtype, span, span, true),
+        Described::Pair((dtype, _), (other, _))
+            if dtype != other || collective == Collective::Broadcast =>
+        {
+            return Err(unfit_pair(operation, dtype, other));
         }
-        Described::Pair(..) if collective == Broadcast => {
-            return Err(invalid(operation, "it takes one buffer, not a pair"));
-        }
-        Described::Pair((dtype, input), (_, output)) => (dtype, [input, output], false),
+        Described::Pair((dtype, input), (_, output)) => (dtype, input, output, false),
     };
-    let root = Rank::try_from(operation.root)
-        .map_err(|_| invalid(operation, format!("there is no rank {}", operation.root)))?;
+    let Ok(root) = Rank::try_from(operation.root) else {
+        return Err(invalid(operation, format_args!("there is no rank {}", operation.root)));
+    };
+    let counted = if collective == Collective::Receive { output } else { input };
+    let count = counted.len >> dtype.size().trailing_zeros();
+    let call = Call::new(collective, dtype, count).with_op(operation.op).with_root(root);
+    let mut command = Command::new(call, input, output);
+    (command.in_place, command.tag) = (in_place, operation.tag);
+    if collective.has_input_blocks() || collective.has_output_blocks() {
+        divide(&mut command, operation, config, tables)?;
+    }
+    Ok(command)
+}
 
+/// Finds the count of a block, or fills the tables, and in place finds this rank's own block.
+fn divide(
+    command: &mut Command,
+    operation: &Operation,
+    config: &Config,
+    tables: &mut Tables,
+) -> Result<()> {
+    let Command { call: Call { collective, dtype, root, .. }, in_place, .. } = *command;
+    let mut spans = [command.input, command.output];
     // Away from the root, a gather or a scatter has only the rank's own block.
     let has_all = !collective.is_rooted() || root == config.rank();
     let has_blocks =
         [collective.has_input_blocks() && has_all, collective.has_output_blocks() && has_all];
-    let mut extents = [Span::EMPTY; 2];
-    let mut count = 0;
-    let own_block;
-    if collective.is_uneven() {
-        for side in (0..2).filter(|&side| has_blocks[side]) {
-            tables[side].clear();
-            tables[side]
-                .extend(operation.blocks[side].iter().flat_map(|blocks| blocks.extents(dtype)));
-            extents[side] =
-                Span::private(tables[side].as_ptr().cast(), size_of_val(&tables[side][..]));
-        }
+    let own_block = if collective.is_uneven() {
         check_blocks(operation, in_place, has_all)?;
-        let own = tables[usize::from(has_blocks[1])]
-            .get(config.rank() as usize)
-            .copied()
-            .unwrap_or_default();
-        own_block = (own.offset(), own.bytes());
+        let mut extents = [Span::EMPTY; 2];
+        for side in (0..2).filter(|&side| has_blocks[side]) {
+            let table = &mut tables[side];
+            table.clear();
+            table.extend(operation.blocks[side].iter().flat_map(|blocks| blocks.extents(dtype)));
+            extents[side] = Span::private(table.as_ptr().cast(), size_of_val(&table[..]));
+        }
+        [command.input_extents, command.output_extents] = extents;
+        command.call.count = 0;
+        tables[usize::from(has_blocks[1])].get(config.rank() as usize).copied().unwrap_or_default()
     } else {
-        let side = match collective {
-            Scatter if !has_all => 1,
-            Receive => 1,
-            _ => 0,
-        };
-        count = spans[side].len >> dtype.size().trailing_zeros();
+        let side = usize::from(collective == Collective::Scatter && !has_all);
+        let mut count = spans[side].len >> dtype.size().trailing_zeros();
         if has_blocks[side] || (in_place && has_blocks[1]) {
             count = per_rank(count, config.ranks()).map_err(|cause| invalid(operation, cause))?;
         }
-        let bytes = count * dtype.size() as u64;
-        own_block = (bytes.saturating_mul(config.rank().into()), bytes);
-    }
+        command.call.count = count;
+        let bytes = command.call.bytes();
+        Extent::new(bytes.saturating_mul(config.rank().into()), bytes)
+    };
     if in_place && has_blocks[0] != has_blocks[1] {
         // A block that does not fit is refused with the other blocks.
-        spans[usize::from(has_blocks[0])] =
-            spans[0].part(own_block.0, own_block.1).unwrap_or(Span::EMPTY);
+        let own = spans[0].part(own_block.offset(), own_block.bytes());
+        spans[usize::from(has_blocks[0])] = own.unwrap_or(Span::EMPTY);
+        [command.input, command.output] = spans;
     }
-    if collective == Barrier {
-        (spans, count, in_place) = ([Span::EMPTY; 2], 0, false);
-    }
+    Ok(())
+}
 
-    let dtype = if collective == Barrier { crate::DataType::U8 } else { dtype };
-    let call = Call::new(collective, dtype, count).with_op(operation.op).with_root(root);
-    let mut command = Command::new(call, spans[0], spans[1]);
-    (command.in_place, command.tag) = (in_place, operation.tag);
-    [command.input_extents, command.output_extents] = extents;
-    Ok(command)
+#[cold]
+fn unfit_pair(operation: &Operation, input: DataType, output: DataType) -> Error {
+    match input == output {
+        true => invalid(operation, "it takes one buffer, not a pair"),
+        false => {
+            invalid(operation, format_args!("the input is {input} but the output is {output}"))
+        }
+    }
 }
 
 fn per_rank(count: u64, ranks: u32) -> Result<u64, String> {

@@ -24,6 +24,8 @@ pub use driver::{Driver, Outcome};
 pub use failure::report;
 
 use self::driver::earliest;
+use crate::Operation;
+use crate::data::Described;
 
 pub struct State {
     pub driver: Driver,
@@ -67,6 +69,22 @@ impl Runtime {
 
     pub fn poller(&self) -> &Poller {
         &self.poller
+    }
+
+    /// Makes a call and waits for its end. It is not generic, so that the hot path is compiled once,
+    /// here, whatever the caller's own settings.
+    ///
+    /// # Safety
+    ///
+    /// `data` must stay valid, and be left alone, until this returns.
+    #[allow(unsafe_code)]
+    pub unsafe fn run(&self, operation: &Operation, data: &Described) -> Result<(), Outcome> {
+        let mut state = self.lock();
+        // SAFETY: the wait below has no deadline, so the call has ended when this returns.
+        let id = unsafe { state.driver.submit(operation, *data) };
+        let id = id.map_err(|error| Outcome { error, must_withhold: false })?;
+        let has_ended = |driver: &Driver| !matches!(driver.calls.status(id), Status::Running(_));
+        self.wait(state, None, has_ended).driver.take(id).unwrap_or(Ok(()))
     }
 
     /// Waits until `is_over` or `deadline`, driving unless another caller is.
@@ -187,7 +205,11 @@ impl Runtime {
     }
 
     #[inline]
-    fn deliver<'a>(&'a self, mut state: Guard<'a>) -> Guard<'a> {
+    fn deliver<'a>(&'a self, state: Guard<'a>) -> Guard<'a> {
+        if state.driver.calls.deliveries.is_empty() { state } else { self.wake_and_drop(state) }
+    }
+
+    fn wake_and_drop<'a>(&'a self, mut state: Guard<'a>) -> Guard<'a> {
         while !state.driver.calls.deliveries.is_empty() {
             let delivery = state.driver.calls.deliveries.take();
             drop(state);

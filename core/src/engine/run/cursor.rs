@@ -1,8 +1,9 @@
 //! Where each queue has got to, and which bytes it handles next.
 
 use super::Run;
-use crate::engine::Fault;
+use crate::engine::layout::Layout;
 use crate::engine::plan::{Plan, Queue, Task};
+use crate::engine::{Fault, Place, Share};
 use crate::memory::View;
 use crate::schedule::{Chunk, Size};
 
@@ -134,6 +135,27 @@ impl Run {
             }
         };
         whole.part(offset, piece.len).ok_or(Fault::OutOfBounds)
+    }
+
+    /// Whether every chunk is here, at most `limit_bytes` long, and one frame through a slot.
+    pub fn is_single_frames(&self, plan: &Plan, limit_bytes: u64) -> bool {
+        let Layout { place, share, .. } = self.layout;
+        let is_whole = place == Place::Here && share == Share::ALL;
+        is_whole && !self.is_placing && self.end <= limit_bytes.min(plan.segment_bytes)
+    }
+
+    /// For a run of single frames, where in its buffer a step finds `chunk`, and the length.
+    pub fn whole(&self, chunk: Chunk, size: Size, plan: &Plan) -> Option<(u64, u64)> {
+        let (block_len, blocks) = self.measure(size);
+        let (at, len) = (Position { start: 0, task: 0, segment: 0 }, block_len * blocks);
+        let piece = Piece { at, offset: 0, len, total: len, block_len, bank: 0 };
+        let buffer = match chunk {
+            Chunk::Input(_) => self.layout.input.view,
+            Chunk::Output(_) => self.layout.output.view,
+            Chunk::Scratch(_) => self.scratch,
+        };
+        let view = self.view(chunk, &piece, plan).ok()?;
+        Some((view.span.offset.saturating_sub(buffer.span.offset), len))
     }
 
     /// The length of each chunk that `size` covers, and how many it covers.

@@ -117,6 +117,12 @@ impl Run {
         self.layout.call
     }
 
+    /// What a fold divides an average by.
+    #[inline]
+    pub fn divisor(&self, is_last: bool) -> u32 {
+        if is_last { self.ranks } else { 1 }
+    }
+
     pub fn awaited(&self) -> Option<Rank> {
         self.awaited
     }
@@ -155,9 +161,6 @@ impl<'a, T: Transport> Executor<'a, T> {
         }
         if is_staged {
             self.stage(Direction::Store)?;
-        }
-        if !self.moved {
-            self.moved = self.agreement.catch_up(self.transport)?;
         }
         Ok(self.moved)
     }

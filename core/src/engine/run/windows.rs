@@ -42,15 +42,13 @@ impl<T: Transport> Executor<'_, T> {
         if let Some(right) = self.plan.announces_to.filter(|_| self.run.must_announce) {
             // An advert would tell it as much, but may have to wait behind those to other peers.
             let first_advert = self.plan.peers.iter().find(|peer| peer.writes.is_some());
-            if !self.run.is_placing || first_advert.is_none_or(|peer| peer.rank != right) {
-                match self.send_small(right, FrameKind::Announce, 0, &[]) {
-                    Ok(false) => return Ok(false),
-                    // It may have finished without this, and the owner hears of a rank that died.
-                    Ok(true) | Err(LinkError::Closed) => {}
-                    Err(error) => return Err(Fault::Link { peer: right, error }),
-                }
+            let is_advertised =
+                self.run.is_placing && first_advert.is_some_and(|peer| peer.rank == right);
+            self.run.awaited = Some(right);
+            if !is_advertised && !self.agreement.announce(right, self.transport)? {
+                return Ok(false);
             }
-            self.run.must_announce = false;
+            (self.run.must_announce, self.moved) = (false, true);
         }
         while let Some(peer) = self.plan.peers.get(self.run.advertised) {
             if let Some(chunk) = peer.writes
@@ -76,18 +74,9 @@ impl<T: Transport> Executor<'_, T> {
             // SAFETY: the output outlives the run, which revokes the grant before it finishes.
             self.run.peers[index].granted = unsafe { link.expose(window, Access::Write) }?;
         }
-        let grant = self.run.peers[index].granted;
-        self.send_small(peer, FrameKind::Advert, bytes, bytemuck::cast_slice(grant.as_slice()))
-    }
-
-    fn send_small(
-        &mut self,
-        peer: Rank,
-        kind: FrameKind,
-        value: u64,
-        payload: &[u8],
-    ) -> Result<bool, LinkError> {
-        let header = self.agreement.header(kind, value);
+        let (header, grant) =
+            (self.agreement.header(FrameKind::Advert, bytes), self.run.peers[index].granted);
+        let payload = bytemuck::cast_slice(grant.as_slice());
         let is_sent =
             self.link(peer).map_or(Ok(false), |link| link.send_small(&header, payload))?;
         self.moved |= is_sent;

@@ -134,7 +134,7 @@ impl<T: Transport> Executor<'_, T> {
         let call = self.run.layout.call;
         let kernel = Kernel::new(call.dtype, call.op).ok_or(Fault::OutOfBounds)?;
         let count = piece.len as usize >> call.dtype.size().trailing_zeros();
-        let divisor = if fold.last { self.run.ranks } else { 1 };
+        let divisor = self.run.divisor(fold.last);
         // SAFETY: every source and target holds `piece.len` bytes, and the plan gives this task the
         // targets. The peers' windows were granted for this call, with the same fingerprint.
         unsafe { kernel.fold(&self.run.sources, &self.run.targets, count, divisor) };

@@ -103,6 +103,7 @@ impl Tagged {
         }
     }
 
+    #[inline(never)]
     pub fn poll(
         &mut self,
         transport: &mut impl Transport,
