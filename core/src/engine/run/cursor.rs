@@ -94,6 +94,7 @@ impl Run {
     #[inline]
     pub(super) fn step<A>(&mut self, queue: Queue, tasks: &[Task<A>], plan: &Plan) {
         let Cursor { mut at, mut bank } = self.cursors[queue as usize];
+        let last_slice = at.start;
         at.segment += 1;
         loop {
             let offset = at.start + u64::from(at.segment) * plan.segment_bytes;
@@ -107,7 +108,8 @@ impl Run {
             if at.task as usize == tasks.len() {
                 at = Position { start: at.start + self.stride, task: 0, segment: 0 };
                 bank = if bank + 1 < plan.banks { bank + 1 } else { 0 };
-                if at.start >= self.end {
+                // After a slice with nothing for this queue, no later one has anything either.
+                if at.start >= self.end || at.start - last_slice > self.stride {
                     at = Position::END;
                     break;
                 }
