@@ -1,0 +1,114 @@
+//! A call's buffers on one rank.
+
+use std::ops::Range;
+
+use outrigger_core::Rank;
+use outrigger_core::call::Collective;
+use outrigger_core::engine::{Command, Extent, Place};
+use outrigger_core::memory::{RegionId, Span};
+
+use crate::chance::Dice;
+use crate::memory::{HOST, Memory, POISON};
+use crate::task::Task;
+
+pub struct Operands {
+    pub command: Command,
+    /// The input and the output, in one allocation.
+    memory: Memory,
+    /// What `memory` must hold when the call is complete.
+    expected: Vec<u8>,
+    _tables: [Vec<Extent>; 2],
+}
+
+/// One buffer, and the blocks in it.
+#[derive(Clone)]
+struct Side {
+    whole: Range<u64>,
+    blocks: Vec<Extent>,
+}
+
+impl Side {
+    /// Lays blocks out from `start` on. Uneven ones may have gaps, and lie in reverse order.
+    fn new(start: u64, lengths: Vec<u64>, is_listed: bool, dice: &mut Dice) -> Self {
+        let gap = if is_listed { dice.pick(&[0, 8]) } else { 0 };
+        let total: u64 = lengths.iter().map(|len| len + gap).sum();
+        let (is_reversed, mut offset) = (is_listed && dice.one_in(2), 0);
+        let place = |len| {
+            offset += len + gap;
+            Extent::new(if is_reversed { total - offset } else { offset - len }, len)
+        };
+        Self { whole: start..start + total, blocks: lengths.into_iter().map(place).collect() }
+    }
+
+    fn block(&self, index: usize) -> Range<usize> {
+        let start = (self.whole.start + self.blocks[index].offset()) as usize;
+        start..start + self.blocks[index].bytes() as usize
+    }
+
+    fn only(&self, index: usize) -> Self {
+        let block = self.block(index);
+        let blocks = vec![Extent::new(0, block.len() as u64)];
+        Self { whole: block.start as u64..block.end as u64, blocks }
+    }
+}
+
+impl Operands {
+    pub fn new(task: &Task, rank: Rank, ranks: u32, region: RegionId, dice: &mut Dice) -> Self {
+        let (collective, size) = (task.call.collective, task.call.dtype.size() as u64);
+        let (receivers, senders) = (task.receivers(rank, ranks), task.senders(rank, ranks));
+        let has_blocks = [collective.has_input_blocks(), collective.has_output_blocks()];
+        let is_listed = has_blocks.map(|has_blocks| has_blocks && collective.is_uneven());
+        let lengths = receivers.iter().map(|&to| task.count(rank, to) * size).collect();
+        let mut input = Side::new(0, lengths, is_listed[0], dice);
+        let lengths = senders.iter().map(|from| task.count(from[0], rank) * size).collect();
+        let mut output = Side::new(input.whole.end + 64, lengths, is_listed[1], dice);
+        let mut memory = Memory::new(output.whole.end, region);
+
+        let has_both = !receivers.is_empty() && !senders.is_empty();
+        let in_place = collective == Collective::Broadcast
+            || (has_both && task.may_be_in_place() && dice.one_in(2));
+        match has_blocks {
+            _ if !in_place => {}
+            [false, true] => input = output.only(rank as usize),
+            [true, false] => output = input.only(rank as usize),
+            _ => output = input.clone(),
+        }
+        for (index, &to) in receivers.iter().enumerate() {
+            task.fill(&mut memory.bytes()[input.block(index)], &[rank], to);
+        }
+        let mut expected = memory.bytes().to_vec();
+        for (index, from) in senders.iter().enumerate().filter(|_| !task.call.offloaded) {
+            task.fill(&mut expected[output.block(index)], from, rank);
+        }
+
+        let span = |Side { whole, .. }: &Side| {
+            memory.view().span.part(whole.start, whole.end - whole.start).unwrap()
+        };
+        let mut command = Command::new(task.call, span(&input), span(&output));
+        (command.in_place, command.tag) = (in_place, task.tag);
+        command.place = match region {
+            _ if task.call.offloaded => Place::Elsewhere,
+            HOST => Place::Staged,
+            _ => Place::Here,
+        };
+        let tables = [input.blocks, output.blocks];
+        [command.input_extents, command.output_extents] = tables
+            .each_ref()
+            .map(|table| Span::private(table.as_ptr().cast(), size_of_val(&table[..])));
+        Self { command, memory, expected, _tables: tables }
+    }
+
+    /// The first byte that is wrong, in the output or anywhere else.
+    pub fn first_error(&mut self) -> Option<usize> {
+        let bytes = self.memory.bytes();
+        (*bytes != self.expected)
+            .then(|| bytes.iter().zip(&self.expected).take_while(|(is, due)| is == due).count())
+    }
+
+    /// Does what an owner may do with memory that it has been given back.
+    pub fn reuse(&mut self) {
+        self.memory.check_guards();
+        self.memory.bytes().fill(POISON);
+        self.expected.fill(POISON);
+    }
+}
