@@ -1,0 +1,265 @@
+# shellcheck shell=bash
+# What the verbs stage checks, a function a case. The guests of rxe.sh must be running, with
+# `outrigger`, `dpu_server` and the link tests (`links`) in $LAB/bin.
+
+# Small segments make small messages take many frames, which is all that emulation has time for.
+SMALL="OUTRIGGER_SEGMENT_SIZE=16K HCCL_MULTI_QP_THRESHOLD=1"
+OFFLOAD="XCCL_TEAM_DPU_ENABLE=1 XCCL_TEAM_DPU_SERVER_HOSTNAME"
+
+fail() {
+    echo "FAILED: $*" >&2
+    tail -n 20 "$LAB"/{rank,daemon}?.{out,err} >&2 2>/dev/null || true
+    exit 1
+}
+
+# start_ranks GUESTS VARIABLES ARGUMENTS: starts `outrigger perf`, one rank for each word of GUESTS.
+# In VARIABLES, @ stands for the rank's guest.
+start_ranks() {
+    local guests rank place
+    read -ra guests <<<"$1"
+    rm -f "$LAB"/rank?.*
+    for rank in "${!guests[@]}"; do
+        place="RANK=$rank WORLD_SIZE=${#guests[@]} MASTER_ADDR=10.77.0.1 MASTER_PORT=29500"
+        start "rank$rank" "${guests[rank]}" \
+            "exec env $place ${2//@/${guests[rank]}} outrigger perf $3 --transport verbs --json"
+    done
+}
+
+# perf GUESTS VARIABLES ARGUMENTS: runs a job that must succeed, with nothing wrong.
+perf() {
+    local job offloaded=false
+    [[ $3 != *--dpu* ]] || offloaded=true
+    start_ranks "$@"
+    for job in "$LAB"/rank?.sh; do
+        finish "$(basename "$job" .sh)" || fail "perf $3"
+    done
+    rows ".wrong == 0 and .offloaded == $offloaded and (.offloaded or .transport == \"verbs\")"
+}
+
+# rows CONDITION: rank 0 printed rows, and each meets the condition.
+rows() {
+    jq -es "length > 0 and all($1)" "$LAB/rank0.out" >/dev/null || fail "not every row has $1"
+}
+
+# fails_with JOB PATTERN: the job fails with one line, which matches.
+fails_with() {
+    local status=0
+    finish "$1" || status=$?
+    ((status == 1)) || fail "$1 ended with status $status"
+    [[ $(wc -l <"$LAB/$1.err") == 1 && $(<"$LAB/$1.err") =~ $2 ]] || fail "$1 did not say just /$2/"
+}
+
+start_daemons() {
+    local guest
+    for guest in 1 2; do
+        start "daemon$guest" "$guest" "exec env OUTRIGGER_TRANSPORT=verbs $SMALL $* dpu_server"
+    done
+    await -s "$LAB/daemon1.out"
+    await -s "$LAB/daemon2.out"
+}
+
+# write_port_file DIRECTORY FIRST: three ports from guest 1 and two from guest 2, for each family.
+write_port_file() {
+    mkdir -p "$LAB/$1"
+    cat >"$LAB/$1/MultiQpSrcPort.cfg" <<PORTS
+10.77.0.1,10.77.0.2=$2,$(($2 + 1)),49152
+10.77.0.2,10.77.0.1=$(($2 + 2)),65535
+fd77::1,fd77::2=$(($2 + 3)),$(($2 + 4)),$(($2 + 5))
+fd77::2,fd77::1=$(($2 + 6)),$(($2 + 7))
+PORTS
+}
+
+begin_capture() {
+    capture_from=$(stat -c %s "$LAB/wire.pcap")
+}
+
+# captured [FILTER]: for each source of RoCEv2 packets since begin_capture, ADDRESS.PORT and bytes.
+captured() {
+    { head -c 24 "$LAB/wire.pcap" && tail -c "+$((capture_from + 1))" "$LAB/wire.pcap"; } |
+        tcpdump -qtnr - "udp dst port 4791 ${1:+and $1}" 2>/dev/null |
+        awk '{ bytes[$2] += $NF } END { for (source in bytes) print source, bytes[source] }' | sort
+}
+
+captured_bytes() {
+    captured "$1" | awk '{ total += $2 } END { print total + 0 }'
+}
+
+# data_came_from SOURCE...: each sent far more than its test packet, and no other sent anything.
+data_came_from() {
+    local seen expected
+    seen=$(captured | awk '{ print $1 ($2 > 32768 ? "" : " with no data") }')
+    expected=$(printf '%s\n' "$@" | sort)
+    [[ $seen == "$expected" ]] || fail "expected data from" "$@" "and saw" "$(captured)"
+}
+
+# link_tests FILTERS_ON_1 FILTERS_ON_2
+link_tests() {
+    local guest
+    for guest in 1 2; do
+        start "links$guest" "$guest" "links --ignored ${!guest}"
+    done
+    for guest in 1 2; do
+        finish "links$guest" || true
+        grep -E 'ok\. [1-9][0-9]* passed' "$LAB/links$guest.out" ||
+            fail "$(cat "$LAB/links$guest".{out,err})"
+    done
+}
+
+links_conform() {
+    link_tests "verbs::one_lane verbs::promises" verbs::two_devices
+}
+
+links_outlive_a_dead_path() {
+    link_tests verbs::failover verbs::failover
+}
+
+allreduce_between_hosts() {
+    begin_capture
+    perf "1 2" HCCL_RDMA_TC=104 "allreduce --sizes 8,1K,1M --iters 2"
+    (($(captured_bytes 'ip[1] & 0xfc = 104') > 1 << 20)) || fail "HCCL_RDMA_TC is not on the wire"
+    perf "1 2" "$SMALL" "allreduce --sizes 8,1K,300K --iters 2 --memory private"
+}
+
+lanes_spread_over_devices_of_unequal_mtu() {
+    local count="cat /sys/class/infiniband/rxe1/ports/1/hw_counters/rcvd_pkts" before
+    before=$(on 1 "$count")
+    perf "1 2" "$SMALL OUTRIGGER_DEVICES=rxe0,rxe1 HCCL_RDMA_QPS_PER_CONNECTION=4" \
+        "allreduce --sizes 256K --iters 2"
+    rows '.lanes == 4'
+    (($(on 1 "$count") > before + 64)) || fail "the second device carried no data"
+}
+
+hosts_send_from_their_ports() {
+    local job="allreduce --sizes 8K,256K --iters 4" settings
+    settings="$SMALL HCCL_RDMA_QP_PORT_CONFIG_PATH=host-ports"
+    write_port_file host-ports 61100
+    begin_capture
+    perf "1 2" "$settings" "$job"
+    data_came_from 10.77.0.1.{61100,61101,49152} 10.77.0.2.{61102,65535}
+    begin_capture
+    perf "1 2" "$settings MASTER_ADDR=fd77::1" "$job"
+    data_came_from fd77::1.{61103,61104,61105} fd77::2.{61106,61107}
+}
+
+# drop_midway GUEST PORT: the guest drops what comes from the port, once 100 kB has.
+drop_midway() {
+    on "$1" "nft 'table inet cut { chain in {
+        type filter hook input priority 0; udp sport $2 quota over 100 kbytes drop; }; }'"
+}
+
+a_port_is_dropped_mid_collective() {
+    write_port_file host-ports 61100
+    drop_midway 2 61101
+    perf "1 2" "$SMALL HCCL_RDMA_QP_PORT_CONFIG_PATH=host-ports" "allreduce --sizes 1M --iters 2"
+    on 2 "nft delete table inet cut"
+    grep -q 'source port 61101 is out of use' "$LAB/rank0.err" || fail "no warning names the port"
+}
+
+every_collective_on_hosts() {
+    local collective
+    for collective in allreduce reduce broadcast barrier sendrecv \
+        {allgather,reduce_scatter,alltoall,gather,scatter}{,v}; do
+        perf "1 2 2" "$SMALL ${1:-}" "$collective --sizes 24,150K --iters 1 ${1:+--dpu}"
+    done
+}
+
+# The cases from here on share one pair of daemons.
+daemons_send_from_their_ports() {
+    local job="allreduce --dpu --sizes 8,8K,256K --iters 4"
+    write_port_file daemon-ports 62100
+    start_daemons HCCL_RDMA_QP_PORT_CONFIG_PATH=daemon-ports
+    begin_capture
+    perf "1 2" "$SMALL $OFFLOAD=10.77.0.@" "$job"
+    data_came_from 10.77.0.1.{62100,62101,49152} 10.77.0.2.{62102,65535}
+    begin_capture
+    perf "1 2" "$SMALL $OFFLOAD=fd77::@ MASTER_ADDR=fd77::1" "$job --memory private"
+    data_came_from fd77::1.{62103,62104,62105} fd77::2.{62106,62107}
+}
+
+# Both ranks use guest 2's daemon, so the cable carries only what passes between it and rank 0.
+a_daemon_reads_and_writes_its_host() {
+    local opcode='udp[8]' host='src 10.77.0.1' daemon='src 10.77.0.2' size=$((512 << 10))
+    begin_capture
+    perf "1 2" "$OFFLOAD=10.77.0.2" "allreduce --dpu --sizes $size --iters 1"
+    # Opcodes 6 to 11 are RDMA writes, and 13 to 16 answer an RDMA read.
+    (($(captured_bytes "$host and $opcode >= 13 and $opcode <= 16") >= size)) ||
+        fail "the daemon did not read the input"
+    (($(captured_bytes "$daemon and $opcode >= 6 and $opcode <= 11") >= size)) ||
+        fail "the daemon did not write the result"
+    (($(captured_bytes "$host and $opcode <= 11") < size / 8)) || fail "the host sent data itself"
+}
+
+every_collective_offloaded() {
+    every_collective_on_hosts "$OFFLOAD=10.77.0.@"
+}
+
+a_port_between_daemons_is_dropped() {
+    drop_midway 2 62101
+    perf "1 2" "$SMALL $OFFLOAD=10.77.0.@" "allreduce --dpu --sizes 1M --iters 2"
+    on 2 "nft delete table inet cut"
+    grep -q 'source port 62101 is out of use' "$LAB/daemon1.err" || fail "no warning names the port"
+}
+
+# start_endless_job VARIABLES [ARGUMENT]: returns once three ranks are deep in their collectives.
+start_endless_job() {
+    local deadline=$((SECONDS + RXE_JOB_SECONDS))
+    begin_capture
+    start_ranks "1 1 2" "$SMALL $1" "allreduce --sizes 64K --iters 1000000 ${2:-}"
+    until (($(captured_bytes udp) > 1 << 20)); do
+        ((SECONDS < deadline)) || fail "the job moves no data"
+        sleep 0.5
+    done
+}
+
+a_killed_rank_is_named() {
+    start_endless_job ""
+    kill_job rank2 2
+    fails_with rank0 'rank 2'
+    fails_with rank1 'rank 2'
+}
+
+a_killed_daemon_is_named() {
+    start_endless_job "$OFFLOAD=10.77.0.@" --dpu
+    kill_job daemon2 2
+    fails_with rank2 '10\.77\.0\.2:13337'
+    fails_with rank0 '10\.77\.0\.2:13337|(DPU|daemon).* rank 2'
+    fails_with rank1 '10\.77\.0\.2:13337|(DPU|daemon).* rank 2'
+}
+
+# both_fail_with VARIABLES PATTERN
+both_fail_with() {
+    start_ranks "1 2" "$1" "allreduce --sizes 8"
+    fails_with rank0 "$2"
+    fails_with rank1 "$2"
+}
+
+set_up_faults_are_one_line() {
+    both_fail_with OUTRIGGER_DEVICES=mlx5_9 'no RDMA device mlx5_9:1; this host has rxe0:1, rxe1:1'
+    both_fail_with "prlimit --memlock=65536 setpriv --bounding-set=-ipc_lock" \
+        'needs [0-9]+ KiB .* limit is 64 KiB; .*ulimit -l'
+}
+
+# An empty file in the library's place stands for a machine that lacks it.
+it_starts_without_libibverbs() {
+    mkdir -p "$LAB/no-library"
+    : >"$LAB/no-library/libibverbs.so.1"
+    both_fail_with LD_LIBRARY_PATH=no-library 'libibverbs.so.1 is not installed'
+}
+
+export RXE_CASES=(
+    links_conform
+    links_outlive_a_dead_path
+    allreduce_between_hosts
+    lanes_spread_over_devices_of_unequal_mtu
+    hosts_send_from_their_ports
+    a_port_is_dropped_mid_collective
+    every_collective_on_hosts
+    daemons_send_from_their_ports
+    a_daemon_reads_and_writes_its_host
+    every_collective_offloaded
+    a_port_between_daemons_is_dropped
+    a_killed_rank_is_named
+    a_killed_daemon_is_named
+    set_up_faults_are_one_line
+    it_starts_without_libibverbs
+)
