@@ -90,10 +90,15 @@ impl Gid {
 pub fn ports() -> Vec<Port> {
     const FRESH_FOR: Duration = Duration::from_secs(30);
     static LATEST: Mutex<Option<(Instant, Vec<Port>)>> = Mutex::new(None);
-    let mut latest = LATEST.lock().unwrap_or_else(PoisonError::into_inner);
-    latest.take_if(|(read_at, _)| read_at.elapsed() > FRESH_FOR);
-    let look = || (Instant::now(), ports_under(Path::new("/sys/class/infiniband")));
-    latest.get_or_insert_with(look).1.clone()
+    // The lock is never held for long, since a fork would leave it locked in the child.
+    let latest = || LATEST.lock().unwrap_or_else(PoisonError::into_inner);
+    let fresh = latest().clone().filter(|(read_at, _)| read_at.elapsed() < FRESH_FOR);
+    if let Some((_, ports)) = fresh {
+        return ports;
+    }
+    let ports = ports_under(Path::new("/sys/class/infiniband"));
+    *latest() = Some((Instant::now(), ports.clone()));
+    ports
 }
 
 fn ports_under(class: &Path) -> Vec<Port> {

@@ -21,16 +21,23 @@ pub(super) struct Domain {
 
 impl Domain {
     pub(super) fn of(protection: Protection, device: &str) -> io::Result<Arc<Self>> {
-        let mut domains = DOMAINS.lock().unwrap_or_else(PoisonError::into_inner);
-        domains.retain(|domain| domain.strong_count() > 0);
-        let known = domains.iter().filter_map(Weak::upgrade).find(|domain| {
-            let open = domain.handle.device();
-            domain.protection == protection && open.name() == device && !open.is_inherited()
-        });
-        if let Some(domain) = known {
+        let lock = || DOMAINS.lock().unwrap_or_else(PoisonError::into_inner);
+        let find = |domains: &[Weak<Self>]| {
+            domains.iter().filter_map(Weak::upgrade).find(|domain| {
+                let open = domain.handle.device();
+                domain.protection == protection && open.name() == device && !open.is_inherited()
+            })
+        };
+        if let Some(domain) = find(&lock()) {
             return Ok(domain);
         }
+        // This is slow, and a fork meanwhile must not leave the child with the lock taken.
         let handle = ProtectionDomain::new(Device::open(device)?)?;
+        let mut domains = lock();
+        if let Some(domain) = find(&domains) {
+            return Ok(domain);
+        }
+        domains.retain(|domain| domain.strong_count() > 0);
         let domain = Arc::new(Self { handle, protection, registered: Mutex::default() });
         domains.push(Arc::downgrade(&domain));
         Ok(domain)
