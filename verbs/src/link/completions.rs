@@ -11,24 +11,23 @@ use super::{VerbsLink, system};
 use crate::objects::{Completion, Fault};
 
 impl VerbsLink {
-    /// Takes in every completion that is there. Returns whether there was one.
+    /// Takes in every completion that is there.
     #[inline]
-    pub(super) fn reap(&mut self) -> bool {
+    pub(super) fn reap(&mut self) {
         let had_failed = self.failure.is_some();
-        let reaped = self.reap_each_queue();
+        self.reap_each_queue();
         // The peer's last frames may be on a rail that was looked at before its goodbye came.
         if !had_failed && self.failure.is_some() {
             self.reap_each_queue();
         }
-        reaped
     }
 
-    fn reap_each_queue(&mut self) -> bool {
+    fn reap_each_queue(&mut self) {
         if let Err(error) = self.queues.iter().try_for_each(|queue| queue.poll(&mut self.reaped)) {
             self.fail(system("cannot poll an RDMA completion queue", &error));
         }
         if self.reaped.is_empty() {
-            return false;
+            return;
         }
         let (mut reaped, now) = (mem::take(&mut self.reaped), self.now());
         self.counters.completions += reaped.len() as u64;
@@ -45,7 +44,6 @@ impl VerbsLink {
         {
             self.fail(system("cannot post RDMA receives", &error));
         }
-        true
     }
 
     fn complete(&mut self, completion: Completion, now: Nanos) -> Result<(), LinkError> {

@@ -19,7 +19,8 @@ const REST: Nanos = 2_000_000_000;
 impl VerbsLink {
     pub(super) fn tend_lanes(&mut self) {
         let now = self.now();
-        if now >= self.checked_at + StallTimer::PERIOD {
+        let mut acted = now >= self.checked_at + StallTimer::PERIOD;
+        if acted {
             self.look_for_stalls(now);
             self.retry_lanes(now);
             self.checked_at = now;
@@ -35,6 +36,11 @@ impl VerbsLink {
             if let Err(error) = tended {
                 self.fail(system("cannot restart a QP", &error));
             }
+            acted = true;
+        }
+        // A driver may go to sleep after a poll that brought nothing, with no flush in between.
+        if acted {
+            self.flush();
         }
     }
 

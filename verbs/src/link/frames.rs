@@ -16,7 +16,7 @@ use crate::limits::ENVELOPE_BYTES;
 use crate::objects::Action;
 
 /// Set in the ticket of a one-sided transfer. The rest of a ticket is a frame's or transfer's number.
-const TRANSFER: u64 = 1 << 63;
+const TRANSFER: u64 = 1 << 62;
 
 /// Where a frame's payload comes from and goes to.
 #[derive(Clone, Copy, Debug, Default)]

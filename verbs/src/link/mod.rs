@@ -95,14 +95,16 @@ pub struct VerbsLink {
 impl VerbsLink {
     /// Takes in what has arrived or completed. Returns whether anything had.
     pub fn poll(&mut self) -> bool {
-        let reaped = self.reap();
+        let completions = self.counters.completions;
+        self.reap();
         if self.has_spare_lanes() && self.failure.is_none() {
             self.tend_lanes();
         }
         if self.sweep_is_due {
             self.sweep();
         }
-        reaped
+        // Tending the lanes reaps too.
+        self.counters.completions != completions
     }
 
     /// Posts what is queued, with one doorbell a lane.
