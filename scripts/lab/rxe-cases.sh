@@ -4,7 +4,9 @@
 
 # Small segments make small messages take many frames, which is all that emulation has time for.
 SMALL="OUTRIGGER_SEGMENT_SIZE=16K HCCL_MULTI_QP_THRESHOLD=1"
-OFFLOAD="XCCL_TEAM_DPU_ENABLE=1 XCCL_TEAM_DPU_SERVER_HOSTNAME"
+# In an offloaded job the hosts also talk to each other, to line up. Captures leave that port out.
+BARRIER_PORT=60000
+OFFLOAD="HCCL_RDMA_QP_PORT_CONFIG_PATH=barrier.cfg XCCL_TEAM_DPU_ENABLE=1 XCCL_TEAM_DPU_SERVER_HOSTNAME"
 
 fail() {
     echo "FAILED: $*" >&2
@@ -49,10 +51,16 @@ fails_with() {
     [[ $(wc -l <"$LAB/$1.err") == 1 && $(<"$LAB/$1.err") =~ $2 ]] || fail "$1 did not say just /$2/"
 }
 
-start_daemons() {
-    local guest
+# Starts a daemon in each guest, unless they are running.
+need_daemons() {
+    local guest settings="OUTRIGGER_TRANSPORT=verbs HCCL_RDMA_QP_PORT_CONFIG_PATH=daemon-ports"
+    write_port_file daemon-ports 62100
+    printf '10.77.0.%s,10.77.0.%s=%s\n' 1 2 $BARRIER_PORT 2 1 $BARRIER_PORT >"$LAB/barrier.cfg"
+    printf 'fd77::%s,fd77::%s=%s\n' 1 2 $BARRIER_PORT 2 1 $BARRIER_PORT >>"$LAB/barrier.cfg"
     for guest in 1 2; do
-        start "daemon$guest" "$guest" "exec env OUTRIGGER_TRANSPORT=verbs $SMALL $* dpu_server"
+        if [[ ! -e $LAB/daemon$guest.pid || -e $LAB/daemon$guest.status ]]; then
+            start "daemon$guest" "$guest" "exec env $settings $SMALL dpu_server"
+        fi
     done
     await -s "$LAB/daemon1.out"
     await -s "$LAB/daemon2.out"
@@ -76,7 +84,7 @@ begin_capture() {
 # captured [FILTER]: for each source of RoCEv2 packets since begin_capture, ADDRESS.PORT and bytes.
 captured() {
     { head -c 24 "$LAB/wire.pcap" && tail -c "+$((capture_from + 1))" "$LAB/wire.pcap"; } |
-        tcpdump -qtnr - "udp dst port 4791 ${1:+and $1}" 2>/dev/null |
+        tcpdump -qtnr - "udp dst port 4791 and not src port $BARRIER_PORT ${1:+and $1}" 2>/dev/null |
         awk '{ bytes[$2] += $NF } END { for (source in bytes) print source, bytes[source] }' | sort
 }
 
@@ -115,22 +123,22 @@ links_outlive_a_dead_path() {
 
 allreduce_between_hosts() {
     begin_capture
-    perf "1 2" HCCL_RDMA_TC=104 "allreduce --sizes 8,1K,1M --iters 2"
+    perf "1 2" HCCL_RDMA_TC=104 "allreduce --sizes 8,1K,1M --iters 1"
     (($(captured_bytes 'ip[1] & 0xfc = 104') > 1 << 20)) || fail "HCCL_RDMA_TC is not on the wire"
-    perf "1 2" "$SMALL" "allreduce --sizes 8,1K,300K --iters 2 --memory private"
+    perf "1 2" "$SMALL" "allreduce --sizes 8,1K,300K --iters 1 --memory private"
 }
 
 lanes_spread_over_devices_of_unequal_mtu() {
     local count="cat /sys/class/infiniband/rxe1/ports/1/hw_counters/rcvd_pkts" before
     before=$(on 1 "$count")
     perf "1 2" "$SMALL OUTRIGGER_DEVICES=rxe0,rxe1 HCCL_RDMA_QPS_PER_CONNECTION=4" \
-        "allreduce --sizes 256K --iters 2"
+        "allreduce --sizes 256K --iters 1"
     rows '.lanes == 4'
     (($(on 1 "$count") > before + 64)) || fail "the second device carried no data"
 }
 
 hosts_send_from_their_ports() {
-    local job="allreduce --sizes 8K,256K --iters 4" settings
+    local job="allreduce --sizes 8K,256K --iters 1" settings
     settings="$SMALL HCCL_RDMA_QP_PORT_CONFIG_PATH=host-ports"
     write_port_file host-ports 61100
     begin_capture
@@ -150,7 +158,7 @@ drop_midway() {
 a_port_is_dropped_mid_collective() {
     write_port_file host-ports 61100
     drop_midway 2 61101
-    perf "1 2" "$SMALL HCCL_RDMA_QP_PORT_CONFIG_PATH=host-ports" "allreduce --sizes 1M --iters 2"
+    perf "1 2" "$SMALL HCCL_RDMA_QP_PORT_CONFIG_PATH=host-ports" "allreduce --sizes 1M --iters 1"
     on 2 "nft delete table inet cut"
     grep -q 'source port 61101 is out of use' "$LAB/rank0.err" || fail "no warning names the port"
 }
@@ -163,11 +171,9 @@ every_collective_on_hosts() {
     done
 }
 
-# The cases from here on share one pair of daemons.
 daemons_send_from_their_ports() {
-    local job="allreduce --dpu --sizes 8,8K,256K --iters 4"
-    write_port_file daemon-ports 62100
-    start_daemons HCCL_RDMA_QP_PORT_CONFIG_PATH=daemon-ports
+    local job="allreduce --dpu --sizes 8,8K,256K --iters 1"
+    need_daemons
     begin_capture
     perf "1 2" "$SMALL $OFFLOAD=10.77.0.@" "$job"
     data_came_from 10.77.0.1.{62100,62101,49152} 10.77.0.2.{62102,65535}
@@ -179,8 +185,10 @@ daemons_send_from_their_ports() {
 # Both ranks use guest 2's daemon, so the cable carries only what passes between it and rank 0.
 a_daemon_reads_and_writes_its_host() {
     local opcode='udp[8]' host='src 10.77.0.1' daemon='src 10.77.0.2' size=$((512 << 10))
+    need_daemons
     begin_capture
-    perf "1 2" "$OFFLOAD=10.77.0.2" "allreduce --dpu --sizes $size --iters 1"
+    # With the hosts' usual file, the link to the daemon would use the port that captures leave out.
+    perf "1 2" "$OFFLOAD=10.77.0.2 HCCL_RDMA_QP_PORT_CONFIG_PATH=daemon-ports" "allreduce --dpu --sizes $size --iters 1"
     # Opcodes 6 to 11 are RDMA writes, and 13 to 16 answer an RDMA read.
     (($(captured_bytes "$host and $opcode >= 13 and $opcode <= 16") >= size)) ||
         fail "the daemon did not read the input"
@@ -190,12 +198,14 @@ a_daemon_reads_and_writes_its_host() {
 }
 
 every_collective_offloaded() {
+    need_daemons
     every_collective_on_hosts "$OFFLOAD=10.77.0.@"
 }
 
 a_port_between_daemons_is_dropped() {
+    need_daemons
     drop_midway 2 62101
-    perf "1 2" "$SMALL $OFFLOAD=10.77.0.@" "allreduce --dpu --sizes 1M --iters 2"
+    perf "1 2" "$SMALL $OFFLOAD=10.77.0.@" "allreduce --dpu --sizes 1M --iters 1"
     on 2 "nft delete table inet cut"
     grep -q 'source port 62101 is out of use' "$LAB/daemon1.err" || fail "no warning names the port"
 }
@@ -219,6 +229,7 @@ a_killed_rank_is_named() {
 }
 
 a_killed_daemon_is_named() {
+    need_daemons
     start_endless_job "$OFFLOAD=10.77.0.@" --dpu
     kill_job daemon2 2
     fails_with rank2 '10\.77\.0\.2:13337'

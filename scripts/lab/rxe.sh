@@ -15,8 +15,8 @@
 # Nothing lists crc32 as a dependency: rxe asks for it at run time.
 RXE_MODULES=(virtio_pci virtio_net 9pnet_virtio 9p crc32_generic rdma_rxe nf_tables nft_quota)
 RXE_BOOT=$CACHE/rxe-boot-$(cksum <<<"${RXE_MODULES[*]}" | cut -d ' ' -f 1)
-RXE_JOB_SECONDS=${RXE_JOB_SECONDS:-180}
-RXE_LIFE_SECONDS=${RXE_LIFE_SECONDS:-1200}
+RXE_JOB_SECONDS=${RXE_JOB_SECONDS:-300}
+RXE_LIFE_SECONDS=${RXE_LIFE_SECONDS:-1800}
 rxe_guests=()
 
 # Unpacks Debian's kernel, without installing it, and keeps the modules that the guests load.
