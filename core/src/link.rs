@@ -118,7 +118,7 @@ impl<'a> Outgoing<'a> {
     }
 }
 
-/// Names an operation on a link, for [`Link::is_done`].
+/// Names an operation on a link, for [`Link::is_done`]. Links leave the top bit to their callers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ticket(pub u64);
 
