@@ -1,5 +1,7 @@
 //! `outrigger dpus`: the DPUs that serve a host.
 
+mod status;
+
 use std::process::ExitCode;
 
 use outrigger_fabric::Result;
@@ -19,6 +21,8 @@ pub enum Arguments {
         #[arg(long)]
         json: bool,
     },
+    /// Ask daemons what they are doing
+    Status(status::Arguments),
 }
 
 #[derive(Serialize)]
@@ -37,6 +41,7 @@ struct Dpu<'a> {
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
     match arguments {
         Arguments::Resolve { host, json } => resolve(&host.unwrap_or_else(host_name), json)?,
+        Arguments::Status(arguments) => return status::main(arguments),
     }
     Ok(ExitCode::SUCCESS)
 }

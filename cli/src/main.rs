@@ -33,7 +33,7 @@ enum Command {
     /// Check a source-port file, or see which lanes a pair of addresses gets
     #[command(subcommand)]
     Ports(ports::Arguments),
-    /// See which DPUs serve a host
+    /// See which DPUs serve a host, and what they are doing
     #[command(subcommand)]
     Dpus(dpus::Arguments),
     /// Set, show and clear this node's stored lane policies

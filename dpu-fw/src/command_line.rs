@@ -1,53 +1,169 @@
-use std::ffi::OsString;
-use std::io::Write;
-use std::net::IpAddr;
-use std::process::ExitCode;
+//! The daemon as a process: its arguments, its log, its limits and its signals.
 
-use clap::Parser;
-use outrigger_core::config::parse_size;
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::{Parser, ValueEnum, value_parser};
+use outrigger_core::config::{Quoted, parse_size};
+use outrigger_fabric::connect::IpNet;
 use outrigger_fabric::session::MAX_WORKERS;
-use outrigger_fabric::settings::{DEFAULT_DAEMON_PORT, Settings};
-use outrigger_fabric::{Error, ErrorKind, Result};
+use outrigger_fabric::settings::{DEFAULT_DAEMON_PORT, Settings, log_level};
+use outrigger_fabric::{Context, Error, ErrorKind, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tracing::level_filters::LevelFilter;
 
 use crate::{Options, Server};
 
+const ENVIRONMENT: &str = "\
+Environment:
+  DPU_DATA_BUFFER_SIZE   The staging memory, in bytes or with K, M or G [default: 16M]
+  OUTRIGGER_SECRET_FILE  A secret that hosts must prove they know, from any address
+  OUTRIGGER_ADDR         The addresses that other DPUs reach this one by
+  OUTRIGGER_LOG          off, error, warn, info, debug or trace [default: info]";
+
 /// Runs the collectives that hosts offload to this machine.
 #[derive(Parser)]
-#[command(name = "dpu_server", version)]
+#[command(name = "dpu_server", version, after_help = ENVIRONMENT)]
 struct Arguments {
     /// Worker threads
-    #[arg(default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_WORKERS)))]
+    #[arg(default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(MAX_WORKERS)))]
     threads: u32,
     /// The address to listen on
-    #[arg(long, default_value = "::")]
+    #[arg(long, value_name = "ADDR", default_value = "::")]
     listen: IpAddr,
     /// The port to listen on, or 0 for any
     #[arg(long, default_value_t = DEFAULT_DAEMON_PORT)]
     port: u16,
+    /// Without a secret, admit these subnets as well as loopback and the directly attached ones
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = parse_subnet)]
+    allow: Vec<IpNet>,
+    /// The most sessions at once; each rank has one for each communicator [default: 64]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=4096))]
+    max_sessions: Option<u32>,
+    /// The most memory that the slots of all links may take [default: 2G]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    link_memory: Option<u64>,
+    /// Serve Prometheus metrics at http://ADDR:PORT/metrics
+    #[arg(long, value_name = "ADDR:PORT")]
+    metrics: Option<SocketAddr>,
+    /// How long open sessions may go on after SIGTERM
+    #[arg(long, value_name = "SECONDS", default_value_t = 10)]
+    drain_timeout: u32,
+    /// The form of the log on standard error
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
 }
 
 /// Runs the daemon with this command line, whose first item is the program's name.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
-    match serve(&Arguments::parse_from(arguments)) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("dpu_server: {error}");
-            ExitCode::FAILURE
-        }
+    let (error, status) = match Arguments::try_parse_from(arguments) {
+        Ok(arguments) => match serve(arguments) {
+            Ok(()) => return ExitCode::SUCCESS,
+            Err(error) => (error, ExitCode::FAILURE),
+        },
+        Err(help) if !help.use_stderr() => help.exit(),
+        Err(misuse) => (in_one_line(&misuse), ExitCode::from(2)),
+    };
+    let _ = writeln!(io::stderr(), "dpu_server: {error}");
+    status
+}
+
+fn serve(arguments: Arguments) -> Result<()> {
+    start_log(arguments.log_format)?;
+    raise_limits();
+    let mut signals =
+        Signals::new([SIGTERM, SIGINT]).context(ErrorKind::System, "cannot watch signals")?;
+    let server = Server::start(&options(&arguments)?, Settings::from_env()?)?;
+    let most = server.status().max_sessions;
+    if arguments.max_sessions.is_some_and(|asked| asked > most) {
+        tracing::warn!("there is room for only {most} sessions; raise DPU_DATA_BUFFER_SIZE");
+    }
+    // The daemon is of use even if nobody reads these.
+    let _ = writeln!(io::stdout(), "listening on {}", server.address());
+    if let Some(address) = server.metrics_address() {
+        let _ = writeln!(io::stdout(), "metrics on {address}");
+    }
+
+    signals.forever().next();
+    let (watch, patience) = (signals.handle(), Duration::from_secs(arguments.drain_timeout.into()));
+    let drain = move || {
+        server.drain(patience);
+        watch.close();
+    };
+    std::thread::Builder::new().spawn(drain).context(ErrorKind::System, "cannot start to drain")?;
+    match signals.forever().next() {
+        Some(_) => Err(Error::new(ErrorKind::Aborted, "a second signal cut the drain short")),
+        None => Ok(()),
     }
 }
 
-fn serve(arguments: &Arguments) -> Result<()> {
-    let mut options = Options::new((arguments.listen, arguments.port).into());
-    options.threads = arguments.threads;
-    if let Some(value) = std::env::var_os("DPU_DATA_BUFFER_SIZE") {
-        let size = parse_size(&value.to_string_lossy());
-        options.staging_bytes = size
-            .map_err(|error| Error::new(ErrorKind::Config, error).during("DPU_DATA_BUFFER_SIZE"))?;
+fn options(arguments: &Arguments) -> Result<Options> {
+    let default = Options::new((arguments.listen, arguments.port).into());
+    Ok(Options {
+        threads: arguments.threads,
+        staging_bytes: staging_size()?.unwrap_or(default.staging_bytes),
+        link_bytes: arguments.link_memory.unwrap_or(default.link_bytes),
+        max_sessions: arguments.max_sessions.unwrap_or(default.max_sessions),
+        allowed: arguments.allow.clone(),
+        metrics: arguments.metrics,
+        ..default
+    })
+}
+
+fn staging_size() -> Result<Option<u64>> {
+    let value = std::env::var_os("DPU_DATA_BUFFER_SIZE").unwrap_or_default();
+    match value.to_string_lossy().trim() {
+        "" => Ok(None),
+        text => parse_size(text).map(Some).map_err(|error| {
+            let setting = format_args!("DPU_DATA_BUFFER_SIZE is {}", Quoted(text));
+            Error::new(ErrorKind::Config, error).during(setting)
+        }),
     }
-    let server = Server::start(&options, Settings::from_env()?)?;
-    let _ = writeln!(std::io::stdout(), "listening on {}", server.address());
-    loop {
-        std::thread::park();
+}
+
+fn parse_subnet(text: &str) -> Result<IpNet, &'static str> {
+    let subnet = text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
+    subnet.ok_or("expected a subnet such as 10.1.0.0/16, or an address")
+}
+
+fn in_one_line(misuse: &clap::Error) -> Error {
+    let rendered = misuse.render().to_string();
+    let cause = rendered.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+    let cause = Vec::from_iter(cause.split_whitespace()).join(" ");
+    Error::new(ErrorKind::InvalidArgument, format_args!("{cause} (see --help)"))
+}
+
+fn start_log(format: LogFormat) -> Result<()> {
+    let log = tracing_subscriber::fmt()
+        .with_max_level(log_level()?.unwrap_or(LevelFilter::INFO))
+        .with_writer(io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    // A program that embeds the daemon may have its own subscriber, which then stays.
+    let _ = match format {
+        LogFormat::Text => log.try_init(),
+        LogFormat::Json => log.json().flatten_event(true).with_span_list(false).try_init(),
+    };
+    Ok(())
+}
+
+/// Every link takes descriptors, and RDMA locks memory.
+fn raise_limits() {
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let maximum = getrlimit(resource).maximum;
+        if let Err(error) = setrlimit(resource, Rlimit { current: maximum, maximum }) {
+            tracing::warn!(?resource, %error, "cannot raise a limit");
+        }
     }
 }

@@ -2,14 +2,26 @@
 //!
 //! Each rank that offloads has a session here. A session is cut into one shard for each worker
 //! thread, and shard `k` of every rank's session forms a job of its own, so workers share nothing.
+//! Whatever may block, from setting links up to taking them down, is done on the session's thread.
 
+mod clerks;
 mod command_line;
 mod host;
+mod metrics;
+mod pinning;
+mod roster;
 mod server;
 mod session;
 mod shard;
 mod staging;
 mod worker;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use command_line::main;
 pub use server::{Options, Server};
+
+/// Locks `mutex`, also after another thread panicked with it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

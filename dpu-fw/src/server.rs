@@ -1,13 +1,20 @@
+//! Puts the daemon together, and takes it apart in order.
+
 use std::net::SocketAddr;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use outrigger_fabric::connect::{SessionPolicy, Switchboard};
+use outrigger_fabric::connect::{IpNet, SessionPolicy, Switchboard};
+use outrigger_fabric::session::{Allowance, MAX_WORKERS, Status};
 use outrigger_fabric::settings::Settings;
-use outrigger_fabric::{Conversation, Result};
+use outrigger_fabric::{Conversation, Error, ErrorKind, Result};
 
+use crate::clerks::{self, Clerks};
+use crate::metrics::Endpoint;
+use crate::roster::Roster;
 use crate::session;
 use crate::staging::Staging;
-use crate::worker::Worker;
+use crate::worker::Workers;
 
 /// How a [`Server`] is set up.
 #[derive(Clone, Debug)]
@@ -19,54 +26,166 @@ pub struct Options {
     pub threads: u32,
     /// The staging memory that all its sessions share.
     pub staging_bytes: u64,
+    /// The most that the slots of all its links may take.
+    pub link_bytes: u64,
     /// The most sessions at once. A small staging memory lowers it.
     pub max_sessions: u32,
+    /// The subnets that it admits without a secret, beside loopback and those directly attached.
+    pub allowed: Vec<IpNet>,
+    /// Where it serves Prometheus metrics, if it does.
+    pub metrics: Option<SocketAddr>,
 }
 
 impl Options {
     /// The defaults, at `listen`.
     pub fn new(listen: SocketAddr) -> Self {
-        Self { listen, threads: 1, staging_bytes: 16 << 20, max_sessions: 64 }
+        Self {
+            listen,
+            threads: 1,
+            staging_bytes: 16 << 20,
+            link_bytes: 2 << 30,
+            max_sessions: 64,
+            allowed: Vec::new(),
+            metrics: None,
+        }
     }
 }
 
-/// A running daemon.
-pub struct Server(Arc<Daemon>);
+/// A running daemon. Dropping it fails its sessions, ends its threads and frees its port.
+pub struct Server {
+    metrics: Option<Endpoint>,
+    daemon: Arc<Daemon>,
+}
 
 /// What sessions share.
 pub(crate) struct Daemon {
     pub switchboard: Switchboard,
-    pub workers: Vec<Worker>,
-    pub staging: Arc<Staging>,
+    pub workers: Workers,
+    pub staging: Staging,
+    pub roster: Roster,
+    status_clerks: Clerks,
+    started: Instant,
 }
 
 impl Server {
     /// Takes its memory, starts its workers and listens.
     pub fn start(options: &Options, settings: Settings) -> Result<Self> {
-        let staging = Staging::new(options.staging_bytes, options.max_sessions)?;
-        let workers = (0..options.threads).map(Worker::start).collect::<Result<_>>()?;
-        let switchboard = Switchboard::open(options.listen, Arc::new(settings))?;
-        let daemon = Arc::new(Daemon { switchboard, workers, staging });
-        let weak = Arc::downgrade(&daemon);
-        daemon.switchboard.serve_sessions(SessionPolicy::default(), move |talk| admit(&weak, talk));
-        Ok(Self(daemon))
+        if !(1..=MAX_WORKERS).contains(&options.threads) || options.max_sessions == 0 {
+            let cause = format!("a daemon needs 1 to {MAX_WORKERS} threads, and a session or more");
+            return Err(Error::new(ErrorKind::InvalidArgument, cause));
+        }
+        let Options { staging_bytes, link_bytes, .. } = *options;
+        let staging = Staging::new(Allowance { staging_bytes, link_bytes }, options.max_sessions)?;
+        let daemon = Arc::new(Daemon {
+            switchboard: Switchboard::open(options.listen, Arc::new(settings))?,
+            workers: Workers::start(options.threads)?,
+            roster: Roster::new(staging.max_sessions()),
+            staging,
+            status_clerks: Clerks::default(),
+            started: Instant::now(),
+        });
+        let observed = Arc::clone(&daemon);
+        let metrics = options.metrics.map(|at| Endpoint::open(at, move || observed.status()));
+        let server = Self { metrics: metrics.transpose()?, daemon };
+
+        let policy = SessionPolicy::new(options.allowed.clone());
+        server.introduce(options, &policy)?;
+        server.daemon.switchboard.serve_status(server.handler(Daemon::report));
+        server.daemon.switchboard.serve_sessions(policy, server.handler(session::begin));
+        Ok(server)
     }
 
     /// Where it listens.
     pub fn address(&self) -> SocketAddr {
-        self.0.switchboard.address()
+        self.daemon.switchboard.address()
+    }
+
+    /// Where it serves metrics, if it does.
+    pub fn metrics_address(&self) -> Option<SocketAddr> {
+        self.metrics.as_ref().map(Endpoint::address)
+    }
+
+    /// What it is doing.
+    pub fn status(&self) -> Status {
+        self.daemon.status()
+    }
+
+    /// Refuses new sessions, gives the open ones up to `patience` to end, and stops.
+    pub fn drain(self, patience: Duration) {
+        let open = self.daemon.roster.close();
+        tracing::info!("draining {open} sessions, for at most {patience:?}");
+        self.daemon.roster.wait_until_empty(patience);
+        drop(self);
+        tracing::info!("stopped");
+    }
+
+    /// The switchboard is part of the daemon, so its handlers must not keep the daemon alive.
+    fn handler(&self, handle: fn(&Arc<Daemon>, Conversation)) -> impl Fn(Conversation) + use<> {
+        let daemon = Arc::downgrade(&self.daemon);
+        move |talk| {
+            if let Some(daemon) = daemon.upgrade() {
+                handle(&daemon, talk);
+            }
+        }
+    }
+
+    fn introduce(&self, options: &Options, policy: &SessionPolicy) -> Result<()> {
+        let Daemon { switchboard, workers, staging, .. } = &*self.daemon;
+        let (version, address) = (env!("CARGO_PKG_VERSION"), self.address());
+        tracing::info!(
+            "dpu_server {version} at {address}, with workers on CPUs {:?}",
+            workers.cpus()
+        );
+        tracing::info!("{staging}");
+        if switchboard.settings().secret.is_none() {
+            let subnets: Vec<_> = policy.subnets()?.iter().map(IpNet::to_string).collect();
+            tracing::info!(
+                "there is no secret, so sessions are admitted only from loopback, directly attached \
+                 subnets and --allow: {}",
+                subnets.join(", ")
+            );
+        } else {
+            tracing::info!("sessions are admitted from any address, by proof of the secret");
+            if !options.allowed.is_empty() {
+                tracing::warn!("--allow has no effect with a secret");
+            }
+        }
+        Ok(())
     }
 }
 
-fn admit(daemon: &Weak<Daemon>, mut talk: Conversation) {
-    let Some(daemon) = daemon.upgrade() else { return };
-    match daemon.staging.lease() {
-        Ok(lease) => {
-            let thread = std::thread::Builder::new().name("session".into());
-            if let Err(error) = thread.spawn(move || session::run(&daemon, talk, lease)) {
-                tracing::warn!(%error, "cannot start a session's thread");
-            }
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.daemon.roster.dismiss();
+    }
+}
+
+impl Daemon {
+    fn status(&self) -> Status {
+        let (staging, link_memory) = self.staging.usage();
+        let census = self.roster.census();
+        let sessions = census.open.iter().map(|session| session.status(&self.staging));
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            uptime_s: self.started.elapsed().as_secs(),
+            draining: census.is_closed,
+            workers: self.workers.count(),
+            max_sessions: self.staging.max_sessions(),
+            staging,
+            link_memory,
+            sessions_admitted: census.admitted,
+            sessions_refused: census.refused,
+            sessions_failed: census.failed,
+            totals: census.totals(),
+            sessions: sessions.collect(),
         }
-        Err(error) => talk.refuse(&error),
+    }
+
+    fn report(self: &Arc<Self>, mut talk: Conversation) {
+        let status = self.status();
+        talk.set_deadline(Instant::now() + clerks::PATIENCE);
+        let Ok(stream) = talk.stream().try_clone() else { return };
+        // A caller that does not read the answer has only itself to blame.
+        self.status_clerks.serve(stream, move |_| drop(talk.send(&status)));
     }
 }

@@ -29,7 +29,6 @@ pub struct Shard {
     engine: Engine,
     host: Host,
     phase: Phase,
-    /// Last, since it holds the memory that the links use.
     session: Arc<Session>,
 }
 
@@ -42,7 +41,7 @@ impl Shard {
         scratch: Option<View>,
     ) -> Result<Self> {
         let host = Host::new(links, index, &config);
-        // SAFETY: the scratch is this shard's own part of the session's lease, which it keeps.
+        // SAFETY: the scratch is this shard's own part of the session's lease, which outlasts it.
         let engine = scratch.and_then(|scratch| unsafe { Engine::new(config, scratch) });
         let engine =
             engine.ok_or_else(|| Error::new(ErrorKind::System, "the staging memory is short"))?;
@@ -51,6 +50,10 @@ impl Shard {
 
     pub fn links(&mut self) -> &mut Links {
         &mut self.host.links
+    }
+
+    pub fn session(&self) -> u64 {
+        self.session.id()
     }
 
     pub fn is_busy(&self) -> bool {
@@ -102,10 +105,10 @@ impl Shard {
     }
 
     fn serve(&mut self) -> Result<bool> {
-        let Self { engine, host, .. } = self;
-        let mut moved = host.listen(engine)?;
+        let Self { engine, host, session, .. } = self;
+        let mut moved = host.listen(engine, &session.tally)?;
         moved |= engine.poll(host)?;
-        moved |= host.complete(engine).map_err(Fault::Host)?;
+        moved |= host.complete(engine, &session.tally).map_err(Fault::Host)?;
         host.links.flush();
         if let Some((call, algorithm)) = engine.take_choice() {
             tracing::debug!(rank = engine.config().rank(), %call, %algorithm, "chose an algorithm");

@@ -1,62 +1,146 @@
-//! A worker thread: it gives each of its shards a turn, and sleeps when none has work.
+//! The worker threads. Each gives its shards a turn in order, and sleeps when none has work.
 
 use std::os::fd::AsFd;
-use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
-use std::thread::JoinHandle;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use outrigger_fabric::driver::{Poller, Waiter, sleep};
-use outrigger_fabric::{Bell, Context, ErrorKind, Result};
+use outrigger_fabric::driver::{PeerStats, Poller, Waiter, sleep};
+use outrigger_fabric::{Bell, Context, Error, ErrorKind, Result};
 
+use crate::lock;
+use crate::pinning::{self, Claim};
 use crate::shard::Shard;
 
 /// How long a worker looks for work before it sleeps, in the middle of a call and between calls.
 const BUSY_PATIENCE: Duration = Duration::from_micros(500);
 const IDLE_PATIENCE: Duration = Duration::from_micros(100);
 
-pub struct Worker {
-    arrivals: Option<Sender<Shard>>,
+pub struct Workers {
+    all: Vec<Worker>,
+    /// For each worker, the sessions that have their first shard on it.
+    firsts: Mutex<Vec<u32>>,
+}
+
+struct Worker {
+    errands: Sender<Errand>,
     bell: Bell,
+    claim: Claim,
     thread: Option<JoinHandle<()>>,
 }
 
+enum Errand {
+    Adopt(Box<Tenant>),
+    /// Send the counters of this session's links.
+    Report(u64, Sender<Vec<PeerStats>>),
+    Stop,
+}
+
+struct Tenant {
+    shard: Shard,
+    /// Closing links can block, so a shard that is finished goes back to its session's thread.
+    home: Sender<Shard>,
+}
+
+/// The workers that run one session's shards. Dropping it waits until they have closed them all.
+pub struct Posting<'a> {
+    workers: &'a Workers,
+    session: u64,
+    /// The worker of each shard.
+    seats: Vec<u32>,
+    returned: Receiver<Shard>,
+}
+
+impl Workers {
+    pub fn start(count: u32) -> Result<Self> {
+        let all = pinning::claim(count)?.into_iter().enumerate().map(Worker::start);
+        Ok(Self { all: all.collect::<Result<_>>()?, firsts: Mutex::new(vec![0; count as usize]) })
+    }
+
+    pub fn count(&self) -> u32 {
+        self.all.len() as u32
+    }
+
+    pub fn cpus(&self) -> Vec<usize> {
+        self.all.iter().map(|worker| worker.claim.cpu).collect()
+    }
+
+    /// Hands out a session's shards. The first runs all its small calls, so it goes to the worker
+    /// that has the fewest such.
+    pub fn post(&self, session: u64, shards: Vec<Shard>) -> Posting<'_> {
+        let mut firsts = lock(&self.firsts);
+        let first = (0..self.count()).min_by_key(|&seat| firsts[seat as usize]).unwrap_or(0);
+        firsts[first as usize] += 1;
+        let (home, returned) = mpsc::channel();
+        let seats = (first..).zip(shards).map(|(seat, shard)| {
+            let (seat, home) = (seat % self.count(), home.clone());
+            self.all[seat as usize].send(Errand::Adopt(Box::new(Tenant { shard, home })));
+            seat
+        });
+        Posting { workers: self, session, seats: seats.collect(), returned }
+    }
+}
+
+impl Posting<'_> {
+    pub fn seats(&self) -> &[u32] {
+        &self.seats
+    }
+
+    /// The counters of every shard's links to its peers.
+    pub fn links(&self) -> Vec<PeerStats> {
+        let (sender, answers) = mpsc::channel();
+        self.each()
+            .for_each(move |worker| worker.send(Errand::Report(self.session, sender.clone())));
+        answers.iter().flatten().collect()
+    }
+
+    fn each(&self) -> impl Iterator<Item = &Worker> {
+        self.seats.iter().map(|&seat| &self.workers.all[seat as usize])
+    }
+}
+
+impl Drop for Posting<'_> {
+    fn drop(&mut self) {
+        self.each().for_each(|worker| worker.bell.ring());
+        self.returned.iter().for_each(drop);
+        lock(&self.workers.firsts)[self.seats[0] as usize] -= 1;
+    }
+}
+
 impl Worker {
-    pub fn start(index: u32) -> Result<Self> {
-        let (bell, poller) = (Bell::new()?, Poller::new()?);
+    fn start((index, claim): (usize, Claim)) -> Result<Self> {
+        let (bell, poller, cpu) = (Bell::new()?, Poller::new()?, claim.cpu);
         poller.add(&bell)?;
-        let (sender, arrivals) = mpsc::channel();
+        let (sender, errands) = mpsc::channel();
         let mut turns =
-            Turns { shards: Vec::new(), arrivals, is_stopping: false, bell: bell.clone(), poller };
-        let thread =
-            std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || turns.run());
-        let thread = thread.context(ErrorKind::System, "cannot start a worker thread")?;
-        Ok(Self { arrivals: Some(sender), bell, thread: Some(thread) })
+            Turns { tenants: Vec::new(), errands, is_stopping: false, bell: bell.clone(), poller };
+        let thread = thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
+            pinning::pin(cpu);
+            turns.run();
+        });
+        let thread = Some(thread.context(ErrorKind::System, "cannot start a worker thread")?);
+        Ok(Self { errands: sender, bell, claim, thread })
     }
 
-    pub fn adopt(&self, shard: Shard) {
-        if let Some(arrivals) = &self.arrivals {
-            // The thread outlives the sender.
-            let _ = arrivals.send(shard);
-        }
-        self.wake();
-    }
-
-    pub fn wake(&self) {
+    fn send(&self, errand: Errand) {
+        // The thread runs until it is told to stop.
+        let _ = self.errands.send(errand);
         self.bell.ring();
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.arrivals = None;
-        self.wake();
+        self.send(Errand::Stop);
         self.thread.take().map(JoinHandle::join);
     }
 }
 
 struct Turns {
-    shards: Vec<Shard>,
-    arrivals: Receiver<Shard>,
+    tenants: Vec<Tenant>,
+    errands: Receiver<Errand>,
     is_stopping: bool,
     bell: Bell,
     poller: Poller,
@@ -65,50 +149,65 @@ struct Turns {
 impl Turns {
     fn run(&mut self) {
         let mut waiter = Waiter::default();
-        while !(self.is_stopping && self.shards.is_empty()) {
-            let is_busy = self.shards.iter().any(Shard::is_busy);
+        while !self.is_stopping {
+            let is_busy = self.shards().any(|shard| shard.is_busy());
             if self.round() {
                 waiter.reset();
             } else if waiter.should_sleep(if is_busy { BUSY_PATIENCE } else { IDLE_PATIENCE }) {
                 self.bell.arm();
-                self.shards.iter_mut().for_each(|shard| shard.links().arm());
+                self.shards().for_each(|shard| shard.links().arm());
                 if !self.round() {
-                    sleep(
-                        [self.poller.as_fd()],
-                        self.shards.iter_mut().filter_map(Shard::wake_at).min(),
-                    );
+                    let until = self.shards().filter_map(Shard::wake_at).min();
+                    sleep([self.poller.as_fd()], until);
                 }
-                self.shards.iter_mut().for_each(|shard| shard.links().disarm());
+                self.shards().for_each(|shard| shard.links().disarm());
             }
         }
+    }
+
+    fn shards(&mut self) -> impl Iterator<Item = &mut Shard> {
+        self.tenants.iter_mut().map(|tenant| &mut tenant.shard)
     }
 
     /// Returns whether anything moved.
     fn round(&mut self) -> bool {
         let mut moved = self.bell.answer();
         if moved {
-            self.welcome();
+            self.run_errands();
         }
-        self.shards.retain_mut(|shard| {
-            moved |= shard.step();
-            if shard.is_closed() {
-                self.poller.remove(shard.links().poller());
+        let is_finished = |Tenant { shard, .. }: &mut Tenant| {
+            // A bug that one job runs into must not take the others' worker with it.
+            let stepped = catch_unwind(AssertUnwindSafe(|| shard.step()));
+            moved |= *stepped.as_ref().unwrap_or(&true);
+            if stepped.is_err() {
+                shard.fail(Error::new(ErrorKind::System, "internal error: a worker panicked"));
             }
-            !shard.is_closed()
-        });
+            stepped.is_err() || shard.is_closed()
+        };
+        for Tenant { mut shard, home } in self.tenants.extract_if(.., is_finished) {
+            self.poller.remove(shard.links().poller());
+            // Its session waits for it.
+            let _ = home.send(shard);
+        }
         moved
     }
 
-    fn welcome(&mut self) {
-        loop {
-            match self.arrivals.try_recv() {
-                Ok(mut shard) => {
-                    if let Err(error) = self.poller.add(shard.links().poller()) {
-                        shard.fail(error);
+    #[cold]
+    fn run_errands(&mut self) {
+        while let Ok(errand) = self.errands.try_recv() {
+            match errand {
+                Errand::Adopt(mut tenant) => {
+                    if let Err(error) = self.poller.add(tenant.shard.links().poller()) {
+                        tenant.shard.fail(error);
                     }
-                    self.shards.push(shard);
+                    self.tenants.push(*tenant);
                 }
-                Err(reason) => return self.is_stopping = reason == TryRecvError::Disconnected,
+                Errand::Report(session, answers) => {
+                    if let Some(shard) = self.shards().find(|shard| shard.session() == session) {
+                        let _ = answers.send(shard.links().stats());
+                    }
+                }
+                Errand::Stop => self.is_stopping = true,
             }
         }
     }

@@ -105,12 +105,16 @@ impl Communicator {
         self.group.failure()
     }
 
-    /// What each of this rank's links has carried.
+    /// What each of this rank's links has carried. When offloaded, it also asks the daemon.
     pub fn stats(&self) -> Stats {
-        let links = &mut self.handle.lock().driver.links;
+        let mut state = self.handle.lock();
+        let inquiry = state.driver.offload.as_ref().map(|client| client.session().inquiry());
+        let links = &mut state.driver.links;
         let to_dpu =
             links.offload_links().iter().map(|link| (link.transport(), link.stats())).collect();
-        Stats { peers: links.stats(), to_dpu }
+        let peers = links.stats();
+        drop(state);
+        Stats { peers, to_dpu, dpu_peers: inquiry.and_then(|ask| ask()).unwrap_or_default() }
     }
 
     /// This rank's recent collectives and the state of each lane, for a person to read.

@@ -55,4 +55,7 @@ pub struct Stats {
     pub peers: Vec<PeerStats>,
     /// The link to each of the DPU's workers.
     pub to_dpu: Vec<(Transport, LinkStats)>,
+    /// The DPU's links to other ranks' DPUs, added up over its workers. Empty if the DPU has failed,
+    /// or does not answer within five seconds.
+    pub dpu_peers: Vec<PeerStats>,
 }

@@ -111,7 +111,7 @@ impl Keeper {
         let daemon = format!("the daemon for rank {rank}");
         let mut child = tether(&mut this_program()?)
             .args([DAEMON_COMMAND, "--listen", "127.0.0.1", "--port", "0"])
-            .env("OUTRIGGER_LOG", env::var_os("OUTRIGGER_LOG").unwrap_or("warn".into()))
+            .env("OUTRIGGER_LOG", env::var_os("OUTRIGGER_LOG").unwrap_or("error".into()))
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .spawn()

@@ -26,7 +26,15 @@ pub struct LaneCounters {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum End {
-    Rank { rank: u32, is_tagged: bool },
+    Rank {
+        rank: u32,
+        is_tagged: bool,
+    },
+    /// The link from this rank's DPU to another rank's.
+    Dpu {
+        rank: u32,
+        is_tagged: bool,
+    },
     Worker(usize),
 }
 
@@ -72,6 +80,10 @@ impl Counters {
             let end = End::Rank { rank: peer.rank, is_tagged: peer.is_tagged };
             self.add_link(end, peer.transport, &peer.link, sign);
         }
+        for peer in &stats.dpu_peers {
+            let end = End::Dpu { rank: peer.rank, is_tagged: peer.is_tagged };
+            self.add_link(end, peer.transport, &peer.link, sign);
+        }
         for (worker, (transport, link)) in stats.to_dpu.iter().enumerate() {
             self.add_link(End::Worker(worker), *transport, link, sign);
         }
@@ -82,6 +94,8 @@ impl Counters {
             to: match end {
                 End::Rank { rank, is_tagged: false } => format!("rank {rank}"),
                 End::Rank { rank, is_tagged: true } => format!("rank {rank}, tagged"),
+                End::Dpu { rank, is_tagged: false } => format!("DPU to rank {rank}'s DPU"),
+                End::Dpu { rank, is_tagged: true } => format!("DPU to rank {rank}'s DPU, tagged"),
                 End::Worker(worker) => format!("DPU worker {worker}"),
             },
             transport: transport.to_string(),

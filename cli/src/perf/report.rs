@@ -82,7 +82,8 @@ impl<'a> Report<'a> {
     fn row(&self, case: &Case, measured: Measured) -> Row {
         let &Arguments { collective, dtype, op, memory, verbose, .. } = self.arguments;
         let ranks = self.team.world.size();
-        let peers = self.team.world.stats().peers;
+        let (stats, offloaded) = (self.team.world.stats(), measured.counters.reached_dpu());
+        let peers = if offloaded { stats.dpu_peers } else { stats.peers };
         let algbw_gb_s = case.bytes as f64 / measured.time.as_nanos().max(1) as f64;
         Row {
             collective: collective.to_string(),
@@ -91,7 +92,7 @@ impl<'a> Report<'a> {
             dtype: dtype.name(),
             op: op.name(),
             transport: names(peers.iter().map(|peer| peer.transport)),
-            offloaded: measured.counters.reached_dpu(),
+            offloaded,
             lanes: peers.iter().map(|peer| peer.link.lanes.len()).max().unwrap_or(0),
             time_us: micros(measured.time),
             algbw_gb_s,

@@ -18,6 +18,7 @@ use outrigger_fabric::link::DrivenLink;
 use outrigger_fabric::{Error, ErrorKind, Result};
 
 use self::memory::{Fetches, staged_span};
+use crate::session::Tally;
 
 /// A call that the host has posted and that is not complete.
 #[derive(Clone, Copy)]
@@ -78,7 +79,7 @@ impl Host {
     }
 
     /// Takes one frame from the host, if there is one.
-    pub fn listen(&mut self, engine: &mut Engine) -> Result<bool> {
+    pub fn listen(&mut self, engine: &mut Engine, tally: &Tally) -> Result<bool> {
         let frame = match self.host_link().peek() {
             Ok(Some(frame)) => frame,
             // A host that leaves between calls has done nothing wrong.
@@ -100,13 +101,21 @@ impl Host {
             unsafe { engine.submit(number.into(), &command, self) }.map_err(|refusal| {
                 Error::new(ErrorKind::Protocol, refusal).during("the host posted a bad call")
             })?;
+            if self.shard == 0 {
+                tally.count_posted(command.input.len.max(command.output.len));
+            }
         }
         Ok(true)
     }
 
     /// Tells the host of the calls that have ended. Returns whether it did.
-    pub fn complete(&mut self, engine: &mut Engine) -> Result<bool, LinkError> {
-        self.finished.extend(std::iter::from_fn(|| engine.completed()).map(|token| token as u32));
+    pub fn complete(&mut self, engine: &mut Engine, tally: &Tally) -> Result<bool, LinkError> {
+        while let Some(token) = engine.completed() {
+            self.finished.push_back(token as u32);
+            if self.shard == 0 {
+                tally.count_completed();
+            }
+        }
         let waiting = self.finished.len();
         while let Some(&number) = self.finished.front()
             && self

@@ -26,4 +26,5 @@ pub use session::{SessionPolicy, dial_daemon};
 pub use switchboard::Switchboard;
 
 pub(crate) use key::random;
+pub(crate) use session::dial_daemon_for_status;
 pub(crate) use switchboard::{Errand, Line, Office, Route};

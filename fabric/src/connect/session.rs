@@ -22,12 +22,35 @@ const SILENCE: Duration = Duration::from_secs(10);
 
 /// Reaches a daemon and is admitted by it. The talk's deadline is the connect timeout.
 pub fn dial_daemon(host: &str, port: u16, settings: &Settings) -> Result<Conversation> {
+    let purpose = Purpose::Session { has_secret: settings.secret.is_some() };
+    call(host, port, settings, &purpose, STARTING)
+}
+
+/// The same, only to hear its status.
+pub(crate) fn dial_daemon_for_status(
+    host: &str,
+    port: u16,
+    settings: &Settings,
+) -> Result<Conversation> {
+    let purpose = Purpose::Status { has_secret: settings.secret.is_some() };
+    let mut talk = call(host, port, settings, &purpose, Duration::ZERO)?;
+    talk.set_deadline(Instant::now() + SILENCE);
+    Ok(talk)
+}
+
+fn call(
+    host: &str,
+    port: u16,
+    settings: &Settings,
+    purpose: &Purpose,
+    starting: Duration,
+) -> Result<Conversation> {
     let dial = || {
-        let purpose = encode(&Purpose::Session { has_secret: settings.secret.is_some() })?;
+        let purpose = encode(purpose)?;
         let (targets, crew, now) = (resolve(host, port)?, Crew::new()?, Instant::now());
         // The other ranks are waiting at the rendezvous, and must hear the outcome in time.
         let deadline = now + SILENCE.min(settings.connect_timeout / 2);
-        let mut dial = Dial::new(targets, &crew, deadline).persisting(now + STARTING);
+        let mut dial = Dial::new(targets, &crew, deadline).persisting(now + starting);
         let mut talk = dial.call(&Key::of_secret(settings), &purpose)?;
         talk.set_deadline(Instant::now() + settings.connect_timeout);
         Ok(talk)

@@ -26,6 +26,8 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 pub(super) enum Purpose {
     /// To open a session with a daemon.
     Session { has_secret: bool },
+    /// To hear a daemon's status.
+    Status { has_secret: bool },
     /// To speak to another member of its job.
     Member { key_id: u64, shard: u32, to: Rank, from: Rank, errand: Errand },
 }
@@ -60,6 +62,7 @@ struct Shared {
     crew: Crew,
     routes: Mutex<HashMap<Extension, (Key, Arc<Handler>)>>,
     sessions: OnceLock<(SessionPolicy, Box<SessionHandler>)>,
+    status: OnceLock<Box<SessionHandler>>,
 }
 
 /// A listener and its thread. Dropping it frees the port at once.
@@ -78,8 +81,8 @@ impl Switchboard {
             opened.context(ErrorKind::System, format_args!("cannot listen on {listen}"))?;
         let contact = Contact::local(address.port(), &settings)?;
         let lobby = Lobby::new(door.clone(), contact.id)?;
-        let (routes, sessions) = Default::default();
-        let shared = Arc::new(Shared { settings, crew: Crew::new()?, routes, sessions });
+        let (routes, sessions, status) = Default::default();
+        let shared = Arc::new(Shared { settings, crew: Crew::new()?, routes, sessions, status });
         let server = Arc::clone(&shared);
         shared.crew.spawn("listen", move || server.serve(lobby))?;
         Ok(Self { shared, door, address, contact })
@@ -127,6 +130,12 @@ impl Switchboard {
         handler: impl Fn(Conversation) + Send + Sync + 'static,
     ) {
         self.shared.sessions.get_or_init(|| (policy, Box::new(handler)));
+    }
+
+    /// The same for callers of [`Status::ask`](crate::session::Status::ask), who are admitted by
+    /// the policy for sessions.
+    pub fn serve_status(&self, handler: impl Fn(Conversation) + Send + Sync + 'static) {
+        self.shared.status.get_or_init(|| Box::new(handler));
     }
 
     /// Gives `handler`, which must not block, the calls for one of a member's offices.
@@ -183,6 +192,11 @@ impl Shared {
         match caller.purpose()? {
             Purpose::Session { has_secret } => {
                 let Some((policy, handler)) = self.sessions.get() else { return caller.put_off() };
+                handler(policy.admit(caller, has_secret, &self.settings)?);
+            }
+            Purpose::Status { has_secret } => {
+                let served = self.sessions.get().zip(self.status.get());
+                let Some(((policy, _), handler)) = served else { return caller.put_off() };
                 handler(policy.admit(caller, has_secret, &self.settings)?);
             }
             Purpose::Member { key_id, shard, to, from, errand } => {

@@ -172,6 +172,10 @@ impl Client {
         Some(format!("{}, waiting for {}", job.command.call, self.session.name()))
     }
 
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
     /// Ends the session, so that the daemon lets go of this host's memory.
     pub fn hang_up(&mut self) {
         self.session.hang_up();

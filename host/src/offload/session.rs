@@ -1,16 +1,21 @@
 //! Opens a session with this rank's daemon, and watches it for as long as it lasts.
 
-use std::net::{Shutdown, TcpStream};
-use std::sync::Arc;
+use std::net::Shutdown;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
 use outrigger_fabric::connect::{Uninherited, dial_daemon};
+use outrigger_fabric::driver::{PeerStats, sleep};
 use outrigger_fabric::job::Group;
 use outrigger_fabric::link::{self, DrivenLink, LinkSpec};
-use outrigger_fabric::session::{Offer, Start, Terms, never};
+use outrigger_fabric::session::{
+    MAX_LIST_BYTES, News, Offer, Question, Start, Terms, keep_alive, never,
+};
 use outrigger_fabric::settings::{DaemonAddress, Settings};
 use outrigger_fabric::{Context, Conversation};
 use serde::{Deserialize, Serialize};
@@ -20,6 +25,12 @@ use crate::runtime::report;
 use crate::{Error, ErrorKind, Result};
 
 type WorkerLinks = Vec<Box<dyn DrivenLink>>;
+
+/// How often a wait for the daemon asks whether the job has failed meanwhile.
+const FAILURE_CHECK: Duration = Duration::from_millis(20);
+
+/// How long the daemon has to answer a question, or to say why it could not start in time.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What a rank tells the others about its daemon.
 #[derive(Serialize, Deserialize)]
@@ -47,6 +58,7 @@ impl Opening {
         let call = || {
             let mut talk =
                 Uninherited::conversation(dial_daemon(&address.host, address.port, settings)?);
+            keep_alive(&talk)?;
             let offer: Offer = talk.receive().map_err(|error| {
                 error.during(format_args!("cannot use the daemon at {address}"))
             })?;
@@ -77,6 +89,7 @@ impl Opening {
         let start = Start {
             rank,
             host: group.contacts()[rank as usize].clone(),
+            tickets: offers[rank as usize].pooled_among(&offers),
             daemons: offers.into_iter().map(|offer| offer.contact).collect(),
             key: group.key().derive("daemons").seal(settings)?,
             terms,
@@ -97,14 +110,16 @@ impl Opening {
         talk.set_deadline(Instant::now() + settings.connect_timeout);
         let mut connect = || {
             talk.send(&start)?;
-            talk.receive::<()>()?;
+            await_consent(&mut talk, group)?;
             let daemon = &start.daemons[rank as usize];
             let links =
                 (0..terms.workers).map(|_| link::establish(&mut talk, &spec, daemon, &start.host));
-            links.collect::<Result<Vec<_>>>()
+            let links = links.collect::<Result<Vec<_>>>()?;
+            talk.set_deadline(Instant::now() + settings.connect_timeout + ANSWER_PATIENCE);
+            await_consent(&mut talk, group).map(|()| links)
         };
         let links = connect()
-            .map_err(|error| error.during(format_args!("cannot use {name}")).blaming([rank]))?;
+            .map_err(|error| blame(error.during(format_args!("cannot use {name}")), rank))?;
         tracing::info!(rank, ?terms, "offloading to {name}");
         let session = Session::watch(talk, Arc::clone(group), name)?;
         let threshold_bytes = settings.offload.threshold_bytes;
@@ -115,30 +130,56 @@ impl Opening {
     }
 }
 
+/// Waits for the daemon to go on, unless another rank fails first.
+fn await_consent(talk: &mut Conversation, group: &Group) -> Result<()> {
+    while Instant::now() < talk.deadline()
+        && sleep([talk.stream().as_fd()], Some(Instant::now() + FAILURE_CHECK)) == [false]
+    {
+        group.failure().map_or(Ok(()), Err)?;
+    }
+    talk.receive()
+}
+
+/// What a daemon does not blame on some rank is its own fault, and so its rank's.
+fn blame(error: Error, rank: Rank) -> Error {
+    if error.ranks().is_empty() { error.blaming([rank]) } else { error }
+}
+
 /// A running session. Whatever ends it, other than hanging up, becomes the job's failure.
 pub struct Session {
     name: String,
     rank: Rank,
     line: Uninherited<Conversation>,
     has_hung_up: Arc<AtomicBool>,
+    answers: Answers,
     watcher: Option<JoinHandle<()>>,
 }
 
+/// Locked by whoever has a question out.
+type Answers = Arc<Mutex<Receiver<Vec<PeerStats>>>>;
+
 impl Session {
     fn watch(mut talk: Uninherited<Conversation>, group: Arc<Group>, name: String) -> Result<Self> {
-        let stream: TcpStream =
-            talk.stream().try_clone().context(ErrorKind::System, "cannot keep the session")?;
-        let line = Uninherited::conversation(Conversation::new(stream, never())?);
+        let line = another_end(&talk)?;
+        let (answered, answers) = mpsc::sync_channel(1);
         let (rank, has_hung_up) = (group.rank(), Arc::new(AtomicBool::new(false)));
         let (daemon, is_over) = (name.clone(), Arc::clone(&has_hung_up));
         talk.set_deadline(never());
+        talk.set_limit(MAX_LIST_BYTES);
         let watch = move || {
-            let news = talk.receive::<Error>();
+            let news = loop {
+                match talk.receive() {
+                    // An answer that nobody waits for any more is dropped.
+                    Ok(News::Links(links)) => drop(answered.try_send(links)),
+                    Ok(News::Failed(fault)) => break Ok(fault),
+                    Err(loss) => break Err(loss),
+                }
+            };
             if is_over.load(Ordering::Acquire) {
                 return;
             }
             match news {
-                Ok(fault) => drop(report(&group, fault.during(daemon))),
+                Ok(fault) => drop(report(&group, blame(fault.during(daemon), rank))),
                 Err(loss) => {
                     let cause = format!("{daemon} is gone: {loss}");
                     group.report(Error::new(ErrorKind::PeerLost, cause).blaming([rank]));
@@ -147,7 +188,7 @@ impl Session {
         };
         let watcher = std::thread::Builder::new().name("outrigger-dpu".into()).spawn(watch);
         let watcher = Some(watcher.context(ErrorKind::System, "cannot start a thread")?);
-        Ok(Self { name, rank, line, has_hung_up, watcher })
+        Ok(Self { name, rank, line, has_hung_up, answers: Arc::new(Mutex::new(answers)), watcher })
     }
 
     /// The daemon, as messages name it.
@@ -159,11 +200,30 @@ impl Session {
         self.rank
     }
 
+    /// Prepares to ask the daemon about its links to other daemons. The question is put by calling
+    /// the result, so that the wait for the answer holds nothing of the communicator's.
+    pub fn inquiry(&self) -> impl FnOnce() -> Option<Vec<PeerStats>> + use<> {
+        let (line, answers) = (another_end(&self.line), Arc::clone(&self.answers));
+        move || {
+            let (mut line, answers) = (line.ok()?, answers.lock().ok()?);
+            answers.try_iter().for_each(drop);
+            line.set_deadline(Instant::now() + ANSWER_PATIENCE);
+            line.send(&Question::Links).ok()?;
+            answers.recv_timeout(ANSWER_PATIENCE).ok()
+        }
+    }
+
     pub fn hang_up(&mut self) {
         self.has_hung_up.store(true, Ordering::Release);
         // Fails only if the daemon has closed it already.
         let _ = self.line.stream().shutdown(Shutdown::Both);
     }
+}
+
+/// A second handle on the connection of `talk`.
+fn another_end(talk: &Conversation) -> Result<Uninherited<Conversation>> {
+    let stream = talk.stream().try_clone().context(ErrorKind::System, "cannot keep the session")?;
+    Conversation::new(stream, never()).map(Uninherited::conversation)
 }
 
 impl Drop for Session {

@@ -1,0 +1,100 @@
+//! What a daemon says of itself.
+
+use std::net::IpAddr;
+use std::ops::AddAssign;
+
+use outrigger_core::Rank;
+use serde::{Deserialize, Serialize};
+
+use super::MAX_LIST_BYTES;
+use crate::Result;
+use crate::connect::dial_daemon_for_status;
+use crate::settings::{DaemonAddress, Settings};
+
+/// A daemon at one moment. Counts run from its start.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    /// Its release.
+    pub version: String,
+    /// How long it has run.
+    pub uptime_s: u64,
+    /// Whether it is about to exit, and refuses new sessions.
+    pub draining: bool,
+    /// Its worker threads.
+    pub workers: u32,
+    /// The most sessions at once.
+    pub max_sessions: u32,
+    /// Its staging memory.
+    pub staging: Usage,
+    /// The memory that links' slots may take.
+    pub link_memory: Usage,
+    /// The sessions that it has admitted.
+    pub sessions_admitted: u64,
+    /// The sessions that it has refused at a limit, or while draining.
+    pub sessions_refused: u64,
+    /// The sessions that ended in a failure.
+    pub sessions_failed: u64,
+    /// The work of all sessions, past and present.
+    pub totals: Totals,
+    /// The sessions that are open.
+    pub sessions: Vec<SessionStatus>,
+}
+
+/// Memory, and how much of it sessions hold.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Usage {
+    /// All of it.
+    pub bytes: u64,
+    /// What sessions hold.
+    pub held_bytes: u64,
+}
+
+/// Work that hosts have handed over.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Totals {
+    /// The calls that were posted.
+    pub calls: u64,
+    /// The calls that are complete on their first worker.
+    pub completed_calls: u64,
+    /// The length of each posted call's longer buffer, added up.
+    pub bytes: u64,
+}
+
+/// One rank's session.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SessionStatus {
+    /// Its number in the daemon's log.
+    pub id: u64,
+    /// Where its host called from.
+    pub address: IpAddr,
+    /// The name that its host gave, or nothing while the job gathers.
+    pub host: String,
+    /// Its rank.
+    pub rank: Rank,
+    /// The size of its communicator, or 0 while the job gathers.
+    pub ranks: u32,
+    /// The workers that it runs on. The first has its small calls.
+    pub workers: Vec<u32>,
+    /// The staging memory that it holds.
+    pub staging_bytes: u64,
+    /// Its work.
+    pub totals: Totals,
+}
+
+impl Status {
+    /// Asks a daemon, which admits the caller as it would a host but opens no session.
+    pub fn ask(daemon: &DaemonAddress, settings: &Settings) -> Result<Self> {
+        let mut talk = dial_daemon_for_status(&daemon.host, daemon.port, settings)?;
+        talk.set_limit(MAX_LIST_BYTES);
+        talk.receive().map_err(|error| error.during(format_args!("the daemon at {daemon}")))
+    }
+}
+
+impl AddAssign for Totals {
+    fn add_assign(&mut self, other: Self) {
+        self.calls += other.calls;
+        self.completed_calls += other.completed_calls;
+        // A host may claim buffers of any length.
+        self.bytes = self.bytes.wrapping_add(other.bytes);
+    }
+}
