@@ -130,6 +130,12 @@ impl Scenario {
             // Some ranks then run further ahead than the engine remembers, or than a link holds.
             0 if ranks <= 4 => (0..100).map(|_| job.call(kind, true, dice)).collect(),
             1 if ranks > 1 => (0..12).map(|_| job.call(Collective::Send, false, dice)).collect(),
+            // The engine replays a script for a small call that it has made before.
+            2..8 => {
+                let tasks = job.call(kind, dice.one_in(2), dice);
+                let again = |round| tasks.iter().map(|task| Some((*task)?.again(round))).collect();
+                (0..if ranks <= 4 { dice.pick(&[4, 4, 4, 12]) } else { 3 }).map(again).collect()
+            }
             _ => (0..=dice.below(4)).map(|_| job.call(job.any_kind(dice), false, dice)).collect(),
         };
         let (rank, call) = (dice.below(ranks.into()) as Rank, dice.index(calls.len()));

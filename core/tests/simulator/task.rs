@@ -41,6 +41,11 @@ impl Task {
         }
     }
 
+    /// The same call with other data.
+    pub fn again(self, round: u64) -> Self {
+        Self { salt: mix(self.salt, round), ..self }
+    }
+
     /// What `rank` might call by mistake instead. It may come out the same.
     pub fn mistaken(mut self, rank: Rank, ranks: u32, dice: &mut Dice) -> Self {
         let (collective, root) = (self.call.collective, self.call.root);
