@@ -2,6 +2,7 @@
 
 mod allocation;
 mod arguments;
+mod huge;
 mod oracle;
 mod property;
 mod reproducible;
