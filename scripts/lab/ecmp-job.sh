@@ -10,7 +10,7 @@ enter_fabric() {
     need_root "making network namespaces"
     local scratch status=0
     scratch=$(mktemp -d)
-    as_root env PROGRAMS="$1" WORK="$scratch" ECMP_SEED="${ECMP_SEED:-1}" "$ECMP" run "$2" || status=$?
+    as_root env PROGRAMS="$1" WORK="$scratch" ECMP_SEED="${ECMP_SEED:-1}" "$ECMP" run "${@:2}" || status=$?
     as_root rm -rf "$scratch"
     exit "$status"
 }
