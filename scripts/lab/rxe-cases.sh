@@ -51,17 +51,19 @@ fails_with() {
     [[ $(wc -l <"$LAB/$1.err") == 1 && $(<"$LAB/$1.err") =~ $2 ]] || fail "$1 did not say just /$2/"
 }
 
-# Starts a daemon in each guest, unless they are running.
+# start_daemon JOB GUEST ADDRESS PORT: unless it is running. Other daemons reach it at ADDRESS.
+start_daemon() {
+    local settings="OUTRIGGER_TRANSPORT=verbs HCCL_RDMA_QP_PORT_CONFIG_PATH=daemon-ports"
+    if [[ ! -e $LAB/$1.pid || -e $LAB/$1.status ]]; then
+        start "$1" "$2" "exec env $settings $SMALL OUTRIGGER_ADDR=$3 dpu_server --port $4"
+    fi
+}
+
 need_daemons() {
-    local guest settings="OUTRIGGER_TRANSPORT=verbs HCCL_RDMA_QP_PORT_CONFIG_PATH=daemon-ports"
     write_port_file daemon-ports 62100
-    printf '10.77.0.%s,10.77.0.%s=%s\n' 1 2 $BARRIER_PORT 2 1 $BARRIER_PORT >"$LAB/barrier.cfg"
-    printf 'fd77::%s,fd77::%s=%s\n' 1 2 $BARRIER_PORT 2 1 $BARRIER_PORT >>"$LAB/barrier.cfg"
-    for guest in 1 2; do
-        if [[ ! -e $LAB/daemon$guest.pid || -e $LAB/daemon$guest.status ]]; then
-            start "daemon$guest" "$guest" "exec env $settings $SMALL dpu_server"
-        fi
-    done
+    printf "%s=$BARRIER_PORT\n" 10.77.0.1,10.77.0.2 10.77.0.2,10.77.0.1 >"$LAB/barrier.cfg"
+    start_daemon daemon1 1 10.77.0.1 13337
+    start_daemon daemon2 2 10.77.0.2 13337
     await -s "$LAB/daemon1.out"
     await -s "$LAB/daemon2.out"
 }
@@ -92,10 +94,10 @@ captured_bytes() {
     captured "$1" | awk '{ total += $2 } END { print total + 0 }'
 }
 
-# data_came_from SOURCE...: each sent far more than its test packet, and no other sent anything.
+# data_came_from SOURCE...: each sent a segment or more, and no other sent anything.
 data_came_from() {
     local seen expected
-    seen=$(captured | awk '{ print $1 ($2 > 32768 ? "" : " with no data") }')
+    seen=$(captured | awk '{ print $1 ($2 > 16384 ? "" : " with no data") }')
     expected=$(printf '%s\n' "$@" | sort)
     [[ $seen == "$expected" ]] || fail "expected data from" "$@" "and saw" "$(captured)"
 }
@@ -138,7 +140,7 @@ lanes_spread_over_devices_of_unequal_mtu() {
 }
 
 hosts_send_from_their_ports() {
-    local job="allreduce --sizes 8K,256K --iters 1" settings
+    local job="allreduce --sizes 256K --iters 4" settings
     settings="$SMALL HCCL_RDMA_QP_PORT_CONFIG_PATH=host-ports"
     write_port_file host-ports 61100
     begin_capture
@@ -149,10 +151,10 @@ hosts_send_from_their_ports() {
     data_came_from fd77::1.{61103,61104,61105} fd77::2.{61106,61107}
 }
 
-# drop_midway GUEST PORT: the guest drops what comes from the port, once 100 kB has.
+# drop_midway GUEST PORT: the guest drops what comes from the port, in the middle of its first segment.
 drop_midway() {
     on "$1" "nft 'table inet cut { chain in {
-        type filter hook input priority 0; udp sport $2 quota over 100 kbytes drop; }; }'"
+        type filter hook input priority 0; udp sport $2 quota over 12 kbytes drop; }; }'"
 }
 
 a_port_is_dropped_mid_collective() {
@@ -172,13 +174,17 @@ every_collective_on_hosts() {
 }
 
 daemons_send_from_their_ports() {
-    local job="allreduce --dpu --sizes 8,8K,256K --iters 1"
+    local job="allreduce --dpu --sizes 256K,8 --iters 4"
     need_daemons
+    start_daemon daemon3 1 fd77::1 13338
+    start_daemon daemon4 2 fd77::2 13338
     begin_capture
     perf "1 2" "$SMALL $OFFLOAD=10.77.0.@" "$job"
     data_came_from 10.77.0.1.{62100,62101,49152} 10.77.0.2.{62102,65535}
+    await -s "$LAB/daemon3.out"
+    await -s "$LAB/daemon4.out"
     begin_capture
-    perf "1 2" "$SMALL $OFFLOAD=fd77::@ MASTER_ADDR=fd77::1" "$job --memory private"
+    perf "1 2" "$SMALL $OFFLOAD=fd77::@ XCCL_TEAM_DPU_SERVER_PORT=13338" "$job --memory private"
     data_came_from fd77::1.{62103,62104,62105} fd77::2.{62106,62107}
 }
 

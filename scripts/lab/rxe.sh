@@ -133,3 +133,13 @@ on() {
 kill_job() {
     on "$2" "kill -KILL $(<"$LAB/$1.pid")"
 }
+
+# Moves $LAB/bin into the guests' memory, from where programs start much sooner.
+cache_programs() {
+    local guest
+    for guest in 1 2; do
+        start "cache$guest" "$guest" "cp -r bin /run/bin && mount --bind /run/bin bin"
+    done
+    finish cache1
+    finish cache2
+}
