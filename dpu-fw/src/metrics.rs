@@ -28,17 +28,27 @@ pub struct Endpoint {
     thread: Option<JoinHandle<()>>,
 }
 
+/// A port that has been taken, and is not served yet.
+pub struct Port {
+    listener: TcpListener,
+    address: SocketAddr,
+}
+
+impl Port {
+    pub fn take(address: SocketAddr) -> Result<Self> {
+        let taken = TcpListener::bind(address).and_then(|listener| {
+            listener.set_nonblocking(true)?;
+            Ok(Self { address: listener.local_addr()?, listener })
+        });
+        taken.context(ErrorKind::System, format_args!("cannot serve metrics on {address}"))
+    }
+}
+
 impl Endpoint {
     pub fn open(
-        address: SocketAddr,
+        Port { listener, address }: Port,
         observe: impl Fn() -> Status + Send + Sync + 'static,
     ) -> Result<Self> {
-        let opened = TcpListener::bind(address).and_then(|listener| {
-            listener.set_nonblocking(true)?;
-            Ok((listener.local_addr()?, listener))
-        });
-        let (address, listener) =
-            opened.context(ErrorKind::System, format_args!("cannot serve metrics on {address}"))?;
         let stop = Bell::new()?;
         let (bell, thread) = (stop.clone(), thread::Builder::new().name("metrics".into()));
         let thread = thread.spawn(move || listen(&listener, &bell, Arc::new(observe)));

@@ -10,7 +10,7 @@ use outrigger_fabric::settings::Settings;
 use outrigger_fabric::{Conversation, Error, ErrorKind, Result};
 
 use crate::clerks::{self, Clerks};
-use crate::metrics::Endpoint;
+use crate::metrics::{Endpoint, Port};
 use crate::roster::Roster;
 use crate::session;
 use crate::staging::Staging;
@@ -74,10 +74,13 @@ impl Server {
             let cause = format!("a daemon needs 1 to {MAX_WORKERS} threads, and a session or more");
             return Err(Error::new(ErrorKind::InvalidArgument, cause));
         }
+        // The ports come first, so that a second daemon fails before it has taken any memory.
+        let switchboard = Switchboard::open(options.listen, Arc::new(settings))?;
+        let metrics = options.metrics.map(Port::take).transpose()?;
         let Options { staging_bytes, link_bytes, .. } = *options;
         let staging = Staging::new(Allowance { staging_bytes, link_bytes }, options.max_sessions)?;
         let daemon = Arc::new(Daemon {
-            switchboard: Switchboard::open(options.listen, Arc::new(settings))?,
+            switchboard,
             workers: Workers::start(options.threads)?,
             roster: Roster::new(staging.max_sessions()),
             staging,
@@ -85,7 +88,7 @@ impl Server {
             started: Instant::now(),
         });
         let observed = Arc::clone(&daemon);
-        let metrics = options.metrics.map(|at| Endpoint::open(at, move || observed.status()));
+        let metrics = metrics.map(|port| Endpoint::open(port, move || observed.status()));
         let server = Self { metrics: metrics.transpose()?, daemon };
 
         let policy = SessionPolicy::new(options.allowed.clone());
