@@ -1,0 +1,42 @@
+//! A failure while sessions start ends them all, long before any timeout.
+
+use rustix::process::Signal;
+
+use crate::support::*;
+
+const PATIENT: Variables = &[("OUTRIGGER_CONNECT_TIMEOUT", "3600")];
+
+#[test]
+fn a_daemon_that_dies_after_its_offer_fails_every_rank() {
+    let daemons = [(); 4].map(|()| Daemon::start("2", PATIENT));
+    let ranks = try_join(&daemons.each_ref().map(|daemon| daemon.address), PATIENT, |rank| {
+        if rank == 2 {
+            daemons[2].process.signal(Signal::KILL);
+        }
+        Ok(())
+    });
+    for rank in ranks {
+        let error = rank.and_then(|world| world.barrier()).unwrap_err();
+        assert_has(error, "rank 2");
+    }
+    [0, 1, 3].into_iter().for_each(|rank| daemons[rank].await_empty());
+}
+
+#[test]
+fn a_host_that_leaves_after_the_rendezvous_fails_every_rank() {
+    let daemons = [(); 3].map(|()| Daemon::start("", PATIENT));
+    let addresses = daemons.each_ref().map(|daemon| daemon.address);
+    let ranks = try_join(&addresses, PATIENT, |rank| if rank == 1 { Err("gone") } else { Ok(()) });
+    assert!(ranks.iter().all(Result::is_err), "{ranks:?}");
+    daemons.iter().for_each(Daemon::await_empty);
+}
+
+#[test]
+fn ranks_that_make_no_call_leave_cleanly() {
+    let daemon = Daemon::start("2", &[]);
+    for _ in 0..5 {
+        drop(join(&[daemon.address; 3], &[]));
+    }
+    daemon.await_empty();
+    assert_eq!(daemon.status().sessions_failed, 0, "{}", daemon.log());
+}
