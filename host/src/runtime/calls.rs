@@ -24,6 +24,8 @@ pub enum Status {
 #[derive(Default)]
 struct Entry {
     status: Status,
+    /// Its place among the collectives, unless it is a transfer.
+    number: Option<u64>,
     waker: Option<Waker>,
     orphan: Option<Orphan>,
     tables: Tables,
@@ -70,9 +72,10 @@ impl Calls {
 
     /// Starts the call that [`Calls::next`] named.
     #[inline]
-    pub fn begin(&mut self, completions: u8) {
+    pub fn begin(&mut self, completions: u8, number: Option<u64>) {
         if let Some(id) = self.free.pop() {
-            self.entries[id].status = Status::Running(completions);
+            let entry = &mut self.entries[id];
+            (entry.status, entry.number) = (Status::Running(completions), number);
             self.running += 1;
         }
     }
@@ -80,6 +83,12 @@ impl Calls {
     #[inline]
     pub fn running(&self) -> usize {
         self.running
+    }
+
+    /// The number of the first collective that has not ended.
+    pub fn oldest_collective(&self) -> Option<u64> {
+        let running = self.entries.iter().filter(|it| matches!(it.status, Status::Running(_)));
+        running.filter_map(|entry| entry.number).min()
     }
 
     #[inline]

@@ -105,7 +105,8 @@ impl Driver {
         // SAFETY: the caller keeps the data, and the call's entry keeps its tables.
         unsafe { self.engine.submit(id as u64, &command, &mut self.links) }
             .map_err(|refusal| command::refused(operation, refusal))?;
-        self.calls.begin(1 + u8::from(client.is_some()));
+        let number = (!command.call.collective.is_tagged()).then(|| self.engine.submitted());
+        self.calls.begin(1 + u8::from(client.is_some()), number);
         if let Some(client) = client {
             // SAFETY: as above, and the engine has checked the command.
             unsafe { client.submit(id, &command, &mut self.links) };

@@ -1,12 +1,13 @@
 //! How a driver notices a failure, and how it ends.
 
-use std::fmt::Write;
 use std::time::{Duration, Instant};
 
+use outrigger_core::Rank;
+use outrigger_core::engine::Stall;
 use outrigger_fabric::job::Group;
 
 use super::driver::{Driver, Failure};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, LaneStats, LinkStats, Transport};
 
 /// A lost link is often only the echo of a failure elsewhere, whose news is given this long.
 const NEWS_GRACE: Duration = Duration::from_millis(500);
@@ -20,20 +21,21 @@ const DRAIN_GRACE: Duration = Duration::from_millis(300);
 impl Driver {
     /// Fails the driver if it is waiting for something that will never come. Returns whether it did.
     pub(super) fn look_for_trouble(&mut self) -> bool {
+        if self.failure.is_some() {
+            return false;
+        }
         let trouble = self.group.failure().or_else(|| self.desertion()).or_else(|| self.expiry());
         trouble.map(|error| self.fail(error)).is_some()
     }
 
+    /// Transfers, and the collectives that the rank did make, can still end well without it.
     fn desertion(&self) -> Option<Error> {
         let (rank, calls) = self.group.departed()?;
-        let number = self.engine.submitted();
-        (self.is_busy() && number > calls).then(|| {
-            let cause = format!(
-                "rank {rank} left after {calls} collectives, and will never make call {}",
-                calls + 1
-            );
-            Error::new(ErrorKind::PeerLost, cause).blaming([rank])
-        })
+        let number = self.calls.oldest_collective().filter(|&number| number > calls)?;
+        let cause = format!(
+            "rank {rank} left after {calls} collectives, and will never make call {number}"
+        );
+        Some(Error::new(ErrorKind::PeerLost, cause).blaming([rank]))
     }
 
     fn expiry(&mut self) -> Option<Error> {
@@ -42,60 +44,46 @@ impl Driver {
             return None;
         }
         let waited = self.stalled_since.get_or_insert_with(Instant::now).elapsed();
-        if waited < self.timeout {
-            return None;
-        }
-        tracing::warn!("{}", self.dump());
-        let rank = self.engine.config().rank();
-        let stall = self.engine.stall();
-        let tagged = stall.filter(|stall| stall.call.collective.is_tagged());
-        if let Some(stall) = tagged {
-            let (call, tag) = (stall.call, stall.number);
-            let cause = format!(
-                "rank {rank} waited {waited:.1?} for the other side of {call} with tag {tag}"
-            );
-            return Some(Error::new(ErrorKind::Timeout, cause).blaming(stall.peer));
-        }
-        let error = self.group.roll_call(self.engine.submitted(), waited);
-        let offloaded = self.offload.as_ref().and_then(|client| client.stall());
-        Some(match (stall, offloaded) {
-            (Some(stall), _) => {
-                let peer = stall
-                    .peer
-                    .map(|peer| format!(", waiting for {}", self.describe_link(peer)))
-                    .unwrap_or_default();
-                let blamed = if error.ranks().is_empty() {
-                    Vec::from_iter(stall.peer)
-                } else {
-                    error.ranks().to_vec()
-                };
-                error.blaming(blamed).during(format_args!(
-                    "rank {rank} is stuck in collective {}, {}{peer}",
-                    stall.number, stall.call
-                ))
-            }
-            (None, Some(what)) => error.during(format_args!("rank {rank} is stuck in {what}")),
-            (None, None) => error,
+        (waited >= self.timeout).then(|| {
+            tracing::warn!("{}", self.dump());
+            self.explain_stall(waited)
         })
     }
 
-    fn describe_link(&self, peer: u32) -> String {
-        match self.links.stats().iter().find(|stats| stats.rank == peer && !stats.is_tagged) {
-            Some(stats) => {
-                let lanes = stats.link.lanes.iter().enumerate().map(|(lane, stats)| {
-                    match stats.source_port {
-                        Some(port) => format!("lane {lane} from port {port}"),
-                        None => format!("lane {lane}"),
-                    }
-                });
-                format!(
-                    "rank {peer} on {} {}",
-                    stats.transport,
-                    lanes.collect::<Vec<_>>().join(", ")
-                )
-            }
-            None => format!("a connection to rank {peer}"),
+    fn explain_stall(&mut self, waited: Duration) -> Error {
+        let (rank, stall) = (self.engine.config().rank(), self.engine.stall());
+        let oldest = self.calls.oldest_collective();
+        if let (None, Some(Stall { call, number: tag, peer, .. })) = (oldest, stall) {
+            let cause = format!(
+                "rank {rank} waited {waited:.1?} for the other side of {call} with tag {tag}, on {}",
+                self.describe_link(call.root, true)
+            );
+            return Error::new(ErrorKind::Timeout, cause).blaming(peer);
         }
+        // Ranks that wait in the same call as this one are not behind, whatever it has queued since.
+        let error = self.group.roll_call(oldest.unwrap_or(self.engine.submitted()), waited);
+        let stall = stall.filter(|stall| !stall.call.collective.is_tagged());
+        let (place, suspect) = match stall {
+            Some(Stall { call, number, peer: Some(peer), .. }) => {
+                let link = self.describe_link(peer, false);
+                (format!("collective {number}, {call}, waiting for rank {peer} on {link}"), peer)
+            }
+            Some(Stall { call, number, .. }) => (format!("collective {number}, {call}"), rank),
+            None => (self.describe_offloaded().unwrap_or_else(|| "a call".into()), rank),
+        };
+        let error = if error.ranks().is_empty() { error.blaming([suspect]) } else { error };
+        error.during(format_args!("rank {rank} is stuck in {place}"))
+    }
+
+    fn describe_link(&self, peer: Rank, is_tagged: bool) -> String {
+        let links = self.links.stats();
+        let link = links.iter().find(|link| (link.rank, link.is_tagged) == (peer, is_tagged));
+        link.map_or("a link that has not opened".into(), |it| name_lanes(it.transport, &it.link))
+    }
+
+    fn describe_offloaded(&mut self) -> Option<String> {
+        let (call, link) = (self.offload.as_ref()?.stall()?, self.links.offload_links().first()?);
+        Some(format!("{call} on {}", name_lanes(link.transport(), &link.stats())))
     }
 
     /// Tells the other ranks, stops every writer, and ends every call with the job's first failure.
@@ -104,11 +92,22 @@ impl Driver {
         if self.failure.is_some() {
             return;
         }
-        let error = report(&self.group, error);
+        let error = settle(&self.group, self.find_cause(error));
         tracing::debug!(%error, "the communicator failed");
         let is_fenced = self.fence();
         self.calls.fail_all(is_fenced);
         self.failure = Some(Failure { error, is_fenced });
+    }
+
+    /// Gives news that would explain a lost link time to come.
+    fn find_cause(&self, error: Error) -> Error {
+        if !may_be_echo(&error) {
+            return error;
+        }
+        // The daemon's account of a lost link waits for news too, and says more than this one.
+        let grace = if self.offload.is_some() { NEWS_GRACE + NEWS_GRACE / 2 } else { NEWS_GRACE };
+        retry(grace, || self.group.failure().or_else(|| self.desertion()).is_some());
+        self.desertion().unwrap_or(error)
     }
 
     pub fn failure(&self) -> Option<Error> {
@@ -134,45 +133,61 @@ impl Driver {
     }
 
     /// The recent collectives and the state of each lane, for a person to read.
-    pub fn dump(&self) -> String {
-        let config = self.engine.config();
-        let mut text = format!(
-            "rank {} of {}, {} calls in flight",
-            config.rank(),
-            config.ranks(),
-            self.calls.running()
-        );
-        let mut line = |line: std::fmt::Arguments| write!(text, "\n  {line}").unwrap_or_default();
-        for (number, call) in self.engine.recent() {
-            line(format_args!("collective {number}: {call}"));
+    pub fn dump(&mut self) -> String {
+        let (config, running) = (self.engine.config(), self.calls.running());
+        let (rank, ranks) = (config.rank(), config.ranks());
+        let mut lines = vec![format!("rank {rank} of {ranks}, {running} calls in flight")];
+        let recent = self.engine.recent();
+        lines.extend(recent.map(|(number, call)| format!("collective {number}: {call}")));
+        if let Some(Stall { call, peer: Some(peer), .. }) = self.engine.stall() {
+            lines.push(format!("waiting for rank {peer} in {call}"));
         }
-        if let Some(stall) = self.engine.stall() {
-            let peer = stall.peer.map_or("nothing".into(), |peer| format!("rank {peer}"));
-            line(format_args!("waiting for {peer} in {}", stall.call));
+        lines.extend(self.offload.as_ref().and_then(|client| client.stall()));
+
+        let mut list_lanes = |to: String, transport: Transport, link: LinkStats| {
+            lines.extend(link.lanes.iter().enumerate().map(|(index, lane)| {
+                let (name, sent, received) =
+                    (name_lane((index, lane)), lane.sent_bytes, lane.received_bytes);
+                format!("{to}, {transport} {name}: sent {sent} B, received {received} B")
+            }));
+        };
+        for peer in self.links.stats() {
+            let purpose = if peer.is_tagged { "transfers with " } else { "" };
+            list_lanes(format!("{purpose}rank {}", peer.rank), peer.transport, peer.link);
         }
-        for stats in self.links.stats() {
-            for (index, lane) in stats.link.lanes.iter().enumerate() {
-                let port =
-                    lane.source_port.map(|port| format!(" from port {port}")).unwrap_or_default();
-                let (rank, transport, sent, received) =
-                    (stats.rank, stats.transport, lane.sent_bytes, lane.received_bytes);
-                line(format_args!(
-                    "rank {rank}, {transport} lane {index}{port}: sent {sent} B, received {received} B"
-                ));
-            }
+        for (worker, link) in self.links.offload_links().iter().enumerate() {
+            list_lanes(format!("DPU worker {worker}"), link.transport(), link.stats());
         }
-        if let Some(error) = self.failure() {
-            line(format_args!("failed: {error}"));
-        }
-        text
+        lines.extend(self.failure().map(|error| format!("failed: {error}")));
+        lines.join("\n  ")
+    }
+}
+
+fn name_lanes(transport: Transport, link: &LinkStats) -> String {
+    let lanes = Vec::from_iter(link.lanes.iter().enumerate().map(name_lane));
+    format!("{transport} {}", lanes.join(", "))
+}
+
+fn name_lane((index, lane): (usize, &LaneStats)) -> String {
+    match lane.source_port {
+        Some(port) => format!("lane {index} from port {port}"),
+        None => format!("lane {index}"),
     }
 }
 
 /// Makes `error` the job's failure, unless another came first. Returns the one that stands.
 pub fn report(group: &Group, error: Error) -> Error {
-    if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Connect) {
+    if may_be_echo(&error) {
         retry(NEWS_GRACE, || group.failure().is_some());
     }
+    settle(group, error)
+}
+
+fn may_be_echo(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Connect)
+}
+
+fn settle(group: &Group, error: Error) -> Error {
     group.report(error.clone());
     group.failure().unwrap_or(error)
 }

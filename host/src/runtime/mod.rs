@@ -59,7 +59,9 @@ pub struct Runtime {
 impl Runtime {
     #[inline]
     pub fn lock(&self) -> Guard<'_> {
-        self.state.try_lock().unwrap_or_else(|_| {
+        // A poisoned mutex's error holds the lock, so it must go before the second try.
+        let free = self.state.try_lock().ok();
+        free.unwrap_or_else(|| {
             self.contenders.fetch_add(1, Ordering::Relaxed);
             let guard = self.state.lock().unwrap_or_else(PoisonError::into_inner);
             self.contenders.fetch_sub(1, Ordering::Relaxed);
@@ -128,8 +130,12 @@ impl Runtime {
         loop {
             let running = state.driver.calls.running();
             let moved = state.driver.step();
-            if is_over(&state.driver) || deadline.is_some_and(|deadline| Instant::now() >= deadline)
-            {
+            if is_over(&state.driver) {
+                break;
+            }
+            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                // A caller that never waits long enough to sleep must still hear of a failure.
+                state.driver.look_for_trouble();
                 break;
             }
             let patience = state.driver.patience();
