@@ -2,6 +2,7 @@
 
 mod allocation;
 mod arguments;
+mod failures;
 mod huge;
 mod oracle;
 mod property;

@@ -1,0 +1,168 @@
+//! Starts the processes of a job, and gives them orders and signals.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::SocketAddr;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, channel};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use outrigger::{Error, Result, Transport};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::puppet::{self, ANSWER, Order};
+
+const IS_PUPPET: &str = "IS_A_PUPPET_OF_A_TEST";
+const AGES: Duration = Duration::from_secs(120);
+
+/// Enough elements to be written straight into a peer's buffer, in several segments.
+pub const LARGE: usize = 1 << 18;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Kind {
+    pub transport: Transport,
+    pub is_offloaded: bool,
+}
+
+/// Every kind of job. Each puppet runs the test that started it, and gets no further than this.
+pub fn kinds() -> [Kind; 4] {
+    if env::var_os(IS_PUPPET).is_some() {
+        puppet::obey();
+    }
+    let (shm, tcp) = (Transport::Shm, Transport::Tcp);
+    [(shm, false), (tcp, false), (shm, true), (tcp, true)]
+        .map(|(transport, is_offloaded)| Kind { transport, is_offloaded })
+}
+
+pub struct Process {
+    child: Child,
+    answers: Receiver<String>,
+}
+
+impl Process {
+    fn start(kind: Kind, daemon: Option<SocketAddr>) -> Self {
+        let mut command = Command::new(env::current_exe().unwrap());
+        command
+            .args([
+                thread::current().name().unwrap(),
+                "--exact",
+                "--include-ignored",
+                "--nocapture",
+            ])
+            .envs([(IS_PUPPET, "1"), ("OUTRIGGER_ADDR", "127.0.0.1")])
+            .env("OUTRIGGER_TRANSPORT", kind.transport.to_string());
+        if let Some(daemon) = daemon {
+            command
+                .envs([("XCCL_TEAM_DPU_ENABLE", "1"), ("OUTRIGGER_OFFLOAD_THRESHOLD", "0")])
+                .env("XCCL_TEAM_DPU_SERVER_HOSTNAME", daemon.to_string());
+        }
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let (lines, (sender, answers)) = (BufReader::new(child.stdout.take().unwrap()), channel());
+        thread::spawn(move || {
+            let answer = |line: String| line.strip_prefix(ANSWER).map(str::to_owned);
+            lines
+                .lines()
+                .map_while(|line| line.ok())
+                .filter_map(answer)
+                .all(|it| sender.send(it).is_ok())
+        });
+        Self { child, answers }
+    }
+
+    pub fn tell(&self, order: &impl Serialize) {
+        let line = serde_json::to_string(order).unwrap() + "\n";
+        self.child.stdin.as_ref().unwrap().write_all(line.as_bytes()).unwrap();
+    }
+
+    #[track_caller]
+    pub fn hear<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_str(&self.answers.recv_timeout(AGES).expect("it hangs or died")).unwrap()
+    }
+
+    /// Gives an order that must succeed.
+    #[track_caller]
+    pub fn ask<T: DeserializeOwned>(&self, order: Order) -> T {
+        self.tell(&order);
+        self.hear().unwrap()
+    }
+
+    /// The answer to an order that must fail.
+    #[track_caller]
+    pub fn error(&self) -> Error {
+        self.hear::<()>().unwrap_err()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        let pid = Pid::from_child(&self.child);
+        kill_process(pid, signal).unwrap();
+        if signal == Signal::STOP {
+            waitpid(Some(pid), WaitOptions::UNTRACED).unwrap();
+        }
+    }
+
+    /// The CPU time that it has used.
+    pub fn cpu(&self) -> Duration {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.child.id())).unwrap();
+        let fields = stat.rsplit_once(')').unwrap().1.split_whitespace();
+        let ticks: u32 = fields.skip(11).take(2).map(|ticks| ticks.parse::<u32>().unwrap()).sum();
+        Duration::from_secs(ticks.into()) / rustix::param::clock_ticks_per_second() as u32
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).unwrap();
+    }
+}
+
+/// A job that has made one call. If it offloads, even ranks share one daemon and odd ranks another.
+pub struct Cast {
+    pub ranks: Vec<Process>,
+    pub daemons: Vec<Process>,
+}
+
+impl Cast {
+    pub fn new(kind: Kind, ranks: usize) -> Self {
+        println!("{kind:?}");
+        let daemons = (0..2).filter(|_| kind.is_offloaded).map(|_| Process::start(kind, None));
+        let daemons = Vec::from_iter(daemons);
+        let addresses = Vec::from_iter(daemons.iter().map(|daemon| daemon.ask(Order::Serve)));
+        let ranks = (0..ranks).map(|rank| Process::start(kind, addresses.get(rank % 2).copied()));
+        let cast = Self { ranks: ranks.collect(), daemons };
+        cast.ranks.iter().zip(0..).for_each(|(process, rank)| process.tell(&Order::Join(rank)));
+        let cards: Vec<Vec<u8>> = cast.ranks.iter().map(|rank| rank.hear().unwrap()).collect();
+        cast.all(&cards);
+        cast.all(&Order::Sum(LARGE));
+        cast
+    }
+
+    pub fn tell_all(&self, order: &impl Serialize) {
+        self.ranks.iter().for_each(|rank| rank.tell(order));
+    }
+
+    /// Gives every rank an order that must succeed.
+    #[track_caller]
+    pub fn all(&self, order: &impl Serialize) {
+        self.tell_all(order);
+        for rank in &self.ranks {
+            rank.hear::<()>().unwrap();
+        }
+    }
+
+    /// Every rank's answer to an order that must fail.
+    pub fn errors(&self) -> Vec<Error> {
+        let errors = Vec::from_iter(self.ranks.iter().map(Process::error));
+        println!("  {}", errors[0]);
+        errors
+    }
+}
+
+/// Prints how long `action` takes.
+pub fn timed<T>(what: &str, action: impl FnOnce() -> T) -> T {
+    let started = Instant::now();
+    let result = action();
+    println!("  {what}: {:.0?}", started.elapsed());
+    result
+}

@@ -1,0 +1,62 @@
+//! A rank or a daemon is killed.
+
+use outrigger::ErrorKind;
+use rustix::process::Signal;
+
+use super::assert_error;
+use super::cast::{Cast, LARGE, kinds, timed};
+use super::puppet::Order;
+
+#[test]
+fn every_rank_names_a_killed_one_and_the_survivors_shrink() {
+    for (kind, dead) in kinds().into_iter().zip([0, 2, 2, 0]) {
+        let mut cast = Cast::new(kind, 5);
+        cast.tell_all(&Order::SumForever(LARGE));
+        let victim = cast.ranks.remove(dead);
+        victim.signal(Signal::KILL);
+        let errors = timed("from the kill to every error", || cast.errors());
+        for error in &errors {
+            assert_error(error, ErrorKind::PeerLost, &[&format!("rank {dead}")]);
+            assert_eq!(error.ranks(), [dead as u32], "{error}");
+        }
+
+        cast.tell_all(&Order::Sum(1));
+        assert_eq!(cast.errors(), errors, "a failed communicator refuses work, with the cause");
+
+        cast.tell_all(&Order::Shrink);
+        let survivors = Vec::from_iter((0..5).filter(|&rank| rank != dead));
+        for rank in &cast.ranks {
+            assert_eq!(rank.hear::<Vec<usize>>().unwrap(), survivors);
+        }
+        cast.all(&Order::Sum(LARGE));
+    }
+}
+
+#[test]
+fn every_rank_names_a_killed_daemon() {
+    for kind in kinds().into_iter().filter(|kind| kind.is_offloaded) {
+        let cast = Cast::new(kind, 3);
+        cast.tell_all(&Order::SumForever(LARGE));
+        cast.daemons[1].signal(Signal::KILL);
+        for error in timed("from the kill to every error", || cast.errors()) {
+            assert_error(&error, ErrorKind::PeerLost, &["the daemon of rank 1 at 127.0.0.1"]);
+        }
+    }
+}
+
+#[test]
+fn abort_and_drop_return_when_the_peers_are_dead_or_stopped() {
+    for kind in kinds() {
+        for signal in [Signal::KILL, Signal::STOP] {
+            let cast = Cast::new(kind, 3);
+            cast.ranks[2..].iter().chain(&cast.daemons).for_each(|peer| peer.signal(signal));
+            cast.ranks[..2].iter().for_each(|rank| rank.ask(Order::Start(LARGE)));
+            timed(&format!("drop after {signal:?}"), || cast.ranks[0].ask::<()>(Order::Drop));
+            timed("abort", || cast.ranks[1].ask::<()>(Order::Abort));
+            let (error, _): (outrigger::Error, bool) = cast.ranks[1].ask(Order::AwaitFailure);
+            let is_aborted = error.kind() == ErrorKind::Aborted;
+            assert!(is_aborted || signal == Signal::KILL, "{error}");
+            timed("drop after abort", || cast.ranks[1].ask::<()>(Order::Drop));
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! A rank or a daemon in a process of its own, which does as its standard input says.
+
+use std::fs::File;
+use std::io::{Write, stdin, stdout};
+use std::time::Duration;
+
+use outrigger::{Buffer, Communicator, Error, Operation, ReduceOp, Request, Result};
+use outrigger_dpu_fw::{Options, Server};
+use outrigger_fabric::settings::Settings;
+use rustix::process::{Resource, Rlimit, setrlimit};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// Sets an answer apart from what the test harness prints.
+pub const ANSWER: &str = "answer: ";
+
+/// Each is answered by a `Result` of the type in its comment, or of `()`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// Be a daemon: its address.
+    Serve,
+    /// Join as this rank. Its card comes first, and all the cards are sent back.
+    Join(usize),
+    SetTimeout(Duration),
+    /// An allreduce of this many elements, whose sums are checked.
+    Sum(usize),
+    /// The same, over and over until it fails.
+    SumForever(usize),
+    /// Start an allreduce of a pool buffer.
+    Start(usize),
+    /// Wait for that to fail: the error, and whether the buffer came back.
+    AwaitFailure,
+    /// Mark the next 4 MiB that the pool hands out.
+    MarkPool,
+    /// Whether the marks are whole: `bool`.
+    CheckMarks,
+    /// Send to or receive from the other of two ranks.
+    Transfer,
+    /// `String`.
+    Dump,
+    /// The old ranks: `Vec<usize>`.
+    Shrink,
+    Abort,
+    Drop,
+    UseUpDescriptors,
+    LimitFileSize(u64),
+}
+
+const MARK: u32 = 0x5afe_5afe;
+
+#[derive(Default)]
+struct Puppet {
+    world: Option<Communicator>,
+    server: Option<Server>,
+    request: Option<Request<Buffer<u32>>>,
+    marked: Vec<Buffer<u32>>,
+    hoard: Vec<File>,
+}
+
+/// Obeys until the test that started this process is gone.
+pub fn obey() -> ! {
+    let mut puppet = Puppet::default();
+    loop {
+        if let Err(error) = puppet.carry_out(hear()) {
+            say(Err::<(), _>(error));
+        }
+    }
+}
+
+fn hear<T: DeserializeOwned>() -> T {
+    let mut line = String::new();
+    if stdin().read_line(&mut line).unwrap() == 0 {
+        std::process::exit(0);
+    }
+    serde_json::from_str(&line).unwrap()
+}
+
+fn say(answer: Result<impl Serialize>) {
+    writeln!(stdout(), "\n{ANSWER}{}", serde_json::to_string(&answer).unwrap()).unwrap();
+}
+
+fn sum(world: &Communicator, count: usize) -> Result<()> {
+    let mut data = Buffer::from_slice(&vec![1u32; count])?;
+    world.allreduce(&mut data, ReduceOp::Sum)?;
+    assert!(data[..] == vec![world.size() as u32; count], "a wrong result was a success");
+    Ok(())
+}
+
+fn answer(value: impl Serialize) -> Result<()> {
+    say(Ok(value));
+    Ok(())
+}
+
+impl Puppet {
+    fn world(&self) -> &Communicator {
+        self.world.as_ref().unwrap()
+    }
+
+    fn carry_out(&mut self, order: Order) -> Result<()> {
+        match order {
+            Order::Serve => {
+                let options = Options::new(([127, 0, 0, 1], 0).into());
+                let server = Server::start(&options, Settings::from_env()?)?;
+                return answer(self.server.insert(server).address());
+            }
+            Order::Join(rank) => {
+                let exchange = |card: &[u8]| answer(card).map(|()| hear());
+                self.world = Some(Communicator::builder().connect_by(rank, exchange)?);
+            }
+            Order::SetTimeout(timeout) => self.world().set_timeout(timeout),
+            Order::Sum(count) => sum(self.world(), count)?,
+            Order::SumForever(count) => loop {
+                sum(self.world(), count)?;
+            },
+            Order::Start(count) => {
+                let operation = Operation::allreduce(ReduceOp::Sum);
+                self.request = Some(self.world().start(&operation, Buffer::zeroed(count)?));
+            }
+            Order::AwaitFailure => {
+                let failed = self.request.take().unwrap().wait().map(drop).unwrap_err();
+                let (error, mut data): (Error, _) = failed.into_parts();
+                data.iter_mut().for_each(|data| data.fill(MARK));
+                let is_returned = data.is_some();
+                self.marked.extend(data);
+                return answer((error, is_returned));
+            }
+            Order::MarkPool => {
+                for _ in 0..64 {
+                    self.marked.push(Buffer::from_slice(&[MARK; 1 << 14])?);
+                }
+            }
+            Order::CheckMarks => {
+                return answer(self.marked.iter().all(|data| data[..] == vec![MARK; data.len()]));
+            }
+            Order::Transfer if self.world().rank() == 0 => self.world().send(&[1u8], 1, 7)?,
+            Order::Transfer => self.world().receive(&mut [0u8], 0, 7)?,
+            Order::Dump => return answer(self.world().dump()),
+            Order::Shrink => {
+                let (shrunk, old_ranks) = self.world().shrink()?;
+                assert_eq!(shrunk.is_offloaded(), self.world().is_offloaded());
+                self.world = Some(shrunk);
+                return answer(old_ranks);
+            }
+            Order::Abort => self.world().abort("the test says so"),
+            Order::Drop => (self.request, self.world) = (None, None),
+            Order::UseUpDescriptors => {
+                limit(Resource::Nofile, 200);
+                self.hoard.extend(std::iter::from_fn(|| File::open("/dev/null").ok()));
+            }
+            Order::LimitFileSize(bytes) => limit(Resource::Fsize, bytes),
+        }
+        answer(())
+    }
+}
+
+fn limit(resource: Resource, to: u64) {
+    setrlimit(resource, Rlimit { current: Some(to), maximum: Some(to) }).unwrap();
+}

@@ -1,0 +1,114 @@
+//! A rank or a daemon stops, a rank never calls, or a link is cut.
+
+#![allow(unsafe_code)]
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use outrigger::{Error, ErrorKind, Transport};
+use rustix::process::Signal;
+use rustix::thread::{UnshareFlags, unshare_unsafe};
+
+use super::assert_error;
+use super::cast::{Cast, LARGE, kinds, timed};
+use super::puppet::Order;
+
+const TIMEOUT: Duration = Duration::from_secs(1);
+
+#[test]
+fn a_stopped_rank_and_an_absent_one_are_named_after_a_quiet_wait() {
+    for kind in kinds() {
+        let mut cast = Cast::new(kind, 4);
+        let missing = cast.ranks.split_off(2);
+        missing[1].signal(Signal::STOP);
+        let (waiter, started) = (&cast.ranks[0], Instant::now());
+        waiter.ask::<()>(Order::SetTimeout(TIMEOUT));
+        // Rank 0 is a call ahead of rank 1, which is no fault of rank 1's.
+        cast.all(&Order::Start(1));
+        let cpu = waiter.cpu();
+        waiter.tell(&Order::Sum(1));
+        let error = waiter.error();
+        let cpu = waiter.cpu() - cpu;
+        println!("  {cpu:?} of CPU in {:.1?}: {error}", started.elapsed());
+        assert!(started.elapsed() >= TIMEOUT && cpu < TIMEOUT / 2);
+        let faults = ["has not made it (last sequence 1)", "stopped or cut off (last sequence 1)"];
+        assert_error(&error, ErrorKind::Timeout, &[&["call 2"][..], &faults].concat());
+        assert_eq!(error.ranks(), [2, 3], "{error}");
+        assert_eq!(cast.ranks[1].ask::<(Error, bool)>(Order::AwaitFailure).0.ranks(), [2, 3]);
+
+        let dump: String = waiter.ask(Order::Dump);
+        let lane = format!("rank 1, {} lane 0", kind.transport);
+        for part in ["collective 1: allreduce(count 262144, u32, sum)", &lane, "failed: "] {
+            assert!(dump.contains(part), "no {part:?} in {dump}");
+        }
+    }
+}
+
+#[test]
+fn a_rank_that_is_stopped_for_less_than_the_timeout_is_waited_for() {
+    for kind in kinds() {
+        let cast = Cast::new(kind, 2);
+        cast.ranks[1].signal(Signal::STOP);
+        cast.tell_all(&Order::Sum(LARGE));
+        std::thread::sleep(Duration::from_millis(700));
+        cast.ranks[1].signal(Signal::CONT);
+        cast.ranks.iter().for_each(|rank| rank.hear().unwrap());
+    }
+}
+
+#[test]
+fn a_transfer_that_nobody_meets_names_its_peer_and_tag() {
+    for kind in kinds() {
+        let cast = Cast::new(kind, 2);
+        cast.ranks[1].ask::<()>(Order::SetTimeout(TIMEOUT / 4));
+        cast.ranks[1].tell(&Order::Transfer);
+        assert_error(&cast.ranks[1].error(), ErrorKind::Timeout, &["from rank 0", "tag 7"]);
+    }
+}
+
+/// The stopped process has a window onto rank 0's buffer, and writes through it when it wakes.
+#[test]
+fn memory_that_a_stopped_process_may_write_is_never_handed_out() {
+    for kind in kinds() {
+        let cast = Cast::new(kind, 2);
+        let (ours, writer) = (&cast.ranks[0], cast.daemons.first().unwrap_or(&cast.ranks[1]));
+        cast.ranks[1].ask::<()>(Order::Start(LARGE));
+        writer.signal(Signal::STOP);
+        ours.ask::<()>(Order::Start(LARGE));
+        ours.ask::<()>(Order::SetTimeout(TIMEOUT / 4));
+        let (error, is_returned): (Error, bool) = ours.ask(Order::AwaitFailure);
+        let culprit = if kind.is_offloaded { "the daemon of rank 0" } else { "rank 1" };
+        assert_error(&error, ErrorKind::Timeout, &[culprit]);
+        assert_eq!(is_returned, kind.transport != Transport::Shm);
+
+        ours.ask::<()>(Order::MarkPool);
+        writer.signal(Signal::CONT);
+        cast.ranks[1].ask::<(Error, bool)>(Order::AwaitFailure);
+        assert!(ours.ask::<bool>(Order::CheckMarks), "a late write");
+    }
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn a_cut_link_is_named_with_its_lane() {
+    let run = |line: &str| {
+        let mut words = line.split(' ');
+        assert!(Command::new(words.next().unwrap()).args(words).status().unwrap().success());
+    };
+    for kind in kinds().into_iter().filter(|kind| kind.transport == Transport::Tcp) {
+        // SAFETY: only the network namespace changes, of this thread and the processes it starts.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("this test needs root");
+        run("ip link set lo up");
+        let cast = Cast::new(kind, 2);
+        cast.all(&Order::SetTimeout(TIMEOUT));
+        // As on a path whose MTU is too small: data is lost, and the ranks can still confer.
+        run("nft add table inet lab");
+        run("nft add chain inet lab cut { type filter hook input priority 0 ; }");
+        run("nft add rule inet lab cut meta length > 4000 drop");
+        cast.tell_all(&Order::Sum(LARGE));
+        for error in timed("from the cut to every error", || cast.errors()) {
+            let peer = if kind.is_offloaded { "the daemon of rank" } else { "waiting for rank" };
+            assert_error(&error, ErrorKind::Timeout, &[peer, "on tcp lane 0", "link is stalled"]);
+        }
+    }
+}
