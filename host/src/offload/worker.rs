@@ -11,7 +11,7 @@ use outrigger_core::link::{
 use outrigger_core::memory::View;
 use outrigger_core::wire::offload::{Descriptor, Fetch, HostBuffer, MaybeGrant};
 use outrigger_core::wire::{Fingerprint, FrameKind, Header, Le32, Le64};
-use outrigger_fabric::link::DrivenLink;
+use outrigger_fabric::link::{DrivenLink, Transport};
 
 use crate::runtime::CallId;
 
@@ -219,10 +219,14 @@ impl Worker {
 }
 
 fn expose(link: &mut dyn DrivenLink, job: &Job) -> Result<[Option<Grant>; 2], LinkError> {
+    // A fence waits only for writers. A daemon that maps the input must also have stopped reading it
+    // before it is given back, or a peer could get what is put there next.
+    let input_access =
+        if link.transport() == Transport::Shm { Access::Write } else { Access::Read };
     let mut offer = |buffer: View, access| match buffer.is_empty() {
         true => Ok(None),
         // SAFETY: the job's buffers stay valid until it ends, which revokes the grants.
         false => unsafe { link.expose(buffer, access) },
     };
-    Ok([offer(job.buffers[0], Access::Read)?, offer(job.buffers[1], Access::Write)?])
+    Ok([offer(job.buffers[0], input_access)?, offer(job.buffers[1], Access::Write)?])
 }

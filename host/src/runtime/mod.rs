@@ -56,6 +56,15 @@ pub struct Runtime {
     nudge: Bell,
 }
 
+/// A panic, say in a log subscriber, must not free borrowed data that a peer or a NIC still writes.
+struct AbortOnUnwind;
+
+impl Drop for AbortOnUnwind {
+    fn drop(&mut self) {
+        std::process::abort();
+    }
+}
+
 impl Runtime {
     #[inline]
     pub fn lock(&self) -> Guard<'_> {
@@ -64,6 +73,8 @@ impl Runtime {
         free.unwrap_or_else(|| {
             self.contenders.fetch_add(1, Ordering::Relaxed);
             let guard = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+            // Or the progress thread would take the lock to be held for ever.
+            self.state.clear_poison();
             self.contenders.fetch_sub(1, Ordering::Relaxed);
             guard
         })
@@ -86,7 +97,10 @@ impl Runtime {
         let id = unsafe { state.driver.submit(operation, *data) };
         let id = id.map_err(|error| Outcome { error, must_withhold: false })?;
         let has_ended = |driver: &Driver| !matches!(driver.calls.status(id), Status::Running(_));
-        self.wait(state, None, has_ended).driver.take(id).unwrap_or(Ok(()))
+        let in_use = AbortOnUnwind;
+        let mut state = self.wait(state, None, has_ended);
+        std::mem::forget(in_use);
+        state.driver.take(id).unwrap_or(Ok(()))
     }
 
     /// Waits until `is_over` or `deadline`, driving unless another caller is.

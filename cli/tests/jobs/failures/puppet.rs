@@ -28,6 +28,8 @@ pub enum Order {
     SumForever(usize),
     /// Start an allreduce of a pool buffer.
     Start(usize),
+    /// Start to send a pool buffer to rank 1.
+    StartSend,
     /// Wait for that to fail: the error, and whether the buffer came back.
     AwaitFailure,
     /// Mark the next 4 MiB that the pool hands out.
@@ -115,6 +117,10 @@ impl Puppet {
             Order::Start(count) => {
                 let operation = Operation::allreduce(ReduceOp::Sum);
                 self.request = Some(self.world().start(&operation, Buffer::zeroed(count)?));
+            }
+            Order::StartSend => {
+                let data = Buffer::zeroed(1 << 10)?;
+                self.request = Some(self.world().start(&Operation::send(1, 0), data));
             }
             Order::AwaitFailure => {
                 let failed = self.request.take().unwrap().wait().map(drop).unwrap_err();

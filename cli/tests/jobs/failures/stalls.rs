@@ -89,6 +89,18 @@ fn memory_that_a_stopped_process_may_write_is_never_handed_out() {
 }
 
 #[test]
+fn a_failed_send_waits_for_the_daemon_that_maps_its_data() {
+    for kind in kinds().into_iter().filter(|it| it.is_offloaded && it.transport == Transport::Shm) {
+        let cast = Cast::new(kind, 2);
+        cast.daemons[0].signal(Signal::STOP);
+        cast.ranks[0].ask::<()>(Order::StartSend);
+        cast.ranks[0].ask::<()>(Order::Abort);
+        let (_, is_returned): (Error, bool) = cast.ranks[0].ask(Order::AwaitFailure);
+        assert!(!is_returned, "the daemon has not said that it is finished with the data");
+    }
+}
+
+#[test]
 #[ignore = "needs root, iproute2 and nftables"]
 fn a_cut_link_is_named_with_its_lane() {
     let run = |line: &str| {
