@@ -1,5 +1,7 @@
 //! What the fuzz targets share. They reach only files and loopback sockets of their own making.
 
+mod choices;
+
 use std::fmt::{Debug, Display};
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
@@ -9,6 +11,8 @@ use outrigger_core::wire::{MAGIC, VERSION};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::SockRef;
+
+pub use self::choices::Choices;
 
 /// Parses `bytes`, and checks that a fault is reported well and that a success round-trips.
 pub fn parse_and_check<T: Display>(
