@@ -1,7 +1,7 @@
 //! A rank or a daemon in a process of its own, which does as its standard input says.
 
 use std::fs::File;
-use std::io::{Write, stdin, stdout};
+use std::io::stdin;
 use std::time::Duration;
 
 use outrigger::{Buffer, Communicator, Error, Operation, ReduceOp, Request, Result};
@@ -78,7 +78,7 @@ fn hear<T: DeserializeOwned>() -> T {
 }
 
 fn say(answer: Result<impl Serialize>) {
-    writeln!(stdout(), "\n{ANSWER}{}", serde_json::to_string(&answer).unwrap()).unwrap();
+    println!("\n{ANSWER}{}", serde_json::to_string(&answer).unwrap());
 }
 
 fn sum(world: &Communicator, count: usize) -> Result<()> {
