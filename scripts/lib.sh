@@ -41,7 +41,7 @@ as_root() {
 update_package_lists() {
     local stamp=${TEST_RUN_DIR:+$TEST_RUN_DIR/package-lists-updated}
     [[ -e $stamp ]] && return
-    as_root apt-get update -qq || cannot_run "apt-get update failed"
+    as_root flock /run/outrigger-apt.lock apt-get update -qq || cannot_run "apt-get update failed"
     [[ -z $stamp ]] || touch "$stamp"
 }
 
@@ -58,8 +58,8 @@ need_packages() {
     need_root "installing ${missing[*]}"
     echo "installing ${missing[*]}" >&2
     update_package_lists
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-        -o DPkg::Lock::Timeout=120 "${missing[@]}" >/dev/null ||
+    as_root flock /run/outrigger-apt.lock env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq \
+        --no-install-recommends -o DPkg::Lock::Timeout=120 "${missing[@]}" >/dev/null ||
         cannot_run "apt-get could not install ${missing[*]}"
 }
 
@@ -68,7 +68,7 @@ minimum_rust() {
     sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml
 }
 
-# use_target_subdirectory NAME: keeps another compiler from overwriting the usual one's work.
+# use_target_subdirectory NAME: keeps a build from overwriting the usual one, or waiting for its lock.
 use_target_subdirectory() {
     [[ $TARGET_DIR == */"$1" ]] || TARGET_DIR+=/$1
     export CARGO_TARGET_DIR=$TARGET_DIR
@@ -107,8 +107,9 @@ use_minimum_rust() {
     fi
 }
 
-# need_rust_target TARGET: makes `cargo --target TARGET` work. It may change $TARGET_DIR.
+# need_rust_target TARGET: makes `cargo --target TARGET` work. It changes $TARGET_DIR.
 need_rust_target() {
+    [[ $TARGET_DIR == */cross/conda-* ]] || use_target_subdirectory cross
     [[ -d $(rustc --print target-libdir --target "$1") ]] && return
     rustup target add "$1" &>/dev/null && return
     if [[ $1 == *-none ]]; then

@@ -43,7 +43,7 @@ fn bad_calls_are_refused_and_the_next_one_works() {
             "allgatherv: the block for rank 0 does not fit in the output",
         );
         assert_refused(
-            world.allgatherv(&mut three, &Blocks::at(&[2, 2], &[0, 1]).unwrap()),
+            world.allgatherv(&mut three, Blocks::at(&[2, 2], &[0, 1]).unwrap()),
             "allgatherv: blocks that are written must not overlap",
         );
         assert_refused(

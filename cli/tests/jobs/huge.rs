@@ -9,7 +9,9 @@ use crate::world::World;
 fn an_allreduce_of_more_than_4_gib_is_right() {
     // A prime period, so that an offset which wraps at 2^32 lands on other values.
     const PERIOD: usize = 65_521;
-    let times = |factor: u8| Vec::from_iter((0..PERIOD).map(|index| ((index % 251) as u8).wrapping_mul(factor)));
+    let times = |factor: u8| {
+        Vec::from_iter((0..PERIOD).map(|index| ((index % 251) as u8).wrapping_mul(factor)))
+    };
     for world in [World::new(2), World::new(2).over(Transport::Tcp).daemon(2, 16 << 20)] {
         world.run(|world| {
             let (own, sum) = (times(world.rank() as u8 + 1), times(3));

@@ -28,9 +28,11 @@ struct Lane {
 }
 
 impl Lane {
-    /// Nanoseconds a byte, once it has been measured.
-    fn pace(&self) -> Option<f64> {
-        (self.busy > 0.0).then(|| self.busy / self.drained_bytes)
+    /// Nanoseconds a byte, once it has been measured over at least `bytes`. Less would mostly
+    /// measure latency, and starve a lane that has only had small frames.
+    fn pace(&self, bytes: u64) -> Option<f64> {
+        (self.busy > 0.0 && self.drained_bytes >= bytes as f64)
+            .then(|| self.busy / self.drained_bytes)
     }
 }
 
@@ -69,11 +71,11 @@ impl Striper {
     /// The open lane that should deliver `bytes` more first. Equals take turns.
     pub(super) fn quickest(&self, bytes: u64) -> Option<usize> {
         // A lane that has not been measured is given the benefit of the doubt.
-        let paces = self.lanes.iter().filter_map(Lane::pace);
+        let paces = self.lanes.iter().filter_map(|lane| lane.pace(bytes));
         let best_pace = paces.min_by(f64::total_cmp).unwrap_or(1.0);
         let finish = |index: usize| {
             let lane = &self.lanes[index];
-            (lane.owed_bytes + bytes) as f64 * lane.pace().unwrap_or(best_pace)
+            (lane.owed_bytes + bytes) as f64 * lane.pace(bytes).unwrap_or(best_pace)
         };
         self.in_turn().min_by(|&a, &b| finish(a).total_cmp(&finish(b)))
     }
@@ -139,4 +141,20 @@ impl Striper {
 #[inline]
 fn is_timed(bytes: u64) -> bool {
     bytes > COPIED_BYTES as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lane_that_has_only_had_a_small_frame_is_not_starved() {
+        let mut striper = Striper::new(2, 0);
+        for (lane, bytes) in [(0, 300), (1, 128 << 10)] {
+            striper.load(lane, bytes, 0);
+            striper.deliver(lane, bytes, 1_000_000);
+        }
+        striper.load(1, 128 << 10, 1_000_000);
+        assert_eq!(striper.quickest(128 << 10), Some(0));
+    }
 }
