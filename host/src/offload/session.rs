@@ -118,8 +118,15 @@ impl Opening {
             talk.set_deadline(Instant::now() + settings.connect_timeout + ANSWER_PATIENCE);
             await_consent(&mut talk, group).map(|()| links)
         };
-        let links = connect()
-            .map_err(|error| blame(error.during(format_args!("cannot use {name}")), rank))?;
+        let links = connect().map_err(|error| {
+            let is_gone = error.kind() == ErrorKind::PeerLost && error.ranks().is_empty();
+            let error = blame(error.during(format_args!("cannot use {name}")), rank);
+            // At once, so that the other daemons' failures to connect are known for echoes.
+            if is_gone {
+                group.report(error.clone());
+            }
+            error
+        })?;
         tracing::info!(rank, ?terms, "offloading to {name}");
         let session = Session::watch(talk, Arc::clone(group), name)?;
         let threshold_bytes = settings.offload.threshold_bytes;
