@@ -42,7 +42,7 @@ fn the_log_can_be_json() {
     sum_all(&join(&[daemon.address], &[]), 10);
     daemon.await_empty();
     let parse = |line: &str| serde_json::from_str::<Value>(line).unwrap();
-    let last = daemon.log().lines().map(parse).last().unwrap();
+    let last = daemon.log().lines().map(parse).collect::<Vec<_>>().pop().unwrap();
     assert_eq!((&last["message"], &last["span"]["id"]), (&"ended".into(), &1.into()));
 }
 

@@ -113,7 +113,7 @@ impl VerbsLink {
         self.reap();
         self.lanes[index].qp.reset()?;
         self.reap();
-        self.lanes[index].clear();
+        let untold = self.lanes[index].clear();
 
         if self.sender.quickest_lane().is_none() {
             self.call_up_resting_lanes();
@@ -121,7 +121,10 @@ impl VerbsLink {
         if self.sender.quickest_lane().is_none() {
             self.fail(self.loss(index, cause));
         }
-        self.announce(News::Closed(self.lanes[index].incarnation));
+        // This lane may have been the only one to carry that news. The peer ignores a repeat.
+        for closed in untold.into_iter().chain([self.lanes[index].incarnation]) {
+            self.announce(News::Closed(closed));
+        }
         Ok(())
     }
 

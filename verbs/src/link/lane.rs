@@ -257,10 +257,19 @@ impl Lane {
         self.queue.truncate(self.posted);
     }
 
-    /// Forgets every request, once the QP has been reset.
-    pub(super) fn clear(&mut self) {
-        self.queue.clear();
+    /// Forgets every request, once the QP has been reset. Returns the closings that it was still to
+    /// tell the peer of, each once.
+    pub(super) fn clear(&mut self) -> Vec<Incarnation> {
+        let mut untold = Vec::new();
+        for notice in self.queue.drain(..).filter_map(|work| work.notice) {
+            if let Ok(News::Closed(lane)) = notice.news()
+                && !untold.contains(&lane)
+            {
+                untold.push(lane);
+            }
+        }
         (self.posted, self.unsignaled) = (0, 0);
+        untold
     }
 
     /// The notice in the buffer of receive `index`.
