@@ -48,8 +48,17 @@ fn take_name(cpu: usize, seat: usize) -> Option<OwnedFd> {
     socket.ok().filter(|socket| bind(socket, &name).is_ok())
 }
 
-/// Confines the calling thread to `cpu`.
+/// Confines the calling thread to `cpu`, as one that does not take the core on waking. Otherwise a
+/// host on the same core would lose it in the middle of posting a call.
+#[allow(unsafe_code)]
 pub fn pin(cpu: usize) {
+    // SAFETY: the parameters are plain integers, and all zero is what both policies take. An
+    // operator's own policy stays, and a refusal only costs some overlap.
+    unsafe {
+        if libc::sched_getscheduler(0) == libc::SCHED_OTHER {
+            libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
+        }
+    }
     let mut only = CpuSet::new();
     only.set(cpu);
     if let Err(error) = sched_setaffinity(None, &only) {

@@ -168,10 +168,11 @@ fn borrow(end: &mut End, lent: &AtomicU64) -> Option<u64> {
 #[test]
 fn a_lender_that_waits_spoils_nothing() {
     model(
-        1,
+        2,
         |a, lent| {
+            a.rings.lend();
             a.wait(|a| a.try_send(1));
-            a.wait(|a| a.rings.has_released(1).unwrap().then_some(()));
+            a.wait(|a| a.rings.is_repaid().unwrap().then_some(()));
             a.rings.close();
             lent.store(2, Relaxed);
         },

@@ -16,6 +16,10 @@ use crate::{ErrorKind, Result};
 /// peers pay for waking it, and having each caller wake it would cost more than a small collective.
 const TICK: Duration = Duration::from_millis(20);
 
+/// After this many ticks with no new caller, the thread sleeps until there is news.
+const QUIET_TICKS: u32 = 10;
+const TICK_STEPS: u32 = 64;
+
 /// The thread shares its core with the application, so it soon sleeps.
 const PATIENCE: Duration = Duration::from_micros(50);
 
@@ -95,7 +99,7 @@ impl Drop for Handle {
 
 impl Runtime {
     fn tend(&self) {
-        let (mut takeovers, mut is_nudged) = (0, false);
+        let (mut takeovers, mut quiet_ticks, mut is_nudged) = (0, 0, false);
         loop {
             self.nudge.arm();
             // A held lock means an active caller, who is not worth disturbing for a tick.
@@ -104,16 +108,24 @@ impl Runtime {
             if let Some(mut state) = state {
                 let has_had_callers =
                     std::mem::replace(&mut takeovers, state.takeovers) != takeovers;
+                quiet_ticks = if has_had_callers { 0 } else { QUIET_TICKS.min(quiet_ticks + 1) };
+                let is_ticking = quiet_ticks < QUIET_TICKS;
                 if state.is_closing && !state.driver.is_busy() {
                     return;
                 } else if state.is_driven {
-                    (state.is_tended, wake_at) = (false, None);
-                } else if state.driver.is_busy() || !has_had_callers {
+                    state.is_tended = is_ticking;
+                    wake_at = wake_at.filter(|_| is_ticking);
+                } else if state.driver.is_busy() || !is_ticking {
                     self.drive_in_background(state);
                     is_nudged = true;
                     continue;
                 } else {
                     state.is_tended = true;
+                    if !has_had_callers {
+                        // Bounded, since a faulty peer could keep a link busy.
+                        (0..TICK_STEPS).all(|_| state.driver.step());
+                        state.driver.look_for_trouble();
+                    }
                 }
             }
             [is_nudged] = sleep([self.nudge.as_fd()], wake_at);

@@ -12,6 +12,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use super::{AtomicU64, fence};
 
+/// The kinds of news that a sleeper can ask for. A close counts as a frame.
+const FRAMES: u64 = 1;
+const CREDIT: u64 = 2;
+
 /// The first line of a cell.
 #[derive(Debug, Default)]
 #[repr(C, align(64))]
@@ -48,6 +52,7 @@ pub(super) struct Control {
 #[derive(Debug, Default)]
 #[repr(C)]
 struct Signals {
+    /// The kinds of news that this end sleeps for.
     asleep: AtomicU64,
     closed: AtomicU64,
     letters: AtomicU64,
@@ -75,8 +80,10 @@ pub(super) struct Rings {
     /// How many of the frames sent the peer is known to have released.
     credited: u64,
     released: u64,
-    /// Whether anything was published since the last look for a sleeper.
-    unflushed: bool,
+    /// The kinds of news that were published since the last look for a sleeper.
+    unflushed: u64,
+    /// How many frames the peer must release before every loan is back.
+    lent: u64,
 }
 
 // SAFETY: the pointers name shared memory, which belongs to no thread.
@@ -97,7 +104,8 @@ impl Rings {
             sent: 0,
             credited: 0,
             released: 0,
-            unflushed: false,
+            unflushed: 0,
+            lent: 0,
         }
     }
 
@@ -132,7 +140,19 @@ impl Rings {
         head.words.iter().zip(note.words).for_each(|(word, value)| word.store(value, Relaxed));
         head.stamp.store(u64::from(note.tag) << 32 | u64::from(stamp_of(self.sent)), Release);
         self.sent += 1;
-        self.unflushed = true;
+        self.unflushed |= FRAMES;
+    }
+
+    /// Says that the release of the next frame is worth waking for. Returns the count to wait for.
+    #[inline]
+    pub(super) fn lend(&mut self) -> u64 {
+        self.lent = self.sent + 1;
+        self.lent
+    }
+
+    /// Whether every loan is back.
+    pub(super) fn is_repaid(&mut self) -> Result<bool, FalseCredit> {
+        self.has_released(self.lent)
     }
 
     /// The oldest frame not yet released, and its cell.
@@ -154,7 +174,7 @@ impl Rings {
     pub(super) fn release(&mut self) {
         self.released += 1;
         self.control(self.ours).released.0.store(self.released, Release);
-        self.unflushed = true;
+        self.unflushed |= CREDIT;
     }
 
     /// Whether the peer sleeps through something published, and must now be woken.
@@ -163,17 +183,22 @@ impl Rings {
     /// for news. Whichever fence comes second, the look after it sees the other's store.
     #[inline]
     pub(super) fn must_wake_peer(&mut self) -> bool {
-        if !std::mem::take(&mut self.unflushed) {
+        let news = std::mem::take(&mut self.unflushed);
+        if news == 0 {
             return false;
         }
         fence(SeqCst);
         let asleep = &self.signals(self.theirs).asleep;
-        asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0
+        asleep.load(Relaxed) & news != 0 && asleep.swap(0, Relaxed) != 0
     }
 
-    /// Asks to be woken, once, by anything that the next look does not find.
+    /// Asks to be woken, once, by anything that the next look does not find. Credit counts only
+    /// while this end is short of it, so that a host sleeps on when its daemon takes a descriptor.
     pub(super) fn arm(&self) {
-        self.signals(self.ours).asleep.swap(1, Relaxed);
+        let wants_credit = self.credited < self.lent || self.sent - self.credited >= self.window;
+        self.signals(self.ours)
+            .asleep
+            .swap(if wants_credit { FRAMES | CREDIT } else { FRAMES }, Relaxed);
         fence(SeqCst);
     }
 
@@ -186,7 +211,7 @@ impl Rings {
         self.signals(self.ours).closed.store(1, Release);
         // A reader that sees lent memory reused must also see the word.
         fence(Release);
-        self.unflushed = true;
+        self.unflushed |= FRAMES;
     }
 
     /// Once this is true, everything that the peer published is visible.

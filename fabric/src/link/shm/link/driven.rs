@@ -96,7 +96,7 @@ impl DrivenLink for ShmLink {
 
     fn is_drained(&mut self) -> bool {
         // A frame in the ring outlives this process, but closing takes back the loans.
-        self.rings.has_released(self.last_loan) == Ok(true)
+        self.rings.is_repaid() == Ok(true)
     }
 
     fn fence(&mut self) -> bool {

@@ -58,8 +58,6 @@ pub(super) struct ShmLink {
     segment_bytes: usize,
     /// How far into each of this end's cells there are pages.
     backed_bytes: Box<[usize]>,
-    /// The ticket of the latest loan.
-    last_loan: u64,
     failure: Option<LinkError>,
     is_fenced: bool,
     counters: Counters,
@@ -81,7 +79,6 @@ impl ShmLink {
             front: None,
             segment_bytes: geometry.segment_bytes(),
             backed_bytes: vec![0; geometry.window()].into(),
-            last_loan: 0,
             failure: None,
             is_fenced: false,
             counters: Counters::default(),
@@ -149,8 +146,7 @@ impl ShmLink {
                 if len > MAX_COPIED_LOAN_BYTES
                     && self.exports.share(payload.span.region, &self.socket).is_some() =>
             {
-                self.last_loan = self.rings.sent() + 1;
-                sent = Sent::Lent(Ticket(self.last_loan));
+                sent = Sent::Lent(Ticket(self.rings.lend()));
                 Body::lent(payload.span)
             }
             Route::Lend | Route::Slot => {
