@@ -159,6 +159,8 @@ impl Turns {
                 if !self.round() {
                     let until = self.shards().filter_map(Shard::wake_at).min();
                     sleep([self.poller.as_fd()], until);
+                    // A host on this core may have been cut off in the middle of posting its call.
+                    thread::yield_now();
                 }
                 self.shards().for_each(|shard| shard.links().disarm());
             }

@@ -35,7 +35,7 @@ impl<D: Owned> Request<D> {
 
     /// Whether the call has ended, so that [`Request::wait`] would return at once.
     pub fn is_done(&self) -> bool {
-        self.has_ended(&self.handle.lock().driver)
+        self.has_ended(&self.handle.glance().driver)
     }
 
     /// Waits for at most `timeout`, and returns whether the call has ended.
@@ -90,7 +90,9 @@ impl<D: Owned> Future for Request<D> {
             return Poll::Ready(result);
         }
         let Some(id) = self.running() else { return Poll::Ready(Err(Failed::spent())) };
+        let is_first = !state.driver.calls.has_wakers();
         let replaced = state.driver.calls.set_waker(id, context.waker());
+        let state = if is_first { handle.stir(state) } else { state };
         drop((state, replaced));
         Poll::Pending
     }

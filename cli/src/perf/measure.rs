@@ -74,11 +74,18 @@ impl Passes<'_> {
         let clock_cost =
             (0..9).map(|_| cpu_clock().abs_diff(cpu_clock())).min().unwrap_or_default();
         let mut counters = Counters::default();
+        let mut before = world.stats();
         let times = self.repeat(calls, |case| {
-            let (before, start) = (world.stats(), cpu_clock());
+            // Asking a daemon stirs threads whose time would count, and then nothing ran in between.
+            if !world.is_offloaded() {
+                before = world.stats();
+            }
+            let start = cpu_clock();
             case.buffers.run(world, &case.call)?;
             let used = cpu_clock().saturating_sub(start + clock_cost);
-            counters.add_call(&before, &world.stats());
+            let after = world.stats();
+            counters.add_call(&before, &after);
+            before = after;
             Ok(used)
         })?;
         let mean = times.iter().sum::<Duration>() / calls as u32;

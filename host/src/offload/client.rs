@@ -159,6 +159,11 @@ impl Client {
         Ok(moved)
     }
 
+    /// Whether some call cannot end without this host's CPU.
+    pub fn needs_host(&self) -> bool {
+        !self.held_back.is_empty() || self.workers.iter().any(Worker::needs_host)
+    }
+
     /// How long the host should look for work before it sleeps.
     pub fn patience(&self) -> Duration {
         let is_quick =

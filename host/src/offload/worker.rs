@@ -35,6 +35,8 @@ struct Part {
     frames_posted: usize,
     /// The frames from the job's memory that the link is still reading.
     reading: usize,
+    /// Whether the DPU will ask this host for the pieces.
+    is_served: bool,
     is_complete: bool,
 }
 
@@ -51,6 +53,7 @@ pub struct Worker {
     reading: VecDeque<(Ticket, u32)>,
     /// Whether the last thing that the DPU sent was a request for this host's CPU.
     is_serving: bool,
+    served_parts: usize,
 }
 
 impl Worker {
@@ -62,11 +65,17 @@ impl Worker {
             unposted: VecDeque::new(),
             reading: VecDeque::new(),
             is_serving: false,
+            served_parts: 0,
         }
     }
 
     pub fn is_serving(&self) -> bool {
         self.is_serving
+    }
+
+    /// Whether some job cannot end without this host's CPU.
+    pub fn needs_host(&self) -> bool {
+        self.served_parts > 0 || !self.unposted.is_empty() || !self.reading.is_empty()
     }
 
     pub fn post(&mut self, number: u32) {
@@ -137,6 +146,12 @@ impl Worker {
                 return Ok(false);
             }
             part.frames_posted = 1;
+            part.is_served = link.transport() == Transport::Tcp
+                || grants
+                    .iter()
+                    .zip(&job.buffers)
+                    .any(|(grant, data)| grant.is_none() && !data.is_empty());
+            self.served_parts += usize::from(part.is_served);
         }
         while let Some(&table) = job.tables.get(self.parts[number as usize].frames_posted - 1) {
             let header = Header::offload(FrameKind::Extents, number, 0);
@@ -211,6 +226,7 @@ impl Worker {
     fn end_if_over(&mut self, link: &mut dyn DrivenLink, number: u32, ended: &mut Vec<u32>) {
         let part = &mut self.parts[number as usize];
         if part.is_complete && part.reading == 0 {
+            self.served_parts -= usize::from(part.is_served);
             let grants = std::mem::take(part).grants.unwrap_or_default();
             grants.iter().flatten().for_each(|grant| link.revoke(grant));
             ended.push(number);

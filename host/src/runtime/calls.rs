@@ -55,6 +55,8 @@ pub struct Calls {
     entries: Vec<Entry>,
     free: Vec<CallId>,
     running: usize,
+    /// Whether a task has waited for a call since the last time that none was running.
+    has_wakers: bool,
     pub deliveries: Deliveries,
 }
 
@@ -116,7 +118,13 @@ impl Calls {
         }
     }
 
+    #[inline]
+    pub fn has_wakers(&self) -> bool {
+        self.has_wakers
+    }
+
     pub fn set_waker(&mut self, id: CallId, waker: &Waker) -> Option<Waker> {
+        self.has_wakers = true;
         let kept = &mut self.entries[id].waker;
         if kept.as_ref().is_some_and(|kept| kept.will_wake(waker)) {
             None
@@ -142,6 +150,7 @@ impl Calls {
         let entry = &mut self.entries[id];
         entry.status = status;
         self.running -= 1;
+        self.has_wakers &= self.running > 0;
         if let Some(waker) = entry.waker.take() {
             self.deliveries.wakers.push(waker);
         }

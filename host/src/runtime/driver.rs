@@ -77,6 +77,16 @@ impl Driver {
         self.calls.running() > 0
     }
 
+    /// Whether some thread must drive now. Calls that a DPU can finish alone need none until
+    /// somebody waits for them.
+    #[inline]
+    pub fn needs_driving(&self) -> bool {
+        self.is_busy()
+            && (self.engine.in_flight() > 0
+                || self.calls.has_wakers()
+                || self.offload.as_ref().is_some_and(Client::needs_host))
+    }
+
     /// Says what [`Driver::submit`] would refuse.
     pub fn check(&mut self, operation: &Operation, data: Described) -> Result<()> {
         let command = command::build(operation, data, self.engine.config(), self.calls.next().1)?;

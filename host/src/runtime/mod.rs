@@ -183,6 +183,13 @@ impl Runtime {
         self.hand_over(state)
     }
 
+    /// Takes the lock, after a look for completions if no thread is watching for them.
+    pub fn glance(&self) -> Guard<'_> {
+        let state = self.lock();
+        let is_unwatched = state.is_tended && !state.is_driven && !state.driver.needs_driving();
+        if is_unwatched { self.stir(state) } else { state }
+    }
+
     /// Does the work that is ready, for a user's own loop. Returns when to come back at the latest.
     pub fn progress(&self) -> Option<Instant> {
         let mut state = self.lock();
@@ -205,7 +212,7 @@ impl Runtime {
         if state.followers > 0 {
             self.changed.notify_all();
         }
-        if !state.is_tended || state.driver.is_busy() {
+        if !state.is_tended || state.driver.needs_driving() {
             state.is_tended = true;
             self.nudge.ring();
         }
