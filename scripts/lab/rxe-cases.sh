@@ -166,11 +166,10 @@ a_port_is_dropped_mid_collective() {
 }
 
 every_collective_on_hosts() {
-    local collective
-    for collective in allreduce reduce broadcast barrier sendrecv \
-        {allgather,reduce_scatter,alltoall,gather,scatter}{,v}; do
-        perf "1 2 2" "$SMALL ${1:-}" "$collective --sizes 24,150K --iters 1 ${1:+--dpu}"
-    done
+    local all
+    all=$(printf ',%s' reduce broadcast barrier sendrecv {allgather,reduce_scatter,alltoall,gather,scatter}{,v})
+    perf "1 2 2" "$SMALL ${1:-}" "allreduce$all --sizes 24,150K --iters 1 ${1:+--dpu}"
+    jq -es 'map(.collective) | unique | length == 15' "$LAB/rank0.out" >/dev/null || fail "a collective is missing"
 }
 
 daemons_send_from_their_ports() {

@@ -12,8 +12,9 @@ use crate::launch;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The call to time
-    pub collective: Collective,
+    /// The call to time, or several with commas between
+    #[arg(value_name = "COLLECTIVE", required = true, num_args = 1, value_delimiter = ',')]
+    pub collectives: Vec<Collective>,
     /// Start this many ranks here, instead of being one rank of a launcher's job
     #[arg(short = 'n', value_name = "N", value_parser = launch::rank_count())]
     pub ranks: Option<u32>,
@@ -63,8 +64,11 @@ impl Arguments {
         let machine = rustix::system::sysinfo();
         let memory_bytes = u128::from(machine.totalram) * u128::from(machine.mem_unit);
         let ranks_here = u128::from(self.ranks.unwrap_or(1));
-        let buffers = ranks_here * if self.collective.is_in_place() { 1 } else { 2 };
-        match self.sizes().iter().find(|&&size| u128::from(size) * buffers > memory_bytes) {
+        let too_large = |&collective: &Collective| {
+            let buffers = ranks_here * if collective.is_in_place() { 1 } else { 2 };
+            self.sizes(collective).iter().find(|&&size| u128::from(size) * buffers > memory_bytes)
+        };
+        match self.collectives.iter().find_map(too_large) {
             Some(size) => refuse(format!(
                 "--sizes: the buffers for {size} bytes do not fit in this machine's {} MiB",
                 memory_bytes >> 20
@@ -73,8 +77,8 @@ impl Arguments {
         }
     }
 
-    pub fn sizes(&self) -> &[u64] {
-        if self.collective == Collective::Barrier { &[0] } else { &self.sizes }
+    pub fn sizes(&self, collective: Collective) -> &[u64] {
+        if collective == Collective::Barrier { &[0] } else { &self.sizes }
     }
 
     /// The number of timed calls. By default each size takes a fraction of a second.

@@ -3,6 +3,7 @@
 use outrigger::Result;
 
 use super::Arguments;
+use super::arguments::Collective;
 use super::buffers::{self, Buffers, Call};
 use super::layout::{Layout, Piece};
 use super::pattern::{Pattern, Reduction};
@@ -26,8 +27,14 @@ pub struct Case {
 }
 
 impl Case {
-    pub fn new(arguments: &Arguments, size: u64, rank: usize, ranks: usize) -> Result<Self> {
-        let &Arguments { collective, dtype, op, memory, .. } = arguments;
+    pub fn new(
+        arguments: &Arguments,
+        collective: Collective,
+        size: u64,
+        rank: usize,
+        ranks: usize,
+    ) -> Result<Self> {
+        let &Arguments { dtype, op, memory, .. } = arguments;
         let blocks = if collective.has_blocks() { ranks } else { 1 };
         let count = (size as usize / dtype.size() / blocks).max(usize::from(size > 0)) * blocks;
         let Layout { call, input, output: pieces } =
@@ -97,7 +104,8 @@ mod tests {
         let line =
             Line::parse_from(["perf", "--memory=private"].into_iter().chain(line.split(' ')));
         [0, 1].map(|rank| {
-            let mut case = Case::new(&line.arguments, 64, rank, 2).unwrap();
+            let mut case =
+                Case::new(&line.arguments, line.arguments.collectives[0], 64, rank, 2).unwrap();
             case.rewrite();
             case
         })

@@ -18,6 +18,7 @@ use std::process::ExitCode;
 use outrigger::{Error, ErrorKind, Result};
 
 pub use self::arguments::Arguments;
+use self::arguments::Collective;
 use self::case::Case;
 use self::report::Report;
 use self::team::Team;
@@ -40,20 +41,23 @@ fn run_rank(arguments: &Arguments) -> Result<()> {
     if arguments.complain_to.is_some() {
         team.pin_to_own_core();
     }
-    let wrong = run_sizes(arguments, &team).map_err(|error| team.give_up(error))?;
-    if wrong > 0 {
-        let cause = format!("the results had {}", counted(wrong as usize, "wrong element"));
-        return Err(Error::new(ErrorKind::Mismatch, cause).during(arguments.collective));
+    for &collective in &arguments.collectives {
+        let wrong = run_sizes(arguments, collective, &team).map_err(|error| team.give_up(error))?;
+        if wrong > 0 {
+            let cause = format!("the results had {}", counted(wrong as usize, "wrong element"));
+            return Err(Error::new(ErrorKind::Mismatch, cause).during(collective));
+        }
     }
     Ok(())
 }
 
 /// Returns the number of wrong elements.
-fn run_sizes(arguments: &Arguments, team: &Team) -> Result<u64> {
-    let mut report = Report::new(arguments, team);
+fn run_sizes(arguments: &Arguments, collective: Collective, team: &Team) -> Result<u64> {
+    let mut report = Report::new(arguments, collective, team);
     let mut wrong = 0;
-    for &size in arguments.sizes() {
-        let mut case = Case::new(arguments, size, team.world.rank(), team.world.size())?;
+    for &size in arguments.sizes(collective) {
+        let mut case =
+            Case::new(arguments, collective, size, team.world.rank(), team.world.size())?;
         let measured = measure::measure(&mut case, team, arguments)?;
         wrong += measured.wrong;
         if team.world.rank() == 0 {

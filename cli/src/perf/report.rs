@@ -7,7 +7,7 @@ use std::time::Duration;
 use outrigger::{Result, Transport};
 use serde::Serialize;
 
-use super::arguments::{Arguments, Memory};
+use super::arguments::{Arguments, Collective, Memory};
 use super::case::Case;
 use super::counters::LinkCounters;
 use super::measure::{Measured, Overlap};
@@ -20,6 +20,7 @@ const OVERLAP_COLUMNS: &str = "      pure_us  sleeping_us  overlap      busy_us 
 
 pub struct Report<'a> {
     arguments: &'a Arguments,
+    collective: Collective,
     team: &'a Team,
     has_begun: bool,
 }
@@ -64,8 +65,8 @@ struct Details {
 }
 
 impl<'a> Report<'a> {
-    pub fn new(arguments: &'a Arguments, team: &'a Team) -> Self {
-        Self { arguments, team, has_begun: false }
+    pub fn new(arguments: &'a Arguments, collective: Collective, team: &'a Team) -> Self {
+        Self { arguments, collective, team, has_begun: false }
     }
 
     pub fn print(&mut self, case: &Case, measured: Measured) -> Result<()> {
@@ -80,7 +81,8 @@ impl<'a> Report<'a> {
     }
 
     fn row(&self, case: &Case, measured: Measured) -> Row {
-        let &Arguments { collective, dtype, op, memory, verbose, .. } = self.arguments;
+        let (&Arguments { dtype, op, memory, verbose, .. }, collective) =
+            (self.arguments, self.collective);
         let ranks = self.team.world.size();
         let (stats, offloaded) = (self.team.world.stats(), measured.counters.reached_dpu());
         let peers = if offloaded { stats.dpu_peers } else { stats.peers };
@@ -116,7 +118,7 @@ impl<'a> Report<'a> {
 
     fn print_heading(&self, row: &Row) -> Result<()> {
         let mut title = vec![format!("{} of {}", row.collective, row.dtype)];
-        title.extend(self.arguments.collective.reduces().then(|| row.op.to_owned()));
+        title.extend(self.collective.reduces().then(|| row.op.to_owned()));
         title.push(counted(row.ranks, "rank"));
         if row.lanes > 0 {
             title.push(format!("{} on {}", counted(row.lanes, "lane"), row.transport));

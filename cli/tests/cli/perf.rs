@@ -52,14 +52,14 @@ fn allreduce_is_offloaded_on_1_to_32_ranks() {
 }
 
 fn every_collective(flags: &str) {
-    for collective in COLLECTIVES.split_whitespace() {
-        if collective == "sendrecv" && flags == "-n 1" {
-            continue;
-        }
-        for row in rows(&format!("{collective} --sizes 0,8,300K {flags}")) {
-            assert_eq!(row["collective"], collective);
-            assert_eq!(row["offloaded"], flags.contains("--dpu"), "{row}");
-        }
+    let can_run = |&name: &&str| name != "sendrecv" || flags != "-n 1";
+    let names = Vec::from_iter(COLLECTIVES.split_whitespace().filter(can_run));
+    let rows = rows(&format!("{} --sizes 0,8,300K {flags}", names.join(",")));
+    let mut seen = Vec::from_iter(rows.iter().map(|row| row["collective"].as_str().unwrap()));
+    seen.dedup();
+    assert_eq!(seen, names);
+    for row in &rows {
+        assert_eq!(row["offloaded"], flags.contains("--dpu"), "{row}");
     }
 }
 
