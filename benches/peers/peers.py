@@ -146,7 +146,7 @@ PEERS = {
         shared_memory=UCX_SHARED_MEMORY,
         tcp={"MPIR_CVAR_NOLOCAL": "1", **UCX_TCP},
         loopback=UCX_LOOPBACK,
-        yielding={"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"},
+        # It spins whatever MPIR_CVAR_ENABLE_HEAVY_YIELD says, and takes minutes on shared cores.
     ),
     "intel": Peer(
         "Intel MPI",

@@ -50,7 +50,8 @@ class Bench:
             command = [str(self.programs[name]), *arguments]
             return lambda: parse(PEERS[name].launch(placement, command), sizes)
 
-        return {PEERS[name].title: contestant(name) for name in self.programs}
+        names = [n for n in self.programs if PEERS[n].yielding or not placement.shares_cores]
+        return {PEERS[name].title: contestant(name) for name in names}
 
     def race(self, title: str, contestants: Mapping[str, Contestant]) -> dict[str, list[Row]]:
         """Each contestant's median row for each size. A peer that fails is left out."""
