@@ -23,7 +23,7 @@ start_ranks() {
     for rank in "${!guests[@]}"; do
         place="RANK=$rank WORLD_SIZE=${#guests[@]} MASTER_ADDR=10.77.0.1 MASTER_PORT=29500"
         start "rank$rank" "${guests[rank]}" \
-            "exec env $place ${2//@/${guests[rank]}} outrigger perf $3 --transport verbs --json"
+            "exec env $place ${2//@/${guests[rank]}} outrigger perf $3 --transport ${TRANSPORT:-verbs} --json"
     done
 }
 
@@ -256,10 +256,37 @@ set_up_faults_are_one_line() {
 }
 
 # An empty file in the library's place stands for a machine that lacks it.
-it_starts_without_libibverbs() {
+hide_library() {
     mkdir -p "$LAB/no-library"
     : >"$LAB/no-library/libibverbs.so.1"
+}
+
+it_starts_without_libibverbs() {
+    hide_library
     both_fail_with LD_LIBRARY_PATH=no-library 'libibverbs.so.1 is not installed'
+}
+
+# auto_picks TRANSPORTS VARIABLES: rank 0 has one peer in its own guest and one in the other.
+auto_picks() {
+    local rank
+    TRANSPORT=auto start_ranks "1 1 2" "$2" "allreduce --sizes 8 --iters 1"
+    for rank in 0 1 2; do
+        finish "rank$rank" || fail "rank $rank, choosing its own transports"
+    done
+    rows ".wrong == 0 and .transport == \"$1\""
+}
+
+auto_prefers_verbs_and_warns_when_it_cannot() {
+    auto_picks shm+verbs ""
+    hide_library
+    auto_picks shm+tcp LD_LIBRARY_PATH=no-library
+    grep -q 'using TCP although.*libibverbs' "$LAB/rank0.err" || fail "no warning gives the reason"
+}
+
+doctor_lists_devices_and_gids() {
+    local report
+    report=$(on 1 "outrigger doctor") || true
+    [[ $report == *rxe0*10.77.0.1*rxe1* ]] || fail "doctor said: $report"
 }
 
 export RXE_CASES=(
@@ -278,4 +305,6 @@ export RXE_CASES=(
     a_killed_daemon_is_named
     set_up_faults_are_one_line
     it_starts_without_libibverbs
+    auto_prefers_verbs_and_warns_when_it_cannot
+    doctor_lists_devices_and_gids
 )
