@@ -64,8 +64,8 @@ fn outlive_a_killed_peer(leaves_a_child: bool) {
         if leaves_a_child {
             fork(&mut linger);
         }
-        link.arm();
         pass(&mut link, |link| lent.offer(link, lent.within(&source), Route::Lend)).unwrap();
+        link.arm();
         theirs.send(&()).unwrap();
         linger();
     });
