@@ -55,8 +55,12 @@ fn serve(daemon: &Daemon, jobs: std::ops::Range<usize>) {
 
 #[test]
 fn two_hundred_jobs_leave_memory_and_descriptors_flat() {
-    // One arena that keeps no large blocks, or the C library's caches would be measured too.
-    let allocator = [("MALLOC_ARENA_MAX", "1"), ("MALLOC_MMAP_THRESHOLD_", "16384")];
+    // The C library must keep no freed blocks or stacks, or its caches would be measured too.
+    let allocator = [
+        ("MALLOC_ARENA_MAX", "1"),
+        ("MALLOC_MMAP_THRESHOLD_", "16384"),
+        ("GLIBC_TUNABLES", "glibc.pthread.stack_cache_size=0"),
+    ];
     let daemon = Daemon::start("2", &allocator);
     let process = &daemon.process;
     let holdings = || (process.count("fd"), process.count("task"));
