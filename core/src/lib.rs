@@ -17,6 +17,7 @@ pub mod engine;
 pub mod lanes;
 pub mod link;
 pub mod memory;
+pub mod offload;
 pub mod pool;
 pub mod reduce;
 pub mod schedule;

@@ -6,7 +6,6 @@
 
 mod clerks;
 mod command_line;
-mod host;
 mod metrics;
 mod pinning;
 mod roster;

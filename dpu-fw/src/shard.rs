@@ -5,12 +5,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outrigger_core::engine::{Config, Engine, Fault};
+use outrigger_core::engine::{Config, Engine};
 use outrigger_core::memory::View;
+use outrigger_core::offload::Proxy;
 use outrigger_fabric::driver::Links;
 use outrigger_fabric::{Error, ErrorKind, Result};
 
-use crate::host::Host;
 use crate::session::Session;
 
 /// How long the last frames are given to leave, and peers to let go of the host's memory.
@@ -26,8 +26,11 @@ enum Phase {
 }
 
 pub struct Shard {
-    engine: Engine,
-    host: Host,
+    proxy: Proxy,
+    links: Links,
+    is_first: bool,
+    /// When its calls were first seen not to move.
+    still_since: Option<Instant>,
     phase: Phase,
     session: Arc<Session>,
 }
@@ -40,16 +43,16 @@ impl Shard {
         links: Links,
         scratch: Option<View>,
     ) -> Result<Self> {
-        let host = Host::new(links, index, &config);
         // SAFETY: the scratch is this shard's own part of the session's lease, which outlasts it.
         let engine = scratch.and_then(|scratch| unsafe { Engine::new(config, scratch) });
         let engine =
             engine.ok_or_else(|| Error::new(ErrorKind::System, "the staging memory is short"))?;
-        Ok(Self { engine, host, phase: Phase::Running, session })
+        let (proxy, is_first) = (Proxy::new(engine, index), index == 0);
+        Ok(Self { proxy, links, is_first, still_since: None, phase: Phase::Running, session })
     }
 
     pub fn links(&mut self) -> &mut Links {
-        &mut self.host.links
+        &mut self.links
     }
 
     pub fn session(&self) -> u64 {
@@ -57,7 +60,11 @@ impl Shard {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.phase == Phase::Running && self.engine.in_flight() > 0
+        self.phase == Phase::Running && self.proxy.engine().in_flight() > 0
+    }
+
+    pub fn stillness(&self) -> Duration {
+        self.still_since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     pub fn is_closed(&self) -> bool {
@@ -81,17 +88,15 @@ impl Shard {
                     true
                 });
             }
-            Phase::Running if self.engine.in_flight() == 0 => {
+            Phase::Running if self.proxy.engine().in_flight() == 0 => {
                 Phase::Draining { until: after_grace() }
             }
             Phase::Running => Phase::Fencing { until: after_grace() },
-            Phase::Draining { until }
-                if self.host.links.is_drained() || Instant::now() >= until =>
-            {
+            Phase::Draining { until } if self.links.is_drained() || Instant::now() >= until => {
                 Phase::Fencing { until: after_grace() }
             }
             // What is still unfenced then is the host's memory, which the host goes on withholding.
-            Phase::Fencing { until } if self.host.links.fence() || Instant::now() >= until => {
+            Phase::Fencing { until } if self.links.fence() || Instant::now() >= until => {
                 Phase::Closed
             }
             _ => return false,
@@ -105,19 +110,29 @@ impl Shard {
     }
 
     fn serve(&mut self) -> Result<bool> {
-        let Self { engine, host, session, .. } = self;
-        let mut moved = host.listen(engine, &session.tally)?;
-        moved |= engine.poll(host)?;
-        moved |= host.complete(engine, &session.tally).map_err(Fault::Host)?;
-        host.links.flush();
-        if let Some((call, algorithm)) = engine.take_choice() {
-            tracing::debug!(rank = engine.config().rank(), %call, %algorithm, "chose an algorithm");
+        let Self { proxy, links, session, is_first, .. } = self;
+        let count = |event| {
+            if *is_first {
+                session.tally.count(event);
+            }
+        };
+        // SAFETY: the links are this shard's, and are only swept while the proxy is idle.
+        let moved = unsafe { proxy.poll(links, count) }?;
+        links.flush();
+        if let Some((call, algorithm)) = proxy.take_choice() {
+            let rank = proxy.engine().config().rank();
+            tracing::debug!(rank, %call, %algorithm, "chose an algorithm");
         }
-        if moved || host.links.poll() || host.links.answer_bell()? {
+        if moved {
+            self.still_since = None;
             return Ok(true);
         }
-        if host.is_idle() {
-            host.links.sweep();
+        self.still_since.get_or_insert_with(Instant::now);
+        if links.poll() || links.answer_bell()? {
+            return Ok(true);
+        }
+        if proxy.is_idle() {
+            links.sweep();
         }
         Ok(false)
     }

@@ -33,8 +33,8 @@ struct Worker {
 
 enum Errand {
     Adopt(Box<Tenant>),
-    /// Send the counters of this session's links.
-    Report(u64, Sender<Vec<PeerStats>>),
+    /// Look at this session's shard.
+    Inspect(u64, Box<dyn FnOnce(&mut Shard) + Send>),
     Stop,
 }
 
@@ -90,10 +90,22 @@ impl Posting<'_> {
 
     /// The counters of every shard's links to its peers.
     pub fn links(&self) -> Vec<PeerStats> {
+        self.inspect(|shard| shard.links().stats()).flatten().collect()
+    }
+
+    /// How long it is since a call moved on any shard.
+    pub fn stillness(&self) -> Duration {
+        self.inspect(|shard| shard.stillness()).min().unwrap_or(Duration::MAX)
+    }
+
+    fn inspect<T: Send + 'static>(&self, look: fn(&mut Shard) -> T) -> impl Iterator<Item = T> {
         let (sender, answers) = mpsc::channel();
-        self.each()
-            .for_each(move |worker| worker.send(Errand::Report(self.session, sender.clone())));
-        answers.iter().flatten().collect()
+        for worker in self.each() {
+            let sender = sender.clone();
+            let answer = move |shard: &mut Shard| drop(sender.send(look(shard)));
+            worker.send(Errand::Inspect(self.session, Box::new(answer)));
+        }
+        answers.into_iter()
     }
 
     fn each(&self) -> impl Iterator<Item = &Worker> {
@@ -204,9 +216,9 @@ impl Turns {
                     }
                     self.tenants.push(*tenant);
                 }
-                Errand::Report(session, answers) => {
+                Errand::Inspect(session, answer) => {
                     if let Some(shard) = self.shards().find(|shard| shard.session() == session) {
-                        let _ = answers.send(shard.links().stats());
+                        answer(shard);
                     }
                 }
                 Errand::Stop => self.is_stopping = true,

@@ -7,7 +7,7 @@ use outrigger_fabric::driver::{Links, Source, engine_config};
 use outrigger_fabric::job::{Applicant, Group};
 use outrigger_fabric::settings::Settings;
 
-use crate::offload::{Opening, Stance};
+use crate::offload::{Client, Opening, Stance};
 use crate::runtime::{Driver, Handle, report};
 use crate::{Communicator, Result};
 
@@ -72,8 +72,8 @@ fn assemble(
     origin: Origin,
 ) -> Result<Communicator> {
     let offload = opening.map(|opening| opening.finish(group, stances, &settings)).transpose()?;
-    let (client, worker_links) = offload.flatten().unzip();
-    if client.is_none() && settings.offload.enabled {
+    let (session, worker_links) = offload.flatten().unzip();
+    if session.is_none() && settings.offload.enabled {
         Arc::make_mut(&mut settings).offload.enabled = false;
     }
     let source = Source::Group(Arc::clone(group));
@@ -85,6 +85,8 @@ fn assemble(
     let mut config =
         engine_config(group.rank(), group.contacts(), group.geometry(), &group.key(), tuning)?;
     config.epoch = origin.epoch;
+    let threshold_bytes = settings.offload.threshold_bytes;
+    let client = session.map(|it| Client::new(it, threshold_bytes, group.size(), &mut links));
     let driver = Driver::new(config, links, client, Arc::clone(group), settings.timeout)?;
     let handle = Arc::new(Handle::new(driver, group.bell(), origin.has_thread)?);
     Ok(Communicator { handle, group: Arc::clone(group), settings, origin })

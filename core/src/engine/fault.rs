@@ -1,5 +1,6 @@
 use core::fmt;
 
+use super::Refusal;
 use crate::Rank;
 use crate::call::Call;
 use crate::link::LinkError;
@@ -13,6 +14,8 @@ pub enum Fault {
     Link { peer: Rank, error: LinkError },
     /// The host's memory could not be fetched or stored.
     Host(LinkError),
+    /// The host posted a call that its own engine should have refused.
+    Refused(Refusal),
     /// Two ranks made different calls. `number` counts collectives from 1, or is a transfer's tag.
     Mismatch { number: u64, rank: Rank, ours: Call, peer: Rank, theirs: Call },
     /// Two ranks gave different lengths, in elements, for one block of an uneven collective.
@@ -39,6 +42,7 @@ impl fmt::Display for Fault {
         match *self {
             Self::Link { peer, error } => write!(f, "the link to rank {peer} failed: {error}"),
             Self::Host(error) => write!(f, "the link to the host failed: {error}"),
+            Self::Refused(refusal) => write!(f, "the host posted a bad call: {refusal}"),
             Self::Mismatch { number, rank, ours, peer, theirs } => {
                 let what = if ours.collective.is_tagged() { "tag" } else { "collective" };
                 let mut sides = [(rank, ours), (peer, theirs)];

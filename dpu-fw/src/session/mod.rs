@@ -11,7 +11,7 @@ use outrigger_fabric::driver::sleep;
 use outrigger_fabric::session::{News, Question, sum_by_peer};
 use outrigger_fabric::{Conversation, ErrorKind, Result};
 
-pub use self::state::{Session, Tally};
+pub use self::state::Session;
 use crate::roster::turn_away;
 use crate::server::Daemon;
 use crate::shard::Shard;
@@ -78,6 +78,7 @@ fn answer_questions(session: &Session, talk: &mut Conversation, posting: &Postin
         talk.set_deadline(Instant::now() + PATIENCE);
         match talk.receive() {
             Ok(Question::Links) => talk.send(&News::Links(sum_by_peer(posting.links())))?,
+            Ok(Question::Stillness) => talk.send(&News::Stillness(posting.stillness()))?,
             // A host that leaves between calls has done nothing wrong.
             Err(error) if error.kind() == ErrorKind::PeerLost && session.is_idle() => break,
             Err(error) => return Err(error),

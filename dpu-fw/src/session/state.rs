@@ -4,6 +4,7 @@ use std::net::{IpAddr, Shutdown, TcpStream};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use outrigger_core::offload::Event;
 use outrigger_fabric::session::{SessionStatus, Start, Totals};
 use outrigger_fabric::{Context, Conversation, Error, ErrorKind, Result};
 
@@ -107,14 +108,15 @@ impl Session {
 
 impl Tally {
     #[inline]
-    pub fn count_posted(&self, bytes: u64) {
-        add(&self.calls, 1);
-        add(&self.bytes, bytes);
-    }
-
-    #[inline]
-    pub fn count_completed(&self) {
-        add(&self.completed_calls, 1);
+    pub fn count(&self, event: Event) {
+        match event {
+            Event::Posted(bytes) => {
+                add(&self.calls, 1);
+                add(&self.bytes, bytes);
+            }
+            Event::Completed => add(&self.completed_calls, 1),
+            _ => {}
+        }
     }
 }
 

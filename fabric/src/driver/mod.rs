@@ -1,5 +1,6 @@
 //! What a loop that drives an engine needs: its links as a transport, and a way to wait.
 
+mod bridge;
 mod links;
 mod waiter;
 
@@ -54,6 +55,7 @@ impl From<Fault> for Error {
         match fault {
             Fault::Link { peer, error } => Self::new(of_link(error), fault).blaming([peer]),
             Fault::Host(error) => Self::new(of_link(error), fault),
+            Fault::Refused(_) => Self::new(ErrorKind::Protocol, fault),
             Fault::Mismatch { rank: one, peer: other, .. }
             | Fault::Length { sender: one, receiver: other, .. } => {
                 Self::new(ErrorKind::Mismatch, fault).blaming([one.min(other), one.max(other)])

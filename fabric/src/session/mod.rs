@@ -121,6 +121,8 @@ impl Start {
 pub enum Question {
     /// What have the links to other daemons carried?
     Links,
+    /// How long is it since a call moved?
+    Stillness,
 }
 
 /// What a daemon tells a host while its session runs.
@@ -128,8 +130,20 @@ pub enum Question {
 pub enum News {
     /// The answer to [`Question::Links`].
     Links(Vec<PeerStats>),
+    /// The answer to [`Question::Stillness`].
+    Stillness(Duration),
     /// The session is over, for this reason.
     Failed(Error),
+}
+
+impl News {
+    /// Whether this is the kind of answer that `question` has.
+    pub fn answers(&self, question: Question) -> bool {
+        matches!(
+            (self, question),
+            (Self::Links(_), Question::Links) | (Self::Stillness(_), Question::Stillness)
+        )
+    }
 }
 
 /// Adds up the workers' links to each peer, lane by lane.

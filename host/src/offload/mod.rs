@@ -2,7 +2,6 @@
 
 mod client;
 mod session;
-mod worker;
 
 pub use client::Client;
 pub use session::{Opening, Session, Stance};

@@ -9,6 +9,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
+use outrigger_core::link::Geometry;
 use outrigger_fabric::connect::{Uninherited, dial_daemon};
 use outrigger_fabric::driver::{PeerStats, sleep};
 use outrigger_fabric::job::Group;
@@ -20,7 +21,6 @@ use outrigger_fabric::settings::{DaemonAddress, Settings};
 use outrigger_fabric::{Context, Conversation};
 use serde::{Deserialize, Serialize};
 
-use super::Client;
 use crate::runtime::report;
 use crate::{Error, ErrorKind, Result};
 
@@ -31,6 +31,12 @@ const FAILURE_CHECK: Duration = Duration::from_millis(20);
 
 /// How long the daemon has to answer a question, or to say why it could not start in time.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
+
+/// How long a rank that is about to time out waits to hear that its daemon is at work.
+const STILLNESS_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Room for an answer behind those that came too late for their questions.
+const KEPT_ANSWERS: usize = 8;
 
 /// What a rank tells the others about its daemon.
 #[derive(Serialize, Deserialize)]
@@ -71,13 +77,13 @@ impl Opening {
         }
     }
 
-    /// Starts the session if every rank has one. Returns the client and its links to the workers.
+    /// Starts the session if every rank has one. Also returns its links to the workers.
     pub fn finish(
         self,
         group: &Arc<Group>,
         stances: Vec<Stance>,
         settings: &Arc<Settings>,
-    ) -> Result<Option<(Client, WorkerLinks)>> {
+    ) -> Result<Option<(Session, WorkerLinks)>> {
         let offer = |stance| if let Stance::Offers(offer) = stance { Some(offer) } else { None };
         let Some(offers) = stances.into_iter().map(offer).collect::<Option<Vec<_>>>() else {
             return Ok(None);
@@ -128,12 +134,7 @@ impl Opening {
             error
         })?;
         tracing::info!(rank, ?terms, "offloading to {name}");
-        let session = Session::watch(talk, Arc::clone(group), name)?;
-        let threshold_bytes = settings.offload.threshold_bytes;
-        Ok(Some((
-            Client::new(session, threshold_bytes, group.size(), geometry, terms.workers),
-            links,
-        )))
+        Ok(Some((Session::watch(talk, Arc::clone(group), name, geometry)?, links)))
     }
 }
 
@@ -156,6 +157,7 @@ fn blame(error: Error, rank: Rank) -> Error {
 pub struct Session {
     name: String,
     rank: Rank,
+    geometry: Geometry,
     line: Uninherited<Conversation>,
     has_hung_up: Arc<AtomicBool>,
     answers: Answers,
@@ -163,12 +165,17 @@ pub struct Session {
 }
 
 /// Locked by whoever has a question out.
-type Answers = Arc<Mutex<Receiver<Vec<PeerStats>>>>;
+type Answers = Arc<Mutex<Receiver<News>>>;
 
 impl Session {
-    fn watch(mut talk: Uninherited<Conversation>, group: Arc<Group>, name: String) -> Result<Self> {
+    fn watch(
+        mut talk: Uninherited<Conversation>,
+        group: Arc<Group>,
+        name: String,
+        geometry: Geometry,
+    ) -> Result<Self> {
         let line = another_end(&talk)?;
-        let (answered, answers) = mpsc::sync_channel(1);
+        let (answered, answers) = mpsc::sync_channel(KEPT_ANSWERS);
         let (rank, has_hung_up) = (group.rank(), Arc::new(AtomicBool::new(false)));
         let (daemon, is_over) = (name.clone(), Arc::clone(&has_hung_up));
         talk.set_deadline(never());
@@ -176,9 +183,9 @@ impl Session {
         let watch = move || {
             let news = loop {
                 match talk.receive() {
-                    // An answer that nobody waits for any more is dropped.
-                    Ok(News::Links(links)) => drop(answered.try_send(links)),
                     Ok(News::Failed(fault)) => break Ok(fault),
+                    // An answer that nobody waits for any more is dropped.
+                    Ok(answer) => drop(answered.try_send(answer)),
                     Err(loss) => break Err(loss),
                 }
             };
@@ -195,7 +202,15 @@ impl Session {
         };
         let watcher = std::thread::Builder::new().name("outrigger-dpu".into()).spawn(watch);
         let watcher = Some(watcher.context(ErrorKind::System, "cannot start a thread")?);
-        Ok(Self { name, rank, line, has_hung_up, answers: Arc::new(Mutex::new(answers)), watcher })
+        Ok(Self {
+            name,
+            rank,
+            geometry,
+            line,
+            has_hung_up,
+            answers: Arc::new(Mutex::new(answers)),
+            watcher,
+        })
     }
 
     /// The daemon, as messages name it.
@@ -207,16 +222,39 @@ impl Session {
         self.rank
     }
 
+    /// How the daemon cuts chunks up.
+    pub fn geometry(&self) -> Geometry {
+        self.geometry
+    }
+
     /// Prepares to ask the daemon about its links to other daemons. The question is put by calling
     /// the result, so that the wait for the answer holds nothing of the communicator's.
     pub fn inquiry(&self) -> impl FnOnce() -> Option<Vec<PeerStats>> + use<> {
+        let ask = self.prepare(Question::Links, ANSWER_PATIENCE);
+        move || if let News::Links(links) = ask()? { Some(links) } else { None }
+    }
+
+    /// How long it is since any call moved in the daemon, if that answers.
+    pub fn stillness(&self) -> Option<Duration> {
+        let answer = self.prepare(Question::Stillness, STILLNESS_PATIENCE)()?;
+        if let News::Stillness(time) = answer { Some(time) } else { None }
+    }
+
+    fn prepare(
+        &self,
+        question: Question,
+        patience: Duration,
+    ) -> impl FnOnce() -> Option<News> + use<> {
         let (line, answers) = (another_end(&self.line), Arc::clone(&self.answers));
         move || {
             let (mut line, answers) = (line.ok()?, answers.lock().ok()?);
             answers.try_iter().for_each(drop);
-            line.set_deadline(Instant::now() + ANSWER_PATIENCE);
-            line.send(&Question::Links).ok()?;
-            answers.recv_timeout(ANSWER_PATIENCE).ok()
+            line.set_deadline(Instant::now() + patience);
+            line.send(&question).ok()?;
+            let next = || {
+                answers.recv_timeout(line.deadline().saturating_duration_since(Instant::now())).ok()
+            };
+            std::iter::from_fn(next).find(|answer| answer.answers(question))
         }
     }
 

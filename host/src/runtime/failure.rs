@@ -44,10 +44,18 @@ impl Driver {
             return None;
         }
         let waited = self.stalled_since.get_or_insert_with(Instant::now).elapsed();
-        (waited >= self.timeout).then(|| {
-            tracing::warn!("{}", self.dump());
-            self.explain_stall(waited)
-        })
+        if waited < self.timeout {
+            return None;
+        }
+        // A host does not see the work that its DPU does alone.
+        let client = self.offload.as_ref().filter(|client| client.stall().is_some());
+        let stillness = client.and_then(|client| client.session().stillness());
+        if let Some(stillness) = stillness.filter(|&stillness| stillness < self.timeout) {
+            self.stalled_since = Instant::now().checked_sub(stillness);
+            return None;
+        }
+        tracing::warn!("{}", self.dump());
+        Some(self.explain_stall(waited))
     }
 
     fn explain_stall(&mut self, waited: Duration) -> Error {

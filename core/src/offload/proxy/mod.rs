@@ -1,24 +1,33 @@
-//! A shard's host: the calls that it posts, and its memory.
+//! A DPU's engine, which runs the calls that its host posts.
 //!
 //! Nothing that a host sends is trusted. A descriptor is copied out of the link before it is checked.
 
-#![allow(unsafe_code)]
-
 mod memory;
 
-use std::collections::VecDeque;
-
-use outrigger_core::engine::{Command, Config, Engine, Extent, Fault, MAX_IN_FLIGHT, Place, Share};
-use outrigger_core::link::{Grant, Incoming, LinkError};
-use outrigger_core::memory::Span;
-use outrigger_core::wire::offload::{Descriptor, MAX_UNEVEN_OFFLOADS};
-use outrigger_core::wire::{FrameKind, Header};
-use outrigger_fabric::driver::Links;
-use outrigger_fabric::link::DrivenLink;
-use outrigger_fabric::{Error, ErrorKind, Result};
+use alloc::boxed::Box;
+use alloc::collections::VecDeque;
+use alloc::vec;
+use alloc::vec::Vec;
 
 use self::memory::{Fetches, staged_span};
-use crate::session::Tally;
+use super::Bridge;
+use crate::call::Call;
+use crate::engine::{Command, Engine, Extent, Fault, MAX_IN_FLIGHT, Place, Share};
+use crate::link::{Grant, Incoming, Link, LinkError};
+use crate::memory::Span;
+use crate::schedule::Algorithm;
+use crate::wire::offload::{Descriptor, MAX_UNEVEN_OFFLOADS};
+use crate::wire::{FrameKind, Header};
+
+/// What a [`Proxy`] has its owner count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// A call was accepted, whose longer buffer has this many bytes.
+    Posted(u64),
+    /// A call has ended. The host has yet to hear of it.
+    Completed,
+}
 
 /// A call that the host has posted and that is not complete.
 #[derive(Clone, Copy)]
@@ -35,9 +44,14 @@ struct Partial {
     awaits_table: [bool; 2],
 }
 
-pub struct Host {
-    pub links: Links,
-    shard: u16,
+/// Stands in for a host's rank, on one of its DPU's workers.
+pub struct Proxy {
+    engine: Engine,
+    calls: Calls,
+}
+
+struct Calls {
+    worker: u16,
     ranks: usize,
     /// By the host's number for the call.
     posted: Box<[Option<Posted>]>,
@@ -52,12 +66,18 @@ pub struct Host {
     fetches: Fetches,
 }
 
-impl Host {
-    pub fn new(links: Links, shard: u16, config: &Config) -> Self {
-        let ranks = config.ranks() as usize;
-        Self {
-            links,
-            shard,
+/// The host during one poll. It is the engine's transport.
+struct Host<'a, B> {
+    links: &'a mut B,
+    calls: &'a mut Calls,
+}
+
+impl Proxy {
+    /// The proxy on worker number `worker`. Its `engine` must be one that stages.
+    pub fn new(engine: Engine, worker: u16) -> Self {
+        let ranks = engine.config().ranks() as usize;
+        let calls = Calls {
+            worker,
             ranks,
             posted: vec![None; MAX_IN_FLIGHT].into(),
             partial: None,
@@ -67,23 +87,58 @@ impl Host {
             finished: VecDeque::with_capacity(MAX_IN_FLIGHT),
             in_flight: 0,
             fetches: Fetches::default(),
-        }
+        };
+        Self { engine, calls }
     }
 
+    /// Its engine.
+    #[inline]
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    /// See [`Engine::take_choice`].
+    #[inline]
+    pub fn take_choice(&mut self) -> Option<(Call, Algorithm)> {
+        self.engine.take_choice()
+    }
+
+    /// Whether the host has been told of the end of every call that it posted.
+    #[inline]
     pub fn is_idle(&self) -> bool {
-        self.in_flight == 0
+        self.calls.in_flight == 0
     }
 
-    fn host_link(&mut self) -> &mut dyn DrivenLink {
-        self.links.offload_links()[0].as_mut()
+    /// Does a bounded amount of work and returns whether there was any, as [`Engine::poll`] does.
+    ///
+    /// # Safety
+    ///
+    /// `links` must be the same at every poll, and must keep whatever it maps for as long as the
+    /// proxy is not idle.
+    #[inline]
+    pub unsafe fn poll(
+        &mut self,
+        links: &mut impl Bridge,
+        mut note: impl FnMut(Event),
+    ) -> Result<bool, Fault> {
+        let (engine, mut host) = (&mut self.engine, Host { links, calls: &mut self.calls });
+        let moved = host.listen(engine, &mut note)? | engine.poll(&mut host)?;
+        Ok(moved | host.complete(engine, &mut note).map_err(Fault::Host)?)
+    }
+}
+
+impl<B: Bridge> Host<'_, B> {
+    fn host_link(&mut self) -> &mut B::Link {
+        self.links.offload_link(0)
     }
 
     /// Takes one frame from the host, if there is one.
-    pub fn listen(&mut self, engine: &mut Engine, tally: &Tally) -> Result<bool> {
+    fn listen(&mut self, engine: &mut Engine, mut note: impl FnMut(Event)) -> Result<bool, Fault> {
+        let is_idle = self.calls.in_flight == 0;
         let frame = match self.host_link().peek() {
             Ok(Some(frame)) => frame,
             // A host that leaves between calls has done nothing wrong.
-            Err(LinkError::Closed) if self.is_idle() => return Ok(false),
+            Err(LinkError::Closed) if is_idle => return Ok(false),
             other => return Ok(other.map_err(Fault::Host)?.is_some()),
         };
         let taken = match FrameKind::from_code(frame.header.kind) {
@@ -94,40 +149,39 @@ impl Host {
         };
         taken.and_then(|()| self.host_link().release()).map_err(Fault::Host)?;
         if let Some(Partial { number, command, .. }) =
-            self.partial.take_if(|call| call.awaits_table == [false; 2])
+            self.calls.partial.take_if(|call| call.awaits_table == [false; 2])
         {
             // SAFETY: mapped spans stay mapped while a call is in flight, staged ones are checked
             // by whoever serves them, and the tables are not used again until this call ends.
-            unsafe { engine.submit(number.into(), &command, self) }.map_err(|refusal| {
-                Error::new(ErrorKind::Protocol, refusal).during("the host posted a bad call")
-            })?;
-            if self.shard == 0 {
-                tally.count_posted(command.input.len.max(command.output.len));
-            }
+            unsafe { engine.submit(number.into(), &command, self) }.map_err(Fault::Refused)?;
+            note(Event::Posted(command.input.len.max(command.output.len)));
         }
         Ok(true)
     }
 
     /// Tells the host of the calls that have ended. Returns whether it did.
-    pub fn complete(&mut self, engine: &mut Engine, tally: &Tally) -> Result<bool, LinkError> {
+    fn complete(
+        &mut self,
+        engine: &mut Engine,
+        mut note: impl FnMut(Event),
+    ) -> Result<bool, LinkError> {
         while let Some(token) = engine.completed() {
-            self.finished.push_back(token as u32);
-            if self.shard == 0 {
-                tally.count_completed();
-            }
+            self.calls.finished.push_back(token as u32);
+            note(Event::Completed);
         }
-        let waiting = self.finished.len();
-        while let Some(&number) = self.finished.front()
+        let waiting = self.calls.finished.len();
+        while let Some(&number) = self.calls.finished.front()
             && self
                 .host_link()
                 .send_small(&Header::offload(FrameKind::Completion, number, 0), &[])?
         {
-            self.finished.pop_front();
-            self.in_flight -= 1;
-            self.uneven_ended +=
-                usize::from(self.posted[number as usize].take().is_some_and(|call| call.is_uneven));
+            self.calls.finished.pop_front();
+            self.calls.in_flight -= 1;
+            self.calls.uneven_ended += usize::from(
+                self.calls.posted[number as usize].take().is_some_and(|call| call.is_uneven),
+            );
         }
-        Ok(self.finished.len() != waiting)
+        Ok(self.calls.finished.len() != waiting)
     }
 
     fn take_descriptor(&mut self, frame: &Incoming) -> Result<(), LinkError> {
@@ -138,11 +192,12 @@ impl Host {
             (frame.header.sequence.get(), frame.header.fingerprint.parse().ok_or(MALFORMED)?);
         let is_uneven = call.collective.is_uneven();
         let awaits_table = descriptor.buffers.map(|buffer| buffer.has_extents != 0);
-        let has_room = !is_uneven || self.uneven_begun - self.uneven_ended < MAX_UNEVEN_OFFLOADS;
-        let is_free = matches!(self.posted.get(number as usize), Some(None));
+        let has_room =
+            !is_uneven || self.calls.uneven_begun - self.calls.uneven_ended < MAX_UNEVEN_OFFLOADS;
+        let is_free = matches!(self.calls.posted.get(number as usize), Some(None));
         if !is_free
             || !has_room
-            || self.partial.is_some()
+            || self.calls.partial.is_some()
             || (awaits_table != [false; 2] && !is_uneven)
         {
             return Err(LinkError::Protocol("a descriptor out of turn"));
@@ -155,30 +210,31 @@ impl Host {
         let mut command = Command::new(call, input, output);
         command.place = if mapped.is_some() { Place::Here } else { Place::Staged };
         command.share = Share {
-            index: self.shard,
+            index: self.calls.worker,
             of: descriptor.workers.get().try_into().map_err(|_| MALFORMED)?,
         };
         (command.in_place, command.tag) = (descriptor.in_place != 0, frame.header.value.get());
 
         let grants = descriptor.buffers.map(|buffer| buffer.grant.get());
-        self.posted[number as usize] = Some(Posted { grants, is_uneven });
-        self.partial = Some(Partial { number, command, awaits_table });
-        self.uneven_begun += usize::from(is_uneven);
-        self.in_flight += 1;
+        self.calls.posted[number as usize] = Some(Posted { grants, is_uneven });
+        self.calls.partial = Some(Partial { number, command, awaits_table });
+        self.calls.uneven_begun += usize::from(is_uneven);
+        self.calls.in_flight += 1;
         Ok(())
     }
 
     fn take_table(&mut self, frame: &Incoming) -> Result<(), LinkError> {
         const UNEXPECTED: LinkError = LinkError::Protocol("a table that no descriptor asked for");
-        let call = self.partial.as_mut().ok_or(UNEXPECTED)?;
+        let call = self.calls.partial.as_mut().ok_or(UNEXPECTED)?;
         let side = call.awaits_table.iter().position(|&awaits| awaits).ok_or(UNEXPECTED)?;
         let payload = frame
             .payload
-            .filter(|_| frame.len == self.ranks * size_of::<Extent>())
+            .filter(|_| frame.len == self.calls.ranks * size_of::<Extent>())
             .ok_or(UNEXPECTED)?;
-        let first = ((self.uneven_begun - 1) % MAX_UNEVEN_OFFLOADS * 2 + side) * self.ranks;
+        let first =
+            ((self.calls.uneven_begun - 1) % MAX_UNEVEN_OFFLOADS * 2 + side) * self.calls.ranks;
         // No reference is made to the list, since running calls point into its other tables.
-        let table = self.tables.as_mut_ptr().wrapping_add(first).cast::<u8>();
+        let table = self.calls.tables.as_mut_ptr().wrapping_add(first).cast::<u8>();
         // SAFETY: the link lends that many bytes, which is one table, and no running call has this one.
         unsafe { table.copy_from(payload, frame.len) };
         call.awaits_table[side] = false;

@@ -1,23 +1,20 @@
 //! The host's end of the link to one of the DPU's workers.
 
-#![allow(unsafe_code)]
+use alloc::collections::VecDeque;
+use alloc::vec::Vec;
 
-use std::collections::VecDeque;
-
-use outrigger_core::engine::Command;
-use outrigger_core::link::{
-    Access, Geometry, Grant, Incoming, LinkError, Outgoing, Route, Sent, Ticket,
+use crate::engine::{Command, Token};
+use crate::link::{
+    Access, Geometry, Grant, Incoming, Link, LinkError, Outgoing, Route, Sent, Ticket,
 };
-use outrigger_core::memory::View;
-use outrigger_core::wire::offload::{Descriptor, Fetch, HostBuffer, MaybeGrant};
-use outrigger_core::wire::{Fingerprint, FrameKind, Header, Le32, Le64};
-use outrigger_fabric::link::{DrivenLink, Transport};
-
-use crate::runtime::CallId;
+use crate::memory::View;
+use crate::offload::Reach;
+use crate::wire::offload::{Descriptor, Fetch, HostBuffer, MaybeGrant};
+use crate::wire::{Fingerprint, FrameKind, Header, Le32, Le64};
 
 /// An offloaded call.
 pub struct Job {
-    pub id: CallId,
+    pub token: Token,
     pub command: Command,
     /// The input and the output, and their tables.
     pub buffers: [View; 2],
@@ -47,6 +44,7 @@ impl Part {
 }
 
 pub struct Worker {
+    reach: Reach,
     segment_bytes: u64,
     parts: Vec<Part>,
     unposted: VecDeque<u32>,
@@ -57,9 +55,10 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(geometry: Geometry) -> Self {
+    pub fn new(geometry: Geometry, reach: Reach) -> Self {
         let segment_bytes = geometry.segment_bytes() as u64;
         Self {
+            reach,
             segment_bytes,
             parts: Vec::new(),
             unposted: VecDeque::new(),
@@ -86,7 +85,7 @@ impl Worker {
     /// Adds to `ended` the jobs that this worker has finished with. Returns whether anything moved.
     pub fn poll(
         &mut self,
-        link: &mut dyn DrivenLink,
+        link: &mut (impl Link + ?Sized),
         jobs: &[Option<Job>],
         ended: &mut Vec<u32>,
     ) -> Result<bool, LinkError> {
@@ -123,7 +122,7 @@ impl Worker {
     /// Returns whether the descriptor and its tables have all gone.
     fn post_frames(
         &mut self,
-        link: &mut dyn DrivenLink,
+        link: &mut (impl Link + ?Sized),
         number: u32,
         job: &Job,
     ) -> Result<bool, LinkError> {
@@ -131,7 +130,7 @@ impl Worker {
         if part.frames_posted == 0 {
             let grants = match part.grants {
                 Some(grants) => grants,
-                None => *part.grants.insert(expose(link, job)?),
+                None => *part.grants.insert(expose(link, self.reach, job)?),
             };
             let buffer = |side: usize| HostBuffer {
                 len: Le64::new(job.buffers[side].span.len),
@@ -146,7 +145,7 @@ impl Worker {
                 return Ok(false);
             }
             part.frames_posted = 1;
-            part.is_served = link.transport() == Transport::Tcp
+            part.is_served = self.reach == Reach::Served
                 || grants
                     .iter()
                     .zip(&job.buffers)
@@ -166,7 +165,7 @@ impl Worker {
     /// Returns false if the frame must wait for credit.
     fn take(
         &mut self,
-        link: &mut dyn DrivenLink,
+        link: &mut (impl Link + ?Sized),
         frame: &Incoming,
         number: u32,
         job: &Job,
@@ -207,7 +206,7 @@ impl Worker {
 
     fn send(
         &mut self,
-        link: &mut dyn DrivenLink,
+        link: &mut (impl Link + ?Sized),
         number: u32,
         frame: Outgoing,
     ) -> Result<bool, LinkError> {
@@ -223,22 +222,25 @@ impl Worker {
         Ok(true)
     }
 
-    fn end_if_over(&mut self, link: &mut dyn DrivenLink, number: u32, ended: &mut Vec<u32>) {
+    fn end_if_over(&mut self, link: &mut (impl Link + ?Sized), number: u32, ended: &mut Vec<u32>) {
         let part = &mut self.parts[number as usize];
         if part.is_complete && part.reading == 0 {
             self.served_parts -= usize::from(part.is_served);
-            let grants = std::mem::take(part).grants.unwrap_or_default();
+            let grants = core::mem::take(part).grants.unwrap_or_default();
             grants.iter().flatten().for_each(|grant| link.revoke(grant));
             ended.push(number);
         }
     }
 }
 
-fn expose(link: &mut dyn DrivenLink, job: &Job) -> Result<[Option<Grant>; 2], LinkError> {
+fn expose(
+    link: &mut (impl Link + ?Sized),
+    reach: Reach,
+    job: &Job,
+) -> Result<[Option<Grant>; 2], LinkError> {
     // A fence waits only for writers. A daemon that maps the input must also have stopped reading it
     // before it is given back, or a peer could get what is put there next.
-    let input_access =
-        if link.transport() == Transport::Shm { Access::Write } else { Access::Read };
+    let input_access = if reach == Reach::Mapped { Access::Write } else { Access::Read };
     let mut offer = |buffer: View, access| match buffer.is_empty() {
         true => Ok(None),
         // SAFETY: the job's buffers stay valid until it ends, which revokes the grants.

@@ -1,18 +1,17 @@
 //! Reaches the host's memory: by mapping it, by RDMA, or by asking the host for each piece.
 
-use std::collections::VecDeque;
-
-use outrigger_core::Rank;
-use outrigger_core::engine::{Channel, Direction, Transport};
-use outrigger_core::link::{
-    Access, Grant, Incoming, LinkError, Outgoing, Route, Sent, Started, Ticket,
-};
-use outrigger_core::memory::{RegionId, Span, View};
-use outrigger_core::wire::offload::{Descriptor, Fetch, MaybeGrant};
-use outrigger_core::wire::{FrameKind, Header, Le64};
-use outrigger_fabric::link::{self, DrivenLink};
+use alloc::collections::VecDeque;
 
 use super::Host;
+use crate::Rank;
+use crate::engine::{Channel, Direction, Transport};
+use crate::link::{
+    Access, Grant, Incoming, Link, LinkError, Outgoing, Route, Sent, Started, Ticket,
+};
+use crate::memory::{RegionId, Span, View};
+use crate::offload::{Bridge, Reach};
+use crate::wire::offload::{Descriptor, Fetch, MaybeGrant};
+use crate::wire::{FrameKind, Header, Le64};
 
 /// The most pieces that the host is asked for at once.
 const MAX_FETCHES: usize = 64;
@@ -37,7 +36,7 @@ pub fn staged_span(number: u32, side: usize, len: u64) -> Span {
     Span { region: RegionId(u64::from(number) << 1 | side as u64), offset: 0, len }
 }
 
-impl Host {
+impl<B: Bridge> Host<'_, B> {
     /// Both of a call's buffers in this process, if the link can map them.
     pub(super) fn map(&mut self, descriptor: &Descriptor) -> Result<Option<[Span; 2]>, LinkError> {
         let mut spans = [Span::EMPTY; 2];
@@ -52,8 +51,12 @@ impl Host {
     }
 
     pub(super) fn take_fetched(&mut self, frame: &Incoming) -> Result<(), LinkError> {
-        let asked =
-            self.fetches.unanswered.pop_front().filter(|(scratch, _)| scratch.len() == frame.len);
+        let asked = self
+            .calls
+            .fetches
+            .unanswered
+            .pop_front()
+            .filter(|(scratch, _)| scratch.len() == frame.len);
         let (scratch, grant) =
             asked.ok_or(LinkError::Protocol("a piece that was not asked for"))?;
         if let Some(payload) = frame.payload {
@@ -63,7 +66,7 @@ impl Host {
         if let Some(grant) = grant {
             self.host_link().revoke(&grant);
         }
-        self.fetches.answered += 1;
+        self.calls.fetches.answered += 1;
         Ok(())
     }
 
@@ -71,13 +74,13 @@ impl Host {
     ///
     /// As for [`Transport::stage`].
     unsafe fn ask(&mut self, number: u32, side: usize, offset: u64, scratch: View) -> Started {
-        if self.fetches.unanswered.len() == MAX_FETCHES {
+        if self.calls.fetches.unanswered.len() == MAX_FETCHES {
             return Ok(None);
         }
         // Only on TCP does this side check each write. An RDMA key would open all sessions' staging.
-        let grant = match self.host_link().transport() {
+        let grant = match self.links.reach(0) {
             // SAFETY: the grant is revoked before the ticket is done.
-            link::Transport::Tcp => unsafe { self.host_link().expose(scratch, Access::Write) }?,
+            Reach::Served => unsafe { self.host_link().expose(scratch, Access::Write) }?,
             _ => None,
         };
         let fetch = Fetch {
@@ -92,8 +95,10 @@ impl Host {
             grant.inspect(|grant| self.host_link().revoke(grant));
             return Ok(None);
         }
-        self.fetches.unanswered.push_back((scratch, grant));
-        Ok(Some(Ticket(COUNTED | (self.fetches.answered + self.fetches.unanswered.len() as u64))))
+        self.calls.fetches.unanswered.push_back((scratch, grant));
+        Ok(Some(Ticket(
+            COUNTED | (self.calls.fetches.answered + self.calls.fetches.unanswered.len() as u64),
+        )))
     }
 
     /// # Safety
@@ -121,9 +126,9 @@ impl Host {
     }
 }
 
-// SAFETY: addresses come from `Links`.
-unsafe impl Transport for Host {
-    type Link = dyn DrivenLink;
+// SAFETY: addresses come from the bridge.
+unsafe impl<B: Bridge> Transport for Host<'_, B> {
+    type Link = B::Link;
 
     #[inline]
     fn link(&mut self, peer: Rank, channel: Channel) -> Option<&mut Self::Link> {
@@ -136,8 +141,13 @@ unsafe impl Transport for Host {
 
     unsafe fn stage(&mut self, direction: Direction, host: Span, scratch: View) -> Started {
         let (number, side) = ((host.region.0 >> 1) as u32, (host.region.0 & 1) as usize);
-        let grant =
-            self.posted.get(number as usize).copied().flatten().and_then(|call| call.grants[side]);
+        let grant = self
+            .calls
+            .posted
+            .get(number as usize)
+            .copied()
+            .flatten()
+            .and_then(|call| call.grants[side]);
         let link = self.host_link();
         // SAFETY: the caller's promise about `scratch` is what each of these needs.
         unsafe {
@@ -154,7 +164,7 @@ unsafe impl Transport for Host {
 
     fn is_staged(&mut self, _: Direction, ticket: Ticket) -> Result<bool, LinkError> {
         match ticket.0.checked_sub(COUNTED) {
-            Some(fetches) => Ok(self.fetches.answered >= fetches),
+            Some(fetches) => Ok(self.calls.fetches.answered >= fetches),
             None => self.host_link().is_done(ticket),
         }
     }

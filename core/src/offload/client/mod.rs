@@ -1,0 +1,133 @@
+//! Posts calls to the DPU's workers, serves what they cannot reach, and takes their completions.
+
+mod worker;
+
+use alloc::collections::VecDeque;
+use alloc::vec::Vec;
+
+use self::worker::{Job, Worker};
+use super::Bridge;
+use crate::call::Call;
+use crate::engine::{Command, MAX_IN_FLIGHT, Token};
+use crate::link::{Geometry, LinkError};
+use crate::memory::{RegionId, Span, View};
+use crate::wire::offload::MAX_UNEVEN_OFFLOADS;
+
+/// A host's side of the calls that it has handed to its DPU.
+pub struct Client {
+    geometry: Geometry,
+    workers: Vec<Worker>,
+    /// By the number that the DPU knows a call by.
+    jobs: Vec<Option<Job>>,
+    free: Vec<u32>,
+    /// The collectives that wait for the DPU to have room for another table.
+    held_back: VecDeque<u32>,
+    uneven_posted: usize,
+    ended: Vec<u32>,
+}
+
+impl Client {
+    /// A client of a DPU whose engines have `geometry`, with a link in `links` to each of `workers`.
+    pub fn new(geometry: Geometry, workers: usize, links: &mut impl Bridge) -> Self {
+        Self {
+            geometry,
+            workers: (0..workers).map(|index| Worker::new(geometry, links.reach(index))).collect(),
+            jobs: Vec::new(),
+            free: (0..MAX_IN_FLIGHT as u32).rev().collect(),
+            held_back: VecDeque::new(),
+            uneven_posted: 0,
+            ended: Vec::new(),
+        }
+    }
+
+    /// Queues a call. Nothing is sent before the next poll.
+    ///
+    /// # Safety
+    ///
+    /// The host's engine has accepted `command`, and its memory stays valid until `token` is
+    /// complete or the links are fenced. Fewer than [`MAX_IN_FLIGHT`] calls are running.
+    pub unsafe fn submit(&mut self, token: Token, command: &Command, links: &mut impl Bridge) {
+        let Some(number) = self.free.pop() else { return };
+        let (call, collective) = (command.call, command.call.collective);
+        let slice_bytes = (self.geometry.segment_bytes() * self.geometry.slice_segments()) as u64;
+        let is_shared =
+            collective.is_uneven() || (call.bytes() > slice_bytes && !collective.is_tagged());
+        let mut view = |span: Span| match span.region {
+            RegionId::PRIVATE => {
+                View { span, address: core::ptr::with_exposed_provenance_mut(span.offset as usize) }
+            }
+            _ => links.address(span).map_or(View::EMPTY, |address| View { span, address }),
+        };
+        let workers = if is_shared { self.workers.len() } else { 1 };
+        let buffers = [command.input, command.output].map(&mut view);
+        let tables = [command.input_extents, command.output_extents].map(&mut view);
+        self.jobs.resize_with(self.jobs.len().max(number as usize + 1), || None);
+        self.jobs[number as usize] =
+            Some(Job { token, command: *command, buffers, tables, workers, workers_left: workers });
+        if collective.is_tagged() {
+            self.workers[0].post(number);
+        } else {
+            self.held_back.push_back(number);
+        }
+    }
+
+    /// Moves what it can, and returns whether anything moved.
+    #[inline]
+    pub fn poll(
+        &mut self,
+        links: &mut impl Bridge,
+        complete: impl FnMut(Token),
+    ) -> Result<bool, LinkError> {
+        if self.free.len() == MAX_IN_FLIGHT { Ok(false) } else { self.advance(links, complete) }
+    }
+
+    fn advance(
+        &mut self,
+        links: &mut impl Bridge,
+        mut complete: impl FnMut(Token),
+    ) -> Result<bool, LinkError> {
+        while let Some(job) =
+            self.held_back.front().and_then(|&number| self.jobs[number as usize].as_ref())
+        {
+            if job.command.call.collective.is_uneven() {
+                if self.uneven_posted == MAX_UNEVEN_OFFLOADS {
+                    break;
+                }
+                self.uneven_posted += 1;
+            }
+            let number = self.held_back.pop_front().unwrap_or_default();
+            self.workers[..job.workers].iter_mut().for_each(|worker| worker.post(number));
+        }
+        let mut moved = false;
+        for (index, worker) in self.workers.iter_mut().enumerate() {
+            moved |= worker.poll(links.offload_link(index), &self.jobs, &mut self.ended)?;
+        }
+        for number in self.ended.drain(..) {
+            let ended = self.jobs[number as usize].take_if(|job| {
+                job.workers_left -= 1;
+                job.workers_left == 0
+            });
+            if let Some(job) = ended {
+                self.uneven_posted -= usize::from(job.command.call.collective.is_uneven());
+                self.free.push(number);
+                complete(job.token);
+            }
+        }
+        Ok(moved)
+    }
+
+    /// Whether some call cannot end without this host's CPU.
+    pub fn needs_host(&self) -> bool {
+        !self.held_back.is_empty() || self.workers.iter().any(Worker::needs_host)
+    }
+
+    /// Whether the last thing that some worker sent was a request for this host's CPU.
+    pub fn is_serving(&self) -> bool {
+        self.workers.iter().any(Worker::is_serving)
+    }
+
+    /// Some call that the DPU has not finished.
+    pub fn unfinished(&self) -> Option<Call> {
+        self.jobs.iter().flatten().next().map(|job| job.command.call)
+    }
+}

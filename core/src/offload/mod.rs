@@ -1,0 +1,35 @@
+//! Both ends of the link between a host and its DPU.
+//!
+//! A [`Client`] on the host posts each call to a [`Proxy`] on each of the DPU's workers, which runs
+//! it in the rank's place. [`wire::offload`](crate::wire::offload) has the frames.
+
+#![allow(unsafe_code)]
+
+mod client;
+mod proxy;
+
+pub use client::Client;
+pub use proxy::{Event, Proxy};
+
+use crate::engine::Transport;
+
+/// How a DPU reaches the windows that its host opens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reach {
+    /// It maps them, and uses them with its own CPU.
+    Mapped,
+    /// Its NIC reads and writes them.
+    Remote,
+    /// The host's CPU moves every piece, and each end checks what the other writes.
+    Served,
+}
+
+/// A transport that also joins a host to its DPU.
+pub trait Bridge: Transport {
+    /// On a host, the link to one of the DPU's workers. On a worker, link 0 goes to the host.
+    fn offload_link(&mut self, index: usize) -> &mut Self::Link;
+
+    /// What that link allows.
+    fn reach(&mut self, index: usize) -> Reach;
+}
