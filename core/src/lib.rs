@@ -21,6 +21,8 @@ pub mod offload;
 pub mod pool;
 pub mod reduce;
 pub mod schedule;
+#[doc(hidden)]
+pub mod stream;
 pub mod wire;
 
 /// A member of a communicator, counted from 0.

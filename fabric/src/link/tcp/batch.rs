@@ -11,12 +11,10 @@ use std::sync::OnceLock;
 
 use io_uring::{EnterFlags, IoUring, opcode, squeue, types};
 use outrigger_core::memory::View;
+use outrigger_core::stream::MOST_PIECES;
 use rustix::io::Errno;
 
 use crate::{Context, Error, ErrorKind, Result};
-
-/// The most pieces of memory in one operation.
-pub(super) const MOST_PIECES: usize = 64;
 
 /// With `MSG_DONTWAIT` io_uring answers `EAGAIN` and does not park the request. A parked request
 /// would be resumed by the thread that submitted it, which may be busy or gone by then.

@@ -3,13 +3,12 @@
 use std::net::SocketAddr;
 
 use outrigger_core::link::Geometry;
+use outrigger_core::stream::{Reader, Writer};
 use rustix::io::Errno;
 use socket2::Socket;
 
 use super::failover::Recovery;
-use super::inbound::Reader;
 use super::opening::{Hello, Token, with_port};
-use super::outbound::Writer;
 
 /// What a connection is for, seen from this end.
 #[derive(Clone, Copy, Debug)]
@@ -118,7 +117,7 @@ pub(super) struct Connection {
 impl Connection {
     pub fn new(role: Role, geometry: Geometry) -> Self {
         let writer = Writer::new(if role.sends { geometry.window() } else { 0 });
-        let (reader, recovery) = (Reader::new(), Recovery::default());
+        let (reader, recovery) = (Reader::default(), Recovery::default());
         Self { role, socket: None, reader, writer, fault: None, recovery }
     }
 }

@@ -10,12 +10,12 @@ use std::time::Duration;
 
 use outrigger_core::lanes::{Nanos, StallTimer};
 use outrigger_core::link::LinkError;
+use outrigger_core::stream::{Notice, Record};
 
 use super::connection::{Cause, Connection};
 use super::link::TcpLink;
 use super::members;
 use super::opening::{Dial, Door, bind_source, with_port};
-use super::record::{Notice, Record};
 use super::socket::{has_undelivered_bytes, pulse};
 
 const SECOND: Nanos = 1_000_000_000;

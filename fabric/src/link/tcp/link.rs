@@ -6,9 +6,11 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use memmap2::{MmapOptions, MmapRaw};
 use outrigger_core::lanes::Nanos;
 use outrigger_core::link::{Access, Grant, Incoming, Link, LinkError, Outgoing, Sent, Ticket};
 use outrigger_core::memory::View;
+use outrigger_core::stream::{Inbox, Outbox};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use socket2::Socket;
@@ -16,8 +18,6 @@ use socket2::Socket;
 use super::batch::Batch;
 use super::connection::{Connection, Ends, Role};
 use super::failover::Watch;
-use super::inbound::Inbox;
-use super::outbound::Outbox;
 use super::socket::has_undelivered_bytes;
 use crate::link::{DrivenLink, LaneStats, LinkSpec, LinkStats, Transport};
 use crate::{Context, ErrorKind, Result};
@@ -32,6 +32,7 @@ pub(super) struct TcpLink {
     /// The connection by which each lane sends.
     pub outlets: Vec<usize>,
     pub inbox: Inbox,
+    _slots: MmapRaw,
     pub outbox: Outbox,
     pub watch: Watch,
     /// The open connections that carry frames out, and in.
@@ -61,11 +62,19 @@ impl TcpLink {
     ) -> Result<Self> {
         let outlets: Vec<_> = (0..roles.len()).filter(|&index| roles[index].sends).collect();
         let lanes = outlets.len();
+        let bytes = Inbox::slot_bytes(spec.geometry);
+        let slots = MmapOptions::new().len(bytes).map_anon().map(MmapRaw::from);
+        let slots =
+            slots.context(ErrorKind::System, format_args!("cannot map {bytes} bytes of slots"))?;
         let mut link = Self {
             ends,
             connections: roles.iter().map(|&role| Connection::new(role, spec.geometry)).collect(),
             outlets,
-            inbox: Inbox::new(spec.geometry, lanes)?,
+            // SAFETY: the mapping is kept beside the inbox, and windows come from `expose`.
+            inbox: unsafe {
+                Inbox::new(spec.geometry, lanes, View::private(slots.as_mut_ptr(), bytes))
+            },
+            _slots: slots,
             outbox: Outbox::new(spec.geometry, lanes, spec.settings.split_threshold_bytes),
             watch: Watch::default(),
             sending: 0,

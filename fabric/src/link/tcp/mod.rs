@@ -7,13 +7,9 @@ mod batch;
 mod connection;
 mod establish;
 mod failover;
-mod grants;
-mod inbound;
 mod link;
 mod opening;
-mod outbound;
 mod pump;
-mod record;
 mod socket;
 
 pub use batch::probe_io_uring;

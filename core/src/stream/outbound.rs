@@ -1,17 +1,17 @@
 //! From frames to a connection's bytes.
 
-#![allow(unsafe_code)]
-
-use std::collections::VecDeque;
+use alloc::boxed::Box;
+use alloc::collections::VecDeque;
+use alloc::vec;
 
 use bytemuck::{Pod, Zeroable};
-use outrigger_core::lanes::{Assignment, Nanos, Receipt, Sender};
-use outrigger_core::link::{COPIED_BYTES, Geometry, LinkError, Outgoing, Route, Sent, Ticket};
-use outrigger_core::memory::View;
 
-use super::batch::MOST_PIECES;
+use super::MOST_PIECES;
 use super::grants;
 use super::record::{Frame, PREFIX_BYTES, Prefix, Record};
+use crate::lanes::{Assignment, Nanos, Receipt, Sender};
+use crate::link::{COPIED_BYTES, Geometry, LinkError, Outgoing, Route, Sent, Ticket};
+use crate::memory::View;
 
 /// The most records in one write, which has two pieces for each.
 const BURST: usize = MOST_PIECES / 2;
@@ -36,7 +36,7 @@ struct Parcel {
 }
 
 /// The frames that have been sent by any connection and are not yet released.
-pub(super) struct Outbox {
+pub struct Outbox {
     pub sender: Sender,
     parcels: Box<[Parcel]>,
     segment_bytes: usize,
@@ -63,6 +63,7 @@ impl Outbox {
     /// # Safety
     ///
     /// The payload must be readable.
+    #[inline]
     pub unsafe fn pack(
         &mut self,
         frame: &Outgoing<'_>,
@@ -98,6 +99,7 @@ impl Outbox {
     }
 
     /// Whether the source will never be read again, whatever the peer claims to have.
+    #[inline]
     pub fn is_done(&self, ticket: Ticket) -> bool {
         let Some(number) = ticket.0.checked_sub(1) else { return true };
         let parcel = &self.parcels[self.sender.slot(number)];
@@ -128,7 +130,7 @@ impl Entry {
 }
 
 /// The records that wait for one connection.
-pub(super) struct Writer {
+pub struct Writer {
     queue: VecDeque<Entry>,
     /// How much of the first record has been written.
     written: usize,
@@ -141,10 +143,12 @@ impl Writer {
         Self { queue: VecDeque::with_capacity(frames + 1), written: 0, sent_bytes: 0 }
     }
 
+    #[inline]
     pub fn is_idle(&self) -> bool {
         self.queue.is_empty()
     }
 
+    #[inline]
     pub fn push_frame(&mut self, number: u64, outbox: &mut Outbox) {
         let slot = outbox.sender.slot(number);
         let parcel = &mut outbox.parcels[slot];
@@ -154,22 +158,26 @@ impl Writer {
     }
 
     /// Puts a record without a payload ahead of all that have not begun.
+    #[inline]
     pub fn push_control(&mut self, record: Record) {
         self.queue.insert(self.begun(), Entry::Control(Prefix::emit(record)));
     }
 
     /// Makes sure that a record will follow, since each carries a receipt.
+    #[inline]
     pub fn push_receipt(&mut self) {
         if !self.has_room_for_receipt() {
             self.push_control(Record::Receipt);
         }
     }
 
+    #[inline]
     pub fn has_room_for_receipt(&self) -> bool {
         self.queue.len() > self.begun()
     }
 
     /// Puts `receipt` in each record that the next write may begin.
+    #[inline]
     pub fn stamp(&mut self, receipt: Receipt, outbox: &mut Outbox) {
         let begun = self.begun();
         for entry in self.queue.iter_mut().take(BURST).skip(begun) {
@@ -181,6 +189,7 @@ impl Writer {
     }
 
     /// What to write next. Good until the outbox or this writer changes.
+    #[inline]
     pub fn pieces(&self, outbox: &Outbox) -> impl Iterator<Item = View> {
         let mut skip = self.written;
         self.queue.iter().take(BURST).flat_map(|entry| entry.pieces(outbox)).map(move |piece| {
@@ -191,6 +200,7 @@ impl Writer {
     }
 
     /// Drops the `bytes` that a write took. Returns whether that finished a frame with a ticket.
+    #[inline]
     pub fn advance(&mut self, bytes: usize, outbox: &mut Outbox) -> bool {
         let mut finished_source = false;
         self.written += bytes;

@@ -4,16 +4,15 @@
 //! then for a few KiB more. So a small frame takes one read, and of a large one only the start is
 //! copied.
 
-#![allow(unsafe_code)]
-
-use memmap2::{MmapOptions, MmapRaw};
-use outrigger_core::lanes::{Receipt, Receiver};
-use outrigger_core::link::{COPIED_BYTES, Geometry, Incoming, LinkError};
-use outrigger_core::memory::View;
+use alloc::boxed::Box;
+use alloc::vec;
+use alloc::vec::Vec;
 
 use super::grants::Grants;
 use super::record::{Frame, Notice, PREFIX_BYTES, Prefix, Record, Target};
-use crate::{Context, ErrorKind, Result};
+use crate::lanes::{Receipt, Receiver};
+use crate::link::{COPIED_BYTES, Geometry, Incoming, LinkError};
+use crate::memory::View;
 
 const AHEAD_BYTES: usize = 8192 + 2 * PREFIX_BYTES;
 
@@ -30,9 +29,9 @@ struct Arrival {
 }
 
 /// The frames that have come by any connection and are not yet released.
-pub(super) struct Inbox {
+pub struct Inbox {
     receiver: Receiver<Arrival>,
-    slots: MmapRaw,
+    slots: View,
     segment_bytes: usize,
     /// The slot that was freed last is used first, while it is still in the cache.
     free_slots: Vec<usize>,
@@ -44,23 +43,28 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
-    pub fn new(geometry: Geometry, lanes: usize) -> Result<Self> {
-        let bytes = geometry.window() * geometry.segment_bytes();
-        let slots = MmapOptions::new().len(bytes).map_anon();
-        let slots =
-            slots.context(ErrorKind::System, format_args!("cannot map {bytes} bytes of slots"))?;
-        Ok(Self {
+    pub fn slot_bytes(geometry: Geometry) -> usize {
+        geometry.window() * geometry.segment_bytes()
+    }
+
+    /// # Safety
+    ///
+    /// `slots` must have [`Inbox::slot_bytes`], and be this inbox's alone for as long as it lives.
+    /// A window that is given to `grants` must stay writable until it is revoked.
+    pub unsafe fn new(geometry: Geometry, lanes: usize, slots: View) -> Self {
+        Self {
             receiver: Receiver::new(geometry),
-            slots: slots.into(),
+            slots,
             segment_bytes: geometry.segment_bytes(),
             free_slots: (0..geometry.window()).rev().collect(),
             peer_keeps_sources: lanes > 1,
             owes_acknowledgement: false,
             grants: Grants::default(),
             copied_bytes: 0,
-        })
+        }
     }
 
+    #[inline]
     pub fn peek(&self) -> Option<Incoming> {
         let &Arrival { frame, place } = self.receiver.peek()?;
         let payload = match place {
@@ -70,6 +74,7 @@ impl Inbox {
         Some(Incoming { header: frame.header, len: frame.len, payload })
     }
 
+    #[inline]
     pub fn release(&mut self) {
         if let Some(arrival) = self.receiver.release() {
             self.vacate(arrival.place);
@@ -77,10 +82,12 @@ impl Inbox {
     }
 
     /// Whether a receipt should go now, even with no frame to ride on.
+    #[inline]
     pub fn owes_receipt(&self) -> bool {
         self.owes_acknowledgement || self.receiver.owes_credit()
     }
 
+    #[inline]
     pub fn receipt(&mut self) -> Receipt {
         self.owes_acknowledgement = false;
         self.receiver.receipt()
@@ -111,7 +118,7 @@ impl Inbox {
     }
 
     fn slot(&self, index: usize) -> *mut u8 {
-        self.slots.as_mut_ptr().wrapping_add(index * self.segment_bytes)
+        self.slots.address.wrapping_add(index * self.segment_bytes)
     }
 
     fn vacate(&mut self, place: Place) {
@@ -122,7 +129,7 @@ impl Inbox {
 }
 
 /// One connection's place in its stream of records.
-pub(super) struct Reader {
+pub struct Reader {
     ahead: Box<[u8]>,
     /// The bytes of an incomplete prefix, which are kept at the start of `ahead`.
     kept: usize,
@@ -131,12 +138,15 @@ pub(super) struct Reader {
     pub received_bytes: u64,
 }
 
-impl Reader {
-    pub fn new() -> Self {
+impl Default for Reader {
+    fn default() -> Self {
         Self { ahead: vec![0; AHEAD_BYTES].into(), kept: 0, partial: None, received_bytes: 0 }
     }
+}
 
+impl Reader {
     /// Where the next read must put its bytes. Good until the inbox or this reader changes.
+    #[inline]
     pub fn pieces(&mut self, inbox: &Inbox) -> Result<[View; 2], LinkError> {
         let rest = match &self.partial {
             Some((arrival, done)) => inbox.room(arrival, *done)?,
@@ -148,6 +158,7 @@ impl Reader {
 
     /// Takes in the `bytes` that a read put into the pieces. `hear` gets each record's receipt,
     /// and its notice if it is one.
+    #[inline]
     pub fn advance(
         &mut self,
         bytes: usize,

@@ -1,21 +1,22 @@
 //! What a connection carries after its hello: records, each a [`Prefix`] and then a payload.
 
 use bytemuck::{Pod, Zeroable};
-use outrigger_core::lanes::Receipt;
-use outrigger_core::link::LinkError;
-use outrigger_core::wire::{Header, Le32, Le64};
+
+use crate::lanes::Receipt;
+use crate::link::LinkError;
+use crate::wire::{Header, Le32, Le64};
 
 const SLOT: u8 = 1;
 const PUT: u8 = 2;
 const RECEIPT: u8 = 3;
 const NOTICE: u8 = 4;
 
-pub(super) const PREFIX_BYTES: usize = size_of::<Prefix>();
+pub const PREFIX_BYTES: usize = size_of::<Prefix>();
 
 /// A record as bytes, not yet checked.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Prefix {
+pub struct Prefix {
     kind: u8,
     connection: u8,
     port: [u8; 2],
@@ -29,7 +30,7 @@ pub(super) struct Prefix {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Record {
+pub enum Record {
     Frame(Frame),
     /// Nothing but the receipt.
     Receipt,
@@ -37,7 +38,7 @@ pub(super) enum Record {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Frame {
+pub struct Frame {
     pub number: u64,
     pub header: Header,
     pub len: usize,
@@ -47,14 +48,14 @@ pub(super) struct Frame {
 
 /// A place in a window that the receiver exposed.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Target {
+pub struct Target {
     pub key: u64,
     pub offset: u64,
 }
 
 /// One end's word on a connection that is down.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Notice {
+pub struct Notice {
     /// How many of its incarnations are drained and closed. Later notices compare greater.
     pub closed: u64,
     /// Where the next incarnation will be admitted, or 0.
@@ -63,6 +64,7 @@ pub(super) struct Notice {
 }
 
 impl Prefix {
+    #[inline]
     pub fn emit(record: Record) -> Self {
         match record {
             Record::Frame(Frame { number, header, len, target }) => Self {
@@ -85,6 +87,7 @@ impl Prefix {
         }
     }
 
+    #[inline]
     pub fn parse(&self, segment_bytes: usize) -> Result<Record, LinkError> {
         let (number, len) = (self.number.get(), self.len.get() as usize);
         match self.kind {

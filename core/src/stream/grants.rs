@@ -1,16 +1,18 @@
 //! The windows of local memory that the peer may put frames into.
 
+use alloc::vec::Vec;
+
 use bytemuck::Zeroable;
-use outrigger_core::link::{Grant, LinkError};
-use outrigger_core::memory::View;
-use outrigger_core::wire::Le64;
 
 use super::record::Target;
+use crate::link::{Grant, LinkError};
+use crate::memory::View;
+use crate::wire::Le64;
 
 const MOST_GRANTS: u64 = 1024;
 
 #[derive(Debug, Default)]
-pub(super) struct Grants {
+pub struct Grants {
     /// A key is a serial number and an index here, so a revoked key never works again.
     windows: Vec<Option<(u64, View)>>,
     vacant: Vec<usize>,
