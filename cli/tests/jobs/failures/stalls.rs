@@ -5,13 +5,14 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use outrigger::{Error, ErrorKind, Transport};
+use outrigger::{Buffer, Error, ErrorKind, Operation, ReduceOp, Transport};
 use rustix::process::Signal;
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use super::assert_error;
 use super::cast::{Cast, LARGE, kinds, timed};
 use super::puppet::Order;
+use crate::world::World;
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -54,6 +55,33 @@ fn a_rank_that_is_stopped_for_less_than_the_timeout_is_waited_for() {
         cast.ranks[1].signal(Signal::CONT);
         cast.ranks.iter().for_each(|rank| rank.hear().unwrap());
     }
+}
+
+#[test]
+fn an_offloaded_call_that_moves_may_outlast_the_timeout() {
+    const COUNT: usize = 1 << 20;
+    let (timeout, sum) = (2 * TIMEOUT, Operation::allreduce(ReduceOp::Sum));
+    let world = World::new(2).daemon(1, 4 << 20).set("OUTRIGGER_SEGMENT_SIZE", 4096);
+    world.without_progress_thread().run(|world| {
+        if world.rank() == 0 {
+            // The daemon maps this buffer, so its host sees nothing until the end.
+            let mut data = Buffer::from_slice(&vec![1u32; COUNT]).unwrap();
+            world.barrier().unwrap();
+            world.set_timeout(timeout);
+            let started = Instant::now();
+            world.allreduce(&mut data, ReduceOp::Sum).unwrap();
+            assert!(started.elapsed() > timeout && data[..] == vec![2; COUNT]);
+        } else {
+            // The daemon must ask for each of a thousand pieces, and gets one at a time.
+            world.barrier().unwrap();
+            let request = world.start(&sum, vec![1u32; COUNT]);
+            for _ in 0..300 {
+                assert!(!request.wait_for(Duration::ZERO));
+                std::thread::sleep(timeout / 200);
+            }
+            request.wait().unwrap();
+        }
+    });
 }
 
 #[test]
