@@ -42,7 +42,7 @@ pub use outrigger_fabric::{Error, ErrorKind, Result};
 pub use self::blocks::Blocks;
 pub use self::builder::Builder;
 pub use self::communicator::Communicator;
-pub use self::data::{Borrowed, Buffer, Data, Foreign, Owned};
+pub use self::data::{Borrowed, Buffer, Data, Foreign, Owned, Registration};
 pub use self::operation::Operation;
 pub use self::persistent::Persistent;
 pub use self::request::{Failed, Request};

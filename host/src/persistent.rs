@@ -2,6 +2,7 @@ use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use crate::runtime::Handle;
 use crate::{Error, ErrorKind, Failed, Operation, Owned, Request, Result};
@@ -41,6 +42,16 @@ impl<D: Owned> Persistent<D> {
         };
         self.request = Some(Request::start(&self.handle, &self.operation, data));
         Ok(())
+    }
+
+    /// Whether the call is not running, so that [`Persistent::wait`] would return at once.
+    pub fn is_done(&self) -> bool {
+        self.request.as_ref().is_none_or(Request::is_done)
+    }
+
+    /// Waits for at most `timeout`, and returns [`Persistent::is_done`].
+    pub fn wait_for(&self, timeout: Duration) -> bool {
+        self.request.as_ref().is_none_or(|request| request.wait_for(timeout))
     }
 
     /// Blocks until the call has ended, if it is running.

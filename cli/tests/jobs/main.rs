@@ -6,6 +6,7 @@ mod failures;
 mod huge;
 mod oracle;
 mod property;
+mod registered;
 mod reproducible;
 mod requests;
 mod subgroups;

@@ -1,4 +1,5 @@
-//! Regions of pinned memory, the process's table of them, and the pool that buffers come from.
+//! Regions of pinned memory, the process's table of them, the pool that buffers come from, and the
+//! caller's own registered memory.
 
 mod limits;
 pub(crate) mod mapping;
@@ -6,9 +7,11 @@ mod pages;
 mod pool;
 mod process;
 mod region;
+mod registration;
 
 pub use pages::Pages;
 pub use pool::{Block, allocate};
 pub(crate) use process::Process;
 pub(crate) use region::Lender;
 pub use region::{Region, lookup, retirements};
+pub use registration::Registration;

@@ -32,12 +32,16 @@ pub(crate) trait Lender: fmt::Debug + Send + Sync {
     fn passed_on(&self) -> &AtomicU64;
 }
 
-/// Page-aligned memory that links may register or share. It stays mapped while anything holds it.
+/// Memory that links may register or share. It is page-aligned and stays mapped while anything holds
+/// it, unless it stands for a [`Registration`](super::Registration).
 #[derive(Debug)]
 pub struct Region {
     id: RegionId,
+    /// With its provenance exposed.
+    address: usize,
     len: usize,
-    backing: Backing,
+    /// `None` if the memory is the caller's.
+    backing: Option<Backing>,
     retired: AtomicBool,
     lender: Option<Arc<dyn Lender>>,
 }
@@ -56,7 +60,7 @@ impl Region {
     fn new(len: usize, sharing: Sharing) -> Result<Arc<Self>> {
         let backing = Backing::new(len, sharing)
             .map_err(|error| error.during(format_args!("cannot allocate {len} bytes")))?;
-        Ok(Self::enter(len, backing, None))
+        Ok(Self::mapped(len, backing, None))
     }
 
     /// Maps another process's region from its sealed file of `len` bytes. It reports only what this
@@ -66,13 +70,30 @@ impl Region {
         len: usize,
         lender: Arc<dyn Lender>,
     ) -> io::Result<Arc<Self>> {
-        Ok(Self::enter(len, Backing::of_peer(file, len)?, Some(lender)))
+        Ok(Self::mapped(len, Backing::of_peer(file, len)?, Some(lender)))
     }
 
-    fn enter(len: usize, backing: Backing, lender: Option<Arc<dyn Lender>>) -> Arc<Self> {
+    /// Names memory that the caller keeps.
+    pub(super) fn of_caller(address: *mut u8, len: usize) -> Arc<Self> {
+        Self::enter(address, len, None, None)
+    }
+
+    fn mapped(len: usize, backing: Backing, lender: Option<Arc<dyn Lender>>) -> Arc<Self> {
+        let (address, pages, pinned) = (backing.mapping.address(), backing.pages, backing.pinned);
+        let region = Self::enter(address, len, Some(backing), lender);
+        tracing::debug!(id = region.id.0, len, %pages, pinned, "mapped a region");
+        region
+    }
+
+    fn enter(
+        address: *mut u8,
+        len: usize,
+        backing: Option<Backing>,
+        lender: Option<Arc<dyn Lender>>,
+    ) -> Arc<Self> {
         let id = RegionId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
-        tracing::debug!(id = id.0, len, pages = %backing.pages, backing.pinned, "mapped a region");
-        let region = Arc::new(Self { id, len, backing, retired: AtomicBool::new(false), lender });
+        let (address, retired) = (address.expose_provenance(), AtomicBool::new(false));
+        let region = Arc::new(Self { id, address, len, backing, retired, lender });
         Process::current().regions().insert(id, Arc::downgrade(&region));
         region
     }
@@ -87,22 +108,27 @@ impl Region {
     #[inline]
     pub fn view(&self) -> View {
         let span = Span { region: self.id, offset: 0, len: self.len as u64 };
-        View { span, address: self.backing.mapping.address() }
+        View { span, address: std::ptr::with_exposed_provenance_mut(self.address) }
     }
 
     /// The kind of page behind it.
     pub fn pages(&self) -> Pages {
-        self.backing.pages
+        self.backing.as_ref().map_or(Pages::Plain, |backing| backing.pages)
     }
 
     /// Whether the kernel has promised not to swap it out.
     pub fn is_pinned(&self) -> bool {
-        self.backing.pinned
+        self.backing.as_ref().is_some_and(|backing| backing.pinned)
+    }
+
+    /// Whether the memory is the caller's, who takes it back when its registration ends.
+    pub fn is_revocable(&self) -> bool {
+        self.backing.is_none()
     }
 
     /// The file by which another process can map it.
     pub fn file(&self) -> Option<BorrowedFd<'_>> {
-        self.backing.file.as_ref().map(AsFd::as_fd)
+        self.backing.as_ref()?.file.as_ref().map(AsFd::as_fd)
     }
 
     /// Its owner, if it was imported.
@@ -113,7 +139,7 @@ impl Region {
     /// Leaves it out of forked children, which must then neither use nor drop it. Before Linux 5.12,
     /// a fork could otherwise move this process to copies of pages that a NIC goes on writing.
     pub fn hide_from_children(&self) {
-        if let Err(error) = self.backing.mapping.hide_from_children() {
+        if let Some(Err(error)) = self.backing.as_ref().map(|it| it.mapping.hide_from_children()) {
             tracing::warn!("a fork may disturb RDMA on an old kernel: madvise failed: {error}");
         }
     }

@@ -3,17 +3,19 @@
 use std::fmt;
 use std::sync::Arc;
 
-use outrigger_core::memory::{RegionId, Span};
+use outrigger_core::memory::{RegionId, Span, View};
 use outrigger_core::reduce::DataType;
 
 use super::sealed::{Pinned, Sink, Source};
-use super::{Buffer, Data};
+use super::{Buffer, Data, Registration};
 use crate::{Error, ErrorKind, Result};
 
 /// Memory that another runtime owns, such as a tensor, with its element type known only at run time.
 pub struct Foreign {
     dtype: DataType,
     span: Span,
+    /// Whether another process may be let in to write it, and cannot then be shut out.
+    is_shared: bool,
     owner: Option<Box<dyn Send>>,
 }
 
@@ -31,7 +33,7 @@ impl Foreign {
         owner: impl Send + 'static,
     ) -> Result<Self> {
         let span = Span::private(address, byte_length(count, dtype)?);
-        Ok(Self { dtype, span, owner: Some(Box::new(owner)) })
+        Ok(Self { dtype, span, is_shared: false, owner: Some(Box::new(owner)) })
     }
 
     /// `count` elements at `address`, which lie in `pool` and so need no staging.
@@ -46,13 +48,40 @@ impl Foreign {
         dtype: DataType,
         pool: Arc<Buffer<u8>>,
     ) -> Result<Self> {
-        let offset = address.addr().wrapping_sub(pool.elements().addr());
-        let span = pool.source().1.part(offset as u64, byte_length(count, dtype)? as u64);
-        let span = span.ok_or_else(|| {
-            Error::new(ErrorKind::InvalidArgument, "the elements are not inside the buffer")
-        })?;
-        Ok(Self { dtype, span, owner: Some(Box::new(pool)) })
+        let whole = View { span: pool.source().1, address: pool.elements().cast() };
+        let span = inside(whole, "buffer", address, byte_length(count, dtype)?)?;
+        let is_shared = span.region != RegionId::PRIVATE;
+        Ok(Self { dtype, span, is_shared, owner: Some(Box::new(pool)) })
     }
+
+    /// `count` elements at `address`, which lie in `registration` and so need no staging over RDMA.
+    ///
+    /// # Safety
+    ///
+    /// During a call nothing else may write them, or read them if they are the call's output. The two
+    /// of a pair must not overlap.
+    pub unsafe fn registered(
+        address: *mut u8,
+        count: usize,
+        dtype: DataType,
+        registration: Arc<Registration>,
+    ) -> Result<Self> {
+        let bytes = byte_length(count, dtype)?;
+        let span = inside(registration.view(), "registration", address, bytes)?;
+        Ok(Self { dtype, span, is_shared: false, owner: Some(Box::new(registration)) })
+    }
+
+    /// Whether a failed call has given the memory up, because another process may still write it.
+    pub fn is_withheld(&self) -> bool {
+        self.owner.is_none()
+    }
+}
+
+fn inside(whole: View, name: &str, address: *mut u8, bytes: usize) -> Result<Span> {
+    let offset = address.addr().wrapping_sub(whole.address.addr());
+    whole.span.part(offset as u64, bytes as u64).ok_or_else(|| {
+        Error::new(ErrorKind::InvalidArgument, format!("the elements are not inside the {name}"))
+    })
 }
 
 fn byte_length(count: usize, dtype: DataType) -> Result<usize> {
@@ -88,7 +117,7 @@ impl Sink for Foreign {
     }
 
     fn withhold(&mut self) -> bool {
-        let is_shared = self.span.region != RegionId::PRIVATE;
+        let is_shared = std::mem::take(&mut self.is_shared);
         if is_shared {
             self.span = Span::EMPTY;
             std::mem::forget(self.owner.take());

@@ -6,12 +6,14 @@
 
 mod buffer;
 mod foreign;
+mod registration;
 
 use outrigger_core::memory::Span;
 use outrigger_core::reduce::{DataType, Element};
 
 pub use buffer::Buffer;
 pub use foreign::Foreign;
+pub use registration::Registration;
 
 use self::sealed::{Operands, Sink, Source};
 

@@ -10,7 +10,28 @@ use crate::{Error, Protection, Result};
 
 static DOMAINS: Mutex<Vec<Weak<Domain>>> = Mutex::new(Vec::new());
 
-/// The protection domain that one [`Protection`] has on one device. It lives while a link uses it.
+/// Every registration of a revocable region. It is kept until [`revoke`], also when its links have
+/// closed, since one that a closing link was still deregistering could not be waited for.
+static REVOCABLE: Mutex<Vec<Revocable>> = Mutex::new(Vec::new());
+
+struct Revocable {
+    id: RegionId,
+    handle: Arc<MemoryRegion>,
+    /// So that later links join the domain, and find the memory registered.
+    _domain: Arc<Domain>,
+}
+
+/// Takes a revocable region from every device, whatever links still know of it. Returns true once no
+/// device can reach it. No call may be using it.
+pub fn revoke(id: RegionId) -> bool {
+    let mut revocable = REVOCABLE.lock().unwrap_or_else(PoisonError::into_inner);
+    let found = Vec::from_iter(revocable.extract_if(.., |entry| entry.id == id));
+    drop(revocable);
+    found.iter().fold(true, |all, entry| entry.handle.revoke() & all)
+}
+
+/// The protection domain that one [`Protection`] has on one device. It lives while a link or a
+/// revocable region uses it.
 #[derive(Debug)]
 pub(super) struct Domain {
     pub(super) handle: Arc<ProtectionDomain>,
@@ -45,7 +66,7 @@ impl Domain {
 
     /// Registers `memory`, unless a link that is still open has. A region always has the same rights.
     pub(super) fn register(
-        &self,
+        self: &Arc<Self>,
         memory: &Arc<dyn Pinned>,
         rights: Rights,
     ) -> Result<Arc<MemoryRegion>> {
@@ -60,6 +81,11 @@ impl Domain {
             .map_err(|cause| Error::registering(self.handle.device().name(), view.len(), &cause))?;
         let region = Arc::new(region);
         registered.push((view.span.region, Arc::downgrade(&region)));
+        if memory.is_revocable() {
+            let (id, handle) = (view.span.region, Arc::clone(&region));
+            let entry = Revocable { id, handle, _domain: Arc::clone(self) };
+            REVOCABLE.lock().unwrap_or_else(PoisonError::into_inner).push(entry);
+        }
         Ok(region)
     }
 }

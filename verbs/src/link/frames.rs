@@ -55,6 +55,14 @@ impl VerbsLink {
         lane.counters.sent_bytes += *len as u64;
     }
 
+    /// A frame can be known to have arrived before the NIC knows, which may then send it again. If its
+    /// source were revoked by then, that would fail the QP.
+    fn may_read_again(&self, number: u64) -> bool {
+        self.regions.has_revocable()
+            && self.failure.is_none()
+            && self.lanes.iter().any(|lane| lane.holds_frame(number))
+    }
+
     /// Fails unless the link works and `view` is at most a segment.
     pub(super) fn admit(&self, view: View) -> Result<(), LinkError> {
         self.check()?;
@@ -107,7 +115,7 @@ unsafe impl Link for VerbsLink {
 
     fn is_done(&mut self, Ticket(ticket): Ticket) -> Result<bool, LinkError> {
         let done = match ticket & TRANSFER {
-            0 => self.sender.has_arrived(ticket),
+            0 => self.sender.has_arrived(ticket) && !self.may_read_again(ticket),
             _ => self.transfers.is_over(ticket & !TRANSFER),
         };
         if done { Ok(true) } else { self.check().map(|()| false) }

@@ -206,6 +206,11 @@ impl Lane {
         self.queue.iter().any(|work| work.awaited)
     }
 
+    /// Whether the NIC has yet to finish with the frame.
+    pub(super) fn holds_frame(&self, number: u64) -> bool {
+        self.queue.iter().any(|work| matches!(work.purpose, Purpose::Frame(it) if it == number))
+    }
+
     /// Posts what there is room for, as one chain. A request is signaled if it is awaited, if the
     /// queue would otherwise fill with finished requests, or if it is last and `watched` is set.
     pub(super) fn post(

@@ -25,6 +25,7 @@ use std::time::{Duration, Instant};
 use outrigger_core::lanes::{Nanos, Receiver, Sender};
 use outrigger_core::link::{Geometry, LinkError};
 
+pub use self::domain::revoke;
 use self::format::{Envelope, News, Place};
 use self::frames::Parcel;
 use self::lane::{Lane, State, Work};
@@ -170,6 +171,9 @@ impl VerbsLink {
             lane.state = State::Closed;
             destroyed &= lane.qp.destroy();
             lane.clear();
+        }
+        if !destroyed {
+            self.regions.revoke();
         }
         destroyed
     }

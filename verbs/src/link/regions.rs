@@ -27,7 +27,7 @@ pub(super) struct Registered {
     pub(super) local: Place,
     /// Its first byte, for the peer's.
     pub(super) remote: Place,
-    _handles: Vec<Arc<MemoryRegion>>,
+    handles: Vec<Arc<MemoryRegion>>,
 }
 
 #[derive(Debug)]
@@ -44,6 +44,7 @@ pub(super) struct Regions {
     domains: Vec<Arc<Domain>>,
     exposes: bool,
     known: BTreeMap<RegionId, Known>,
+    has_revocable: bool,
 }
 
 impl Regions {
@@ -52,7 +53,8 @@ impl Regions {
         domains: Vec<Arc<Domain>>,
         protection: Protection,
     ) -> Self {
-        Self { memory, domains, exposes: protection.exposes_regions(), known: BTreeMap::new() }
+        let exposes = protection.exposes_regions();
+        Self { memory, domains, exposes, known: BTreeMap::new(), has_revocable: false }
     }
 
     pub(super) fn allocate(&self, len: usize, rights: Rights) -> Result<Registered> {
@@ -78,6 +80,21 @@ impl Regions {
     /// Lets go of retired regions. No request may still name one.
     pub(super) fn sweep(&mut self) {
         self.known.retain(|_, known| !known.memory.is_retired());
+        self.has_revocable = self.known.values().any(|known| known.memory.is_revocable());
+    }
+
+    /// Whether some region may be taken from the NIC as soon as its call has ended.
+    #[inline]
+    pub(super) fn has_revocable(&self) -> bool {
+        self.has_revocable
+    }
+
+    /// Takes the revocable regions from the NIC, since their owners get them back whatever happens.
+    pub(super) fn revoke(&self) {
+        let revocable = self.known.values().filter(|known| known.memory.is_revocable());
+        for handle in revocable.flat_map(|known| &known.registered).flat_map(|it| &it.handles) {
+            handle.revoke();
+        }
     }
 
     fn holding(&mut self, view: View) -> Option<&Registered> {
@@ -99,6 +116,7 @@ impl Regions {
         let registered = self.register(&memory, rights);
         let registered = registered
             .inspect_err(|error| tracing::warn!("a buffer is out of the NIC's reach: {error}"));
+        self.has_revocable |= memory.is_revocable();
         self.known.insert(id, Known { memory, registered: registered.ok() });
         Some(())
     }
@@ -113,6 +131,6 @@ impl Regions {
         for (rail, handle) in handles.iter().enumerate() {
             (local.keys[rail], remote.keys[rail]) = (handle.local_key(), handle.remote_key());
         }
-        Ok(Registered { view, local, remote, _handles: handles })
+        Ok(Registered { view, local, remote, handles })
     }
 }

@@ -1,5 +1,5 @@
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::{fmt, io};
 
 use outrigger_core::memory::View;
@@ -11,13 +11,17 @@ use super::{ProtectionDomain, created, sys};
 ///
 /// # Safety
 ///
-/// [`Pinned::view`] must always name the same memory, readable and writable for the life of `self`.
+/// [`Pinned::view`] must always name the same memory, readable and writable for the life of `self`
+/// or, if it is revocable, until every [`MemoryRegion`] of it has been revoked.
 pub unsafe trait Pinned: fmt::Debug + Send + Sync {
     /// All of it.
     fn view(&self) -> View;
 
     /// Whether its owner has finished with it.
     fn is_retired(&self) -> bool;
+
+    /// Whether its owner may take it back as soon as no call uses it, whoever still holds this.
+    fn is_revocable(&self) -> bool;
 }
 
 /// What a peer that holds the key may do. The local NIC may always read and write.
@@ -34,12 +38,15 @@ pub enum Rights {
 /// Memory that a device has pinned and can reach.
 #[derive(Debug)]
 pub struct MemoryRegion {
-    handle: NonNull<sys::ibv_mr>,
+    /// `None` once it is revoked.
+    handle: Mutex<Option<NonNull<sys::ibv_mr>>>,
+    local_key: u32,
+    remote_key: u32,
     domain: Arc<ProtectionDomain>,
     memory: Arc<dyn Pinned>,
 }
 
-// SAFETY: after registration the handle is only read, until its one owner drops it.
+// SAFETY: libibverbs lets any thread use the handle, and the mutex lets only one.
 unsafe impl Send for MemoryRegion {}
 // SAFETY: as above.
 unsafe impl Sync for MemoryRegion {}
@@ -75,27 +82,37 @@ impl MemoryRegion {
         // A device without relaxed ordering ignores the flag, but an old library refuses it.
         let handle = register(access | Flags::IBV_ACCESS_RELAXED_ORDERING.0)
             .or_else(|_| register(access))?;
-        Ok(Self { handle, domain: domain.clone(), memory: memory.clone() })
+        // SAFETY: the handle is live.
+        let (local_key, remote_key) = unsafe { (handle.as_ref().lkey, handle.as_ref().rkey) };
+        let handle = Mutex::new(Some(handle));
+        Ok(Self { handle, local_key, remote_key, domain: domain.clone(), memory: memory.clone() })
     }
 
     /// The key by which this side's work requests name it.
     pub fn local_key(&self) -> u32 {
-        // SAFETY: the handle is live.
-        unsafe { self.handle.as_ref().lkey }
+        self.local_key
     }
 
     /// The key by which a peer's work requests name it.
     pub fn remote_key(&self) -> u32 {
-        // SAFETY: the handle is live.
-        unsafe { self.handle.as_ref().rkey }
+        self.remote_key
+    }
+
+    /// Deregisters it, so that the device refuses its keys. Returns true once the device has let go.
+    pub fn revoke(&self) -> bool {
+        if self.domain.device().is_inherited() {
+            return false;
+        }
+        let mut handle = self.handle.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the handle is live, and is forgotten if it is deregistered.
+        handle.take_if(|region| unsafe { sys::ibv_dereg_mr(region.as_ptr()) } == 0);
+        handle.is_none()
     }
 }
 
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
-        let inherited = self.domain.device().is_inherited();
-        // SAFETY: the handle is live, and is not used again.
-        if inherited || unsafe { sys::ibv_dereg_mr(self.handle.as_ptr()) } != 0 {
+        if !self.revoke() {
             // The device may still write it, or in a child its addresses may mean something else.
             std::mem::forget(self.memory.clone());
         }

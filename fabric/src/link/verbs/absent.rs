@@ -1,5 +1,7 @@
 //! Stands in for `setup.rs` in a build without RDMA.
 
+use outrigger_core::memory::RegionId;
+
 use super::inventory::Port;
 use crate::link::{DrivenLink, LinkSpec};
 use crate::settings::RdmaSettings;
@@ -11,6 +13,10 @@ pub(super) fn check(_: &[Port], _: &RdmaSettings) -> Result<()> {
 
 pub(super) fn establish(_: &mut Conversation, _: &LinkSpec) -> Result<Box<dyn DrivenLink>> {
     Err(not_built())
+}
+
+pub(crate) fn revoke(_: RegionId) -> bool {
+    true
 }
 
 fn not_built() -> Error {

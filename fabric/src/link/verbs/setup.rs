@@ -5,6 +5,7 @@ mod glue;
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
+pub(crate) use outrigger_verbs::link::revoke;
 use outrigger_verbs::link::{LanePlan, Pending, Plan};
 use outrigger_verbs::objects::{Device, QpSettings};
 use outrigger_verbs::rail::{Offer, Rail};

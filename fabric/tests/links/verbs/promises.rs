@@ -7,7 +7,7 @@ use std::{fs, thread};
 use outrigger_core::link::{Access, Route};
 use outrigger_fabric::link::LinkSpec;
 use outrigger_fabric::link::verbs::Protection;
-use outrigger_fabric::memory::Region;
+use outrigger_fabric::memory::{Region, Registration};
 use outrigger_fabric::{ErrorKind, Result};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
@@ -107,6 +107,38 @@ fn a_region_is_registered_once_a_domain() {
         });
         let kib = source.view().span.len >> 10;
         assert_eq!(growth, [kib, 0, kib, kib]);
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn the_callers_memory_is_reached_in_place_and_revoked_at_once() {
+    alone(|| {
+        let mut pair = Pair::new(pair, usual());
+        let (sent, before) = (frame(0, SEGMENT), pinned_kib());
+        let mut memory = [&[0], sent.payload()].concat();
+        // SAFETY: the vector outlives the registration.
+        let registration = unsafe { Registration::new(&raw mut memory[1], SEGMENT, Box::new(())) };
+        let registration = registration.unwrap();
+        pair.carry(sent, registration.view(), Route::Slot);
+        assert_eq!(pair.a.stats().copied_bytes, 0);
+        assert!(pinned_kib() >= before + (SEGMENT as u64 >> 10));
+
+        // SAFETY: the window is the registration's, whose end closes it.
+        let grant = unsafe { pair.a.expose(registration.view(), Access::Write) }.unwrap().unwrap();
+        let (early, late) = (frame(1, SEGMENT), frame(2, SEGMENT));
+        let put = Route::Put { grant: &grant, offset: 0 };
+        accepted(early.offer(&mut pair.b, early.private(), put)).unwrap();
+        pair.b.flush();
+        drive(&mut pair.a, |link| link.peek().unwrap());
+        assert!(memory[1..] == *early.payload());
+
+        // Neither link is told, and the peer still has the key.
+        registration.end().unwrap();
+        assert_eq!(pinned_kib(), before);
+        accepted(late.offer(&mut pair.b, late.private(), put)).unwrap();
+        drive(&mut pair.b, |link| link.failure());
+        assert!(memory[0] == 0 && memory[1..] == *early.payload());
     });
 }
 

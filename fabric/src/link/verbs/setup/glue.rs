@@ -31,7 +31,8 @@ impl Memory for ProcessMemory {
     }
 }
 
-// SAFETY: a region stays mapped, for reading and writing, while anything holds it.
+// SAFETY: a region stays mapped, for reading and writing, while anything holds it. The caller's
+// memory does until its registration has revoked it.
 unsafe impl Pinned for Region {
     fn view(&self) -> View {
         Region::view(self)
@@ -39,6 +40,10 @@ unsafe impl Pinned for Region {
 
     fn is_retired(&self) -> bool {
         Region::is_retired(self)
+    }
+
+    fn is_revocable(&self) -> bool {
+        Region::is_revocable(self)
     }
 }
 

@@ -1,0 +1,99 @@
+//! The caller's own memory as a region.
+//!
+//! It has no file, so no other process can map it, and devices are made to let go of it when the
+//! registration ends. Nothing that a peer does or fails to do can therefore delay its return.
+
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use outrigger_core::memory::View;
+use rustix::mm::{MsyncFlags, msync};
+use rustix::param::page_size;
+
+use super::Region;
+use super::process::Process;
+use crate::link::verbs;
+use crate::{Error, ErrorKind, Result};
+
+/// Memory that links may give to a NIC until this is dropped.
+pub struct Registration {
+    process: &'static Process,
+    region: Arc<Region>,
+    /// Never locked. The mutex only lets threads share an owner that is not `Sync`.
+    owner: Option<Mutex<Box<dyn Send>>>,
+}
+
+impl Registration {
+    /// `len` bytes at `address`. `owner` is dropped once no device can reach them.
+    ///
+    /// # Safety
+    ///
+    /// The bytes must stay readable and writable, on the same pages, while `owner` lives. This must
+    /// outlive every call that names them.
+    pub unsafe fn new(address: *mut u8, len: usize, owner: Box<dyn Send>) -> Result<Self> {
+        check_range(address, len).map_err(|cause| {
+            Error::new(ErrorKind::InvalidArgument, cause)
+                .during(format_args!("cannot register {len} bytes at {address:p}"))
+        })?;
+        let region = Region::of_caller(address, len);
+        Ok(Self { process: Process::current(), region, owner: Some(Mutex::new(owner)) })
+    }
+
+    /// All of it.
+    #[inline]
+    pub fn view(&self) -> View {
+        self.region.view()
+    }
+
+    /// Ends it. After an error a device may still reach the memory, and its owner is never dropped.
+    pub fn end(mut self) -> Result<()> {
+        self.revoke()
+    }
+
+    fn revoke(&mut self) -> Result<()> {
+        let Some(owner) = self.owner.take() else { return Ok(()) };
+        // In a forked child the devices hold the parent's pages, not this process's copies.
+        if self.process.is_current() {
+            self.region.retire();
+            if !verbs::revoke(self.region.id()) {
+                std::mem::forget(owner);
+                let cause = "an RDMA device would not let go of registered memory; never reuse it";
+                return Err(Error::new(ErrorKind::System, cause));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if let Err(error) = self.revoke() {
+            tracing::warn!("{error}");
+        }
+    }
+}
+
+impl fmt::Debug for Registration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let View { address, span } = self.view();
+        f.debug_struct("Registration").field("address", &address).field("bytes", &span.len).finish()
+    }
+}
+
+fn check_range(address: *mut u8, len: usize) -> Result<(), &'static str> {
+    if address.is_null() {
+        return Err("the address is null");
+    } else if len == 0 {
+        return Err("the range is empty");
+    } else if address.addr().checked_add(len).is_none_or(|end| isize::try_from(end).is_err()) {
+        return Err("the range overflows the address space");
+    }
+    let before = address.addr() % page_size();
+    // SAFETY: an asynchronous sync touches no byte. On Linux it only looks for holes in the range.
+    match unsafe { msync(address.wrapping_sub(before).cast(), before + len, MsyncFlags::ASYNC) } {
+        Err(rustix::io::Errno::NOMEM) => Err("some of the range is not mapped"),
+        _ => Ok(()),
+    }
+}
