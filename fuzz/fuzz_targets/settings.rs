@@ -8,14 +8,14 @@ use std::fs;
 use std::os::unix::ffi::OsStringExt;
 
 use outrigger_fabric::settings::Settings;
-use outrigger_fuzz::assert_one_line;
+use outrigger_fuzz::{assert_one_line, directory};
 
 /// These name files. The input gives such a file's content, and never chooses what is opened.
 const PATHS: [&str; 3] =
     ["HCCL_RDMA_QP_PORT_CONFIG_PATH", "XCCL_TEAM_DPU_HOST_DPU_LIST", "OUTRIGGER_SECRET_FILE"];
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let directory = tempfile::tempdir().unwrap();
+    let directory = directory();
     let read = |variables: HashMap<&[u8], &[u8]>| {
         Settings::from_lookup(|name| {
             if name == "OUTRIGGER_ETC" {

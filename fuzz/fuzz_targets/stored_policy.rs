@@ -5,10 +5,10 @@
 use std::fs;
 
 use outrigger_fabric::settings::{PolicyStore, StoredPolicy};
-use outrigger_fuzz::assert_one_line;
+use outrigger_fuzz::{assert_one_line, directory};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let directory = tempfile::tempdir().unwrap();
+    let directory = directory();
     let store = PolicyStore::at(directory.path());
     for policy in [StoredPolicy::MultiQp, StoredPolicy::Nslb] {
         fs::write(store.path(policy), input).unwrap();

@@ -1,6 +1,8 @@
 //! What the fuzz targets share. They reach only files and loopback sockets of their own making.
 
+pub mod arena;
 mod choices;
+mod peers;
 
 use std::fmt::{Debug, Display};
 use std::net::{SocketAddr, TcpStream};
@@ -11,8 +13,10 @@ use outrigger_core::wire::{MAGIC, VERSION};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::SockRef;
+use tempfile::{TempDir, tempdir, tempdir_in};
 
 pub use self::choices::Choices;
+pub use self::peers::Peers;
 
 /// Parses `bytes`, and checks that a fault is reported well and that a success round-trips.
 pub fn parse_and_check<T: Display>(
@@ -42,6 +46,12 @@ pub fn assert_one_line(error: &impl Display) {
     assert!(!message.contains(char::is_control), "{message:?}");
 }
 
+/// Polls until there is nothing to do. Returns false after a fault.
+pub fn settles<E: Display>(mut poll: impl FnMut() -> Result<bool, E>) -> bool {
+    let last = (0..200).map(|_| poll()).find(|moved| !matches!(moved, Ok(true)));
+    last.is_none_or(|last| last.inspect_err(assert_one_line).is_ok())
+}
+
 /// `value` survives being sent on to another process.
 pub fn assert_round_trip<T: Serialize + DeserializeOwned + PartialEq + Debug>(value: &T) {
     let json = serde_json::to_vec(value).unwrap();
@@ -62,4 +72,9 @@ pub fn connect(address: SocketAddr) -> TcpStream {
     let stream = TcpStream::connect(address).unwrap();
     SockRef::from(&stream).set_linger(Some(Duration::ZERO)).unwrap();
     stream
+}
+
+/// A directory in memory if there is one, since waiting for a disk would take most of the run.
+pub fn directory() -> TempDir {
+    tempdir_in("/dev/shm").or_else(|_| tempdir()).unwrap()
 }

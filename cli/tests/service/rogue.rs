@@ -9,12 +9,13 @@ use bytemuck::Zeroable;
 use fastrand::Rng;
 use outrigger::{DataType, Result, Transport};
 use outrigger_core::call::{Call, Collective};
-use outrigger_core::link::Grant;
+use outrigger_core::link::{Access, Grant};
 use outrigger_core::wire::offload::{Descriptor, MaybeGrant};
 use outrigger_core::wire::{Fingerprint, FrameKind, Header, Le32, Le64};
 use outrigger_fabric::Conversation;
 use outrigger_fabric::connect::{Key, dial_daemon};
 use outrigger_fabric::link::{self, DrivenLink, LinkSpec};
+use outrigger_fabric::memory::Region;
 use outrigger_fabric::session::{News, Offer, Start, Terms};
 use outrigger_fabric::settings::Settings;
 use serde_json::{Value, json};
@@ -164,6 +165,24 @@ fn bad_frames_end_the_session_with_the_reason() {
         let mut rogue = Rogue::open(daemon, Transport::Shm, |_| {}).unwrap();
         rogue.post(0, call, descriptor(8, Some(Grant { len: Le64::new(8), token: [0xee; 48] }), 1));
         assert_has(rogue.verdict(), "broke the protocol");
+    });
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn buffers_that_overlap_harm_nobody() {
+    beside_an_honest_job(|daemon| {
+        let memory = Region::shared(8192).unwrap();
+        let mut rogue = Rogue::open(daemon, Transport::Shm, |_| {}).unwrap();
+        let mut posted = descriptor(4096, None, 1);
+        for (buffer, offset) in posted.buffers.iter_mut().zip([0, 8]) {
+            let window = memory.view().part(offset, 4096).unwrap();
+            // SAFETY: the region outlives the link.
+            buffer.grant =
+                MaybeGrant::new(unsafe { rogue.link.expose(window, Access::Write) }.unwrap());
+        }
+        rogue.post(0, Call::new(Collective::Allreduce, DataType::U8, 4096), posted);
+        eventually("the call is complete", || rogue.link.peek().unwrap().is_some());
     });
 }
 

@@ -121,8 +121,8 @@ impl Kernel {
 /// As for [`Kernel::fold`].
 unsafe fn copy(source: *const u8, targets: &[*mut u8], bytes: usize) {
     for target in targets.iter().filter(|target| target.cast_const() != source) {
-        // SAFETY: a target that is not the source does not overlap it.
-        unsafe { target.copy_from_nonoverlapping(source, bytes) };
+        // SAFETY: both hold `bytes`. A host that breaks its word can make them overlap in a daemon.
+        unsafe { target.copy_from(source, bytes) };
     }
 }
 

@@ -12,6 +12,7 @@
 use std::net::TcpStream;
 
 use outrigger_core::wire::{MAGIC, VERSION};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use serde::de::DeserializeOwned;
@@ -136,13 +137,19 @@ pub fn arrival(stream: &TcpStream) -> Arrival {
     let [magic @ .., v0, v1, l0, l1, l2, l3] = prefix;
     let len = u32::from_le_bytes([l0, l1, l2, l3]) as usize;
     let queued = rustix::io::ioctl_fionread(stream).unwrap_or(0) as usize;
+    let unfinished = || if has_hung_up(stream) { Arrival::Ready } else { Arrival::Incomplete };
     if peeked < PREFIX_BYTES {
-        Arrival::Incomplete
+        unfinished()
     } else if magic == MAGIC && u16::from_le_bytes([v0, v1]) != VERSION {
         Arrival::OtherVersion
     } else if magic != MAGIC || len > LIMIT_BYTES || queued >= PREFIX_BYTES + len {
         Arrival::Ready
     } else {
-        Arrival::Incomplete
+        unfinished()
     }
+}
+
+/// Whether all that will ever come has come, so that a read cannot block.
+fn has_hung_up(stream: &TcpStream) -> bool {
+    poll(&mut [PollFd::new(stream, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)
 }

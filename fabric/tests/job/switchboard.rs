@@ -1,7 +1,7 @@
 //! A switchboard as a daemon uses it: sessions, and several jobs at once.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::thread;
@@ -127,6 +127,22 @@ fn stray_silent_and_slow_connections_lock_nobody_out() {
     // The oldest has lost its seat, well before it would have run out of time.
     strays[0].set_nonblocking(true).unwrap();
     assert!(strays[0].read_to_end(&mut Vec::new()).is_ok());
+}
+
+#[test]
+fn half_a_hello_and_a_hang_up_gives_its_seat_back_at_once() {
+    let (daemon, _sessions) = local_daemon(None);
+    let hello = [&MAGIC[..], &VERSION.to_le_bytes(), &100u32.to_le_bytes(), b"{"].concat();
+    for len in [3, hello.len()] {
+        let mut silent = TcpStream::connect(daemon.address()).unwrap();
+        let mut caller = TcpStream::connect(daemon.address()).unwrap();
+        caller.write_all(&hello[..len]).and_then(|()| caller.shutdown(Shutdown::Write)).unwrap();
+        let _ = caller.read_to_end(&mut Vec::new());
+        // Seats that time out do so oldest first.
+        silent.set_nonblocking(true).unwrap();
+        let still_open = silent.read_to_end(&mut Vec::new()).unwrap_err();
+        assert_eq!(still_open.kind(), std::io::ErrorKind::WouldBlock);
+    }
 }
 
 #[test]
