@@ -3,6 +3,10 @@
 //! Every frame carries its call's number and fingerprint. Ranks that disagree may choose schedules
 //! in which they never talk, so each call also reaches the next rank round a ring. If any two ranks
 //! differ then two neighbours do. Nobody waits for that frame: it is checked against a short history.
+//!
+//! A DPU sees only the calls that its host hands over, so two DPUs could take different calls that
+//! look alike for the same one. Their fingerprints are marked with the host's count. When the marks
+//! differ the DPU waits, since the hosts have differed on an earlier call and will say how.
 
 use super::{Channel, Config, Fault, Transport};
 use crate::Rank;
@@ -78,10 +82,10 @@ impl Agreement {
     }
 
     #[inline]
-    pub fn begin(&mut self, call: &Call) {
+    pub fn begin(&mut self, call: &Call, mark: u16) {
         self.sequence += 1;
         self.stamp.sequence = Le32::new(self.sequence as u32);
-        self.stamp.fingerprint = Fingerprint::of(call);
+        self.stamp.fingerprint = Fingerprint::of(call).marked(mark);
         self.history[(self.sequence % HISTORY) as usize] = self.stamp.fingerprint;
         if self.ranks == 1 {
             self.heard = self.sequence;
@@ -131,7 +135,13 @@ impl Agreement {
         }
         let ours = self.history[(number % HISTORY) as usize];
         if header.fingerprint != ours {
-            return Err(mismatch(number, (self.rank, ours), (peer, header.fingerprint)));
+            return match (ours.unmarked(), header.fingerprint.unmarked()) {
+                ((_, mark @ 1..), (_, their_mark)) if mark != their_mark => Ok(Verdict::Later),
+                ((ours, mark), (theirs, their_mark)) if mark == their_mark => {
+                    Err(mismatch(number, (self.rank, ours), (peer, theirs)))
+                }
+                _ => Err(Fault::protocol(peer, "a frame that names no call")),
+            };
         }
         if peer == self.left() {
             self.heard = self.heard.max(number);
@@ -169,8 +179,9 @@ impl Agreement {
 
     pub fn recent(&self) -> impl Iterator<Item = (u64, Call)> + '_ {
         let oldest = self.first.max((self.sequence + 1).saturating_sub(HISTORY));
-        (oldest..=self.sequence)
-            .filter_map(|number| Some((number, self.history[(number % HISTORY) as usize].parse()?)))
+        (oldest..=self.sequence).filter_map(|number| {
+            Some((number, self.history[(number % HISTORY) as usize].unmarked().0.parse()?))
+        })
     }
 }
 

@@ -86,6 +86,8 @@ pub struct Command {
     pub place: Place,
     /// The part of the work that this engine does.
     pub share: Share,
+    /// On a DPU, which of its host's collectives this is. Elsewhere 0.
+    pub(crate) mark: u16,
 }
 
 impl Command {
@@ -102,6 +104,7 @@ impl Command {
             tag: 0,
             place: Place::Here,
             share: Share::ALL,
+            mark: 0,
         }
     }
 

@@ -17,6 +17,7 @@ pub struct Layout {
     pub in_place: bool,
     pub place: Place,
     pub share: Share,
+    pub mark: u16,
 }
 
 /// The input or the output, and how it is cut into chunks.
@@ -70,6 +71,7 @@ impl Layout {
         in_place: false,
         place: Place::Here,
         share: Share::ALL,
+        mark: 0,
     };
 
     /// # Safety
@@ -82,7 +84,7 @@ impl Layout {
         transport: &mut impl Transport,
     ) -> Result<Self, Refusal> {
         use Collective::*;
-        let Command { call, in_place, place, share, .. } = *command;
+        let Command { call, in_place, place, share, mark, .. } = *command;
         check_call(command, config)?;
         let (collective, is_root) = (call.collective, call.root == config.rank());
         let input = Need {
@@ -111,7 +113,8 @@ impl Layout {
         };
         let input = side(input, command.input, command.input_extents)?;
         let output = side(output, command.output, command.output_extents)?;
-        let layout = Self { call, input, output, in_place: in_place && both_used, place, share };
+        let layout =
+            Self { call, input, output, in_place: in_place && both_used, place, share, mark };
         if collective.is_uneven() && both_used {
             layout.check_own_block(config.rank())?;
         }

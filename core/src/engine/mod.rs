@@ -141,7 +141,7 @@ impl Engine {
         }
         if self.can_start() && self.waiting.is_empty() && self.brief.begin(command, transport) {
             self.submitted += 1;
-            self.agreement.begin(&command.call);
+            self.agreement.begin(&command.call, command.mark);
             self.running = Running::Brief(token);
             return Ok(());
         }
@@ -270,7 +270,7 @@ impl Engine {
 
     fn start(&mut self, token: Token, layout: Layout) {
         let plan = self.plans.select(&layout, &self.config);
-        self.agreement.begin(&layout.call);
+        self.agreement.begin(&layout.call, layout.mark);
         self.run.begin(layout, plan, &self.config, self.scratch);
         self.running = Running::Run(token);
     }

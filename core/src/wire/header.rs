@@ -60,6 +60,18 @@ impl Fingerprint {
         }
     }
 
+    /// The same with `mark` above the root, where no rank reaches. See [`Fingerprint::unmarked`].
+    #[inline]
+    pub(crate) const fn marked(self, mark: u16) -> Self {
+        Self { root: Le32::new(self.root.get() | (mark as u32) << 16), ..self }
+    }
+
+    /// The call's own fingerprint, and the mark that a DPU added to it, or 0.
+    pub(crate) const fn unmarked(self) -> (Self, u16) {
+        let root = self.root.get();
+        (Self { root: Le32::new(root & 0xffff), ..self }, (root >> 16) as u16)
+    }
+
     /// The call, or `None` if these bytes name none.
     pub fn parse(&self) -> Option<Call> {
         Some(Call {
@@ -102,6 +114,8 @@ impl Header {
         }
     }
 }
+
+const _: () = assert!(crate::MAX_RANKS <= 1 << 16);
 
 // Leaves half a cache line for a link's own fields and a small payload.
 const _: () = assert!(size_of::<Header>() == 32);

@@ -43,7 +43,8 @@ pub struct HostBuffer {
     pub has_extents: u8,
 }
 
-/// A call for the DPU. The header has its fingerprint, and its tag as the value.
+/// A call for the DPU. The header has its fingerprint, and as the value its tag or its number among
+/// the host's collectives.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Descriptor {

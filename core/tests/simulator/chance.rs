@@ -50,10 +50,8 @@ impl Dice {
 /// Something that takes turns, by its index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Actor {
-    Engine(usize),
-    /// The NIC that moves a host's memory for this engine.
-    Stager(usize),
-    Pipe(usize),
+    Node(usize),
+    Wire(usize),
 }
 
 /// Decides who acts next. An actor that nobody wakes never acts again.
@@ -75,7 +73,7 @@ impl Agenda {
     /// any may pause.
     pub fn wake(&mut self, actor: Actor) {
         if self.awake.insert(actor) {
-            let (Actor::Engine(index) | Actor::Stager(index) | Actor::Pipe(index)) = actor;
+            let (Actor::Node(index) | Actor::Wire(index)) = actor;
             let pace =
                 [10, 100, 100, 100, 1000, 10_000][mix(self.dice.seed, index as u64) as usize % 6];
             let longest = if self.dice.one_in(64) { 100_000 } else { pace };

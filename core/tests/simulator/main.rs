@@ -1,4 +1,4 @@
-//! The production engine and lanes, on a fake network and virtual time, all drawn from one seed.
+//! The production code of hosts, daemons and lanes, on a fake network and virtual time, all drawn from one seed.
 //!
 //! To replay a seed, or to run a range of them:
 //!
@@ -10,11 +10,15 @@
 mod chance;
 mod memory;
 mod network;
+mod nic;
+mod node;
 mod operands;
 mod pipe;
 mod port;
 mod scenario;
+mod stream;
 mod task;
+mod wire;
 mod world;
 
 use std::collections::BTreeMap;
@@ -26,7 +30,7 @@ use outrigger_core::engine::{Command, Engine, Extent, Place};
 use outrigger_core::memory::{RegionId, Span};
 use outrigger_core::reduce::DataType;
 
-use self::memory::{HOST, Memory};
+use self::memory::Memory;
 use self::network::Network;
 use self::port::Port;
 use self::scenario::Scenario;
@@ -35,21 +39,30 @@ use self::world::World;
 const QUICK_SEEDS: Range<u64> = 0..3000;
 
 /// What the quick seeds must run into, or they would pass without testing it.
-const EVENTS: [&str; 14] = [
+const EVENTS: &[&str] = &[
     "call checked",
     "death",
     "departure",
-    "failover",
     "fetch",
     "fused write",
+    "late bytes",
+    "late frame",
     "length mismatch",
     "loan",
     "lost link",
     "mismatch",
+    "one-sided read",
+    "one-sided write",
     "put",
     "refused post",
     "reordering",
+    "resent bytes",
+    "resent frame",
+    "short read",
+    "short write",
+    "stall that passed",
     "store",
+    "table",
 ];
 
 fn chosen_seeds() -> Option<Range<u64>> {
@@ -90,10 +103,10 @@ fn a_seed_always_runs_the_same_way() {
 /// A daemon cannot check the lengths that a host gives, and its worker serves other hosts too.
 #[test]
 fn a_poll_returns_however_long_a_host_says_that_a_block_is() {
-    let is_pair = |scenario: &Scenario| scenario.job.is_daemon && scenario.job.ranks() == 2;
+    let is_pair = |scenario: &Scenario| scenario.job.workers > 0 && scenario.job.ranks() == 2;
     let job = (0..).map(Scenario::new).find(is_pair).unwrap().job;
-    let scratch = Memory::new(job.config(0).scratch_bytes() as u64, RegionId::PRIVATE);
-    let output = Span { region: HOST, offset: 0, len: 1 << 62 };
+    let scratch = Memory::new(job.config(0, true).scratch_bytes() as u64, RegionId::PRIVATE);
+    let output = Span { region: RegionId(2), offset: 0, len: 1 << 62 };
     let table = [Extent::new(0, 0), Extent::new(0, output.len)];
     let call = Call::new(Collective::Gatherv, DataType::U8, 0);
     let mut command = Command::new(call, Span::EMPTY, output);
@@ -103,7 +116,7 @@ fn a_poll_returns_however_long_a_host_says_that_a_block_is() {
     let mut network = Network::new(&job, 0);
     let mut port = Port::new(&mut network, 0);
     // SAFETY: the scratch and the table outlive the engine, and no data comes for the output.
-    let mut engine = unsafe { Engine::new(job.config(0), scratch.view()) }.unwrap();
+    let mut engine = unsafe { Engine::new(job.config(0, true), scratch.view()) }.unwrap();
     // SAFETY: as above.
     unsafe { engine.submit(0, &command, &mut port) }.unwrap();
     while engine.poll(&mut port).unwrap() {}

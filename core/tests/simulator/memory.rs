@@ -6,8 +6,6 @@ use outrigger_core::memory::{RegionId, Span, View};
 
 /// Memory that a peer can map or a NIC can reach. As in private memory, an offset is an address.
 pub const SHARED: RegionId = RegionId(1);
-/// A host's memory, which its daemon can only fetch and store.
-pub const HOST: RegionId = RegionId(2);
 
 pub const POISON: u8 = 0xdb;
 const GUARD_BYTES: usize = 64;

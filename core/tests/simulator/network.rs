@@ -1,114 +1,118 @@
-//! Every link of a job, and each daemon's way to its host's memory.
+//! Every link of a job.
 //!
-//! Engines are numbered `worker * ranks + rank`. Each worker's engines form a job of their own.
+//! Nodes are numbered `team * ranks + rank`. Team 0 is the hosts, and team `1 + k` is worker `k` of
+//! every daemon. Each team is a job of its own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use outrigger_core::Rank;
 use outrigger_core::engine::Channel;
-use outrigger_core::memory::View;
+use outrigger_core::wire::FrameKind;
 
 use crate::chance::{Actor, Agenda};
-use crate::pipe::Pipe;
+use crate::nic::Nic;
 use crate::scenario::Job;
+use crate::stream::Stream;
+use crate::wire::{Medium, Wire};
 
-/// A fetch or a store that has not completed.
-pub struct Staging {
-    pub ticket: u64,
-    /// Its source and target, until the bytes have moved.
-    pub unmoved: Option<(View, *mut u8)>,
-}
-
-impl Staging {
-    pub fn move_bytes(&mut self) {
-        if let Some((source, target)) = self.unmoved.take() {
-            // SAFETY: the target is as long as the source, and both last as long as the world.
-            unsafe { target.copy_from(source.address, source.len()) };
-        }
-    }
-}
+/// A node's link to another, on a channel. A host and a worker use the one for collectives.
+pub type Route = (usize, usize, Channel);
 
 pub struct Network<'a> {
     pub job: &'a Job,
     pub agenda: Agenda,
-    /// Pipe `n ^ 1` is the other direction of pipe `n`.
-    pub pipes: Vec<Pipe>,
-    /// By engine.
-    pub stagings: Vec<Vec<Staging>>,
+    pub wires: Vec<Box<dyn Wire>>,
     /// By rank.
     pub has_stopped: Vec<bool>,
-    /// The pipe from one engine to another, on each channel.
-    routes: BTreeMap<(usize, usize, usize), usize>,
+    /// By node, the calls of which it has told the next rank round the ring.
+    pub announced: Vec<BTreeSet<u32>>,
+    /// The wire of each route, and the end of it.
+    ends: BTreeMap<(usize, usize, usize), (usize, usize)>,
 }
 
 impl<'a> Network<'a> {
-    /// As in a real job, only the links round the ring are open at the start.
+    /// As in a real job, only the links round the ring and to the DPUs are open at the start.
     pub fn new(job: &'a Job, seed: u64) -> Self {
         let ranks = job.ranks() as usize;
         let mut network = Self {
             job,
             agenda: Agenda::new(seed),
-            pipes: Vec::new(),
-            stagings: (0..job.workers * ranks).map(|_| Vec::new()).collect(),
+            wires: Vec::new(),
             has_stopped: vec![false; ranks],
-            routes: BTreeMap::new(),
+            announced: vec![BTreeSet::new(); job.nodes()],
+            ends: BTreeMap::new(),
         };
-        for engine in (0..job.workers * ranks).filter(|_| ranks > 1) {
-            let right = (network.rank_of(engine) + 1) % job.ranks();
-            if network.route(engine, right, Channel::Collective).is_none() {
-                network.connect(engine, right, Channel::Collective);
+        for node in 0..job.nodes() {
+            let right = (node, network.right_of(node), Channel::Collective);
+            if ranks > 1 && network.end(right).is_none() {
+                network.connect(right);
+            }
+            if node >= ranks {
+                network.connect((node, node % ranks, Channel::Collective));
             }
         }
         network
     }
 
-    pub fn rank_of(&self, engine: usize) -> Rank {
-        engine as Rank % self.job.ranks()
+    pub fn rank_of(&self, node: usize) -> Rank {
+        node as Rank % self.job.ranks()
     }
 
-    pub fn route(&self, engine: usize, peer: Rank, channel: Channel) -> Option<usize> {
-        self.routes.get(&(engine, self.counterpart(engine, peer), channel as usize)).copied()
+    /// The node of `peer` in the team of `node`.
+    pub fn teammate(&self, node: usize, peer: Rank) -> usize {
+        node - self.rank_of(node) as usize + peer as usize
     }
 
-    pub fn connect(&mut self, engine: usize, peer: Rank, channel: Channel) {
-        let (other, topology) = (self.counterpart(engine, peer), &self.job.topology);
-        let is_remote = topology.host_of(self.rank_of(engine)) != topology.host_of(peer);
-        for (from, to) in [(engine, other), (other, engine)] {
-            let actors = [Actor::Pipe(self.pipes.len()), Actor::Engine(from), Actor::Engine(to)];
-            self.routes.insert((from, to, channel as usize), self.pipes.len());
-            self.pipes.push(Pipe::new(self.job, self.job.media[usize::from(is_remote)], actors));
-            self.agenda.wake(Actor::Engine(from));
+    pub fn right_of(&self, node: usize) -> usize {
+        self.teammate(node, (self.rank_of(node) + 1) % self.job.ranks())
+    }
+
+    pub fn end(&self, (from, to, channel): Route) -> Option<(usize, usize)> {
+        self.ends.get(&(from, to, channel as usize)).copied()
+    }
+
+    pub fn connect(&mut self, (from, to, channel): Route) {
+        let (job, wire) = (self.job, self.wires.len());
+        let medium = job.medium(self.rank_of(from), self.rank_of(to));
+        let actors = [Actor::Wire(wire), Actor::Node(from), Actor::Node(to)];
+        self.wires.push(match medium {
+            Medium::Tcp => Box::new(Stream::new(job, actors)),
+            _ => Box::new(Nic::new(job, medium, actors)),
+        });
+        for (end, (from, to)) in [(from, to), (to, from)].into_iter().enumerate() {
+            self.ends.insert((from, to, channel as usize), (wire, end));
+            self.agenda.wake(Actor::Node(from));
         }
     }
 
     pub fn is_drained(&self, rank: Rank) -> bool {
-        self.pipes_from(rank).into_iter().all(|pipe| self.pipes[pipe].is_drained())
+        self.ends_of(rank).all(|(wire, end)| self.wires[wire].is_drained(end))
     }
 
-    /// Fences the links of `rank`.
+    /// Fences the links of `rank`, and of its daemon.
     pub fn stop(&mut self, rank: Rank) {
         self.has_stopped[rank as usize] = true;
-        for pipe in self.pipes_from(rank).into_iter().flat_map(|pipe| [pipe, pipe ^ 1]) {
-            self.pipes[pipe].close(&mut self.agenda);
+        for (wire, _) in Vec::from_iter(self.ends_of(rank)) {
+            self.wires[wire].close(&mut self.agenda);
         }
     }
 
-    /// Completes any one of an engine's fetches and stores.
-    pub fn complete_staging(&mut self, engine: usize) {
-        let stagings = &mut self.stagings[engine];
-        stagings.swap_remove(self.agenda.dice.index(stagings.len())).move_bytes();
-        self.agenda.wake(Actor::Engine(engine));
-        if !stagings.is_empty() {
-            self.agenda.wake(Actor::Stager(engine));
+    /// After a job that went well, only announcements to a rank that has left may remain.
+    pub fn check_all_is_returned(&mut self) {
+        for (&(node, ..), &(wire, end)) in &self.ends {
+            let (has_left, wire) =
+                (self.has_stopped[self.rank_of(node) as usize], &mut self.wires[wire]);
+            assert!(!wire.has_open_windows(), "a grant to or from node {node} was not revoked");
+            while let Ok(Some(frame)) = wire.peek(end) {
+                let is_announcement = frame.header.kind == FrameKind::Announce as u8;
+                assert!(is_announcement && has_left, "node {node} did not release a slot");
+                wire.release(end, &mut self.agenda).unwrap();
+            }
         }
     }
 
-    fn counterpart(&self, engine: usize, peer: Rank) -> usize {
-        engine - self.rank_of(engine) as usize + peer as usize
-    }
-
-    fn pipes_from(&self, rank: Rank) -> Vec<usize> {
-        let routes = self.routes.iter().filter(|((from, ..), _)| self.rank_of(*from) == rank);
-        routes.map(|(_, &pipe)| pipe).collect()
+    fn ends_of(&self, rank: Rank) -> impl Iterator<Item = (usize, usize)> {
+        let nodes = self.job.nodes_of(rank);
+        nodes.flat_map(|node| self.ends.range((node, 0, 0)..(node + 1, 0, 0))).map(|(_, &end)| end)
     }
 }

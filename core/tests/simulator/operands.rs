@@ -8,7 +8,7 @@ use outrigger_core::engine::{Command, Extent, Place};
 use outrigger_core::memory::{RegionId, Span};
 
 use crate::chance::Dice;
-use crate::memory::{HOST, Memory, POISON};
+use crate::memory::{Memory, POISON, SHARED};
 use crate::task::Task;
 
 pub struct Operands {
@@ -53,7 +53,7 @@ impl Side {
 }
 
 impl Operands {
-    pub fn new(task: &Task, rank: Rank, ranks: u32, region: RegionId, dice: &mut Dice) -> Self {
+    pub fn new(task: &Task, rank: Rank, ranks: u32, dice: &mut Dice) -> Self {
         let (collective, size) = (task.call.collective, task.call.dtype.size() as u64);
         let (receivers, senders) = (task.receivers(rank, ranks), task.senders(rank, ranks));
         let has_blocks = [collective.has_input_blocks(), collective.has_output_blocks()];
@@ -62,7 +62,7 @@ impl Operands {
         let mut input = Side::new(0, lengths, is_listed[0], dice);
         let lengths = senders.iter().map(|from| task.count(from[0], rank) * size).collect();
         let mut output = Side::new(input.whole.end + 64, lengths, is_listed[1], dice);
-        let mut memory = Memory::new(output.whole.end, region);
+        let mut memory = Memory::new(output.whole.end, SHARED);
 
         let has_both = !receivers.is_empty() && !senders.is_empty();
         let in_place = collective == Collective::Broadcast
@@ -77,21 +77,28 @@ impl Operands {
             task.fill(&mut memory.bytes()[input.block(index)], &[rank], to);
         }
         let mut expected = memory.bytes().to_vec();
-        for (index, from) in senders.iter().enumerate().filter(|_| !task.call.offloaded) {
+        for (index, from) in senders.iter().enumerate() {
             task.fill(&mut expected[output.block(index)], from, rank);
         }
 
-        let span = |Side { whole, .. }: &Side| {
-            memory.view().span.part(whole.start, whole.end - whole.start).unwrap()
+        let mut regions = [dice.pick(&[SHARED, SHARED, RegionId::PRIVATE]); 2];
+        if !in_place && dice.one_in(4) {
+            regions[dice.index(2)] = RegionId::PRIVATE;
+        }
+        let span = |Side { whole, .. }: &Side, region| Span {
+            region,
+            ..memory.view().span.part(whole.start, whole.end - whole.start).unwrap()
         };
-        let mut command = Command::new(task.call, span(&input), span(&output));
+        let mut command =
+            Command::new(task.call, span(&input, regions[0]), span(&output, regions[1]));
         (command.in_place, command.tag) = (in_place, task.tag);
-        command.place = match region {
-            _ if task.call.offloaded => Place::Elsewhere,
-            HOST => Place::Staged,
-            _ => Place::Here,
-        };
-        let tables = [input.blocks, output.blocks];
+        command.place = if task.call.offloaded { Place::Elsewhere } else { Place::Here };
+        let mut tables = [input.blocks, output.blocks];
+        tables
+            .iter_mut()
+            .zip(is_listed)
+            .filter(|(_, is_listed)| !is_listed)
+            .for_each(|(table, _)| table.clear());
         [command.input_extents, command.output_extents] = tables
             .each_ref()
             .map(|table| Span::private(table.as_ptr().cast(), size_of_val(&table[..])));

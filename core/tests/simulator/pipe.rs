@@ -4,38 +4,39 @@ use std::collections::VecDeque;
 
 use outrigger_core::lanes::{Assignment, Receipt, Receiver, Sender};
 use outrigger_core::link::{
-    COPIED_BYTES, Grant, Incoming, LinkError, Outgoing, Route, Sent, Ticket,
+    Access, COPIED_BYTES, Grant, Incoming, LinkError, Outgoing, Route, Sent, Ticket,
 };
 use outrigger_core::memory::View;
-use outrigger_core::wire::{FrameKind, Header};
+use outrigger_core::wire::Header;
 
 use crate::chance::{Actor, Agenda};
 use crate::memory::{POISON, SHARED};
 use crate::scenario::Job;
+use crate::wire::Medium;
 
 /// Marks the ticket of a loan, which lasts until its frame is released and not just until it arrives.
-const LOAN: u64 = 1 << 63;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Medium {
-    /// Shared buffers are lent, and written by the sender's own CPU.
-    Mapped,
-    /// The NIC writes shared buffers at any time between the post and the completion.
-    Verbs,
-    /// Any buffer can be a window, but a payload may use a slot all the same.
-    Tcp,
-}
+const LOAN: u64 = 1 << 62;
 
 #[derive(Clone, Default)]
 struct Frame {
     header: Header,
     slot: Vec<u8>,
-    /// The payload, while the NIC has yet to read it.
-    unread: Option<View>,
+    /// The payload, if the NIC reads it, and whether it has yet to.
+    source: Option<View>,
+    is_unread: bool,
     lent: Option<View>,
-    /// The window that the NIC has yet to write, and where in it.
-    unwritten: Option<(Grant, View)>,
+    /// The window that it is put into, and where in it.
+    target: Option<(Grant, View)>,
     is_placed: bool,
+}
+
+/// How far the failure of a lane has got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Failure {
+    /// It is silent, and may wake up with no harm done.
+    Stalled,
+    /// The sender has given it up. It may still wake up, until the receiver has closed it too.
+    GivenUp,
 }
 
 /// What travels back to the sender.
@@ -47,16 +48,16 @@ enum Answer {
 pub struct Pipe {
     pub medium: Medium,
     /// The windows that the receiver has open to the sender.
-    pub grants: Vec<(Grant, View)>,
+    pub grants: Vec<(Grant, View, Access)>,
     pub is_closed: bool,
-    /// This pipe, and the engines at its sending and receiving ends.
+    /// Its wire, and the nodes at its sending and receiving ends.
     actors: [Actor; 3],
     sender: Sender,
     receiver: Receiver<()>,
     /// By slot.
     frames: Vec<Frame>,
     lanes: Vec<VecDeque<u64>>,
-    stalled_lane: Option<usize>,
+    failing: Option<(usize, Failure)>,
     answers: VecDeque<Answer>,
 }
 
@@ -72,13 +73,19 @@ impl Pipe {
             receiver: Receiver::new(job.geometry),
             frames: vec![Frame::default(); job.geometry.window()],
             lanes: vec![VecDeque::new(); lanes],
-            stalled_lane: None,
+            failing: None,
             answers: VecDeque::new(),
         }
     }
 
-    pub fn window(&self, grant: &Grant) -> View {
-        self.grants.iter().find(|(open, _)| open == grant).expect("a revoked grant was used").1
+    pub fn window(&self, grant: &Grant, access: Access) -> View {
+        let open = self.grants.iter().find(|(open, ..)| open == grant);
+        let &(_, window, allowed) = open.expect("a revoked grant was used");
+        assert!(
+            allowed == Access::Write || access == Access::Read,
+            "a read-only window was written"
+        );
+        window
     }
 
     pub fn send(&mut self, outgoing: Outgoing, agenda: &mut Agenda) -> Sent {
@@ -87,32 +94,34 @@ impl Pipe {
         };
         let (payload, is_mapped) = (outgoing.payload, self.medium == Medium::Mapped);
         let (header, slot) = (*outgoing.header, vec![POISON; payload.len()]);
-        let mut frame = Frame { header, slot, unread: Some(payload), ..Frame::default() };
+        let mut frame =
+            Frame { header, slot, source: Some(payload), is_unread: true, ..Frame::default() };
         let mut sent = if is_mapped { Sent::Copied } else { Sent::Reading(Ticket(number)) };
         match outgoing.route {
             Route::Written => {
                 assert!(is_mapped, "only a mapped peer can have been written");
                 agenda.count("fused write");
-                (frame.unread, frame.is_placed) = (None, true);
+                (frame.source, frame.is_placed) = (None, true);
             }
-            Route::Put { grant, offset }
-                if self.medium != Medium::Tcp || !agenda.dice.one_in(8) =>
-            {
+            Route::Put { grant, offset } if is_mapped || !agenda.dice.one_in(8) => {
                 agenda.count("put");
-                let target = self.window(grant).part(offset, payload.span.len);
-                frame.unwritten = Some((*grant, target.expect("a put outside its window")));
+                let target = self.window(grant, Access::Write).part(offset, payload.span.len);
+                frame.target = Some((*grant, target.expect("a put outside its window")));
                 frame.is_placed = true;
             }
             Route::Lend if is_mapped && payload.span.region == SHARED && !payload.is_empty() => {
                 agenda.count("loan");
-                (frame.unread, frame.lent) = (None, Some(payload));
+                (frame.source, frame.lent) = (None, Some(payload));
                 sent = Sent::Lent(Ticket(LOAN | number));
             }
             _ if payload.len() <= COPIED_BYTES => sent = Sent::Copied,
             _ => {}
         }
         self.frames[self.sender.slot(number)] = frame;
-        if sent == Sent::Copied || agenda.dice.one_in(4) {
+        if sent == Sent::Copied {
+            self.move_payload(number);
+            self.frames[self.sender.slot(number)].source = None;
+        } else if agenda.dice.one_in(4) {
             self.move_payload(number);
         }
         self.lanes[lane].push_back(number);
@@ -155,41 +164,45 @@ impl Pipe {
 
     pub fn close(&mut self, agenda: &mut Agenda) {
         self.is_closed = true;
+        self.failing = None;
         self.lanes.iter_mut().for_each(VecDeque::clear);
         self.actors.into_iter().for_each(|actor| agenda.wake(actor));
     }
 
-    /// After a job that went well, only announcements to a rank that has left may remain.
-    pub fn check_all_is_returned(&mut self) {
-        assert!(self.grants.is_empty(), "a grant of {:?} was not revoked", self.actors[2]);
-        while let Some(frame) = self.front() {
-            assert_eq!(frame.header.kind, FrameKind::Announce as u8, "a slot was not released");
-            self.receiver.release();
-        }
+    pub fn has_work(&self) -> bool {
+        self.failing.is_some()
+            || !self.answers.is_empty()
+            || self.lanes.iter().any(|lane| !lane.is_empty())
     }
 
-    /// Moves one frame forward or one answer back, or has a lane stall or fail over.
+    /// Moves one payload, frame or answer, or has a lane stall, wake up or fail over.
     pub fn take_turn(&mut self, agenda: &mut Agenda) {
-        let lane = agenda.dice.index(self.lanes.len());
+        let (lane, has_spares) = (agenda.dice.index(self.lanes.len()), self.lanes.len() > 1);
         if agenda.dice.one_in(2) && !self.answers.is_empty() {
-            self.answer(agenda);
-        } else if self.stalled_lane == Some(lane) {
-            if agenda.dice.one_in(4) {
-                self.fail_over(lane, agenda);
-            }
-        } else if let Some(number) = self.lanes[lane].pop_front() {
-            self.receiver.claim(number).unwrap();
-            self.move_payload(number);
-            if self.lanes.len() > 1 && self.stalled_lane.is_none() && agenda.dice.one_in(30) {
-                // The frame is cut short, and will be sent again.
-                self.lanes[lane].push_front(number);
-                self.stalled_lane = Some(lane);
-            } else {
-                self.arrive(number, agenda);
-            }
+            return self.answer(agenda);
         }
-        if !self.answers.is_empty() || self.lanes.iter().any(|lane| !lane.is_empty()) {
-            agenda.wake(self.actors[0]);
+        match (self.failing.filter(|&(failing, _)| failing == lane), agenda.dice.below(8)) {
+            (Some((_, Failure::Stalled)), 0) => {
+                agenda.count("stall that passed");
+                self.failing = None;
+            }
+            (Some((_, Failure::Stalled)), 1 | 2) => {
+                self.sender.close_lane(lane);
+                self.failing = Some((lane, Failure::GivenUp));
+            }
+            (Some((_, Failure::GivenUp)), 0 | 1) => self.fail_over(lane, agenda),
+            (Some((_, Failure::GivenUp)), 2 | 3) if !self.lanes[lane].is_empty() => {
+                agenda.count("late frame");
+                self.deliver(lane, agenda);
+            }
+            (Some(_), _) => {}
+            (None, 0) if !self.lanes[lane].is_empty() => {
+                self.move_payload(self.lanes[lane][agenda.dice.index(self.lanes[lane].len())]);
+                if has_spares && self.failing.is_none() && agenda.dice.one_in(3) {
+                    self.failing = Some((lane, Failure::Stalled));
+                }
+            }
+            (None, _) => self.deliver(lane, agenda),
         }
     }
 
@@ -199,16 +212,22 @@ impl Pipe {
 
     fn move_payload(&mut self, number: u64) {
         let frame = &mut self.frames[self.sender.slot(number)];
-        let Some(source) = frame.unread.take() else { return };
-        let target = frame.unwritten.map_or(frame.slot.as_mut_ptr(), |(_, place)| place.address);
+        let is_unread = std::mem::take(&mut frame.is_unread);
+        let Some(source) = frame.source.filter(|_| is_unread) else { return };
+        let target = frame.target.map_or(frame.slot.as_mut_ptr(), |(_, place)| place.address);
         // SAFETY: the target is as long as the source, and both last as long as the world.
         unsafe { target.copy_from(source.address, source.len()) };
-        if let Some((grant, _)) = frame.unwritten.take() {
-            self.window(&grant);
+        if let Some((grant, _)) = frame.target {
+            self.window(&grant, Access::Write);
         }
     }
 
-    fn arrive(&mut self, number: u64, agenda: &mut Agenda) {
+    fn deliver(&mut self, lane: usize, agenda: &mut Agenda) {
+        let Some(number) = self.lanes[lane].pop_front() else { return };
+        // Only the low bits of a number travel.
+        assert_eq!(self.receiver.widen(self.sender.slot(number) as u32), number);
+        self.receiver.claim(number).unwrap();
+        self.move_payload(number);
         if self.lanes.iter().flatten().any(|&other| other < number) {
             agenda.count("reordering");
         }
@@ -237,17 +256,15 @@ impl Pipe {
     }
 
     fn fail_over(&mut self, lane: usize, agenda: &mut Agenda) {
-        let Some(&cut_short) = self.lanes[lane].front() else { return };
-        agenda.count("failover");
-        self.sender.close_lane(lane);
         self.lanes[lane].clear();
-        self.receiver.abandon(cut_short);
         self.sender.acknowledge(&self.receiver.receipt(), agenda.now).unwrap();
         while let Some(heir) = self.sender.reassign(lane, agenda.now) {
+            agenda.count("resent frame");
+            self.frames[self.sender.slot(heir.number)].is_unread = true;
             self.lanes[heir.lane].push_back(heir.number);
         }
         self.sender.open_lane(lane);
-        self.stalled_lane = None;
+        self.failing = None;
         agenda.wake(self.actors[1]);
     }
 }

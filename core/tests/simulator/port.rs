@@ -1,40 +1,35 @@
-//! The network as one engine sees it during one poll.
+//! The network as one node sees it during one poll.
 
 use outrigger_core::Rank;
-use outrigger_core::engine::{Channel, Direction, Transport};
+use outrigger_core::engine::{Channel, Transport};
 use outrigger_core::link::{
     Access, Grant, Incoming, Link, LinkError, Outgoing, Sent, Started, Ticket,
 };
 use outrigger_core::memory::{Span, View};
-use outrigger_core::wire::Le64;
+use outrigger_core::offload::{Bridge, Reach};
+use outrigger_core::wire::FrameKind;
 
-use crate::chance::Actor;
-use crate::memory::{HOST, SHARED, address_of};
-use crate::network::{Network, Staging};
-use crate::pipe::{Medium, Pipe};
+use crate::chance::Agenda;
+use crate::memory::{SHARED, address_of};
+use crate::network::{Network, Route};
+use crate::wire::{Medium, Wire};
 
-/// The engine's transport, and also the link that it last asked for.
+/// The node's transport, and also the link that it last asked for.
 pub struct Port<'a, 'job> {
     network: &'a mut Network<'job>,
-    engine: usize,
-    outbound: usize,
+    node: usize,
+    route: Route,
     pub may_refuse: bool,
     /// Whether the port refused something that it would now take.
     pub has_refused: bool,
-    /// A rank that had stopped before the engine asked for a link to it.
+    /// A rank that had stopped before the node asked for a link to it.
     pub unreachable: Option<Rank>,
 }
 
 impl<'a, 'job> Port<'a, 'job> {
-    pub fn new(network: &'a mut Network<'job>, engine: usize) -> Self {
-        Self {
-            network,
-            engine,
-            outbound: 0,
-            may_refuse: true,
-            has_refused: false,
-            unreachable: None,
-        }
+    pub fn new(network: &'a mut Network<'job>, node: usize) -> Self {
+        let route = (node, node, Channel::Collective);
+        Self { network, node, route, may_refuse: true, has_refused: false, unreachable: None }
     }
 
     fn refuses(&mut self, odds: u64) -> bool {
@@ -46,8 +41,20 @@ impl<'a, 'job> Port<'a, 'job> {
         refuses
     }
 
-    fn open_pipe(&mut self, index: usize) -> Result<&mut Pipe, LinkError> {
-        Some(&mut self.network.pipes[index]).filter(|pipe| !pipe.is_closed).ok_or(LinkError::Closed)
+    fn wire(&mut self) -> (&mut dyn Wire, usize, &mut Agenda) {
+        let (wire, end) = self.network.end(self.route).unwrap();
+        (self.network.wires[wire].as_mut(), end, &mut self.network.agenda)
+    }
+
+    fn open_wire(&mut self) -> Result<(&mut dyn Wire, usize, &mut Agenda), LinkError> {
+        Some(self.wire()).filter(|(wire, ..)| !wire.is_closed()).ok_or(LinkError::Closed)
+    }
+
+    fn transfer(&mut self, access: Access, remote: (&Grant, u64), local: View) -> Started {
+        assert!(local.len() <= self.network.job.geometry.segment_bytes());
+        let refuses = self.refuses(16);
+        let (wire, end, agenda) = self.open_wire()?;
+        Ok((!refuses).then(|| wire.transfer(end, access, remote, local, agenda)))
     }
 }
 
@@ -56,47 +63,37 @@ unsafe impl Transport for Port<'_, '_> {
     type Link = Self;
 
     fn link(&mut self, peer: Rank, channel: Channel) -> Option<&mut Self> {
-        assert_ne!(peer, self.network.rank_of(self.engine), "a link to itself");
-        if self.network.route(self.engine, peer, channel).is_none() {
+        assert_ne!(peer, self.network.rank_of(self.node), "a link to itself");
+        self.route = (self.node, self.network.teammate(self.node, peer), channel);
+        if self.network.end(self.route).is_none() {
             if self.network.has_stopped[peer as usize] {
                 self.unreachable = Some(peer);
             } else if !self.refuses(2) {
-                self.network.connect(self.engine, peer, channel);
+                self.network.connect(self.route);
             }
         }
-        self.outbound = self.network.route(self.engine, peer, channel)?;
-        Some(self)
+        self.network.end(self.route).map(|_| self)
     }
 
     fn address(&mut self, span: Span) -> Option<*mut u8> {
         (span.region == SHARED).then(|| address_of(span))
     }
+}
 
-    unsafe fn stage(&mut self, direction: Direction, host: Span, scratch: View) -> Started {
-        assert!(host.region == HOST && host.len == scratch.span.len);
-        assert!(scratch.len() <= self.network.job.geometry.segment_bytes());
-        if self.refuses(16) {
-            return Ok(None);
-        }
-        let (agenda, host) =
-            (&mut self.network.agenda, View { span: host, address: address_of(host) });
-        let (event, source, target) = match direction {
-            Direction::Fetch => ("fetch", host, scratch),
-            Direction::Store => ("store", scratch, host),
-        };
-        agenda.count(event);
-        let ticket = agenda.dice.any();
-        let mut staging = Staging { ticket, unmoved: Some((source, target.address)) };
-        if agenda.dice.one_in(2) {
-            staging.move_bytes();
-        }
-        self.network.stagings[self.engine].push(staging);
-        agenda.wake(Actor::Stager(self.engine));
-        Ok(Some(Ticket(ticket)))
+impl Bridge for Port<'_, '_> {
+    fn offload_link(&mut self, index: usize) -> &mut Self {
+        let mut others = self.network.job.nodes_of(self.network.rank_of(self.node));
+        let other = others.by_ref().filter(|&other| other != self.node).nth(index).unwrap();
+        self.route = (self.node, other, Channel::Collective);
+        self
     }
 
-    fn is_staged(&mut self, _: Direction, ticket: Ticket) -> Result<bool, LinkError> {
-        Ok(self.network.stagings[self.engine].iter().all(|staging| staging.ticket != ticket.0))
+    fn reach(&mut self, index: usize) -> Reach {
+        match self.offload_link(index).wire().0.medium() {
+            Medium::Mapped => Reach::Mapped,
+            Medium::Verbs => Reach::Remote,
+            Medium::Tcp => Reach::Served,
+        }
     }
 }
 
@@ -104,48 +101,66 @@ unsafe impl Transport for Port<'_, '_> {
 unsafe impl Link for Port<'_, '_> {
     unsafe fn send(&mut self, frame: Outgoing<'_>) -> Result<Sent, LinkError> {
         assert!(frame.payload.len() <= self.network.job.geometry.segment_bytes());
-        assert_ne!(frame.payload.span.region, HOST, "a daemon sent memory that it cannot address");
-        self.open_pipe(self.outbound)?;
-        if self.refuses(16) {
-            return Ok(Sent::Refused);
+        let refuses = self.refuses(16);
+        let sent = self.open_wire().map(|(wire, end, agenda)| match refuses {
+            true => Sent::Refused,
+            false => wire.send(end, frame, agenda),
+        });
+        if sent == Ok(Sent::Refused) {
+            return sent;
         }
-        Ok(self.network.pipes[self.outbound].send(frame, &mut self.network.agenda))
+        let (network, node) = (&mut *self.network, self.node);
+        if self.route == (node, network.right_of(node), Channel::Collective) {
+            network.announced[node].insert(frame.header.sequence.get());
+        }
+        match FrameKind::from_code(frame.header.kind).unwrap() {
+            FrameKind::Extents => network.agenda.count("table"),
+            FrameKind::Fetched => network.agenda.count("fetch"),
+            FrameKind::Store => network.agenda.count("store"),
+            _ => {}
+        }
+        sent
     }
 
     fn is_done(&mut self, ticket: Ticket) -> Result<bool, LinkError> {
-        self.network.pipes[self.outbound].is_done(ticket)
+        let (wire, end, _) = self.wire();
+        wire.is_done(end, ticket)
     }
 
     fn peek(&mut self) -> Result<Option<Incoming>, LinkError> {
-        self.network.pipes[self.outbound ^ 1].peek()
+        let (wire, end, _) = self.wire();
+        wire.peek(end)
     }
 
     fn release(&mut self) -> Result<(), LinkError> {
-        self.network.pipes[self.outbound ^ 1].release(&mut self.network.agenda)
+        let (wire, end, agenda) = self.wire();
+        wire.release(end, agenda)
     }
 
-    unsafe fn expose(&mut self, window: View, _: Access) -> Result<Option<Grant>, LinkError> {
-        assert_ne!(window.span.region, HOST, "a daemon exposed memory that it cannot address");
-        let dice = &mut self.network.agenda.dice;
-        let mut grant = Grant { len: Le64::new(window.span.len), token: [0; 48] };
-        grant.token[..8].copy_from_slice(&dice.any().to_le_bytes());
-        let is_full = dice.one_in(16);
-        let pipe = self.open_pipe(self.outbound ^ 1)?;
-        if is_full || (pipe.medium != Medium::Tcp && window.span.region != SHARED) {
-            return Ok(None);
-        }
-        pipe.grants.push((grant, window));
-        Ok(Some(grant))
+    unsafe fn expose(&mut self, window: View, access: Access) -> Result<Option<Grant>, LinkError> {
+        let (wire, end, agenda) = self.open_wire()?;
+        let is_full = agenda.dice.one_in(16);
+        Ok(if is_full { None } else { wire.expose(end, window, access, agenda) })
     }
 
     fn revoke(&mut self, grant: &Grant) {
-        let pipe = &mut self.network.pipes[self.outbound ^ 1];
-        pipe.window(grant);
-        pipe.grants.retain(|(open, _)| open != grant);
+        let (wire, end, _) = self.wire();
+        wire.revoke(end, grant);
     }
 
     fn map(&mut self, grant: &Grant) -> Result<Option<View>, LinkError> {
-        let pipe = self.open_pipe(self.outbound)?;
-        Ok((pipe.medium == Medium::Mapped).then(|| pipe.window(grant)))
+        self.open_wire().map(|(wire, end, _)| wire.map(end, grant))
+    }
+
+    fn is_one_sided(&self) -> bool {
+        self.network.wires[self.network.end(self.route).unwrap().0].medium() == Medium::Verbs
+    }
+
+    unsafe fn read(&mut self, grant: &Grant, offset: u64, into: View) -> Started {
+        self.transfer(Access::Read, (grant, offset), into)
+    }
+
+    unsafe fn write(&mut self, grant: &Grant, offset: u64, from: View) -> Started {
+        self.transfer(Access::Write, (grant, offset), from)
     }
 }

@@ -9,16 +9,16 @@ use outrigger_core::link::Geometry;
 use outrigger_core::schedule::{Algorithm, Topology, Tuning};
 
 use crate::chance::Dice;
-use crate::pipe::Medium;
 use crate::task::Task;
+use crate::wire::Medium;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trouble {
-    /// Ranks leave as soon as they have finished, and nothing may fail.
+    /// Nothing may fail.
     None,
-    /// This rank makes one call that differs from the others'.
-    Mistake(Rank),
-    /// This rank dies after so many turns of its own.
+    /// This rank makes the call with this index differently from the others.
+    Mistake(Rank, usize),
+    /// This rank dies, with its daemon, after so many turns of its own.
     Death(Rank, u64),
 }
 
@@ -26,17 +26,21 @@ pub enum Trouble {
 pub struct Job {
     pub topology: Topology,
     pub geometry: Geometry,
-    /// The engines of each rank. Only a daemon has several.
+    /// The workers of each rank's daemon, or 0 if it has none.
     pub workers: usize,
-    pub is_daemon: bool,
     /// What joins ranks on one host, and on two.
-    pub media: [Medium; 2],
+    media: [Medium; 2],
+    /// By rank, what joins it to its daemon.
+    to_daemon: Vec<Medium>,
     pub lanes: usize,
     /// The most calls that a rank has in flight.
     pub depth: usize,
+    /// Whether ranks leave as soon as they have finished.
+    pub leaves: bool,
+    /// Where counters start: at 0, or a few calls short of a wrap.
+    pub calls_before: u64,
     tuning: Tuning,
     place_from_bytes: u64,
-    calls_before: u64,
 }
 
 pub struct Scenario {
@@ -55,19 +59,24 @@ impl Job {
         let is_in_blocks = dice.one_in(2);
         let host_of = |rank| if is_in_blocks { rank * hosts / ranks } else { dice.below(hosts) };
         let topology = Topology::new((0..ranks).map(host_of));
-        let (is_daemon, network) = (dice.one_in(2), dice.pick(&[Medium::Verbs, Medium::Tcp]));
+        let (has_daemon, network) = (dice.one_in(2), dice.pick(&[Medium::Verbs, Medium::Tcp]));
         let algorithm = Algorithm::ALL.get(seed as usize % (Algorithm::ALL.len() + 2)).copied();
         Self {
             topology,
             geometry: Geometry::new(dice.pick(&[256, 512, 512]), dice.pick(&[1, 1, 2, 4])).unwrap(),
-            workers: if is_daemon { dice.pick(&[1, 1, 2, 3]) } else { 1 },
-            is_daemon,
+            workers: if has_daemon { dice.pick(&[1, 1, 2, 3]) } else { 0 },
+            to_daemon: (0..ranks)
+                .map(|_| dice.pick(&[Medium::Mapped, Medium::Verbs, Medium::Tcp]))
+                .collect(),
             media: [dice.pick(&[Medium::Mapped, Medium::Mapped, network]), network],
             lanes: dice.pick(&[1, 2, 4]),
             depth: dice.pick(&[1, 2, 1000]),
             tuning: Tuning { algorithm, reproducible: dice.one_in(10) },
             place_from_bytes: dice.pick(&[0, 64, 1024, u64::MAX]),
-            calls_before: dice.pick(&[0, (1 << 31) - 2, (1 << 32) - 2]),
+            leaves: !dice.one_in(3),
+            calls_before: dice
+                .pick(&[0u64, 1 << 31, 1 << 32, 1 << 32])
+                .saturating_sub(1 + dice.below(3)),
         }
     }
 
@@ -75,9 +84,23 @@ impl Job {
         self.topology.ranks()
     }
 
-    pub fn config(&self, rank: Rank) -> Config {
+    pub fn nodes(&self) -> usize {
+        (1 + self.workers) * self.ranks() as usize
+    }
+
+    /// The host of `rank`, and then its daemon's workers.
+    pub fn nodes_of(&self, rank: Rank) -> impl Iterator<Item = usize> + use<> {
+        (rank as usize..self.nodes()).step_by(self.ranks() as usize)
+    }
+
+    pub fn medium(&self, one: Rank, other: Rank) -> Medium {
+        let is_remote = self.topology.host_of(one) != self.topology.host_of(other);
+        if one == other { self.to_daemon[one as usize] } else { self.media[usize::from(is_remote)] }
+    }
+
+    pub fn config(&self, rank: Rank, stages: bool) -> Config {
         let mut config = Config::new(rank, self.topology.clone(), self.geometry).unwrap();
-        (config.tuning, config.stages) = (self.tuning, self.is_daemon);
+        (config.tuning, config.stages) = (self.tuning, stages);
         (config.place_from_bytes, config.calls_before) = (self.place_from_bytes, self.calls_before);
         config
     }
@@ -104,7 +127,7 @@ impl Job {
         };
         let most_bytes = dice.pick(&[16, 300, slice_bytes, slice_bytes * u64::from(slices)]);
         let mut task = Task::new(kind, ranks, if is_tiny { 16 } else { most_bytes }, dice);
-        task.call.offloaded = !self.is_daemon && dice.one_in(12);
+        task.call.offloaded = self.workers > 0 && !dice.one_in(6);
         if kind != Collective::Send {
             return vec![Some(task); ranks as usize];
         }
@@ -126,7 +149,8 @@ impl Scenario {
         let dice = &mut Dice::new(seed);
         let job = Job::new(seed, dice);
         let (ranks, kind) = (job.ranks(), job.any_kind(dice));
-        let mut calls: Vec<_> = match dice.below(30) {
+        let pattern = dice.below(30);
+        let mut calls: Vec<_> = match pattern {
             // Some ranks then run further ahead than the engine remembers, or than a link holds.
             0 if ranks <= 4 => (0..100).map(|_| job.call(kind, true, dice)).collect(),
             1 if ranks > 1 => (0..12).map(|_| job.call(Collective::Send, false, dice)).collect(),
@@ -140,15 +164,33 @@ impl Scenario {
         };
         let (rank, call) = (dice.below(ranks.into()) as Rank, dice.index(calls.len()));
         let trouble = match (dice.below(8), &mut calls[call][rank as usize]) {
-            (0, _) => Trouble::Death(rank, dice.below(30)),
+            (0, _) => Trouble::Death(rank, dice.below(30 * (1 + job.workers as u64))),
+            // Its DPU then takes its next call for the one that the others are making.
+            (1..4, Some(task)) if (2..8).contains(&pattern) && task.call.offloaded && ranks > 1 => {
+                task.call.offloaded = false;
+                Trouble::Mistake(rank, call)
+            }
             (1 | 2, Some(task)) if ranks > 1 => {
-                let mistaken = task.mistaken(rank, ranks, dice);
+                let mistaken = task.mistaken(rank, ranks, job.workers > 0, dice);
                 let is_same = std::mem::replace(task, mistaken) == mistaken;
-                if is_same { Trouble::None } else { Trouble::Mistake(rank) }
+                if is_same { Trouble::None } else { Trouble::Mistake(rank, call) }
             }
             _ => Trouble::None,
         };
         Self { seed, job, calls, trouble }
+    }
+
+    /// What an error calls the call at `index`: its place among the collectives, or its tag.
+    pub fn number(&self, index: usize) -> u64 {
+        let first = |tasks: &[Option<Task>]| *tasks.iter().flatten().next().unwrap();
+        let is_collective = |tasks: &&Vec<_>| !first(tasks).call.collective.is_tagged();
+        match is_collective(&&self.calls[index]) {
+            true => {
+                self.job.calls_before
+                    + self.calls[..=index].iter().filter(is_collective).count() as u64
+            }
+            false => first(&self.calls[index]).tag,
+        }
     }
 }
 

@@ -10,8 +10,6 @@ use crate::chance::{Dice, mix};
 pub struct Task {
     pub call: Call,
     pub tag: u64,
-    /// Whether all of a daemon's workers run it, or only the first.
-    pub is_shared: bool,
     /// Decides the inputs and the uneven lengths.
     salt: u64,
     most_elements: u64,
@@ -34,7 +32,6 @@ impl Task {
         Self {
             call: Call::new(collective, dtype, count).with_op(op).with_root(root),
             tag: dice.below(2),
-            is_shared: !collective.is_tagged() && !dice.one_in(4),
             salt: dice.any(),
             most_elements,
             skewed: None,
@@ -47,20 +44,20 @@ impl Task {
     }
 
     /// What `rank` might call by mistake instead. It may come out the same.
-    pub fn mistaken(mut self, rank: Rank, ranks: u32, dice: &mut Dice) -> Self {
+    pub fn mistaken(mut self, rank: Rank, ranks: u32, has_daemon: bool, dice: &mut Dice) -> Self {
         let (collective, root) = (self.call.collective, self.call.root);
         let other = (rank + 1 + dice.below(u64::from(ranks) - 1) as Rank) % ranks;
         match dice.below(7) {
             0 if !collective.is_tagged() => {
                 let collective = dice.pick(&Collective::ALL[..Send as usize]);
+                let offloaded = self.call.offloaded;
                 self.call = Self::new(collective, ranks, 512, dice).call;
+                self.call.offloaded = offloaded;
             }
             1 if collective != Barrier => self.call.dtype = DataType::U16,
             2 if collective.reduces() => self.call.op = ReduceOp::Max,
             3 if collective.is_rooted() => self.call.root = other,
-            4 => self.call.offloaded ^= true,
-            // Lengths are for the DPU to compare.
-            _ if collective.is_uneven() && self.call.offloaded => {}
+            4 if has_daemon => self.call.offloaded ^= true,
             _ if collective.is_uneven() => {
                 let block = match collective {
                     Alltoallv => dice.pick(&[(rank, other), (other, rank)]),

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use outrigger_core::call::Call;
-use outrigger_core::engine::{Command, Token};
+use outrigger_core::engine::{Command, Engine, Token};
 use outrigger_core::link::LinkError;
 use outrigger_core::offload;
 use outrigger_fabric::driver::Links;
@@ -51,10 +51,16 @@ impl Client {
     /// # Safety
     ///
     /// As for [`offload::Client::submit`].
-    pub unsafe fn submit(&mut self, id: CallId, command: &Command, links: &mut Links) {
+    pub unsafe fn submit(
+        &mut self,
+        id: CallId,
+        command: &Command,
+        engine: &Engine,
+        links: &mut Links,
+    ) {
         self.last_bytes = self.weight(&command.call);
         // SAFETY: the caller's promise is the same.
-        unsafe { self.calls.submit(id as Token, command, links) };
+        unsafe { self.calls.submit(id as Token, command, engine, links) };
     }
 
     /// Moves what it can, and returns whether anything moved.

@@ -119,7 +119,7 @@ impl Driver {
         self.calls.begin(1 + u8::from(client.is_some()), number);
         if let Some(client) = client {
             // SAFETY: as above, and the engine has checked the command.
-            unsafe { client.submit(id, &command, &mut self.links) };
+            unsafe { client.submit(id, &command, &self.engine, &mut self.links) };
         }
         self.group.note_call(self.engine.submitted());
         Ok(id)

@@ -1,8 +1,9 @@
 //! Ranks make different calls.
 
 use std::sync::Barrier;
+use std::time::Duration;
 
-use outrigger::{Communicator, ErrorKind, ReduceOp::*, Result};
+use outrigger::{Buffer, Communicator, ErrorKind, Operation, ReduceOp::*, Result};
 
 use super::assert_error;
 use crate::world::World;
@@ -59,6 +60,31 @@ fn a_difference_that_makes_one_rank_offload_is_reported() {
         let odd: Call = |world| world.allreduce(&mut [0u8; 1000], Sum);
         assert_all_are_told(&world, false, usual, odd, &["count 999", "1000, u8, sum) on the DPU"]);
     }
+}
+
+/// Rank 1 keeps its first call on the host, and its second looks like the others' first.
+#[test]
+fn a_daemon_does_not_take_a_later_call_for_the_one_that_it_never_got() {
+    let world = World::new(3).daemon(1, 4 << 20).set("OUTRIGGER_OFFLOAD_THRESHOLD", 1000);
+    let turn = Barrier::new(3);
+    world.without_progress_thread().run(|world| {
+        let start =
+            |count| world.start(&Operation::allreduce(Sum), Buffer::<u8>::zeroed(count).unwrap());
+        let mut requests = Vec::new();
+        // In this order, no rank has yet seen a call that differs from its own.
+        for (rank, counts) in [(2, &[1000][..]), (1, &[999, 1000]), (0, &[1000])] {
+            if world.rank() == rank {
+                requests.extend(counts.iter().copied().map(start));
+                assert!(rank > 0 || !requests[0].wait_for(Duration::from_millis(300)));
+            }
+            turn.wait();
+        }
+        for request in requests {
+            let words = ["collective 1:", "rank 1 called allreduce(count 999"];
+            assert_error(request.wait().unwrap_err().error(), ErrorKind::Mismatch, &words);
+        }
+        turn.wait();
+    });
 }
 
 #[test]

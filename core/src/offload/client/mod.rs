@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 use self::worker::{Job, Worker};
 use super::Bridge;
 use crate::call::Call;
-use crate::engine::{Command, MAX_IN_FLIGHT, Token};
+use crate::engine::{Command, Engine, MAX_IN_FLIGHT, Token};
 use crate::link::{Geometry, LinkError};
 use crate::memory::{RegionId, Span, View};
 use crate::wire::offload::MAX_UNEVEN_OFFLOADS;
@@ -40,13 +40,19 @@ impl Client {
         }
     }
 
-    /// Queues a call. Nothing is sent before the next poll.
+    /// Queues a call that `engine` has just accepted. Nothing is sent before the next poll.
     ///
     /// # Safety
     ///
-    /// The host's engine has accepted `command`, and its memory stays valid until `token` is
+    /// The command's memory stays valid until `token` is
     /// complete or the links are fenced. Fewer than [`MAX_IN_FLIGHT`] calls are running.
-    pub unsafe fn submit(&mut self, token: Token, command: &Command, links: &mut impl Bridge) {
+    pub unsafe fn submit(
+        &mut self,
+        token: Token,
+        command: &Command,
+        engine: &Engine,
+        links: &mut impl Bridge,
+    ) {
         let Some(number) = self.free.pop() else { return };
         let (call, collective) = (command.call, command.call.collective);
         let slice_bytes = (self.geometry.segment_bytes() * self.geometry.slice_segments()) as u64;
@@ -61,9 +67,17 @@ impl Client {
         let workers = if is_shared { self.workers.len() } else { 1 };
         let buffers = [command.input, command.output].map(&mut view);
         let tables = [command.input_extents, command.output_extents].map(&mut view);
+        let value = if collective.is_tagged() { command.tag } else { engine.submitted() };
         self.jobs.resize_with(self.jobs.len().max(number as usize + 1), || None);
-        self.jobs[number as usize] =
-            Some(Job { token, command: *command, buffers, tables, workers, workers_left: workers });
+        self.jobs[number as usize] = Some(Job {
+            token,
+            command: *command,
+            value,
+            buffers,
+            tables,
+            workers,
+            workers_left: workers,
+        });
         if collective.is_tagged() {
             self.workers[0].post(number);
         } else {

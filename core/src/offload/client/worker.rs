@@ -16,6 +16,8 @@ use crate::wire::{Fingerprint, FrameKind, Header, Le32, Le64};
 pub struct Job {
     pub token: Token,
     pub command: Command,
+    /// Its tag, or its number among the host's collectives.
+    pub value: u64,
     /// The input and the output, and their tables.
     pub buffers: [View; 2],
     pub tables: [View; 2],
@@ -139,7 +141,7 @@ impl Worker {
             };
             let (in_place, workers) = (job.command.in_place.into(), Le32::new(job.workers as u32));
             let descriptor = Descriptor { buffers: [buffer(0), buffer(1)], in_place, workers };
-            let mut header = Header::offload(FrameKind::Descriptor, number, job.command.tag);
+            let mut header = Header::offload(FrameKind::Descriptor, number, job.value);
             header.fingerprint = Fingerprint::of(&job.command.call);
             if !link.send_small(&header, bytemuck::bytes_of(&descriptor))? {
                 return Ok(false);

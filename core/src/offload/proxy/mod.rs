@@ -29,6 +29,9 @@ pub enum Event {
     Completed,
 }
 
+/// More than the collectives that wait, and those that the engine remembers.
+const KEPT_NUMBERS: usize = 2 * MAX_IN_FLIGHT;
+
 /// A call that the host has posted and that is not complete.
 #[derive(Clone, Copy)]
 struct Posted {
@@ -56,6 +59,8 @@ struct Calls {
     /// By the host's number for the call.
     posted: Box<[Option<Posted>]>,
     partial: Option<Partial>,
+    /// The host's number for each collective, by the engine's. The engine sees only some of them.
+    numbers: Box<[u64]>,
     /// A pair of tables for each uneven call. Those end in order, so the pairs are used in turn.
     tables: Vec<Extent>,
     uneven_begun: usize,
@@ -81,6 +86,7 @@ impl Proxy {
             ranks,
             posted: vec![None; MAX_IN_FLIGHT].into(),
             partial: None,
+            numbers: vec![0; KEPT_NUMBERS].into(),
             tables: vec![Extent::default(); MAX_UNEVEN_OFFLOADS * 2 * ranks],
             uneven_begun: 0,
             uneven_ended: 0,
@@ -122,8 +128,23 @@ impl Proxy {
         mut note: impl FnMut(Event),
     ) -> Result<bool, Fault> {
         let (engine, mut host) = (&mut self.engine, Host { links, calls: &mut self.calls });
-        let moved = host.listen(engine, &mut note)? | engine.poll(&mut host)?;
+        let mut moved = host.listen(engine, &mut note)?;
+        moved |= engine.poll(&mut host).map_err(|fault| host.calls.renumber(fault))?;
         Ok(moved | host.complete(engine, &mut note).map_err(Fault::Host)?)
+    }
+}
+
+impl Calls {
+    /// Names a collective as the user would.
+    #[cold]
+    fn renumber(&self, mut fault: Fault) -> Fault {
+        if let Fault::Mismatch { number, ours: call, .. } | Fault::Length { number, call, .. } =
+            &mut fault
+            && !call.collective.is_tagged()
+        {
+            *number = self.numbers[*number as usize % KEPT_NUMBERS];
+        }
+        fault
     }
 }
 
@@ -154,6 +175,9 @@ impl<B: Bridge> Host<'_, B> {
             // SAFETY: mapped spans stay mapped while a call is in flight, staged ones are checked
             // by whoever serves them, and the tables are not used again until this call ends.
             unsafe { engine.submit(number.into(), &command, self) }.map_err(Fault::Refused)?;
+            if !command.call.collective.is_tagged() {
+                self.calls.numbers[engine.submitted() as usize % KEPT_NUMBERS] = command.tag;
+            }
             note(Event::Posted(command.input.len.max(command.output.len)));
         }
         Ok(true)
@@ -214,6 +238,8 @@ impl<B: Bridge> Host<'_, B> {
             of: descriptor.workers.get().try_into().map_err(|_| MALFORMED)?,
         };
         (command.in_place, command.tag) = (descriptor.in_place != 0, frame.header.value.get());
+        // Never 0, which is no mark.
+        command.mark = command.tag as u16 | 1 << 15;
 
         let grants = descriptor.buffers.map(|buffer| buffer.grant.get());
         self.calls.posted[number as usize] = Some(Posted { grants, is_uneven });

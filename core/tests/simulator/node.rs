@@ -1,0 +1,74 @@
+//! A host, or one worker of its daemon: the production code, polled as its real driver polls it.
+
+use outrigger_core::engine::{Command, Engine, Fault, Token};
+use outrigger_core::memory::RegionId;
+use outrigger_core::offload::{Client, Proxy};
+
+use crate::memory::Memory;
+use crate::network::Network;
+use crate::port::Port;
+
+enum Role {
+    Host(Engine, Client),
+    Worker(Proxy),
+}
+
+pub struct Node {
+    role: Role,
+    pub scratch: Memory,
+}
+
+impl Node {
+    pub fn new(network: &mut Network, index: usize) -> Self {
+        let (job, team) = (network.job, index / network.job.ranks() as usize);
+        let config = job.config(network.rank_of(index), team > 0);
+        let scratch = Memory::new(config.scratch_bytes() as u64, RegionId::PRIVATE);
+        // SAFETY: the scratch is kept beside its engine.
+        let engine = unsafe { Engine::new(config, scratch.view()) }.unwrap();
+        let port = &mut Port::new(network, index);
+        let role = match team {
+            0 => Role::Host(engine, Client::new(job.geometry, job.workers, port)),
+            _ => Role::Worker(Proxy::new(engine, team as u16 - 1)),
+        };
+        Self { role, scratch }
+    }
+
+    pub fn engine(&self) -> &Engine {
+        match &self.role {
+            Role::Host(engine, _) => engine,
+            Role::Worker(proxy) => proxy.engine(),
+        }
+    }
+
+    /// Returns how many completions the call will have.
+    ///
+    /// # Safety
+    ///
+    /// The command's memory must last as long as the world.
+    pub unsafe fn submit(&mut self, token: Token, command: &Command, port: &mut Port) -> usize {
+        let Role::Host(engine, client) = &mut self.role else { panic!("a worker makes no calls") };
+        // SAFETY: the caller's promise, and the engine has checked what the client is given.
+        unsafe {
+            engine.submit(token, command, port).unwrap();
+            if command.call.offloaded {
+                client.submit(token, command, engine, port);
+            }
+        }
+        1 + usize::from(command.call.offloaded)
+    }
+
+    /// Returns whether anything moved.
+    pub fn poll(&mut self, port: &mut Port, completed: &mut Vec<Token>) -> Result<bool, Fault> {
+        let (engine, client) = match &mut self.role {
+            Role::Host(engine, client) => (engine, client),
+            // SAFETY: what a port maps lasts as long as the world.
+            Role::Worker(proxy) => return unsafe { proxy.poll(port, drop) },
+        };
+        let moved = engine.poll(port)?;
+        completed.extend(std::iter::from_fn(|| engine.completed()));
+        let is_left_alone = !client.needs_host() && !client.is_serving();
+        let served = client.poll(port, |token| completed.push(token)).map_err(Fault::Host)?;
+        assert!(!(is_left_alone && client.is_serving()), "a DPU needs a host that may be asleep");
+        Ok(moved | served)
+    }
+}
