@@ -69,6 +69,22 @@ impl Communicator {
         Request::start(&self.handle, operation, data)
     }
 
+    /// Starts a call and waits for at most `timeout`. It is [`Communicator::start`] and then
+    /// [`Request::wait_for`], without waking the progress thread in between.
+    pub fn run_for<D: Owned>(
+        &self,
+        operation: &Operation,
+        data: D,
+        timeout: Duration,
+    ) -> Request<D> {
+        Request::run_for(&self.handle, operation, data, timeout)
+    }
+
+    /// How many calls have started and not ended. At most [`MAX_IN_FLIGHT`](crate::MAX_IN_FLIGHT) can.
+    pub fn in_flight(&self) -> usize {
+        self.handle.lock().driver.calls.running()
+    }
+
     /// Checks a call once, to be started many times. It involves no other rank.
     pub fn persistent<D: Owned>(&self, operation: Operation, data: D) -> Result<Persistent<D>> {
         Persistent::new(&self.handle, operation, data)

@@ -24,12 +24,35 @@ pub struct Request<D: Owned> {
 }
 
 impl<D: Owned> Request<D> {
-    pub(crate) fn start(handle: &Arc<Handle>, operation: &Operation, mut data: D) -> Self {
+    pub(crate) fn start(handle: &Arc<Handle>, operation: &Operation, data: D) -> Self {
         let mut state = handle.lock();
+        let request = Self::submit(handle, &mut state.driver, operation, data);
+        drop(handle.stir(state));
+        request
+    }
+
+    pub(crate) fn run_for(
+        handle: &Arc<Handle>,
+        operation: &Operation,
+        data: D,
+        timeout: Duration,
+    ) -> Self {
+        let mut state = handle.lock();
+        let request = Self::submit(handle, &mut state.driver, operation, data);
+        let deadline = Instant::now().checked_add(timeout);
+        drop(handle.wait(state, deadline, |driver| request.has_ended(driver)));
+        request
+    }
+
+    fn submit(
+        handle: &Arc<Handle>,
+        driver: &mut Driver,
+        operation: &Operation,
+        mut data: D,
+    ) -> Self {
         // SAFETY: owned data stays in place when it moves. The request keeps it until the call has
         // ended, or hands it to the driver, or is forgotten and leaks it.
-        let call = unsafe { state.driver.submit(operation, data.describe()) };
-        drop(handle.stir(state));
+        let call = unsafe { driver.submit(operation, data.describe()) };
         Self { handle: Arc::clone(handle), held: Some((data, call)) }
     }
 

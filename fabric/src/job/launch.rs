@@ -78,6 +78,11 @@ impl Launch {
         Ok(Self { rank, size, local_rank: rank, job_id: String::new(), root })
     }
 
+    /// The host and port at which the job meets. Of a DPU list's hosts, it is the first.
+    pub fn meeting_place(&self) -> (&str, u16) {
+        self.root.first_choice()
+    }
+
     /// Reads the variables of `torchrun`, Open MPI, Hydra or Slurm.
     pub fn from_env(settings: &Settings) -> Result<Self> {
         Self::from_lookup(settings, |name| std::env::var_os(name))

@@ -56,6 +56,11 @@ impl Root {
         if is_taken { derived } else { Self { port, spare: Some(derived.port), ..derived } }
     }
 
+    /// The likeliest host of rank 0, and the first port.
+    pub fn first_choice(&self) -> (&str, u16) {
+        (self.hosts.first().map_or("", String::as_str), self.port)
+    }
+
     /// What this job's rendezvous greets with.
     pub fn id(&self, job_id: &str) -> u64 {
         digest(&format!("rendezvous {} {job_id}", self.port))

@@ -1,0 +1,13 @@
+from collections.abc import Sequence
+
+from torch.distributed import DistBackendError
+
+
+class Error(DistBackendError):
+    """A process group could not start, or has failed. `ranks` are its ranks at fault, if known."""
+
+    __module__ = "outrigger.torch"
+
+    def __init__(self, message: str, ranks: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)

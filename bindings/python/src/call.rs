@@ -1,0 +1,133 @@
+use std::pin::Pin;
+use std::sync::Mutex;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use outrigger::{Communicator, ErrorKind, Operation, Owned, Request};
+use pyo3::prelude::*;
+
+use crate::completions::Completions;
+use crate::error::{Maker, raise};
+use crate::lock;
+
+/// How long a wait goes without a look for Ctrl-C.
+const SIGNAL_POLL: Duration = Duration::from_millis(50);
+
+type Outcome = outrigger::Result<()>;
+
+/// A request of any type of data.
+trait Running: Send {
+    fn wait_for(&self, timeout: Duration) -> bool;
+    fn is_done(&self) -> bool;
+    fn poll(&mut self, waker: &Waker) -> Poll<Outcome>;
+}
+
+impl<D: Owned> Running for Request<D> {
+    fn wait_for(&self, timeout: Duration) -> bool {
+        self.wait_for(timeout)
+    }
+
+    fn is_done(&self) -> bool {
+        self.is_done()
+    }
+
+    fn poll(&mut self, waker: &Waker) -> Poll<Outcome> {
+        let polled = Future::poll(Pin::new(self), &mut Context::from_waker(waker));
+        polled.map(|result| result.map(drop).map_err(Into::into))
+    }
+}
+
+enum State {
+    Running(Box<dyn Running>),
+    Ended(Outcome),
+}
+
+impl State {
+    /// The outcome, if the call ends within `timeout`.
+    fn outcome(&mut self, timeout: Duration) -> Option<Outcome> {
+        match self {
+            Self::Running(request) if timeout.is_zero() && !request.is_done() => None,
+            Self::Running(request) if !request.wait_for(timeout) => None,
+            _ => self.poll(Waker::noop()),
+        }
+    }
+
+    fn poll(&mut self, waker: &Waker) -> Option<Outcome> {
+        let outcome = match self {
+            Self::Ended(outcome) => return Some(outcome.clone()),
+            Self::Running(request) => request.poll(waker),
+        };
+        let Poll::Ready(outcome) = outcome else { return None };
+        *self = Self::Ended(outcome.clone());
+        Some(outcome)
+    }
+}
+
+/// A call that has started. Dropping it leaves the call running, with its memory kept alive.
+#[pyclass(frozen, module = "outrigger._native")]
+pub struct Call {
+    /// A waiter holds this, so others take it only with the GIL released.
+    state: Mutex<State>,
+    maker: Maker,
+}
+
+impl Call {
+    pub fn start(
+        py: Python<'_>,
+        communicator: &Communicator,
+        operation: &Operation,
+        data: impl Owned,
+        will_wait: bool,
+        maker: Maker,
+    ) -> PyResult<Self> {
+        let request = match will_wait {
+            true => py.detach(|| communicator.run_for(operation, data, SIGNAL_POLL)),
+            false => communicator.start(operation, data),
+        };
+        let mut state = State::Running(Box::new(request));
+        match state.outcome(Duration::ZERO) {
+            // It has no place in the sequence, so the caller must know before the next call.
+            Some(Err(error)) if error.kind() == ErrorKind::InvalidArgument => Err(raise(error)),
+            _ => Ok(Self { state: Mutex::new(state), maker }),
+        }
+    }
+}
+
+#[pymethods]
+impl Call {
+    /// Does the call's work with the GIL released, for at most `seconds`. Returns whether the call
+    /// has ended, or raises its failure.
+    #[pyo3(signature = (seconds = None))]
+    fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<bool> {
+        if let Ok(State::Ended(outcome)) = self.state.try_lock().as_deref() {
+            return outcome.clone().map(|()| true).map_err(raise);
+        }
+        self.maker.check()?;
+        let limit = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
+        let started = Instant::now();
+        loop {
+            let left = limit.map_or(SIGNAL_POLL, |limit| limit.saturating_sub(started.elapsed()));
+            match py.detach(|| lock(&self.state).outcome(left.min(SIGNAL_POLL))) {
+                Some(outcome) => return outcome.map(|()| true).map_err(raise),
+                None if left.is_zero() => return Ok(false),
+                None => py.check_signals()?,
+            }
+        }
+    }
+
+    /// Never blocks, and so says no while another thread is waiting.
+    fn has_ended(&self) -> PyResult<bool> {
+        self.maker.check()?;
+        Ok(self.state.try_lock().is_ok_and(|mut state| state.outcome(Duration::ZERO).is_some()))
+    }
+
+    /// Puts `token` in `completions` once the call has ended, well or badly.
+    fn notify(&self, py: Python<'_>, completions: &Completions, token: u64) -> PyResult<()> {
+        self.maker.check()?;
+        let waker = completions.waker(token);
+        if py.detach(|| lock(&self.state).poll(&waker)).is_some() {
+            waker.wake();
+        }
+        Ok(())
+    }
+}

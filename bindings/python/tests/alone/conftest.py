@@ -1,0 +1,70 @@
+"""Tests that start their own ranks. They fork them, so that PyTorch is imported only once."""
+
+import multiprocessing
+import os
+import traceback
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+
+import outrigger.torch  # noqa: F401
+
+PATIENCE_SECONDS = 90
+
+
+class Job:
+    def __init__(self, directory):
+        self._store_path, self._processes = str(directory / "store"), []
+        self.context = multiprocessing.get_context("fork")
+
+    def store(self):
+        return dist.FileStore(self._store_path, -1)
+
+    def join(self, rank, size, seconds=60):
+        timeout = None if seconds is None else timedelta(seconds=seconds)
+        dist.init_process_group(
+            "outrigger", store=self.store(), rank=rank, world_size=size, timeout=timeout
+        )
+
+    def run(self, *ranks, joined=True, awaited=None):
+        """Runs one function in each rank, and returns what the first `awaited` return or raise."""
+        ends = []
+        for rank, function in enumerate(ranks):
+            ours, theirs = self.context.Pipe()
+            place = (rank, len(ranks)) if joined else None
+            process = self.context.Process(target=self._rank, args=(place, function, theirs))
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            ends.append(ours)
+        for end in ends[:awaited]:
+            assert end.poll(PATIENCE_SECONDS), "a rank hangs"
+        return [end.recv() for end in ends[:awaited]]
+
+    def end(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+    def _rank(self, place, function, end):
+        try:
+            if place:
+                self.join(*place)
+            end.send(function())
+        except BaseException as error:
+            traceback.print_exc()
+            end.send(error)
+        # A rank that is done stays, or its exit would be the others' failure.
+        end.poll(PATIENCE_SECONDS)
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("OUTRIGGER_", "XCCL_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("OUTRIGGER_ADDR", "127.0.0.1")
+    job = Job(tmp_path)
+    yield job
+    job.end()

@@ -1,0 +1,194 @@
+"""A failure is an exception that names its cause, and the process lives on."""
+
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import ReduceOp
+from torch.nn.parallel import DistributedDataParallel
+
+from outrigger.torch import Error
+
+SOON = timedelta(seconds=0.3)
+
+
+def assert_failure(error, *words, ranks=None):
+    assert isinstance(error, Error) and isinstance(error, dist.DistBackendError), repr(error)
+    assert all(word in str(error) for word in words), error
+    assert ranks is None or error.ranks == ranks
+
+
+def reduce(tensor=None, op=ReduceOp.SUM):
+    dist.all_reduce(torch.ones(4) if tensor is None else tensor, op)
+
+
+def idle():
+    time.sleep(600)
+
+
+def after_all_have_joined(job, action):
+    """For the last rank, whose death would otherwise race with the others' start."""
+
+    def victim():
+        dist.barrier()
+        job.store().wait(["ready 0"])
+        action()
+
+    return victim
+
+
+def ready(job):
+    dist.barrier()
+    job.store().set(f"ready {dist.get_rank()}", "1")
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def gather_list(count):
+    dist.all_gather([torch.empty(count) for _ in range(2)], torch.ones(count))
+    dist.barrier()
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "words"),
+    [
+        (reduce, lambda: reduce(torch.ones(5)), ["4", "5"]),
+        (reduce, lambda: reduce(torch.ones(4, dtype=torch.int32)), ["f32", "i32"]),
+        (reduce, lambda: reduce(op=ReduceOp.MAX), ["sum", "max"]),
+        (reduce, dist.barrier, ["allreduce", "barrier"]),
+        (lambda: gather_list(50_000), lambda: gather_list(50_001), ["allgatherv"]),
+    ],
+    ids=["count", "type", "operator", "collective", "list"],
+)
+def test_ranks_that_disagree(job, one, other, words):
+    for error in job.run(one, other):
+        assert_failure(error, *words)
+
+
+def test_a_killed_rank_is_named_by_waits_futures_and_later_calls(job):
+    def survivor():
+        dist.barrier()
+        work = dist.all_reduce(torch.ones(4), async_op=True)
+        future = work.get_future()
+        job.store().set("ready 0", "1")
+        with pytest.raises(RuntimeError, match="rank 1"):
+            future.wait()
+        with pytest.raises(Error, match="rank 1"):
+            work.wait()
+        assert work.is_completed() and not work.is_success()
+        reduce()
+
+    [error] = job.run(survivor, after_all_have_joined(job, die), awaited=1)
+    assert_failure(error, "rank 1", ranks=(1,))
+
+
+def ddp_step(job):
+    """Runs a forward pass, and returns the rest of the step."""
+    model = DistributedDataParallel(torch.nn.Linear(4, 4))
+    loss = model(torch.ones(4)).sum()
+    ready(job)
+    return lambda: (loss.backward(), model)
+
+
+def test_a_killed_rank_is_named_inside_ddp(job):
+    def victim():
+        ddp_step(job)
+        job.store().wait(["ready 0"])
+        die()
+
+    [error] = job.run(lambda: ddp_step(job)(), victim, awaited=1)
+    assert_failure(error, "rank 1", ranks=(1,))
+
+
+def test_a_forked_child_does_not_hide_its_parents_death(job):
+    reader, writer = os.pipe()
+
+    def fork_and_die():
+        if os.fork() == 0:
+            os.read(reader, 1)
+            os._exit(0)
+        die()
+
+    try:
+        [error] = job.run(
+            lambda: (ready(job), reduce()), after_all_have_joined(job, fork_and_die), awaited=1
+        )
+    finally:
+        os.write(writer, b"x")
+    assert_failure(error, "rank 1", ranks=(1,))
+    assert "waited" not in str(error)
+
+
+@pytest.mark.parametrize("how", ["init", "variable", "set_timeout", "monitored_barrier"])
+def test_a_timeout_names_the_absent_rank(job, how):
+    def waiter():
+        if how == "variable":
+            os.environ["OUTRIGGER_TIMEOUT"] = "0.3"
+        # The same timeout covers joining, so the other rank is at the store first.
+        job.store().wait(["started"])
+        job.join(0, 2, {"init": 3, "variable": None}.get(how, 600))
+        if how == "set_timeout":
+            dist.group.WORLD.set_timeout(SOON)
+        dist.monitored_barrier(timeout=SOON) if how == "monitored_barrier" else reduce()
+
+    def absentee():
+        job.store().set("started", "1")
+        job.join(1, 2)
+        idle()
+
+    [error] = job.run(waiter, absentee, joined=False, awaited=1)
+    assert_failure(error, "rank 1", ranks=(1,))
+
+
+def test_a_barriers_timeout_ends_with_it(job):
+    def both():
+        dist.barrier()
+        dist.monitored_barrier(timeout=timedelta(seconds=2))
+        time.sleep(2.5 * dist.get_rank())
+        reduce()
+
+    assert job.run(both, both) == [None, None]
+
+
+def test_abort_reaches_the_other_rank(job):
+    abort = after_all_have_joined(job, lambda: dist.group.WORLD.abort())
+    error, _ = job.run(lambda: (ready(job), reduce()), abort)
+    assert_failure(error, "rank 1 aborted")
+
+
+@pytest.mark.parametrize("where", ["call", "work", "ddp", "joining"])
+def test_ctrl_c_interrupts_a_wait(job, where):
+    def waiter():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        wait = {
+            "call": lambda: reduce,
+            "work": lambda: dist.irecv(torch.ones(1), 1).wait,
+            "ddp": lambda: ddp_step(job),
+            "joining": lambda: dist.new_group,
+        }[where]()
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        started = time.monotonic()
+        with pytest.raises(KeyboardInterrupt):
+            wait()
+        return time.monotonic() - started
+
+    def absentee():
+        if where == "ddp":
+            ddp_step(job)
+        idle()
+
+    # A wait that was deaf would end at the group's timeout, after 60 s.
+    [seconds] = job.run(waiter, absentee, awaited=1)
+    assert seconds < 30
+
+
+def test_any_source_needs_a_group_of_two(job):
+    [error] = job.run(lambda: dist.recv(torch.ones(1)), idle, idle, awaited=1)
+    assert isinstance(error, ValueError) and "needs `src`" in str(error)

@@ -1,0 +1,94 @@
+"""Training on several ranks gives the weights of one process that has all the data."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import outrigger.torch
+
+STEPS, BATCH = 5, 4
+
+
+class Model(nn.Module):
+    def __init__(self, sparse=False):
+        torch.manual_seed(0)
+        super().__init__()
+        self.embedding = nn.Embedding(11, 160, sparse=sparse)
+        self.layers = nn.Sequential(nn.Linear(160, 160), nn.Tanh(), nn.Linear(160, 161))
+        self.unused = nn.Linear(2, 2).requires_grad_(False)
+
+    def forward(self, words):
+        return self.layers(self.embedding(words))
+
+
+def train(model, size, rank=None):
+    data, optimizer = torch.Generator().manual_seed(1), torch.optim.SGD(model.parameters(), lr=1)
+    for _ in range(STEPS):
+        words = torch.randint(11, (size, BATCH), generator=data)
+        targets = torch.randn(size, BATCH, 161, generator=data)
+        share = slice(None) if rank is None else rank
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(words[share]), targets[share]).backward()
+        optimizer.step()
+    return model
+
+
+def check(weights, size):
+    expected = train(Model(), size).state_dict()
+    assert (expected["layers.0.weight"] - Model().layers[0].weight).abs().max() > 1e-3
+    torch.testing.assert_close(weights, expected)
+
+
+@pytest.mark.parametrize("variant", ["plain", "views", "hook", "unused", "sparse"])
+def test_ddp(variant, rank, size):
+    model = Model(sparse=variant == "sparse")
+    model.unused.requires_grad_(variant == "unused")
+    if rank != 0:
+        nn.init.zeros_(model.layers[0].weight)
+    parallel = DistributedDataParallel(
+        model,
+        bucket_cap_mb=0.09,
+        gradient_as_bucket_view=variant == "views",
+        find_unused_parameters=variant == "unused",
+    )
+    if variant == "hook":
+        parallel.register_comm_hook(None, allreduce_hook)
+    train(parallel, size, rank)
+    check(model.state_dict(), size)
+    if variant == "views":
+        assert outrigger.torch.is_pooled(model.layers[0].weight.grad)
+
+
+def test_a_bucket_that_numpy_can_see_stays_where_it_is(rank, size):
+    seen = []
+
+    def hook(state, bucket):
+        seen.append((bucket.buffer(), bucket.buffer().numpy()))
+        return allreduce_hook(state, bucket)
+
+    parallel = DistributedDataParallel(Model())
+    parallel.register_comm_hook(None, hook)
+    train(parallel, size, rank)
+    assert len(seen) == STEPS
+    assert all(array.ctypes.data == bucket.data_ptr() for bucket, array in seen)
+
+
+def test_fsdp2(rank, size):
+    model, mesh = Model(), init_device_mesh("cpu", (size,))
+    for module in (model.layers[0], model.layers[2], model):
+        fully_shard(module, mesh=mesh)
+    train(model, size, rank)
+    check({name: weight.full_tensor() for name, weight in model.state_dict().items()}, size)
+
+
+def test_the_example_learns():
+    example = runpy.run_path(str(Path(__file__).parents[4] / "examples/train_ddp.py"))
+    losses = example["train"](steps=30)
+    assert losses[-1] < losses[0] / 4
