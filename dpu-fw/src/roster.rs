@@ -20,7 +20,7 @@ pub struct Roster {
     max_sessions: usize,
     census: Mutex<Census>,
     changed: Condvar,
-    threads: Mutex<Vec<JoinHandle<()>>>,
+    threads: Arc<Mutex<Vec<JoinHandle<()>>>>,
 }
 
 #[derive(Clone, Default)]
@@ -59,7 +59,13 @@ impl Roster {
             drop(census);
             return turn_away(&mut talk, &refusal);
         }
-        match thread::Builder::new().name("session".into()).spawn(move || serve(talk)) {
+        let colleagues = Arc::clone(&self.threads);
+        let work = move || {
+            serve(talk);
+            // A thread's stack is kept for as long as its handle is.
+            lock(&colleagues).retain(|thread| thread.thread().id() != thread::current().id());
+        };
+        match thread::Builder::new().name("session".into()).spawn(work) {
             Ok(thread) => threads.push(thread),
             Err(error) => tracing::warn!(%error, "cannot start a session's thread"),
         }

@@ -32,16 +32,17 @@ struct Worker {
 }
 
 enum Errand {
-    Adopt(Box<Tenant>),
+    Adopt(Tenant),
     /// Look at this session's shard.
     Inspect(u64, Box<dyn FnOnce(&mut Shard) + Send>),
     Stop,
 }
 
 struct Tenant {
-    shard: Shard,
+    /// Boxed, since a shard is large and lists and channels keep room for many.
+    shard: Box<Shard>,
     /// Closing links can block, so a shard that is finished goes back to its session's thread.
-    home: Sender<Shard>,
+    home: Sender<Box<Shard>>,
 }
 
 /// The workers that run one session's shards. Dropping it waits until they have closed them all.
@@ -50,7 +51,7 @@ pub struct Posting<'a> {
     session: u64,
     /// The worker of each shard.
     seats: Vec<u32>,
-    returned: Receiver<Shard>,
+    returned: Receiver<Box<Shard>>,
 }
 
 impl Workers {
@@ -76,7 +77,7 @@ impl Workers {
         let (home, returned) = mpsc::channel();
         let seats = (first..).zip(shards).map(|(seat, shard)| {
             let (seat, home) = (seat % self.count(), home.clone());
-            self.all[seat as usize].send(Errand::Adopt(Box::new(Tenant { shard, home })));
+            self.all[seat as usize].send(Errand::Adopt(Tenant { shard: Box::new(shard), home }));
             seat
         });
         Posting { workers: self, session, seats: seats.collect(), returned }
@@ -180,7 +181,7 @@ impl Turns {
     }
 
     fn shards(&mut self) -> impl Iterator<Item = &mut Shard> {
-        self.tenants.iter_mut().map(|tenant| &mut tenant.shard)
+        self.tenants.iter_mut().map(|tenant| &mut *tenant.shard)
     }
 
     /// Returns whether anything moved.
@@ -214,7 +215,7 @@ impl Turns {
                     if let Err(error) = self.poller.add(tenant.shard.links().poller()) {
                         tenant.shard.fail(error);
                     }
-                    self.tenants.push(*tenant);
+                    self.tenants.push(tenant);
                 }
                 Errand::Inspect(session, answer) => {
                     if let Some(shard) = self.shards().find(|shard| shard.session() == session) {

@@ -8,3 +8,5 @@ mod ports;
 mod run;
 mod support;
 mod usage;
+#[path = "../support/waiting.rs"]
+mod waiting;

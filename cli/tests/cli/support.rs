@@ -2,10 +2,11 @@
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{env, fs};
 
 use tempfile::TempDir;
+
+pub use crate::waiting::eventually;
 
 /// The binary under test.
 pub const OUTRIGGER: &str = env!("CARGO_BIN_EXE_outrigger");
@@ -93,15 +94,5 @@ impl Finish for Command {
             stdout: text(output.stdout),
             stderr: text(output.stderr),
         }
-    }
-}
-
-/// Waits until `condition` holds, for as long as a loaded machine could need.
-#[track_caller]
-pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !condition() {
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        thread::sleep(Duration::from_millis(10));
     }
 }

@@ -1,36 +1,19 @@
 //! A warm communicator allocates nothing, whatever the call.
 
-#![allow(unsafe_code)]
-
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use outrigger::{Blocks, Buffer, Operation, ReduceOp};
 
+use crate::allocator::Watched;
 use crate::world::World;
 
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
 }
 
-struct Counting;
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.dealloc(address, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: Watched =
+    Watched(|bytes| ALLOCATIONS.set(ALLOCATIONS.get() + u64::from(bytes > 0)));
 
 #[test]
 fn warm_collectives_do_not_allocate() {

@@ -1,6 +1,8 @@
 //! Whole jobs through the public API, with a thread for each rank and daemons in the same process.
 
 mod allocation;
+#[path = "../../../fabric/tests/support/allocator.rs"]
+mod allocator;
 mod arguments;
 mod failures;
 mod huge;

@@ -1,42 +1,14 @@
 //! A `Server` inside this process, whose threads and allocations can be watched.
 
-#![allow(unsafe_code)]
-
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::fs;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI32, AtomicU64};
 
 use outrigger::{Blocks, Buffer, ReduceOp};
 use outrigger_dpu_fw::{Options, Server};
 use outrigger_fabric::settings::Settings;
 
+use crate::heap::{ALLOCATIONS, WATCHED_THREADS};
 use crate::support::*;
-
-static WORKERS: [AtomicI32; 2] = [const { AtomicI32::new(0) }; 2];
-static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
-
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: every call is passed on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let thread = rustix::thread::gettid().as_raw_nonzero().get();
-        if WORKERS.iter().any(|worker| worker.load(Relaxed) == thread) {
-            ALLOCATIONS.fetch_add(1, Relaxed);
-        }
-        // SAFETY: the caller's promise is passed on.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { System.dealloc(address, layout) }
-    }
-}
 
 fn threads_named(prefix: &str) -> Vec<i32> {
     let tasks = fs::read_dir("/proc/self/task").unwrap().filter_map(|task| {
@@ -55,7 +27,10 @@ fn warm_workers_do_not_allocate_and_a_dropped_server_leaves_nothing() {
     for variables in [MAPPED, UNMAPPED] {
         let server = Server::start(&options, Settings::default()).unwrap();
         eventually("the workers run", || threads_named("worker-").len() == 2);
-        WORKERS.iter().zip(threads_named("worker-")).for_each(|(it, id)| it.store(id, Relaxed));
+        WATCHED_THREADS
+            .iter()
+            .zip(threads_named("worker-"))
+            .for_each(|(it, id)| it.store(id, Relaxed));
 
         let (cold, job) = (ALLOCATIONS.load(Relaxed), join(&[server.address(); 3], variables));
         let pooled = each(&job, |_| Buffer::<f32>::zeroed(600_000).unwrap());

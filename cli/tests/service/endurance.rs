@@ -5,7 +5,16 @@ use std::sync::Mutex;
 
 use rustix::process::Signal;
 
+use crate::heap::watched_daemon;
 use crate::support::*;
+
+const WIDE: usize = 24;
+
+/// Less than 32 bytes for each session.
+const HEAP_SLACK: isize = 16 << 10;
+
+/// The stack of the thread that gave the last status but one may not have been given back.
+const STACK_SLACK: u64 = 3 << 20;
 
 /// Starts a job that would run for hours, and kills one of its ranks in a collective.
 fn killed_job(daemon: &Daemon, number: usize, variables: Variables) {
@@ -53,29 +62,40 @@ fn serve(daemon: &Daemon, jobs: std::ops::Range<usize>) {
     daemon.await_empty();
 }
 
+/// The mappings of a process and their size, but for the C library's heap, which keeps freed blocks.
+fn mappings(process: &Process) -> (usize, u64) {
+    let maps = process.read("maps");
+    let sizes = maps.lines().filter(|line| !line.ends_with("[heap]")).map(|line| {
+        let mut bounds =
+            line.split([' ', '-']).map(|bound| u64::from_str_radix(bound, 16).unwrap());
+        bounds.next().unwrap().abs_diff(bounds.next().unwrap())
+    });
+    (maps.matches("memfd").count(), sizes.sum())
+}
+
 #[test]
 fn two_hundred_jobs_leave_memory_and_descriptors_flat() {
-    // The C library must keep no freed blocks or stacks, or its caches would be measured too.
-    let allocator = [
-        ("MALLOC_ARENA_MAX", "1"),
-        ("MALLOC_MMAP_THRESHOLD_", "16384"),
-        ("GLIBC_TUNABLES", "glibc.pthread.stack_cache_size=0"),
-    ];
-    let daemon = Daemon::start("2", &allocator);
+    let jobs = std::env::var("ENDURANCE_JOBS").map_or(200, |jobs| jobs.parse().unwrap());
+    // So that all that the C library keeps for later is in one heap.
+    let tunables =
+        "glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0:glibc.pthread.stack_cache_size=0";
+    let (daemon, heap) = watched_daemon("2", &[("GLIBC_TUNABLES", tunables)]);
     let process = &daemon.process;
     let holdings = || (process.count("fd"), process.count("task"));
     let fresh = holdings();
     let measure = || {
         eventually("descriptors and threads are as at the start", || holdings() == fresh);
-        assert!(!process.read("maps").contains("memfd"), "{}", process.read("maps"));
-        process.kib("RssAnon") + process.kib("RssShmem")
+        (heap.live_bytes(), mappings(process))
     };
-    serve(&daemon, 0..40);
-    let warm = measure();
-    serve(&daemon, 40..200);
-    let after = measure();
-    println!("{fresh:?} descriptors and threads; {warm} KiB after 40 jobs, {after} KiB after 200");
-    assert!(after < warm + (3 << 10), "{warm} KiB became {after} KiB");
-    assert_eq!(daemon.status().sessions_admitted, 150 * 3 + 50 * 2);
+    // Tables grow to the most sessions at once, so the first job has more than any four to come.
+    sum_all(&join(&[daemon.address; WIDE], MAPPED), 1000);
+    serve(&daemon, 0..8);
+    let (warm, (_, warm_mapped)) = measure();
+    serve(&daemon, 8..jobs);
+    let (live, (regions, mapped)) = measure();
+    println!("{fresh:?} descriptors and threads. After 8 jobs and after {jobs}:");
+    println!("{warm} and {live} bytes of heap in use, {warm_mapped} and {mapped} bytes mapped");
+    assert!(live <= warm + HEAP_SLACK && mapped <= warm_mapped + STACK_SLACK && regions == 0);
+    assert_eq!(daemon.status().sessions_admitted as usize, WIDE + 3 * jobs - jobs / 4);
     assert!(!daemon.log().contains("panicked"));
 }

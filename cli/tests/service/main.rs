@@ -1,11 +1,16 @@
 //! The daemon as a service: real `dpu_server` processes, with ranks in threads or in processes.
 
 mod access;
+#[path = "../../../fabric/tests/support/allocator.rs"]
+mod allocator;
 mod arm;
 mod data;
 mod embedded;
 mod endurance;
+mod heap;
 mod operations;
 mod rogue;
 mod starting;
 mod support;
+#[path = "../support/waiting.rs"]
+mod waiting;

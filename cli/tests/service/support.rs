@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::sync::{Barrier, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{env, fs, thread};
 
 use outrigger::{Buffer, Builder, Communicator, ReduceOp, Result};
@@ -12,6 +12,8 @@ use outrigger_fabric::session::Status;
 use outrigger_fabric::settings::{DaemonAddress, Settings};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
+
+pub use crate::waiting::eventually;
 
 pub type Variables<'a> = &'a [(&'a str, &'a str)];
 
@@ -41,16 +43,6 @@ pub fn complaint(command: &mut Command) -> String {
 pub fn assert_has(text: impl ToString, part: &str) {
     let text = text.to_string();
     assert!(text.contains(part), "no {part:?} in {text:?}");
-}
-
-/// Waits until `condition` holds, for as long as a loaded machine could need.
-#[track_caller]
-pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !condition() {
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        thread::sleep(Duration::from_millis(10));
-    }
 }
 
 /// A child that ends with its owner.
@@ -111,10 +103,12 @@ impl Daemon {
         let log = NamedTempFile::new().unwrap();
         let child = command.stdout(Stdio::piped()).stderr(log.reopen().unwrap()).spawn();
         let mut process = Process(child.unwrap());
-        let mut lines = BufReader::new(process.0.stdout.take().unwrap()).lines();
+        let lines = BufReader::new(process.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+        let is_from_harness = |line: &String| ["", "running 1 test"].contains(&line.as_str());
+        let mut lines = lines.skip_while(is_from_harness);
         let mut announced = |prefix| {
             let line = lines.next().unwrap_or_else(|| panic!("{:?}", fs::read_to_string(&log)));
-            line.unwrap().strip_prefix(prefix).unwrap().parse().unwrap()
+            line.strip_prefix(prefix).unwrap().parse().unwrap()
         };
         let address = announced("listening on ");
         let has_metrics = command.get_args().any(|argument| argument == "--metrics");

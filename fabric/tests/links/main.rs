@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+#[path = "../support/allocator.rs"]
+mod allocator;
 #[path = "../support/alone.rs"]
 mod alone;
 mod shm;

@@ -1,35 +1,20 @@
 //! What a link takes and keeps.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::sync::Arc;
 
 use outrigger_core::link::Route;
 
 use super::*;
+use crate::allocator::Watched;
 
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
 }
 
-struct Counting;
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: every call is passed on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise is passed on.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { System.dealloc(address, layout) }
-    }
-}
+static ALLOCATOR: Watched =
+    Watched(|bytes| ALLOCATIONS.set(ALLOCATIONS.get() + u64::from(bytes > 0)));
 
 /// Checks that `round` stops allocating on this thread once it has run for a while.
 #[track_caller]
