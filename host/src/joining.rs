@@ -9,7 +9,7 @@ use outrigger_fabric::settings::Settings;
 
 use crate::offload::{Client, Opening, Stance};
 use crate::runtime::{Driver, Handle, report};
-use crate::{Communicator, Result};
+use crate::{Communicator, Error, Result};
 
 /// What a communicator passes on to those made from it, beside its settings.
 #[derive(Clone, Copy, Debug)]
@@ -59,9 +59,37 @@ impl Joining {
                 tracing::warn!("running on the hosts, because of rank {rank}: {error}");
             }
         }
-        assemble(&group, self.opening, stances, settings, self.origin)
-            .map_err(|error| report(&group, error))
+        let may_fall_back = settings.offload.fallback
+            && stances.iter().all(|stance| matches!(stance, Stance::Offers(_)));
+        let assembled = assemble(&group, self.opening, stances, Arc::clone(&settings), self.origin);
+        // No rank may go on with its daemon while another's can still fail to start.
+        let confirm = |world: Communicator| match may_fall_back {
+            true => world.barrier().map(|()| world),
+            false => Ok(world),
+        };
+        match assembled.and_then(confirm).map_err(|error| report(&group, error)) {
+            Err(error) if may_fall_back => fall_back(&group, settings, self.origin, error),
+            outcome => outcome,
+        }
     }
+}
+
+/// Has the ranks of a group that failed with `cause` meet again, without their daemons.
+fn fall_back(
+    failed: &Group,
+    mut settings: Arc<Settings>,
+    origin: Origin,
+    cause: Error,
+) -> Result<Communicator> {
+    Arc::make_mut(&mut settings).offload.enabled = false;
+    let again = Joining::new(Ok(settings), origin)?.meet(|applicant| {
+        let (group, stances, _) = failed.regroup(applicant)?;
+        if group.size() == failed.size() { Ok((group, stances)) } else { Err(cause.clone()) }
+    });
+    if again.is_ok() && failed.rank() == 0 {
+        tracing::warn!("running on the hosts: {cause}");
+    }
+    again.map_err(|_| cause)
 }
 
 fn assemble(

@@ -23,11 +23,37 @@ fn a_daemon_that_dies_after_its_offer_fails_every_rank() {
 }
 
 #[test]
+fn a_job_may_fall_back_whatever_keeps_its_daemons_from_starting() {
+    let allowed = &[PATIENT[0], ("OUTRIGGER_OFFLOAD_FALLBACK", "1")];
+    for (arguments, is_killed, is_offloaded) in
+        [("", false, true), ("", true, false), ("--link-memory 64K", false, false)]
+    {
+        let (sound, suspect) = (Daemon::start("", PATIENT), Daemon::start(arguments, PATIENT));
+        // Rank 0 is not next to the suspect in the ring, so its own session starts well.
+        let daemons = [sound.address, sound.address, suspect.address, sound.address];
+        let ranks = try_join(&daemons, allowed, |rank| {
+            if rank == 2 && is_killed {
+                suspect.process.signal(Signal::KILL);
+            }
+            Ok(())
+        });
+        let job = Vec::from_iter(ranks.into_iter().map(Result::unwrap));
+        assert!(job.iter().all(|world| world.is_offloaded() == is_offloaded));
+        sum_all(&job, 10_000);
+        drop(job);
+        sound.await_empty();
+    }
+}
+
+#[test]
 fn a_host_that_leaves_after_the_rendezvous_fails_every_rank() {
     let daemons = [(); 3].map(|()| Daemon::start("", PATIENT));
     let addresses = daemons.each_ref().map(|daemon| daemon.address);
-    let ranks = try_join(&addresses, PATIENT, |rank| if rank == 1 { Err("gone") } else { Ok(()) });
-    assert!(ranks.iter().all(Result::is_err), "{ranks:?}");
+    for variables in [PATIENT, &[PATIENT[0], ("OUTRIGGER_OFFLOAD_FALLBACK", "1")]] {
+        let ranks =
+            try_join(&addresses, variables, |rank| if rank == 1 { Err("gone") } else { Ok(()) });
+        assert!(ranks.iter().all(Result::is_err), "{ranks:?}");
+    }
     daemons.iter().for_each(Daemon::await_empty);
 }
 
