@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use outrigger_fabric::driver::{Waiter, sleep};
 use outrigger_fabric::{Bell, Context};
 
-use super::{Driver, Guard, Runtime, State};
+use super::{Driver, Guard, Runtime, State, or_abort};
 use crate::{ErrorKind, Result};
 
 /// While callers come and go the thread only looks in this often. Arming the links would make
@@ -51,7 +51,9 @@ impl Handle {
         let runtime = Arc::new(Runtime { state, changed, contenders, poller, bell, nudge });
         let spawn = || {
             let runtime = Arc::clone(&runtime);
-            std::thread::Builder::new().name("outrigger".into()).spawn(move || runtime.tend())
+            std::thread::Builder::new()
+                .name("outrigger".into())
+                .spawn(move || or_abort(|| runtime.tend()))
         };
         let thread = has_thread
             .then(spawn)

@@ -11,6 +11,7 @@ mod driver;
 mod failure;
 
 use std::os::fd::AsFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
@@ -56,13 +57,11 @@ pub struct Runtime {
     nudge: Bell,
 }
 
-/// A panic, say in a log subscriber, must not free borrowed data that a peer or a NIC still writes.
-struct AbortOnUnwind;
-
-impl Drop for AbortOnUnwind {
-    fn drop(&mut self) {
-        std::process::abort();
-    }
+/// A panic, say in a log subscriber, must not free data that a peer or a NIC still writes, nor leave
+/// calls with nobody to drive them.
+#[inline]
+fn or_abort<T>(drive: impl FnOnce() -> T) -> T {
+    catch_unwind(AssertUnwindSafe(drive)).unwrap_or_else(|_| std::process::abort())
 }
 
 impl Runtime {
@@ -97,9 +96,7 @@ impl Runtime {
         let id = unsafe { state.driver.submit(operation, *data) };
         let id = id.map_err(|error| Outcome { error, must_withhold: false })?;
         let has_ended = |driver: &Driver| !matches!(driver.calls.status(id), Status::Running(_));
-        let in_use = AbortOnUnwind;
         let mut state = self.wait(state, None, has_ended);
-        std::mem::forget(in_use);
         state.driver.take(id).unwrap_or(Ok(()))
     }
 
@@ -113,7 +110,7 @@ impl Runtime {
     ) -> Guard<'a> {
         while !is_over(&state.driver) {
             if !state.is_driven {
-                return self.drive(state, deadline, is_over);
+                return or_abort(|| self.drive(state, deadline, is_over));
             }
             let left = deadline.map_or(std::time::Duration::MAX, |deadline| {
                 deadline.saturating_duration_since(Instant::now())
@@ -178,7 +175,7 @@ impl Runtime {
             self.bell.ring();
         } else {
             state.driver.links.disarm();
-            state.driver.step();
+            or_abort(|| state.driver.step());
         }
         self.hand_over(state)
     }
@@ -195,7 +192,8 @@ impl Runtime {
         let mut state = self.lock();
         while !state.is_driven {
             state.driver.links.disarm();
-            let wake_at = if state.driver.step() { None } else { state.driver.prepare_sleep() };
+            let driver = &mut state.driver;
+            let wake_at = or_abort(|| if driver.step() { None } else { driver.prepare_sleep() });
             if let Some(wake_at) = wake_at {
                 state.is_tended = false;
                 drop(self.pause(state));
@@ -241,7 +239,7 @@ impl Runtime {
             let delivery = state.driver.calls.deliveries.take();
             drop(state);
             // A panic here must not unwind through a caller whose borrowed data is still in use.
-            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            let _ = catch_unwind(AssertUnwindSafe(|| {
                 let (waker, _orphan) = delivery;
                 waker.map(std::task::Waker::wake)
             }));

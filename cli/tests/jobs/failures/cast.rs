@@ -2,8 +2,9 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{Receiver, channel};
+use std::sync::mpsc::{Receiver, TryRecvError, channel};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -100,6 +101,13 @@ impl Process {
         if signal == Signal::STOP {
             waitpid(Some(pid), WaitOptions::UNTRACED).unwrap();
         }
+    }
+
+    /// Waits for it to end, and returns the signal that ended it.
+    pub fn last_signal(&mut self) -> Option<Signal> {
+        while self.answers.recv_timeout(AGES).is_ok() {}
+        assert_eq!(self.answers.try_recv(), Err(TryRecvError::Disconnected), "it hangs");
+        self.child.wait().unwrap().signal().and_then(Signal::from_named_raw)
     }
 
     /// The CPU time that it has used.

@@ -1,5 +1,7 @@
 //! A rank or a daemon is killed.
 
+use std::time::Duration;
+
 use outrigger::ErrorKind;
 use rustix::process::Signal;
 
@@ -58,5 +60,22 @@ fn abort_and_drop_return_when_the_peers_are_dead_or_stopped() {
             assert!(is_aborted || signal == Signal::KILL, "{error}");
             timed("drop after abort", || cast.ranks[1].ask::<()>(Order::Drop));
         }
+    }
+}
+
+/// The first call of a kind is logged by its caller, and a timeout by whoever drives.
+#[test]
+fn a_panic_while_driving_ends_the_process_and_not_just_the_driver() {
+    let (kind, timeout) = (kinds()[0], Order::SetTimeout(Duration::from_millis(50)));
+    let (call, wait) = (Order::Start(LARGE), Order::AwaitFailure);
+    let in_progress_thread = [timeout, call.clone()];
+    let in_wait = [Order::SetTimeout(Duration::from_millis(300)), call, wait];
+    for orders in [&[Order::Sum(1)][..], &[Order::Start(1)], &in_wait, &in_progress_thread] {
+        let mut cast = Cast::new(kind, 2);
+        cast.ranks[0].ask::<()>(Order::BreakLog);
+        orders.iter().for_each(|order| cast.ranks[0].tell(order));
+        assert_eq!(cast.ranks[0].last_signal(), Some(Signal::ABORT), "{orders:?}");
+        cast.ranks[1].tell(&Order::Transfer);
+        assert_error(&cast.ranks[1].error(), ErrorKind::PeerLost, &["rank 0"]);
     }
 }

@@ -50,6 +50,65 @@ fn ranks_go_on_with_transfers_after_another_has_left() {
 }
 
 #[test]
+fn a_departure_fails_only_the_transfers_that_need_the_rank() {
+    for world in World::of_every_kind(3) {
+        let turn = Barrier::new(3);
+        world.without_progress_thread().run(|world| {
+            let data = vec![7u32; COUNT];
+            // Rank 2 leaves as soon as its send is over, while the receiver may be far from done.
+            if world.rank() == 2 {
+                turn.wait();
+                world.send(&data, 0, 1).unwrap();
+                drop(world);
+                turn.wait();
+            } else if world.rank() == 1 {
+                turn.wait();
+                turn.wait();
+                world.send(&data, 0, 2).unwrap();
+            } else {
+                let receive =
+                    |from, tag| world.start(&Operation::receive(from, tag), vec![0u32; COUNT]);
+                let (from_leaver, from_stayer) = (receive(2, 1), receive(1, 2));
+                turn.wait();
+                assert_eq!(from_leaver.wait().unwrap(), data);
+                turn.wait();
+                assert_eq!(from_stayer.wait().unwrap(), data);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_transfer_in_flight_names_its_peer_when_that_leaves() {
+    for world in World::of_every_kind(2) {
+        for (has_link, operation) in [
+            (false, Operation::receive(1, 0)),
+            (true, Operation::receive(1, 0)),
+            (true, Operation::send(1, 0)),
+        ] {
+            let is_posted = Barrier::new(2);
+            world.run(|world| {
+                match (has_link, world.rank()) {
+                    (false, _) => {}
+                    (true, 0) => world.send(&[1u8], 1, 9).unwrap(),
+                    (true, _) => world.receive(&mut [0u8], 0, 9).unwrap(),
+                }
+                let request =
+                    (world.rank() == 0).then(|| world.start(&operation, vec![0u32; COUNT]));
+                is_posted.wait();
+                if let Some(request) = request {
+                    assert_error(
+                        request.wait().unwrap_err().error(),
+                        ErrorKind::PeerLost,
+                        &["rank 1"],
+                    );
+                }
+            });
+        }
+    }
+}
+
+#[test]
 fn a_caller_that_only_ever_waits_for_a_moment_still_times_out() {
     let has_failed = Barrier::new(2);
     let results = World::new(2).without_progress_thread().run(|world| {

@@ -46,6 +46,8 @@ pub enum Order {
     Drop,
     UseUpDescriptors,
     LimitFileSize(u64),
+    /// From now on the log panics at every line.
+    BreakLog,
 }
 
 const MARK: u32 = 0x5afe_5afe;
@@ -154,6 +156,10 @@ impl Puppet {
                 self.hoard.extend(std::iter::from_fn(|| File::open("/dev/null").ok()));
             }
             Order::LimitFileSize(bytes) => limit(Resource::Fsize, bytes),
+            Order::BreakLog => {
+                limit(Resource::Core, 0);
+                tracing_subscriber::fmt().with_writer(|| -> File { panic!("as planned") }).init();
+            }
         }
         answer(())
     }
