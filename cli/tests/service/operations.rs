@@ -2,10 +2,13 @@
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::time::Duration;
 use std::{fs, thread};
 
-use rustix::process::Signal;
+use rustix::process::{Resource, Rlimit, Signal, setrlimit};
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use serde_json::Value;
 
 use crate::support::*;
@@ -181,11 +184,46 @@ fn workers_are_pinned_within_the_inherited_mask() {
 
 #[test]
 fn the_descriptor_limit_is_raised() {
-    let mut shell = std::process::Command::new("sh");
+    let mut shell = Command::new("sh");
     let script = "ulimit -S -n 64; exec \"$0\" dpu-server --listen 127.0.0.1 --port 0";
     let daemon = Daemon::run(shell.args(["-c", script, env!("CARGO_BIN_EXE_outrigger")]));
     let limits = daemon.process.read("limits");
     let files = limits.lines().find_map(|line| line.strip_prefix("Max open files")).unwrap();
     let [soft, hard, _] = Vec::from_iter(files.split_whitespace())[..] else { panic!("{files}") };
     assert_eq!(soft, hard);
+}
+
+#[allow(unsafe_code)]
+fn with_little_locked_memory(mut command: Command) -> Command {
+    let limit = || {
+        // Only root has this way past the limit, and only root may give it up.
+        let _ = remove_capability_from_bounding_set(CapabilitySet::IPC_LOCK);
+        Ok(setrlimit(Resource::Memlock, Rlimit { current: Some(4096), maximum: Some(4096) })?)
+    };
+    // SAFETY: it only makes system calls.
+    unsafe { command.pre_exec(limit) };
+    command
+}
+
+#[test]
+fn a_job_without_locked_memory_works_and_is_told_the_limit_and_the_fix() {
+    let advice = "locked memory is limited to 4096 bytes; raise `ulimit -l`";
+    // Sizes that no reserved huge pages would be used for, since those need no lock.
+    let mut server = with_little_locked_memory(outrigger("dpu-server --listen 127.0.0.1 --port 0"));
+    let daemon = Daemon::run(server.env("DPU_DATA_BUFFER_SIZE", "1M"));
+    assert_has(daemon.log(), advice);
+    for options in
+        ["--transport shm", "--transport tcp", "--transport shm --dpu", "--transport tcp --dpu"]
+    {
+        let program = env!("CARGO_BIN_EXE_outrigger");
+        let mut job = with_little_locked_memory(outrigger("run -n 2 --"));
+        job.arg(program).args("perf allreduce --sizes 2200K --iters 1 --json".split(' '));
+        job.args(options.split(' ')).env("OUTRIGGER_LOG", "info");
+        let output =
+            job.env("XCCL_TEAM_DPU_SERVER_HOSTNAME", daemon.address.to_string()).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        assert_eq!(serde_json::from_slice::<Value>(&output.stdout).unwrap()["wrong"], 0);
+        assert_has(String::from_utf8(output.stderr).unwrap(), advice);
+    }
+    assert_eq!(daemon.status().sessions_admitted, 4);
 }
