@@ -5,6 +5,7 @@ mod doctor;
 mod dpus;
 mod launch;
 mod output;
+mod paths;
 mod perf;
 mod ports;
 mod run;
@@ -33,6 +34,9 @@ enum Command {
     /// Check a source-port file, or see which lanes a pair of addresses gets
     #[command(subcommand)]
     Ports(ports::Arguments),
+    /// Find source ports that cover the network's paths
+    #[command(subcommand)]
+    Paths(paths::Arguments),
     /// See which DPUs serve a host, and what they are doing
     #[command(subcommand)]
     Dpus(dpus::Arguments),
@@ -66,6 +70,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Perf(arguments) => perf::main(arguments),
         Command::Doctor => doctor::main(),
         Command::Ports(arguments) => ports::main(arguments),
+        Command::Paths(arguments) => paths::main(arguments),
         Command::Dpus(arguments) => dpus::main(arguments),
         Command::Admin(arguments) => admin::main(arguments),
         Command::Keeper(arguments) => launch::keep(arguments),

@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use outrigger_fabric::link::verbs::flow::LOWEST_PORT;
-use outrigger_fabric::settings::{LaneChoice, LanePolicy, PORT_FILE_VARIABLE, load_port_file};
+use outrigger_fabric::settings::{
+    LaneChoice, LanePolicy, LaneSource, PORT_FILE_VARIABLE, load_port_file,
+};
 use outrigger_fabric::{Error, ErrorKind, Result};
 
 use crate::output::{counted, one_line, print, print_json};
@@ -61,6 +63,9 @@ fn check(path: Option<PathBuf>) -> Result<()> {
 }
 
 fn describe(choice: &LaneChoice) -> String {
+    if choice.source == LaneSource::Auto {
+        return format!("up to {} QPs, chosen by a probe as the link opens (auto)", choice.qps);
+    }
     let ports: Vec<_> = choice.ports.iter().map(u16::to_string).collect();
     let ports = match ports.len() {
         0 => "unpinned".to_owned(),

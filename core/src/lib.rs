@@ -18,6 +18,7 @@ pub mod lanes;
 pub mod link;
 pub mod memory;
 pub mod offload;
+pub mod paths;
 pub mod pool;
 pub mod reduce;
 pub mod schedule;

@@ -11,6 +11,7 @@ pub mod driver;
 pub mod job;
 pub mod link;
 pub mod memory;
+pub mod paths;
 pub mod session;
 pub mod settings;
 

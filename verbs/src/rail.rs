@@ -78,6 +78,14 @@ pub struct Rail {
     pub remote: Endpoint,
 }
 
+impl Rail {
+    /// This end's address and the peer's, if packets between them have a UDP source port.
+    pub fn pinnable_addresses(&self) -> Option<(IpAddr, IpAddr)> {
+        let addresses = self.local.address().zip(self.remote.address());
+        addresses.filter(|_| self.local.protocol == Protocol::RoceV2)
+    }
+}
+
 /// For each rail that one end would like, the endpoints that could serve it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Offer(Vec<Vec<Endpoint>>);

@@ -3,6 +3,7 @@
 mod admin;
 mod doctor;
 mod dpus;
+mod paths;
 mod perf;
 mod ports;
 mod run;

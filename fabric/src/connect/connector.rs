@@ -231,7 +231,8 @@ impl Shared {
             protection: member.protection,
         };
         let ends = member.ends(peer);
-        self.deliver(slot, ends.and_then(|ends| link::establish(&mut talk, &spec, ends.1, ends.0)));
+        let open = |(ours, theirs)| link::establish_with_peer(&mut talk, &spec, theirs, ours);
+        self.deliver(slot, ends.and_then(open));
     }
 
     /// Returns whether this is the first claim.

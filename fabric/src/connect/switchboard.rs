@@ -33,7 +33,7 @@ pub(super) enum Purpose {
 }
 
 /// What one member wants of another.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Errand {
     /// A link.
     Link(Channel),
@@ -43,6 +43,10 @@ pub(crate) enum Errand {
     Status,
     /// A place among the survivors.
     Regroup,
+    /// To probe the paths between the two.
+    Probe,
+    /// To hand in what its probes find.
+    Findings,
 }
 
 /// The part of a member that deals with an errand.
@@ -50,6 +54,7 @@ pub(crate) enum Errand {
 pub(crate) enum Office {
     Links,
     Control,
+    Probe,
 }
 
 /// A key's id, a shard, a rank and one of its offices.
@@ -200,8 +205,11 @@ impl Shared {
                 handler(policy.admit(caller, has_secret, &self.settings)?);
             }
             Purpose::Member { key_id, shard, to, from, errand } => {
-                let is_link = matches!(errand, Errand::Link(_));
-                let office = if is_link { Office::Links } else { Office::Control };
+                let office = match errand {
+                    Errand::Link(_) => Office::Links,
+                    Errand::Probe | Errand::Findings => Office::Probe,
+                    _ => Office::Control,
+                };
                 let route = lock(&self.routes).get(&(key_id, shard, to, office)).cloned();
                 let Some((key, handler)) = route else { return caller.put_off() };
                 handler(from, errand, caller.admit(&key, "the caller lacks the job's key")?);

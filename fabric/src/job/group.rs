@@ -24,7 +24,7 @@ pub struct Group {
     watch: Arc<Watch>,
     bell: Bell,
     // The port closes first, so that a late caller finds nobody and does not wait.
-    _switchboard: Switchboard,
+    switchboard: Switchboard,
     _route: Route,
     connector: Connector,
 }
@@ -45,7 +45,7 @@ impl Group {
         let called = Arc::clone(&watch);
         let answer = move |peer, errand, talk| called.answer(peer, errand, talk);
         let route = switchboard.route(&watch.line.member, Office::Control, answer);
-        let group = Self { watch, bell, _switchboard: switchboard, _route: route, connector };
+        let group = Self { watch, bell, switchboard, _route: route, connector };
         group.watch.connect()?;
         Ok(group)
     }
@@ -128,6 +128,11 @@ impl Group {
         let ((group, extras), old_ranks) =
             regroup::regroup(&self.watch, applicant.beside(self).candidate)?;
         Ok((group, decode(&extras)?, old_ranks))
+    }
+
+    /// What it takes to call the other ranks, and be called.
+    pub(crate) fn place(&self) -> (&Switchboard, &Membership) {
+        (&self.switchboard, self.member())
     }
 
     fn member(&self) -> &Membership {

@@ -194,7 +194,7 @@ impl Watch {
             }),
             // Hanging up sends the caller to look for another coordinator.
             (Errand::Regroup, Some(applications)) => return drop(applications.send((peer, talk))),
-            (Errand::Regroup | Errand::Link(_), _) => return,
+            (Errand::Regroup | Errand::Link(_) | Errand::Probe | Errand::Findings, _) => return,
         };
         if let Err(error) = answered {
             tracing::debug!("could not answer rank {peer}: {error}");

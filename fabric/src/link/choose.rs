@@ -1,29 +1,74 @@
 //! Picks the kind of link between two processes.
 
-use std::sync::Once;
+use std::sync::{Arc, Once};
 
 use super::verbs::{self, Availability};
 use super::{DrivenLink, LinkSpec, Transport, shm, tcp};
 use crate::connect::Contact;
+use crate::paths::{Finding, Terms};
 use crate::{Conversation, Error, ErrorKind, Result};
 
 /// Sets up the best link that both ends can use. Both run this at once on an authenticated talk.
+///
+/// It is for ends with no switch between them, such as a host and its DPU, so it probes no paths.
 pub fn establish(
     talk: &mut Conversation,
     spec: &LinkSpec,
     theirs: &Contact,
     ours: &Contact,
 ) -> Result<Box<dyn DrivenLink>> {
+    let mut spec = spec.clone();
+    Arc::make_mut(&mut spec.settings).lanes.forgo_probing();
+    open(talk, &spec, theirs, ours)
+}
+
+/// The same for two members of a job, which may have a fabric between them.
+pub(crate) fn establish_with_peer(
+    talk: &mut Conversation,
+    spec: &LinkSpec,
+    theirs: &Contact,
+    ours: &Contact,
+) -> Result<Box<dyn DrivenLink>> {
+    match ours.machine == theirs.machine {
+        true => establish(talk, spec, theirs, ours),
+        false => open(talk, spec, theirs, ours),
+    }
+}
+
+/// Probes the paths that a link would use. Returns what holds from this end to the other.
+pub(crate) fn examine_paths(
+    talk: &mut Conversation,
+    spec: &LinkSpec,
+    theirs: &Contact,
+    ours: &Contact,
+    terms: &Terms,
+) -> Result<Vec<Finding>> {
+    match choose_and_warn(spec, theirs, ours)? {
+        Transport::Verbs => verbs::examine_paths(talk, spec, terms),
+        Transport::Tcp | Transport::Shm => Ok(vec![tcp::examine_paths(talk, spec.leads, terms)?]),
+    }
+}
+
+fn open(
+    talk: &mut Conversation,
+    spec: &LinkSpec,
+    theirs: &Contact,
+    ours: &Contact,
+) -> Result<Box<dyn DrivenLink>> {
+    match choose_and_warn(spec, theirs, ours)? {
+        Transport::Shm => shm::establish(talk, spec),
+        Transport::Verbs => verbs::establish(talk, spec),
+        Transport::Tcp => tcp::establish(talk, spec),
+    }
+}
+
+fn choose_and_warn(spec: &LinkSpec, theirs: &Contact, ours: &Contact) -> Result<Transport> {
     // Both ends choose from the same contacts, so an error here need not be sent.
     let transport = choose(ours, theirs)?;
     if transport == Transport::Tcp && ours.transport.or(theirs.transport).is_none() {
         warn_of_unused_rdma(spec, theirs);
     }
-    match transport {
-        Transport::Shm => shm::establish(talk, spec),
-        Transport::Verbs => verbs::establish(talk, spec),
-        Transport::Tcp => tcp::establish(talk, spec),
-    }
+    Ok(transport)
 }
 
 /// The transport that either end forces, or else shared memory, then verbs, then TCP.

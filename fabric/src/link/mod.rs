@@ -14,8 +14,8 @@ use std::time::Instant;
 use outrigger_core::link::{Geometry, Link, LinkError};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::choose::choose;
 pub use self::choose::establish;
+pub(crate) use self::choose::{choose, establish_with_peer, examine_paths};
 use crate::settings::Settings;
 
 /// What carries a link's bytes.

@@ -15,8 +15,10 @@ use crate::Result;
 
 /// The variable that names the port file, or its directory.
 pub const PORT_FILE_VARIABLE: &str = "HCCL_RDMA_QP_PORT_CONFIG_PATH";
-const PORT_FILE_NAME: &str = "MultiQpSrcPort.cfg";
+/// The port file's name in its directory.
+pub const PORT_FILE_NAME: &str = "MultiQpSrcPort.cfg";
 const MAX_LANES: u32 = PortList::MAX_PORTS as u32;
+const MOST_AUTO_LANES: u32 = PortList::ADVISED_PORTS as u32;
 
 /// What decided a pair's lanes. A greater source has the higher priority.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -24,6 +26,8 @@ const MAX_LANES: u32 = PortList::MAX_PORTS as u32;
 pub enum LaneSource {
     /// Nothing did.
     Default,
+    /// `OUTRIGGER_LANES=auto`: a probe decides when a link opens.
+    Auto,
     /// `HCCL_RDMA_QPS_PER_CONNECTION`.
     QpsPerConnection,
     /// A line of `MultiQpSrcPort.cfg`.
@@ -38,6 +42,7 @@ impl fmt::Display for LaneSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Default => "default",
+            Self::Auto => "auto",
             Self::QpsPerConnection => "qps-per-connection",
             Self::PortFile => "port-file",
             Self::Nslb => "nslb",
@@ -54,7 +59,7 @@ pub struct LaneChoice {
     pub source: LaneSource,
     /// The line that matched, where the source has lines.
     pub line: Option<u32>,
-    /// The number of lanes.
+    /// The number of lanes, or the most that a probe may choose.
     pub qps: u32,
     /// The source ports. Empty when the lanes are unpinned.
     pub ports: Vec<u16>,
@@ -67,6 +72,11 @@ impl LaneChoice {
 
     fn unpinned(source: LaneSource, qps: u32) -> Self {
         Self { source, line: None, qps, ports: Vec::new() }
+    }
+
+    /// Whether a probe is to decide, once the other end's choice is known.
+    pub fn is_auto_with(&self, remote: &Self) -> bool {
+        self.source.max(remote.source) == LaneSource::Auto
     }
 
     /// This end's source port for each lane, once the other end's choice is known.
@@ -87,12 +97,18 @@ pub struct LanePolicy {
     nslb: Option<Arc<PortFile>>,
     port_file: Option<Arc<PortFile>>,
     qps_per_connection: Option<u32>,
+    auto: bool,
 }
 
 impl LanePolicy {
     /// A policy of `lanes` unpinned lanes for every pair.
     pub fn with_lanes(lanes: u32) -> Self {
         Self { qps_per_connection: Some(lanes), ..Self::default() }
+    }
+
+    /// A policy of probing for every pair.
+    pub fn auto() -> Self {
+        Self { auto: true, ..Self::default() }
     }
 
     /// A policy of one port file, given as its text.
@@ -124,6 +140,7 @@ impl LanePolicy {
             nslb: store.nslb()?.map(Arc::new),
             port_file: port_file.map(|(_, parsed)| Arc::new(parsed)),
             qps_per_connection,
+            auto: variables.parse("OUTRIGGER_LANES", parse_auto)?.unwrap_or(false),
         })
     }
 
@@ -133,16 +150,26 @@ impl LanePolicy {
             let rule = file.as_ref()?.lookup(src, dst)?;
             Some(LaneChoice::pinned(source, Some(rule.line), rule.ports))
         };
-        let unpinned = || match self.qps_per_connection {
-            Some(qps) => LaneChoice::unpinned(LaneSource::QpsPerConnection, qps),
-            None => LaneChoice::unpinned(LaneSource::Default, 1),
-        };
         self.management
             .as_ref()
             .map(|list| LaneChoice::pinned(LaneSource::Management, None, list.ports()))
             .or_else(|| from_file(LaneSource::Nslb, &self.nslb))
             .or_else(|| from_file(LaneSource::PortFile, &self.port_file))
-            .unwrap_or_else(unpinned)
+            .unwrap_or_else(|| self.last_resort())
+    }
+
+    /// Takes `auto` out of the sources.
+    pub(crate) fn forgo_probing(&mut self) {
+        self.auto = false;
+    }
+
+    /// What a pair with no ports gets.
+    fn last_resort(&self) -> LaneChoice {
+        match self.qps_per_connection {
+            Some(qps) => LaneChoice::unpinned(LaneSource::QpsPerConnection, qps),
+            None if self.auto => LaneChoice::unpinned(LaneSource::Auto, MOST_AUTO_LANES),
+            None => LaneChoice::unpinned(LaneSource::Default, 1),
+        }
     }
 
     /// The most lanes that any pair gets.
@@ -151,8 +178,7 @@ impl LanePolicy {
             return list.ports().len() as u32;
         }
         let rules = self.nslb.iter().chain(&self.port_file).flat_map(|file| file.rules());
-        let unpinned = self.qps_per_connection.unwrap_or(1);
-        rules.map(|rule| rule.ports.len() as u32).fold(unpinned, u32::max)
+        rules.map(|rule| rule.ports.len() as u32).fold(self.last_resort().qps, u32::max)
     }
 }
 
@@ -169,7 +195,18 @@ impl fmt::Display for LanePolicy {
                 write!(f, "{source} (pairs: {}), then ", file.rules().len())?;
             }
         }
-        write!(f, "{} unpinned", self.qps_per_connection.unwrap_or(1))
+        match self.last_resort() {
+            LaneChoice { source: LaneSource::Auto, .. } => LaneSource::Auto.fmt(f),
+            LaneChoice { qps, .. } => write!(f, "{qps} unpinned"),
+        }
+    }
+}
+
+fn parse_auto(value: &str) -> Result<bool, String> {
+    match value.to_ascii_lowercase().as_str() {
+        "auto" => Ok(true),
+        "1" => Ok(false),
+        _ => Err("it must be auto or 1; HCCL_RDMA_QPS_PER_CONNECTION sets other numbers".into()),
     }
 }
 

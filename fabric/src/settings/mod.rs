@@ -22,7 +22,9 @@ use outrigger_core::schedule::Algorithm;
 use tracing::level_filters::LevelFilter;
 
 pub use interfaces::{InterfaceAddress, interface_addresses};
-pub use lanes::{LaneChoice, LanePolicy, LaneSource, PORT_FILE_VARIABLE, load_port_file};
+pub use lanes::{
+    LaneChoice, LanePolicy, LaneSource, PORT_FILE_NAME, PORT_FILE_VARIABLE, load_port_file,
+};
 pub use offload::{DEFAULT_DAEMON_PORT, DaemonAddress, OffloadSettings, host_name};
 pub use rdma::RdmaSettings;
 pub use secret::Secret;

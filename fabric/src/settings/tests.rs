@@ -171,6 +171,25 @@ fn two_ends_agree_by_priority_then_by_number() {
 }
 
 #[test]
+fn auto_decides_only_where_no_source_at_either_end_has_spoken() {
+    let directory = TempDir::new().unwrap();
+    let (listed, other) = (IpAddr::from([192, 0, 2, 1]), IpAddr::from([192, 0, 2, 2]));
+    let (auto, file) = (("OUTRIGGER_LANES", "Auto"), file_with(&directory, "::,192.0.2.1=7\n"));
+    let choose = |variables: &[_], peer| read(variables).unwrap().lanes.resolve(other, peer);
+    let with_file = [auto, (PORT_FILE_VARIABLE, &file)];
+    let (probing, silent) = (choose(&with_file, other), choose(&[("OUTRIGGER_LANES", "1")], other));
+    assert!(probing.is_auto_with(&silent) && silent.is_auto_with(&probing));
+    assert!(!silent.is_auto_with(&silent));
+    let counted = choose(&[auto, ("HCCL_RDMA_QPS_PER_CONNECTION", "1")], other);
+    for spoken in [choose(&with_file, listed), counted] {
+        assert!(!probing.is_auto_with(&spoken) && !spoken.is_auto_with(&probing));
+        assert_eq!(probing.agree(&spoken), [None]);
+    }
+    let error = read(&[("OUTRIGGER_LANES", "4")]).unwrap_err().to_string();
+    assert!(error.starts_with("OUTRIGGER_LANES is") && error.contains("auto or 1"), "{error}");
+}
+
+#[test]
 fn most_lanes_covers_every_source_that_can_speak() {
     let directory = TempDir::new().unwrap();
     let file = file_with(&directory, "::1,::2=1,2,3\n::2,::1=1\n");

@@ -9,6 +9,7 @@
 mod completions;
 mod domain;
 mod failover;
+mod flows;
 mod format;
 mod frames;
 mod lane;
@@ -26,6 +27,7 @@ use outrigger_core::lanes::{Nanos, Receiver, Sender};
 use outrigger_core::link::{Geometry, LinkError};
 
 pub use self::domain::revoke;
+pub use self::flows::{FlowCard, Flows};
 use self::format::{Envelope, News, Place};
 use self::frames::Parcel;
 use self::lane::{Lane, State, Work};

@@ -13,6 +13,7 @@ use socket2::Socket;
 use super::connection::{Ends, Role};
 use super::link::TcpLink;
 use super::opening::{Dial, Door, Token, bind_source, with_port};
+use super::probe;
 use crate::link::{DrivenLink, LinkSpec};
 use crate::settings::LaneChoice;
 use crate::{Context, Conversation, Error, ErrorKind, Result};
@@ -52,10 +53,14 @@ fn negotiate(talk: &mut Conversation, spec: &LinkSpec) -> Result<TcpLink> {
     let theirs = talk.exchange(&ours)?;
     let (our_ports, their_ports) =
         (ours.lanes.agree(&theirs.lanes), theirs.lanes.agree(&ours.lanes));
-    let roles = Role::plan(&our_ports, &their_ports, spec.leads);
+    let (roles, probed) = match ours.lanes.is_auto_with(&theirs.lanes) {
+        true => probe::choose_lanes(talk, spec.leads, our_ports.len())?,
+        false => (Role::plan(&our_ports, &their_ports, spec.leads), Vec::new()),
+    };
     let ends = Ends { local, peer, our_token: ours.token, their_token: theirs.token };
 
-    let openings = roles.iter().map(|_| Opening::Wanted).collect();
+    let mut openings: Vec<_> = probed.into_iter().map(Opening::Open).collect();
+    openings.resize_with(roles.len(), || Opening::Wanted);
     let mut setup = Setup { talk, ends: &ends, roles: &roles, openings, peer_is_ready: false };
     setup.dial_all()?;
     setup.wait_for_all()?;

@@ -9,11 +9,13 @@ mod establish;
 mod failover;
 mod link;
 mod opening;
+mod probe;
 mod pump;
 mod socket;
 
 pub use batch::probe_io_uring;
 pub use establish::establish;
+pub(super) use probe::examine_paths;
 
 /// The members of a set of connections, which has a bit for each.
 fn members(mut set: u64) -> impl Iterator<Item = usize> {

@@ -157,6 +157,6 @@ fn open_socket(address: SocketAddr) -> io::Result<Socket> {
     Ok(socket)
 }
 
-fn is_exhaustion(error: &io::Error) -> bool {
+pub(super) fn is_exhaustion(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM))
 }

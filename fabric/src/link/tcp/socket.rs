@@ -2,7 +2,9 @@
 
 #![allow(unsafe_code)]
 
+use std::io;
 use std::os::fd::AsRawFd;
+use std::time::{Duration, UNIX_EPOCH};
 
 use outrigger_core::lanes::Nanos;
 use socket2::Socket;
@@ -43,9 +45,46 @@ pub(super) fn has_undelivered_bytes(socket: &Socket) -> bool {
 
 /// Lets `connect` pick the port, so that one port can serve many peers. Only an economy.
 pub(super) fn defer_port_choice(socket: &Socket) {
-    let on: libc::c_int = 1;
+    set_flag(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, true);
+}
+
+/// Has the kernel note when each packet arrives, or no longer.
+pub(super) fn stamp_arrivals(socket: &Socket, on: bool) {
+    set_flag(socket, libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, on);
+}
+
+/// Throws away up to `scratch.len()` bytes. Returns how many, never 0, and the time of day at which
+/// the last of them arrived: by the kernel's note, or else now.
+pub(super) fn discard_stamped(socket: &Socket, scratch: &mut [u8]) -> io::Result<(usize, Nanos)> {
+    #[repr(C)]
+    struct Stamp(libc::cmsghdr, libc::timespec);
+    let mut piece = libc::iovec { iov_base: scratch.as_mut_ptr().cast(), iov_len: scratch.len() };
+    // SAFETY: both structs are plain data, and the kernel writes within the lengths that it is given.
+    let (len, Stamp(header, time)) = unsafe {
+        let (mut message, mut stamp): (libc::msghdr, Stamp) = std::mem::zeroed();
+        (message.msg_iov, message.msg_iovlen) = (&raw mut piece, 1);
+        message.msg_control = (&raw mut stamp).cast();
+        message.msg_controllen = size_of::<Stamp>() as _;
+        (libc::recvmsg(socket.as_raw_fd(), &mut message, libc::MSG_TRUNC), stamp)
+    };
+    let len = match usize::try_from(len) {
+        Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+        Ok(len) => len,
+        Err(_) => return Err(io::Error::last_os_error()),
+    };
+    let time = match (header.cmsg_level, header.cmsg_type) {
+        (libc::SOL_SOCKET, libc::SCM_TIMESTAMPNS) => {
+            Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+        }
+        _ => UNIX_EPOCH.elapsed().unwrap_or_default(),
+    };
+    Ok((len, time.as_nanos() as Nanos))
+}
+
+/// Sets an option that nothing depends on, so a failure is ignored.
+fn set_flag(socket: &Socket, level: libc::c_int, option: libc::c_int, on: bool) {
+    let on = libc::c_int::from(on);
     let (fd, len) = (socket.as_raw_fd(), size_of_val(&on) as libc::socklen_t);
-    let option = libc::IP_BIND_ADDRESS_NO_PORT;
     // SAFETY: the option is one int, which the kernel only reads.
-    unsafe { libc::setsockopt(fd, libc::IPPROTO_IP, option, (&raw const on).cast(), len) };
+    unsafe { libc::setsockopt(fd, level, option, (&raw const on).cast(), len) };
 }

@@ -4,6 +4,7 @@ use outrigger_core::memory::RegionId;
 
 use super::inventory::Port;
 use crate::link::{DrivenLink, LinkSpec};
+use crate::paths::{Finding, Terms};
 use crate::settings::RdmaSettings;
 use crate::{Conversation, Error, ErrorKind, Result};
 
@@ -17,6 +18,14 @@ pub(super) fn establish(_: &mut Conversation, _: &LinkSpec) -> Result<Box<dyn Dr
 
 pub(crate) fn revoke(_: RegionId) -> bool {
     true
+}
+
+pub(in crate::link) fn examine_paths(
+    _: &mut Conversation,
+    _: &LinkSpec,
+    _: &Terms,
+) -> Result<Vec<Finding>> {
+    Err(not_built())
 }
 
 fn not_built() -> Error {

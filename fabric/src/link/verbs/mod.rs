@@ -5,6 +5,7 @@ mod setup;
 
 pub use outrigger_verbs::{Protection, flow, inventory};
 
+pub(super) use self::setup::examine_paths;
 pub(crate) use self::setup::revoke;
 use super::{DrivenLink, LinkSpec};
 use crate::settings::Settings;

@@ -1,6 +1,7 @@
 //! The talk by which two ends agree on addresses and lanes, and join their QPs.
 
 mod glue;
+mod probe;
 
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
@@ -10,6 +11,7 @@ use outrigger_verbs::link::{LanePlan, Pending, Plan};
 use outrigger_verbs::objects::{Device, QpSettings};
 use outrigger_verbs::rail::{Offer, Rail};
 
+pub(in crate::link) use self::probe::examine_paths;
 use super::inventory::{self, Port};
 use crate::link::{DrivenLink, LinkSpec};
 use crate::settings::{LaneChoice, RdmaSettings};
@@ -29,16 +31,13 @@ pub(super) fn check(ports: &[Port], rdma: &RdmaSettings) -> Result<()> {
 }
 
 pub(super) fn establish(talk: &mut Conversation, spec: &LinkSpec) -> Result<Box<dyn DrivenLink>> {
-    let rdma = &spec.settings.rdma;
-    let offer = Offer::new(&inventory::ports(), &rdma.devices, rdma.gid_index, talk.local().ip())?;
-    let rails = offer.rails(&talk.exchange(&offer)?, spec.leads)?;
-    let &RdmaSettings { traffic_class, service_level, timeout, retry_count, .. } = rdma;
+    let rails = agree_on_rails(talk, spec)?;
     let pending = Pending::new(Plan {
         geometry: spec.geometry,
         leads: spec.leads,
         lanes: agree_on_lanes(talk, spec, rails)?,
         split_threshold_bytes: spec.settings.split_threshold_bytes,
-        settings: QpSettings { traffic_class, service_level, timeout, retry_count },
+        settings: qp_settings(&spec.settings.rdma),
         protection: spec.protection,
         memory: &glue::ProcessMemory,
     })?;
@@ -52,6 +51,17 @@ pub(super) fn establish(talk: &mut Conversation, spec: &LinkSpec) -> Result<Box<
     link.try_lanes(now + TRIAL.min(talk.deadline().saturating_duration_since(now) / 2))?;
     talk.exchange(&())?;
     Ok(Box::new(link))
+}
+
+fn qp_settings(rdma: &RdmaSettings) -> QpSettings {
+    let &RdmaSettings { traffic_class, service_level, timeout, retry_count, .. } = rdma;
+    QpSettings { traffic_class, service_level, timeout, retry_count }
+}
+
+fn agree_on_rails(talk: &mut Conversation, spec: &LinkSpec) -> Result<Vec<Rail>> {
+    let rdma = &spec.settings.rdma;
+    let offer = Offer::new(&inventory::ports(), &rdma.devices, rdma.gid_index, talk.local().ip())?;
+    Ok(offer.rails(&talk.exchange(&offer)?, spec.leads)?)
 }
 
 /// Each rail has the ports that are set for its two addresses. Lanes that are only counted, with no
@@ -76,7 +86,10 @@ fn agree_on_lanes(
             let share = (index..source_ports.len()).step_by(ours.len()).count();
             source_ports.truncate(share.max(1));
         }
-        LanePlan { rail, source_ports }
+        if ours[index].is_auto_with(&theirs[index]) {
+            source_ports = probe::choose_ports(talk, spec, &rail, source_ports.len())?;
+        }
+        Ok(LanePlan { rail, source_ports })
     });
-    Ok(plans.collect())
+    plans.collect()
 }

@@ -1,0 +1,91 @@
+//! `outrigger paths probe`: finds source ports that cover the paths between a job's hosts.
+
+mod files;
+mod table;
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use outrigger_core::config::parse_size;
+use outrigger_fabric::Result;
+use outrigger_fabric::job::{Applicant, Launch};
+use outrigger_fabric::paths::{self, Progress, Terms};
+use outrigger_fabric::settings::Settings;
+
+use crate::output::{complain, counted, print, print_json};
+
+#[derive(clap::Subcommand)]
+pub enum Arguments {
+    /// Probe every pair of hosts. Start it with a launcher, as a job with a rank on each host
+    Probe(Probe),
+}
+
+#[derive(clap::Args)]
+pub struct Probe {
+    /// Write MultiQpSrcPort.cfg and nslb.plan here, on rank 0's host. Neither may exist yet
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// The source ports to try: 2 to 128, and several times as many as there may be paths
+    #[arg(long, value_name = "FIRST-LAST", default_value = "61100-61163", value_parser = ports)]
+    ports: RangeInclusive<u16>,
+    /// The most seconds that a pair of hosts may take
+    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u64).range(1..=3600))]
+    seconds: u64,
+    /// The most bytes that a pair of hosts may send, with K, M or G
+    #[arg(long, value_name = "SIZE", default_value = "2G", value_parser = traffic)]
+    traffic: u64,
+    /// What to probe with [default: OUTRIGGER_TRANSPORT, or auto]
+    #[arg(long, value_parser = ["auto", "tcp", "verbs"])]
+    transport: Option<String>,
+    /// Print one JSON object for each direction
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(Arguments::Probe(arguments): Arguments) -> Result<ExitCode> {
+    let settings = Settings::from_lookup(|name| match &arguments.transport {
+        Some(transport) if name == "OUTRIGGER_TRANSPORT" => Some(transport.into()),
+        _ => std::env::var_os(name),
+    });
+    let launch = Launch::from_env(&settings.clone().unwrap_or_default());
+    let launch = launch.map_err(|error| settings.clone().err().unwrap_or(error))?;
+    let out = arguments.out.as_deref().filter(|_| launch.rank == 0);
+    let time = Duration::from_secs(arguments.seconds);
+    let terms = Terms { ports: arguments.ports, time, bytes: arguments.traffic };
+    // A directory that will not do stops every rank, before anything is sent.
+    let terms = out.map_or(Ok(()), files::prepare).map(|()| terms);
+    let (group, terms) = Applicant::new(settings.map(Arc::new), terms)?.rendezvous(&launch)?;
+
+    let mut findings = paths::probe(&group, &terms[0], show_progress)?;
+    findings.sort_by_key(|finding| (finding.source, finding.destination));
+    // Whichever of the two fails, the other still has the result.
+    let written = out.map(|directory| files::write(directory, &findings)).transpose();
+    for finding in &findings {
+        if arguments.json { print_json(finding)? } else { print(table::describe(finding))? }
+    }
+    if let Some(summary) = written? {
+        complain(summary);
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn show_progress(Progress { done, pairs, time_left }: Progress) {
+    let (left, seconds) = (counted(pairs - done, "pair"), time_left.as_secs());
+    complain(format_args!("probing: {done} done, {left} of hosts to go, in at most {seconds} s"));
+}
+
+fn ports(text: &str) -> Result<RangeInclusive<u16>, String> {
+    let port = |text: &str| text.trim().parse().ok().filter(|&port| port != 0);
+    let range = text.split_once('-').and_then(|(first, last)| Some(port(first)?..=port(last)?));
+    range.filter(|range| (2..=Terms::MOST_PORTS).contains(&range.len())).ok_or_else(|| {
+        format!("it must be a range of 2 to {} ports, such as 61100-61163", Terms::MOST_PORTS)
+    })
+}
+
+fn traffic(text: &str) -> Result<u64, String> {
+    let bytes = parse_size(text).map_err(|error| error.to_string())?;
+    if bytes < 1 << 20 { Err("it must be at least 1M".into()) } else { Ok(bytes) }
+}

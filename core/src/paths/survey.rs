@@ -1,0 +1,166 @@
+//! Chooses the trials, and says when they are enough.
+
+use alloc::vec;
+use alloc::vec::Vec;
+
+use super::Prober;
+use super::evidence::Evidence;
+use super::sender::Trial;
+
+/// The bursts that each group carries before it is believed.
+const BURSTS_A_GROUP: u32 = 4;
+/// After this many full bursts with no overtaking, none is to be expected.
+const BURSTS_IN_VAIN: u32 = 6;
+
+/// How a survey ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Each group is a path of its own.
+    Paths,
+    /// A burst on any flow holds up all the others.
+    OneBottleneck,
+    /// A burst holds up no other flow, so there is nothing to tell paths by.
+    NoQueue,
+    /// Flows overtake each other, but not as groups.
+    NoPattern,
+    /// The time or the bytes ran out first.
+    OutOfBudget,
+    /// No flow works.
+    NoAnswer,
+}
+
+/// Which flows share a path.
+#[derive(Clone, Debug)]
+pub struct Survey {
+    /// What the groups are worth.
+    pub verdict: Verdict,
+    /// The flows that work, the largest group first. A group's first flow is its surest.
+    pub groups: Vec<Vec<usize>>,
+}
+
+impl Survey {
+    /// Every flow, in an order in which any first few cover as many groups as they can.
+    pub fn spread(&self) -> impl Iterator<Item = usize> {
+        let places = 0..self.groups.first().map_or(0, Vec::len);
+        places
+            .flat_map(|place| self.groups.iter().filter_map(move |group| group.get(place).copied()))
+    }
+}
+
+/// The bursts that were full or led to an overtaking.
+#[derive(Clone, Copy, Default)]
+struct Bursts {
+    all: u32,
+    /// Those after which a byte was overtaken.
+    telling: u32,
+    /// Those that held up every other flow.
+    blocking: u32,
+}
+
+/// What the trials so far have shown.
+struct Record {
+    evidence: Evidence,
+    /// By the flow that carried them.
+    bursts: Vec<Bursts>,
+}
+
+impl Prober<'_> {
+    /// Sorts the flows into groups. Probers that may run at once need different seeds.
+    pub fn survey(&mut self, mut seed: u64) -> Survey {
+        self.call_roll();
+        let flows = self.wire.flows();
+        let mut record =
+            Record { evidence: Evidence::new(flows), bursts: vec![Bursts::default(); flows] };
+        // A whole path may be missing for a moment, so these are waited for before the end.
+        let mut expected = Vec::new();
+        loop {
+            let mut working: Vec<_> = (0..flows).filter(|&flow| self.is_idle(flow)).collect();
+            let groups = record.evidence.groups(&working);
+            expected.retain(|flow| !working.contains(flow));
+            match record.verdict(&groups).filter(|_| !self.is_late()) {
+                Some(_) if !expected.is_empty() => {
+                    self.await_stragglers(&core::mem::take(&mut expected));
+                    continue;
+                }
+                Some(verdict @ (Verdict::OneBottleneck | Verdict::NoQueue)) => {
+                    return Survey { verdict, groups: vec![working] };
+                }
+                Some(verdict) => return Survey { verdict, groups },
+                None => expected.extend(&working),
+            }
+            shuffle(&mut working, &mut seed);
+            let tried = record.next_leader(&groups, &working).and_then(|leader| {
+                working.retain(|&flow| flow != leader);
+                self.trial(leader, &working).map(|trial| record.add(leader, &trial))
+            });
+            if tried.is_none() {
+                return Survey { verdict: Verdict::OutOfBudget, groups };
+            }
+        }
+    }
+}
+
+impl Record {
+    fn add(&mut self, leader: usize, trial: &Trial) {
+        let (tells, bursts) = (self.evidence.add(leader, trial), &mut self.bursts[leader]);
+        if tells || trial.is_full {
+            bursts.all += 1;
+            bursts.telling += u32::from(tells);
+            bursts.blocking += u32::from(trial.held_all);
+        }
+    }
+
+    /// `None` while more trials are needed.
+    fn verdict(&self, groups: &[Vec<usize>]) -> Option<Verdict> {
+        let sum = |count: fn(&Bursts) -> u32| self.bursts.iter().map(count).sum::<u32>();
+        let (all, telling) = (sum(|bursts| bursts.all), sum(|bursts| bursts.telling));
+        if groups.is_empty() {
+            Some(Verdict::NoAnswer)
+        } else if all >= BURSTS_IN_VAIN + 4 * telling {
+            // A stray overtaking buys more trials, but not without end.
+            let is_blocked = 2 * sum(|bursts| bursts.blocking) > all;
+            Some(if is_blocked { Verdict::OneBottleneck } else { Verdict::NoQueue })
+        } else {
+            let is_done = telling > 0 && groups.iter().all(|group| self.is_tried(group));
+            is_done.then(|| judge(groups, &self.evidence))
+        }
+    }
+
+    /// The flow of the largest untried group that has carried least, the first in `order` of equals.
+    fn next_leader(&self, groups: &[Vec<usize>], order: &[usize]) -> Option<usize> {
+        let group = groups.iter().find(|group| !self.is_tried(group)).or(groups.first())?;
+        // Flows that are alone take turns, since any of them may reveal a group.
+        let is_alone = |flow: usize| groups.iter().any(|group| *group == [flow]);
+        let may_lead =
+            |&flow: &usize| group.contains(&flow) || (group.len() == 1 && is_alone(flow));
+        order.iter().copied().filter(may_lead).min_by_key(|&flow| self.bursts[flow].all)
+    }
+
+    fn is_tried(&self, group: &[usize]) -> bool {
+        let bursts = match group {
+            // Nobody is there to be held up by it.
+            [alone] => self.bursts[*alone].all,
+            _ => group.iter().map(|&flow| self.bursts[flow].telling).sum(),
+        };
+        bursts >= BURSTS_A_GROUP
+    }
+}
+
+fn judge(groups: &[Vec<usize>], evidence: &Evidence) -> Verdict {
+    let flows: usize = groups.iter().map(Vec::len).sum();
+    let alone = groups.iter().filter(|group| group.len() == 1).count();
+    let is_sound = groups.len() > 1 && 2 * alone <= flows && evidence.bears_out(groups);
+    if is_sound { Verdict::Paths } else { Verdict::NoPattern }
+}
+
+fn shuffle(flows: &mut [usize], seed: &mut u64) {
+    for last in 1..flows.len() {
+        flows.swap(last, (draw(seed) % (last as u64 + 1)) as usize);
+    }
+}
+
+/// The high half of a linear congruential generator.
+pub(super) fn draw(seed: &mut u64) -> u64 {
+    *seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+    *seed >> 32
+}

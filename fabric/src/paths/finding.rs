@@ -1,0 +1,165 @@
+//! A thorough probe between two addresses, whose result is to be written down.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+use outrigger_core::paths::{Prober, Survey, Verdict};
+use serde::{Deserialize, Serialize};
+
+use super::{Medium, both_ways, budget};
+use crate::connect::random;
+use crate::link::Transport;
+use crate::{Conversation, Result};
+
+/// Flows that repeat a port, to see whether the port alone decides the path.
+pub(super) const TWINS: usize = 16;
+
+/// What to try, and what one pair of hosts may spend on it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Terms {
+    /// The candidate source ports. Only the first [`Terms::MOST_PORTS`] count.
+    pub ports: RangeInclusive<u16>,
+    /// For both directions together.
+    pub time: Duration,
+    /// Of payload, for both directions together.
+    pub bytes: u64,
+}
+
+impl Terms {
+    /// The most candidates.
+    pub const MOST_PORTS: usize = 128;
+
+    /// The terms for each of several rails.
+    pub fn shared_by(&self, rails: u32) -> Self {
+        Self { time: self.time / rails, bytes: self.bytes / u64::from(rails), ..self.clone() }
+    }
+}
+
+/// What can be said of one direction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Conclusion {
+    /// There are several paths, and the source port chooses among them.
+    Paths,
+    /// There are several paths, but flows from one source port take different ones.
+    NotBySourcePort,
+    /// Every port has the same bottleneck.
+    OneBottleneck,
+    /// No burst held up another flow.
+    NoQueue,
+    /// Flows overtook each other, but not as groups.
+    NoPattern,
+    /// The time or the bytes ran out.
+    OutOfBudget,
+    /// No flow worked.
+    NoAnswer,
+}
+
+/// Ports that share a bottleneck.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Path {
+    /// The port that most surely takes it.
+    pub port: u16,
+    /// Every candidate that does, in order.
+    pub ports: Vec<u16>,
+    /// What `port` carries alone, if the budget allowed for measuring it.
+    pub bits_per_second: Option<u64>,
+}
+
+/// The paths from one address to another.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Finding {
+    /// The sender.
+    pub source: IpAddr,
+    /// The receiver.
+    pub destination: IpAddr,
+    /// What the flows were.
+    pub transport: Transport,
+    /// What `paths` is worth.
+    pub conclusion: Conclusion,
+    /// Empty unless paths, or one bottleneck, were seen.
+    pub paths: Vec<Path>,
+    /// What one flow on each path carries together.
+    pub bits_per_second: Option<u64>,
+    /// The candidates that did not work.
+    pub silent_ports: Vec<u16>,
+    /// The payload that was sent.
+    pub sent_bytes: u64,
+    /// How long it took.
+    pub seconds: f64,
+}
+
+/// Probes both ways with the other end of `talk`. Returns what holds from this end to that one.
+pub(crate) fn examine<M: Medium>(
+    talk: &mut Conversation,
+    leads: bool,
+    medium: &M,
+    (source, destination, transport): (IpAddr, IpAddr, Transport),
+    terms: &Terms,
+) -> Result<Finding> {
+    let candidates: Vec<_> = terms.ports.clone().take(Terms::MOST_PORTS).collect();
+    let ports: Vec<_> = candidates.iter().cycle().take(candidates.len() + TWINS).copied().collect();
+    // The rest of the time is for opening and closing the flows.
+    let (time, seed) = (terms.time * 9 / 20, random()? as u64);
+    let deadline = Instant::now() + 2 * time;
+    let both = both_ways(talk, leads, medium, &ports, |wire| {
+        let start = Instant::now();
+        let mut prober = Prober::new(wire, budget(time, deadline, terms.bytes / 2));
+        let survey = prober.survey(seed);
+        let conclusion = conclude(&survey, candidates.len());
+        let groups = match survey.verdict {
+            Verdict::Paths | Verdict::OneBottleneck => &survey.groups[..],
+            _ => &[],
+        };
+        let firsts: Vec<_> = groups.iter().map(|group| group[0]).collect();
+        let joint_rate = (firsts.len() > 1).then(|| prober.rate(&firsts, 2)).flatten();
+        let measure = |(group, left): (&Vec<usize>, u64)| Path {
+            port: ports[group[0]],
+            ports: among(&candidates, |port| group.iter().any(|&flow| ports[flow] == port)),
+            bits_per_second: prober.rate(&group[..1], left),
+        };
+        let mut paths: Vec<_> =
+            groups.iter().zip((1..=groups.len() as u64).rev()).map(measure).collect();
+        paths.sort_by_key(|path| path.port);
+        let is_silent = |port| {
+            survey.verdict != Verdict::OutOfBudget
+                && survey.spread().all(|flow| ports[flow] != port)
+        };
+        Finding {
+            source,
+            destination,
+            transport,
+            conclusion,
+            bits_per_second: if let [only] = &*paths { only.bits_per_second } else { joint_rate },
+            paths,
+            silent_ports: among(&candidates, is_silent),
+            sent_bytes: prober.sent_bytes(),
+            seconds: start.elapsed().as_secs_f64(),
+        }
+    });
+    Ok(both?.ours)
+}
+
+fn among(ports: &[u16], is_wanted: impl Fn(u16) -> bool) -> Vec<u16> {
+    ports.iter().copied().filter(|&port| is_wanted(port)).collect()
+}
+
+/// The flows past the first `candidates` repeat their ports, in turn.
+fn conclude(survey: &Survey, candidates: usize) -> Conclusion {
+    let group_of = |flow| survey.groups.iter().position(|group| group.contains(&flow));
+    let twins = (candidates..candidates + TWINS)
+        .filter_map(|twin| group_of(twin).zip(group_of(twin.checked_rem(candidates)?)));
+    let (compared, parted) =
+        twins.fold((0, 0), |(all, parted), (a, b)| (all + 1, parted + u32::from(a != b)));
+    match survey.verdict {
+        // Where something else decides, at least half of them part.
+        Verdict::Paths if 8 * parted > compared => Conclusion::NotBySourcePort,
+        Verdict::Paths => Conclusion::Paths,
+        Verdict::OneBottleneck => Conclusion::OneBottleneck,
+        Verdict::NoQueue => Conclusion::NoQueue,
+        Verdict::NoPattern => Conclusion::NoPattern,
+        Verdict::OutOfBudget => Conclusion::OutOfBudget,
+        Verdict::NoAnswer => Conclusion::NoAnswer,
+    }
+}

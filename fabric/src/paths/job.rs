@@ -1,0 +1,190 @@
+//! Probes every pair of a job's hosts, in rounds in which each host has one partner.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use outrigger_core::Rank;
+
+use super::{Finding, Terms};
+use crate::connect::crew::Crew;
+use crate::connect::{Contact, Errand, Line, Office};
+use crate::job::Group;
+use crate::link::{self, LinkSpec};
+use crate::settings::Settings;
+use crate::{Conversation, Error, ErrorKind, Result};
+
+/// How often a wait for a call looks whether the job has failed.
+const FAILURE_CHECK: Duration = Duration::from_millis(100);
+
+/// How far a probe has come.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress {
+    /// The pairs of hosts that are done.
+    pub done: usize,
+    /// All of them.
+    pub pairs: usize,
+    /// The longest that the rest may take.
+    pub time_left: Duration,
+}
+
+/// Every rank of `group` calls this with the same `terms`. Rank 0 is told of the progress, and gets
+/// the findings.
+pub fn probe(group: &Group, terms: &Terms, tell: impl FnMut(Progress)) -> Result<Vec<Finding>> {
+    let hosts = hosts(group.contacts());
+    if hosts.len() < 2 {
+        let cause =
+            "the job is on one host, so it has no paths to probe; start a rank on each host";
+        return Err(Error::new(ErrorKind::InvalidArgument, cause));
+    }
+    let (switchboard, member) = group.place();
+    let (put_through, calls) = mpsc::channel();
+    let answer = move |peer, errand, talk| drop(put_through.send(((peer, errand), talk)));
+    let _route = switchboard.route(member, Office::Probe, answer);
+    let mut rank = Member {
+        group,
+        terms,
+        settings: Arc::clone(switchboard.settings()),
+        line: Line { member: member.clone(), crew: Crew::new()? },
+        calls,
+        waiting: HashMap::new(),
+    };
+    rank.run(&hosts, tell).map_err(|error| {
+        group.report(error.clone());
+        group.failure().unwrap_or(error)
+    })
+}
+
+/// The first rank at each place. Ranks that were given different addresses are at different places.
+fn hosts(contacts: &[Contact]) -> Vec<Rank> {
+    let mut seen = HashSet::new();
+    let firsts =
+        contacts.iter().zip(0..).filter(|(at, _)| seen.insert((at.machine, &at.addresses)));
+    firsts.map(|(_, rank)| rank).collect()
+}
+
+fn rounds(hosts: usize) -> usize {
+    hosts.next_multiple_of(2) - 1
+}
+
+/// A round robin: hosts whose numbers add up to the round meet, and the last takes the odd one out.
+fn partner(host: usize, round: usize, hosts: usize) -> Option<usize> {
+    let last = rounds(hosts);
+    let opposite = |host| (round + last - host) % last;
+    let partner = match host {
+        _ if host == last => (0..last).find(|&other| opposite(other) == other)?,
+        _ if opposite(host) == host => last,
+        _ => opposite(host),
+    };
+    (partner < hosts).then_some(partner)
+}
+
+struct Member<'a> {
+    group: &'a Group,
+    terms: &'a Terms,
+    settings: Arc<Settings>,
+    line: Line,
+    calls: Receiver<((Rank, Errand), Conversation)>,
+    /// Calls that came before they were wanted.
+    waiting: HashMap<(Rank, Errand), Conversation>,
+}
+
+impl Member<'_> {
+    fn run(&mut self, hosts: &[Rank], mut tell: impl FnMut(Progress)) -> Result<Vec<Finding>> {
+        let rank = self.group.rank();
+        let others = if rank == 0 { 1..self.group.size() } else { 0..1 };
+        let meet = |peer| Ok((peer, self.meet(peer, Errand::Findings)?));
+        let mut desks = others.map(meet).collect::<Result<Vec<_>>>()?;
+        let (host, rounds) = (hosts.binary_search(&rank).ok(), rounds(hosts.len()));
+        let mut findings = Vec::new();
+        for round in 0..rounds {
+            if rank == 0 {
+                let (pairs, time_left) =
+                    (hosts.len() / 2, self.terms.time * (rounds - round) as u32);
+                tell(Progress { done: round * pairs, pairs: rounds * pairs, time_left });
+            }
+            let deadline = self.round_deadline() + self.settings.connect_timeout;
+            let peer = host.and_then(|host| partner(host, round, hosts.len()));
+            let found = peer.map(|peer| self.examine(hosts[peer])).transpose()?.unwrap_or_default();
+            if rank == 0 {
+                findings.extend_from_slice(&found);
+            }
+            for (peer, desk) in &mut desks {
+                desk.set_deadline(deadline);
+                let heard = match rank {
+                    0 => desk.receive().map(|found: Vec<Finding>| findings.extend(found)),
+                    _ => desk.send(&found).and_then(|()| desk.receive()),
+                };
+                heard.map_err(|error| self.lost(*peer, error))?;
+            }
+            for (peer, desk) in desks.iter_mut().filter(|_| rank == 0) {
+                desk.send(&()).map_err(|error| self.lost(*peer, error))?;
+            }
+        }
+        Ok(findings)
+    }
+
+    fn examine(&mut self, peer: Rank) -> Result<Vec<Finding>> {
+        let mut talk = self.meet(peer, Errand::Probe)?;
+        talk.set_deadline(self.round_deadline());
+        let member = &self.line.member;
+        let spec = LinkSpec {
+            geometry: member.geometry,
+            leads: member.rank < peer,
+            settings: Arc::clone(&self.settings),
+            protection: member.protection,
+        };
+        let (ours, theirs) = member.ends(peer)?;
+        link::examine_paths(&mut talk, &spec, theirs, ours, self.terms).map_err(|error| {
+            talk.refuse(&error);
+            error.during(format_args!("cannot probe the paths to {}", member.name(peer)))
+        })
+    }
+
+    /// The higher rank calls the lower.
+    fn meet(&mut self, peer: Rank, errand: Errand) -> Result<Conversation> {
+        let deadline = Instant::now() + self.settings.connect_timeout;
+        if peer < self.group.rank() {
+            let called = self.line.call(peer, errand, deadline);
+            return called.map_err(|error| self.line.member.unreached(peer, error));
+        }
+        loop {
+            if let Some(talk) = self.waiting.remove(&(peer, errand)) {
+                return Ok(talk);
+            }
+            self.group.failure().map_or(Ok(()), Err)?;
+            if Instant::now() >= deadline {
+                return Err(self.lost(peer, Error::new(ErrorKind::Timeout, "it did not call")));
+            }
+            self.waiting.extend(self.calls.recv_timeout(FAILURE_CHECK));
+        }
+    }
+
+    fn round_deadline(&self) -> Instant {
+        Instant::now() + self.terms.time + self.settings.connect_timeout
+    }
+
+    fn lost(&self, peer: Rank, error: Error) -> Error {
+        error.during(format_args!("waiting for {}", self.line.member.name(peer))).blaming([peer])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_pair_meets_once() {
+        for hosts in 2..40 {
+            let mut met = HashSet::new();
+            for (round, host) in (0..rounds(hosts)).flat_map(|r| (0..hosts).map(move |h| (r, h))) {
+                if let Some(other) = partner(host, round, hosts) {
+                    assert_eq!(partner(other, round, hosts), Some(host));
+                    assert!(other != host && met.insert((host, other)));
+                }
+            }
+            assert_eq!(met.len(), hosts * (hosts - 1));
+        }
+    }
+}
