@@ -165,6 +165,28 @@ a_port_is_dropped_mid_collective() {
     grep -q 'source port 61101 is out of use' "$LAB/rank0.err" || fail "no warning names the port"
 }
 
+# Guest 1's even and odd source ports take two slow paths. Guest 2's all take one.
+ports_are_found_by_probing() {
+    local job="env WORLD_SIZE=2 MASTER_ADDR=10.77.0.1 outrigger paths probe --out probed"
+    on 1 "tc -batch - <<END
+qdisc add dev eth0 root handle 1: htb
+$(for odd in 0 1; do
+        echo "class add dev eth0 parent 1: classid 1:1$odd htb rate 12mbit quantum 9000"
+        echo "filter add dev eth0 parent 1: u32 match ip dport 4791 0xffff match ip sport $odd 1 flowid 1:1$odd"
+    done)
+END"
+    start rank0 1 "RANK=0 $job --ports 61100-61115 --seconds 200 --traffic 16M --json"
+    start rank1 2 "RANK=1 $job"
+    finish rank0 || fail "the probe"
+    finish rank1 || fail "the probe"
+    rows '.transport == "verbs" and (.conclusion == "paths") == (.source == "10.77.0.1")'
+    grep -Eq '^10.77.0.1,10.77.0.2=.{4}([02468],.{4}[13579]|[13579],.{4}[02468])$' \
+        "$LAB/probed/MultiQpSrcPort.cfg" || fail "the file lacks an even and an odd port"
+    perf "1 2" "$SMALL OUTRIGGER_LANES=auto" "allreduce --sizes 64K --iters 1 -v"
+    rows '[.links[0].lanes[].source_port % 2] | unique == [0, 1]'
+    on 1 "tc qdisc del dev eth0 root"
+}
+
 every_collective_on_hosts() {
     local all
     all=$(printf ',%s' reduce broadcast barrier sendrecv {allgather,reduce_scatter,alltoall,gather,scatter}{,v})
@@ -296,6 +318,7 @@ export RXE_CASES=(
     lanes_spread_over_devices_of_unequal_mtu
     hosts_send_from_their_ports
     a_port_is_dropped_mid_collective
+    ports_are_found_by_probing
     every_collective_on_hosts
     daemons_send_from_their_ports
     a_daemon_reads_and_writes_its_host

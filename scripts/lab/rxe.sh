@@ -13,7 +13,8 @@
 #   kill_job JOB GUEST          kills a job whose command begins with `exec`
 
 # Nothing lists crc32 as a dependency: rxe asks for it at run time.
-RXE_MODULES=(virtio_pci virtio_net 9pnet_virtio 9p crc32_generic rdma_rxe nf_tables nft_quota)
+RXE_MODULES=(virtio_pci virtio_net 9pnet_virtio 9p crc32_generic rdma_rxe nf_tables nft_quota
+    sch_htb cls_u32)
 RXE_BOOT=$CACHE/rxe-boot-$(cksum <<<"${RXE_MODULES[*]}" | cut -d ' ' -f 1)
 RXE_JOB_SECONDS=${RXE_JOB_SECONDS:-300}
 RXE_LIFE_SECONDS=${RXE_LIFE_SECONDS:-1800}

@@ -12,7 +12,7 @@ use std::time::Duration;
 use outrigger_core::config::parse_size;
 use outrigger_fabric::Result;
 use outrigger_fabric::job::{Applicant, Launch};
-use outrigger_fabric::paths::{self, Progress, Terms};
+use outrigger_fabric::paths::{self, Finding, Progress, Terms};
 use outrigger_fabric::settings::Settings;
 
 use crate::output::{complain, counted, print, print_json};
@@ -64,12 +64,23 @@ pub fn main(Arguments::Probe(arguments): Arguments) -> Result<ExitCode> {
     // Whichever of the two fails, the other still has the result.
     let written = out.map(|directory| files::write(directory, &findings)).transpose();
     for finding in &findings {
-        if arguments.json { print_json(finding)? } else { print(table::describe(finding))? }
+        if arguments.json {
+            print_json(&to_json(finding))?
+        } else {
+            print(table::describe(finding))?
+        }
     }
     if let Some(summary) = written? {
         complain(summary);
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Names the transport as `outrigger perf` does.
+fn to_json(finding: &Finding) -> serde_json::Value {
+    let mut object = serde_json::json!(finding);
+    object["transport"] = finding.transport.to_string().into();
+    object
 }
 
 fn show_progress(Progress { done, pairs, time_left }: Progress) {

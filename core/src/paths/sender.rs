@@ -13,6 +13,9 @@ const PATIENCE: Nanos = 1000 * MILLISECOND;
 const STRAGGLING: Nanos = 100 * MILLISECOND;
 /// A burst grows until it lasts this long, so that its queue outlasts a busy host's time slice.
 const SHORTEST_BURST: Nanos = 12 * MILLISECOND;
+/// A busy host makes any burst last, so one that builds less of a queue than this grows further.
+const SHORTEST_QUEUE: Nanos = 4 * MILLISECOND;
+const LONG_BURST: Nanos = 60 * MILLISECOND;
 const LONGEST_BURST: Nanos = 150 * MILLISECOND;
 const LEAST_BURST_BYTES: u64 = 64 << 10;
 const FIRST_BURST_BYTES: u64 = 384 << 10;
@@ -37,8 +40,8 @@ pub(super) struct Trial {
     pub margin: Nanos,
     /// Whether the burst was as large as it will get.
     pub is_full: bool,
-    /// Whether even the first byte to arrive had waited behind the burst.
-    pub held_all: bool,
+    /// Whether the first byte after the burst had to wait.
+    pub held_first: bool,
 }
 
 /// The sending end of a probe.
@@ -48,7 +51,8 @@ pub struct Prober<'a> {
     most_bytes: u64,
     sent_bytes: u64,
     burst_bytes: u64,
-    idle_round_trip: Nanos,
+    /// The shortest way that a byte has had, plus the difference between the clocks.
+    least_transit: i128,
 }
 
 impl<'a> Prober<'a> {
@@ -60,7 +64,7 @@ impl<'a> Prober<'a> {
             most_bytes: budget.bytes,
             sent_bytes: 0,
             burst_bytes: FIRST_BURST_BYTES,
-            idle_round_trip: 0,
+            least_transit: i128::MAX,
         }
     }
 
@@ -110,8 +114,10 @@ impl<'a> Prober<'a> {
                 return;
             }
             let called = self.call(&flows);
-            self.idle_round_trip = self.wait_for_first(&called, 2 * PATIENCE);
-            self.wait_for_all(&called, STRAGGLING);
+            self.wait_for(2 * PATIENCE, |wire| {
+                called.is_empty() || called.iter().any(|&(flow, _)| wire.owed_bytes(flow) == 0)
+            });
+            self.collect(called);
         }
     }
 
@@ -126,26 +132,22 @@ impl<'a> Prober<'a> {
         self.wait_for(PATIENCE, |wire| wire.owed_bytes(leader) <= half / 2);
         self.send(leader, half);
         let called = self.call(others);
-        let round_trip = self.wait_for_first(&called, PATIENCE);
         let left = (start + PATIENCE).saturating_sub(self.wire.now());
         let has_arrived = self.wait_for(left, |wire| wire.owed_bytes(leader) == 0);
         let took = self.wire.now() - start;
-        self.wait_for_all(&called, STRAGGLING);
+        let (arrivals, waits) = self.collect(called);
 
-        let is_full = took >= SHORTEST_BURST || self.burst_bytes == MOST_BURST_BYTES;
-        if !is_full {
+        let queue = waits.iter().copied().max().unwrap_or(0);
+        let is_short = took < SHORTEST_BURST || (queue < SHORTEST_QUEUE && took < LONG_BURST);
+        let is_full = has_arrived && (!is_short || self.burst_bytes == MOST_BURST_BYTES);
+        if is_short {
             self.burst_bytes = (self.burst_bytes * 3 / 2).min(MOST_BURST_BYTES);
         } else if has_arrived && took > LONGEST_BURST {
             self.burst_bytes = (self.burst_bytes / 2).max(LEAST_BURST_BYTES);
         }
         let margin = self.wire.jitter().max(took.min(LONGEST_BURST) / 32);
-        let arrivals = called.into_iter().filter(|&flow| self.is_idle(flow));
-        Some(Trial {
-            arrivals: arrivals.map(|flow| (flow, self.wire.arrived_at(flow))).collect(),
-            margin,
-            is_full: is_full && has_arrived,
-            held_all: round_trip > self.idle_round_trip + 4 * margin,
-        })
+        let held_first = waits.first().is_some_and(|&wait| wait > 4 * margin);
+        Some(Trial { arrivals, margin, is_full, held_first })
     }
 
     pub(super) fn is_idle(&self, flow: usize) -> bool {
@@ -154,7 +156,7 @@ impl<'a> Prober<'a> {
 
     /// Waits for `flows` long enough for a lost packet to be sent again.
     pub(super) fn await_stragglers(&mut self, flows: &[usize]) {
-        self.wait_for_all(flows, PATIENCE / 2);
+        self.wait_for(PATIENCE / 2, |wire| flows.iter().all(|&flow| wire.owed_bytes(flow) == 0));
     }
 
     pub(super) fn is_late(&self) -> bool {
@@ -170,24 +172,31 @@ impl<'a> Prober<'a> {
         self.wire.send(flow, bytes);
     }
 
-    /// Sends a byte on those of `flows` that owe nothing, and returns them.
-    fn call(&mut self, flows: &[usize]) -> Vec<usize> {
-        let called: Vec<_> = flows.iter().copied().filter(|&flow| self.is_idle(flow)).collect();
-        called.iter().for_each(|&flow| self.send(flow, 1));
+    /// Sends a byte on those of `flows` that owe nothing. Returns them, each with the time.
+    fn call(&mut self, flows: &[usize]) -> Vec<(usize, Nanos)> {
+        let mut called = Vec::new();
+        for &flow in flows {
+            if self.is_idle(flow) {
+                called.push((flow, self.wire.now()));
+                self.send(flow, 1);
+            }
+        }
         called
     }
 
-    /// Returns how long it took.
-    fn wait_for_first(&mut self, flows: &[usize], patience: Nanos) -> Nanos {
-        let start = self.wire.now();
-        self.wait_for(patience, |wire| {
-            flows.is_empty() || flows.iter().any(|&flow| wire.owed_bytes(flow) == 0)
+    /// Waits for the bytes of a call. Returns those that came, and how long each was in queues.
+    fn collect(&mut self, called: Vec<(usize, Nanos)>) -> (Vec<(usize, Nanos)>, Vec<Nanos>) {
+        self.wait_for(STRAGGLING, |wire| {
+            called.iter().all(|&(flow, _)| wire.owed_bytes(flow) == 0)
         });
-        self.wire.now() - start
-    }
-
-    fn wait_for_all(&mut self, flows: &[usize], patience: Nanos) {
-        self.wait_for(patience, |wire| flows.iter().all(|&flow| wire.owed_bytes(flow) == 0));
+        let came =
+            called.into_iter().filter(|&(flow, _)| self.is_idle(flow)).map(|(flow, sent)| {
+                let arrived = self.wire.arrived_at(flow);
+                ((flow, arrived), i128::from(arrived) - i128::from(sent))
+            });
+        let (arrivals, transits): (_, Vec<_>) = came.unzip();
+        self.least_transit = transits.iter().copied().fold(self.least_transit, i128::min);
+        (arrivals, transits.iter().map(|transit| (transit - self.least_transit) as Nanos).collect())
     }
 
     fn wait_for(&mut self, patience: Nanos, is_done: impl Fn(&dyn Wire) -> bool) -> bool {

@@ -53,7 +53,7 @@ struct Bursts {
     all: u32,
     /// Those after which a byte was overtaken.
     telling: u32,
-    /// Those that held up every other flow.
+    /// Those that held up the next byte, on whichever flow.
     blocking: u32,
 }
 
@@ -106,7 +106,7 @@ impl Record {
         if tells || trial.is_full {
             bursts.all += 1;
             bursts.telling += u32::from(tells);
-            bursts.blocking += u32::from(trial.held_all);
+            bursts.blocking += u32::from(trial.held_first);
         }
     }
 

@@ -79,7 +79,7 @@ fn one_bottleneck_is_named_and_costs_little() {
             assert_eq!((survey.verdict, survey.groups.len()), (Verdict::OneBottleneck, 1));
             let (time, bytes) = (model.now(), model.sent_bytes);
             assert!(
-                time < 400 * MILLISECOND && bytes < 8 << 20,
+                time < 600 * MILLISECOND && bytes < 16 << 20,
                 "{time} ns, {bytes} on {fabric:?}"
             );
         }
