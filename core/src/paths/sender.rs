@@ -11,12 +11,14 @@ const PATIENCE: Nanos = 1000 * MILLISECOND;
 /// How long single bytes are waited for once others have arrived. It is less than TCP takes to send
 /// a lost one again, which would look like a long queue.
 const STRAGGLING: Nanos = 100 * MILLISECOND;
-/// A burst grows until it lasts this long, so that its queue outlasts a busy host's time slice.
-const SHORTEST_BURST: Nanos = 12 * MILLISECOND;
-/// A busy host makes any burst last, so one that builds less of a queue than this grows further.
+/// A burst grows until its end is this long on its way, so that its queue outlasts a time slice.
+const SHORTEST_BURST: Nanos = 8 * MILLISECOND;
+/// A slow host makes any burst last, so one that builds less of a queue than this grows further.
 const SHORTEST_QUEUE: Nanos = 4 * MILLISECOND;
-const LONG_BURST: Nanos = 60 * MILLISECOND;
-const LONGEST_BURST: Nanos = 150 * MILLISECOND;
+const LONG_BURST: Nanos = 40 * MILLISECOND;
+const LONGEST_BURST: Nanos = 100 * MILLISECOND;
+/// So many bytes after a burst are unlikely to be on its path by chance.
+const WITNESSES: usize = 8;
 const LEAST_BURST_BYTES: u64 = 64 << 10;
 const FIRST_BURST_BYTES: u64 = 384 << 10;
 const MOST_BURST_BYTES: u64 = 4 << 20;
@@ -38,16 +40,17 @@ pub(super) struct Trial {
     pub arrivals: Vec<(usize, Nanos)>,
     /// The least gap between arrivals that means something.
     pub margin: Nanos,
-    /// Whether the burst was as large as it will get.
-    pub is_full: bool,
-    /// Whether the first byte after the burst had to wait.
-    pub held_first: bool,
+    /// Whether it would have shown a queue: the burst will grow no more, and the bytes came in time.
+    pub is_fair: bool,
+    /// Whether the first few bytes after the burst all had to wait.
+    pub blocked_all: bool,
 }
 
 /// The sending end of a probe.
 pub struct Prober<'a> {
     pub(super) wire: &'a mut dyn Wire,
     deadline: Nanos,
+    last_trial_at: Nanos,
     most_bytes: u64,
     sent_bytes: u64,
     burst_bytes: u64,
@@ -58,8 +61,10 @@ pub struct Prober<'a> {
 impl<'a> Prober<'a> {
     /// Starts the clock of `budget`.
     pub fn new(wire: &'a mut dyn Wire, budget: Budget) -> Self {
+        let deadline = wire.now().saturating_add(budget.time);
         Self {
-            deadline: wire.now().saturating_add(budget.time),
+            deadline,
+            last_trial_at: deadline - (budget.time / 8).min(PATIENCE),
             wire,
             most_bytes: budget.bytes,
             sent_bytes: 0,
@@ -121,33 +126,40 @@ impl<'a> Prober<'a> {
         }
     }
 
-    /// Sends a burst on `leader`, then a byte on each of `others`. `None` if the budget is spent.
-    pub(super) fn trial(&mut self, leader: usize, others: &[usize]) -> Option<Trial> {
-        let (half, start) = (self.burst_bytes / 2, self.wire.now());
-        if !self.can_afford(2 * half + others.len() as u64) {
-            return None;
-        }
+    /// Whether the budget has room for a trial, and for its bytes to arrive.
+    pub(super) fn can_try(&self) -> bool {
+        self.wire.now() < self.last_trial_at
+            && self.can_afford(self.burst_bytes + self.wire.flows() as u64)
+    }
+
+    /// Sends a burst on `leader`, then a byte on each of `others`.
+    pub(super) fn trial(&mut self, leader: usize, others: &[usize]) -> Trial {
         // The first half opens the congestion window, so that the second goes straight to the queue.
+        let half = self.burst_bytes / 2;
         self.send(leader, half);
-        self.wait_for(PATIENCE, |wire| wire.owed_bytes(leader) <= half / 2);
+        self.wait_for(PATIENCE / 2, |wire| wire.owed_bytes(leader) <= half / 2);
+        let start = self.wire.now();
         self.send(leader, half);
         let called = self.call(others);
-        let left = (start + PATIENCE).saturating_sub(self.wire.now());
-        let has_arrived = self.wait_for(left, |wire| wire.owed_bytes(leader) == 0);
-        let took = self.wire.now() - start;
+        let witnessed_at = called.iter().take(WITNESSES).next_back().map_or(start, |call| call.1);
+        let has_arrived = self.wait_for(PATIENCE / 2, |wire| wire.owed_bytes(leader) == 0);
         let (arrivals, waits) = self.collect(called);
 
-        let queue = waits.iter().copied().max().unwrap_or(0);
-        let is_short = took < SHORTEST_BURST || (queue < SHORTEST_QUEUE && took < LONG_BURST);
-        let is_full = has_arrived && (!is_short || self.burst_bytes == MOST_BURST_BYTES);
+        let took = self.transit(leader, start).saturating_sub(self.least_transit);
+        let took = if has_arrived { took.clamp(0, PATIENCE.into()) as Nanos } else { LONG_BURST };
+        let is_prompt = witnessed_at - start < SHORTEST_QUEUE.max(took / 2);
+        let is_shallow = is_prompt && waits.iter().all(|&wait| wait < SHORTEST_QUEUE);
+        let is_short = took < if is_shallow { LONG_BURST } else { SHORTEST_BURST };
+        let is_grown = !is_short || self.burst_bytes == MOST_BURST_BYTES;
         if is_short {
             self.burst_bytes = (self.burst_bytes * 3 / 2).min(MOST_BURST_BYTES);
-        } else if has_arrived && took > LONGEST_BURST {
+        } else if took > LONGEST_BURST {
             self.burst_bytes = (self.burst_bytes / 2).max(LEAST_BURST_BYTES);
         }
-        let margin = self.wire.jitter().max(took.min(LONGEST_BURST) / 32);
-        let held_first = waits.first().is_some_and(|&wait| wait > 4 * margin);
-        Some(Trial { arrivals, margin, is_full, held_first })
+        let margin = self.wire.jitter().max(took.min(LONG_BURST) / 32);
+        let least_wait = waits.iter().take(WITNESSES).min();
+        let blocked_all = least_wait.is_some_and(|&wait| wait > 4 * margin);
+        Trial { arrivals, margin, is_fair: has_arrived && is_grown && is_prompt, blocked_all }
     }
 
     pub(super) fn is_idle(&self, flow: usize) -> bool {
@@ -189,14 +201,16 @@ impl<'a> Prober<'a> {
         self.wait_for(STRAGGLING, |wire| {
             called.iter().all(|&(flow, _)| wire.owed_bytes(flow) == 0)
         });
+        let came = called.into_iter().filter(|&(flow, _)| self.is_idle(flow));
         let came =
-            called.into_iter().filter(|&(flow, _)| self.is_idle(flow)).map(|(flow, sent)| {
-                let arrived = self.wire.arrived_at(flow);
-                ((flow, arrived), i128::from(arrived) - i128::from(sent))
-            });
+            came.map(|(flow, at)| ((flow, self.wire.arrived_at(flow)), self.transit(flow, at)));
         let (arrivals, transits): (_, Vec<_>) = came.unzip();
         self.least_transit = transits.iter().copied().fold(self.least_transit, i128::min);
         (arrivals, transits.iter().map(|transit| (transit - self.least_transit) as Nanos).collect())
+    }
+
+    fn transit(&self, flow: usize, sent_at: Nanos) -> i128 {
+        i128::from(self.wire.arrived_at(flow)) - i128::from(sent_at)
     }
 
     fn wait_for(&mut self, patience: Nanos, is_done: impl Fn(&dyn Wire) -> bool) -> bool {

@@ -2,6 +2,7 @@
 
 use alloc::vec;
 use alloc::vec::Vec;
+use core::mem;
 
 use super::Prober;
 use super::evidence::Evidence;
@@ -9,7 +10,7 @@ use super::sender::Trial;
 
 /// The bursts that each group carries before it is believed.
 const BURSTS_A_GROUP: u32 = 4;
-/// After this many full bursts with no overtaking, none is to be expected.
+/// After this many bursts with no overtaking, none is to be expected.
 const BURSTS_IN_VAIN: u32 = 6;
 
 /// How a survey ended.
@@ -47,13 +48,13 @@ impl Survey {
     }
 }
 
-/// The bursts that were full or led to an overtaking.
+/// The bursts that showed something, or had every chance to.
 #[derive(Clone, Copy, Default)]
 struct Bursts {
     all: u32,
     /// Those after which a byte was overtaken.
     telling: u32,
-    /// Those that held up the next byte, on whichever flow.
+    /// Those that held up every flow.
     blocking: u32,
 }
 
@@ -77,24 +78,20 @@ impl Prober<'_> {
             let mut working: Vec<_> = (0..flows).filter(|&flow| self.is_idle(flow)).collect();
             let groups = record.evidence.groups(&working);
             expected.retain(|flow| !working.contains(flow));
-            match record.verdict(&groups).filter(|_| !self.is_late()) {
-                Some(_) if !expected.is_empty() => {
-                    self.await_stragglers(&core::mem::take(&mut expected));
-                    continue;
-                }
+            let verdict = record.verdict(&groups).filter(|_| !self.is_late());
+            match verdict.or((!self.can_try()).then_some(Verdict::OutOfBudget)) {
+                Some(_) if !expected.is_empty() => self.await_stragglers(&mem::take(&mut expected)),
                 Some(verdict @ (Verdict::OneBottleneck | Verdict::NoQueue)) => {
                     return Survey { verdict, groups: vec![working] };
                 }
                 Some(verdict) => return Survey { verdict, groups },
-                None => expected.extend(&working),
-            }
-            shuffle(&mut working, &mut seed);
-            let tried = record.next_leader(&groups, &working).and_then(|leader| {
-                working.retain(|&flow| flow != leader);
-                self.trial(leader, &working).map(|trial| record.add(leader, &trial))
-            });
-            if tried.is_none() {
-                return Survey { verdict: Verdict::OutOfBudget, groups };
+                None => {
+                    expected.extend(&working);
+                    shuffle(&mut working, &mut seed);
+                    let leader = record.next_leader(&groups, &working);
+                    working.retain(|&flow| flow != leader);
+                    record.add(leader, &self.trial(leader, &working));
+                }
             }
         }
     }
@@ -103,10 +100,10 @@ impl Prober<'_> {
 impl Record {
     fn add(&mut self, leader: usize, trial: &Trial) {
         let (tells, bursts) = (self.evidence.add(leader, trial), &mut self.bursts[leader]);
-        if tells || trial.is_full {
+        if tells || trial.blocked_all || trial.is_fair {
             bursts.all += 1;
             bursts.telling += u32::from(tells);
-            bursts.blocking += u32::from(trial.held_first);
+            bursts.blocking += u32::from(trial.blocked_all);
         }
     }
 
@@ -127,13 +124,14 @@ impl Record {
     }
 
     /// The flow of the largest untried group that has carried least, the first in `order` of equals.
-    fn next_leader(&self, groups: &[Vec<usize>], order: &[usize]) -> Option<usize> {
-        let group = groups.iter().find(|group| !self.is_tried(group)).or(groups.first())?;
+    fn next_leader(&self, groups: &[Vec<usize>], order: &[usize]) -> usize {
+        let group = groups.iter().find(|group| !self.is_tried(group)).unwrap_or(&groups[0]);
         // Flows that are alone take turns, since any of them may reveal a group.
         let is_alone = |flow: usize| groups.iter().any(|group| *group == [flow]);
         let may_lead =
             |&flow: &usize| group.contains(&flow) || (group.len() == 1 && is_alone(flow));
-        order.iter().copied().filter(may_lead).min_by_key(|&flow| self.bursts[flow].all)
+        let leaders = order.iter().copied().filter(may_lead);
+        leaders.min_by_key(|&flow| self.bursts[flow].all).unwrap_or(group[0])
     }
 
     fn is_tried(&self, group: &[usize]) -> bool {

@@ -71,6 +71,14 @@ fn busy_hosts_other_senders_and_loss_seldom_mislead() {
 }
 
 #[test]
+fn a_starved_host_does_not_take_four_paths_for_one() {
+    let starved = Fabric { busy_percent: 75, ..Fabric::of(&[250; 4]) };
+    let is_one =
+        |survey: &Survey| matches!(survey.verdict, Verdict::OneBottleneck | Verdict::NoQueue);
+    assert_eq!(count(&starved, |survey, _| is_one(survey)), 0);
+}
+
+#[test]
 fn one_bottleneck_is_named_and_costs_little() {
     let one_path = Fabric::of(&[250]);
     let slow_nic = Fabric { nic_mbit: 250, ..Fabric::of(&[1000; 4]) };

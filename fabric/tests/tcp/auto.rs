@@ -1,0 +1,67 @@
+//! Links whose lanes a probe chooses.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::thread::{self, JoinHandle};
+
+use outrigger_fabric::link::tcp;
+use outrigger_fabric::settings::{LanePolicy, Settings};
+use outrigger_fabric::{Conversation, ErrorKind, Result};
+use serde_json::{Value, json};
+
+use crate::rig::{AnyLink, LOOPBACK, PATIENCE, conversations, exchange, pair, spec};
+
+fn auto() -> Settings {
+    let mut settings = Settings::default();
+    settings.lanes = LanePolicy::auto();
+    settings
+}
+
+/// Starts a real end, and plays its peer up to the probe. Returns how many flows the real end has.
+fn begin(leads: bool, flows: usize) -> (JoinHandle<Result<AnyLink>>, Conversation, usize) {
+    let [mut theirs, mut talk] = conversations(LOOPBACK, PATIENCE);
+    let real = thread::spawn(move || tcp::establish(&mut theirs, &spec(auto(), leads)));
+    let lanes = json!({"source": "default", "line": null, "qps": 1, "ports": []});
+    talk.exchange(&json!({"lanes": lanes, "token": vec![7; 16]})).unwrap();
+    while !talk.exchange(&(true, false)).unwrap().0 {}
+    let real_flows = talk.exchange(&flows).unwrap();
+    (real, talk, real_flows)
+}
+
+#[test]
+fn one_end_is_enough_to_ask_for_it() {
+    let mut ends = pair(LOOPBACK, [Settings::default(), auto()]);
+    let [ours, theirs] = ends.each_ref().map(|end| end.sent_bytes().len());
+    assert!(ours == theirs && ours <= 8);
+    exchange(&mut ends, 100).unwrap();
+}
+
+#[test]
+fn a_peer_cannot_ask_for_any_number_of_flows() {
+    let (real, _talk, _) = begin(false, 1 << 40);
+    assert_eq!(real.join().unwrap().err().unwrap().kind(), ErrorKind::Protocol);
+}
+
+#[test]
+fn a_peer_that_leaves_during_the_probe_is_an_error() {
+    for leads in [true, false] {
+        let (real, talk, _) = begin(leads, 4);
+        drop(talk);
+        assert_eq!(real.join().unwrap().err().unwrap().kind(), ErrorKind::PeerLost);
+    }
+}
+
+#[test]
+fn an_echo_of_more_than_was_sent_ends_its_flow() {
+    let (real, mut talk, _) = begin(true, 0);
+    let door = TcpListener::bind((LOOPBACK, 0)).unwrap();
+    // The flows with no door are dead from the start. Any one port may be taken.
+    talk.send(&(vec![0; 16], vec![door.local_addr().unwrap().port(); 3])).unwrap();
+    let (mut flow, _): (TcpStream, _) = door.accept().unwrap();
+    flow.read_exact(&mut [0; 33]).unwrap();
+    flow.write_all(&[0xff; 16]).unwrap();
+    let wish: Value = talk.receive().unwrap();
+    assert_eq!(wish["picks"], json!([]));
+    drop(talk);
+    assert!(real.join().unwrap().is_err());
+}
