@@ -14,7 +14,7 @@ use crate::{Conversation, Result};
 /// They miss one of four paths once in 250,000 times, and one of eight once in 76.
 const CANDIDATES: u16 = 48;
 /// Candidates start here or later: above Linux's ephemeral ports, and within RoCEv2's.
-const LOWEST_PORT: u16 = 61_000;
+const LOWEST_PORT: u16 = 63_000;
 /// The most that is spent on one direction.
 const TIME: Duration = Duration::from_secs(3);
 const BYTES: u64 = 256 << 20;

@@ -33,7 +33,7 @@ fn one_end_is_enough_to_ask_for_it() {
     let mut ends = pair(LOOPBACK, [Settings::default(), auto()]);
     let [ours, theirs] = ends.each_ref().map(|end| end.sent_bytes().len());
     assert!(ours == theirs && ours <= 8);
-    exchange(&mut ends, 100).unwrap();
+    exchange(&mut ends, 100);
 }
 
 #[test]

@@ -4,6 +4,7 @@
 
 #[path = "../support/alone.rs"]
 mod alone;
+mod auto;
 mod closing;
 mod dead_paths;
 mod failover;
