@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # What the verbs stage checks, a function a case. The guests of rxe.sh must be running, with
-# `outrigger`, `dpu_server` and the link tests (`links`) in $LAB/bin.
+# `outrigger`, `dpu_server`, the link tests (`links`) and the C tests (`c-tests`) in $LAB/bin.
 
 # Small segments make small messages take many frames, which is all that emulation has time for.
 SMALL="OUTRIGGER_SEGMENT_SIZE=16K HCCL_MULTI_QP_THRESHOLD=1"
@@ -14,17 +14,21 @@ fail() {
     exit 1
 }
 
-# start_ranks GUESTS VARIABLES ARGUMENTS: starts `outrigger perf`, one rank for each word of GUESTS.
-# In VARIABLES, @ stands for the rank's guest.
-start_ranks() {
+# start_program GUESTS VARIABLES COMMAND: starts one rank for each word of GUESTS. In VARIABLES, @
+# stands for the rank's guest.
+start_program() {
     local guests rank place
     read -ra guests <<<"$1"
     rm -f "$LAB"/rank?.*
     for rank in "${!guests[@]}"; do
         place="RANK=$rank WORLD_SIZE=${#guests[@]} MASTER_ADDR=10.77.0.1 MASTER_PORT=29500"
-        start "rank$rank" "${guests[rank]}" \
-            "exec env $place ${2//@/${guests[rank]}} outrigger perf $3 --transport ${TRANSPORT:-verbs} --json"
+        start "rank$rank" "${guests[rank]}" "exec env $place ${2//@/${guests[rank]}} $3"
     done
+}
+
+# start_ranks GUESTS VARIABLES ARGUMENTS: the same for `outrigger perf`.
+start_ranks() {
+    start_program "$1" "$2" "outrigger perf $3 --transport ${TRANSPORT:-verbs} --json"
 }
 
 # perf GUESTS VARIABLES ARGUMENTS: runs a job that must succeed, with nothing wrong.
@@ -229,6 +233,18 @@ every_collective_offloaded() {
     every_collective_on_hosts "$OFFLOAD=10.77.0.@"
 }
 
+# c_test VARIABLES
+c_test() {
+    start_program "1 2" "$SMALL OUTRIGGER_TRANSPORT=verbs $1" "c-tests rdma"
+    { finish rank0 && finish rank1; } || fail "the C test, with '$1'"
+}
+
+c_programs_use_registered_memory_in_place() {
+    c_test HCCL_RDMA_QPS_PER_CONNECTION=2
+    need_daemons
+    c_test "$OFFLOAD=10.77.0.@"
+}
+
 a_port_between_daemons_is_dropped() {
     need_daemons
     drop_midway 2 62101
@@ -323,6 +339,7 @@ export RXE_CASES=(
     daemons_send_from_their_ports
     a_daemon_reads_and_writes_its_host
     every_collective_offloaded
+    c_programs_use_registered_memory_in_place
     a_port_between_daemons_is_dropped
     a_killed_rank_is_named
     a_killed_daemon_is_named
