@@ -54,7 +54,7 @@ pack_initrd() (
 await() {
     local deadline=$((SECONDS + RXE_JOB_SECONDS))
     until test "$@"; do
-        if ((SECONDS > deadline)); then
+        if ((SECONDS > deadline)) || ! kill -0 "${rxe_guests[-1]}" || ! kill -0 "${rxe_guests[0]}"; then
             echo "gave up waiting for ${*: -1}" >&2
             tail -n 20 "$LAB"/guest?.console >&2
             return 124
@@ -71,11 +71,12 @@ launch_guest() {
         cables+=(-device "virtio-net-pci,netdev=cable$nic,romfile=,mac=52:54:00:77:0$nic:0$guest")
     done
     mkfifo "$LAB/guest$guest".{in,out}
+    # On a busy machine the kernel's check of the timer sees no ticks, and panics.
     timeout "$RXE_LIFE_SECONDS" qemu-system-x86_64 -accel tcg -cpu max -m 2G \
         -nodefaults -display none -no-reboot \
         -serial "file:$LAB/guest$guest.console" -serial "pipe:$LAB/guest$guest" \
         -kernel "$RXE_BOOT/vmlinuz" -initrd "$LAB/initrd.cpio" \
-        -append "console=ttyS0 quiet panic=-1 mitigations=off guest=$guest" \
+        -append "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check guest=$guest" \
         -virtfs local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap \
         -virtfs "local,path=$LAB,mount_tag=lab,security_model=none" \
         "${cables[@]}" "$@" </dev/null &
