@@ -13,6 +13,8 @@ mod named;
 
 pub mod call;
 pub mod config;
+#[doc(hidden)]
+pub mod copy;
 pub mod engine;
 pub mod lanes;
 pub mod link;

@@ -2,14 +2,15 @@
 
 use super::Executor;
 use super::cursor::Piece;
-use crate::Rank;
 use crate::engine::agreement::Verdict;
 use crate::engine::plan::{Fold, Queue, Work};
 use crate::engine::{Fault, Transport};
 use crate::link::{Incoming, Link};
+use crate::memory::View;
 use crate::reduce::Kernel;
 use crate::schedule::{Chunk, Operand};
 use crate::wire::FrameKind;
+use crate::{Rank, copy};
 
 impl<T: Transport> Executor<'_, T> {
     /// Works through about a segment, so that its result leaves while it is in the cache. Returns
@@ -91,7 +92,7 @@ impl<T: Transport> Executor<'_, T> {
             Some(payload) => {
                 let target = self.run.view(into, piece, self.plan)?;
                 // SAFETY: the link lends `len` bytes, and the plan gives this task the target.
-                unsafe { target.address.copy_from(payload, target.len()) };
+                unsafe { self.fill(into, target, payload, piece) };
             }
             None if piece.len == 0 || (placed && self.has_granted(from)) => {}
             None => return Err(Fault::protocol(from, "data that was put nowhere")),
@@ -103,8 +104,22 @@ impl<T: Transport> Executor<'_, T> {
         let source = self.run.view(from, piece, self.plan)?;
         let target = self.run.view(into, piece, self.plan)?;
         // SAFETY: both views are in bounds, and the plan gives this task the target.
-        unsafe { target.address.copy_from(source.address, target.len()) };
+        unsafe { self.fill(into, target, source.address, piece) };
         Ok(true)
+    }
+
+    /// # Safety
+    ///
+    /// `target`, which lies in `into`, is writable, and as many bytes are readable at `source`.
+    #[inline]
+    unsafe fn fill(&self, into: Chunk, target: View, source: *const u8, piece: &Piece) {
+        // Scratch is read again at once, and a reduction in place has just read its output.
+        let layout = &self.run.layout;
+        let is_cached = matches!(into, Chunk::Scratch(_))
+            || (layout.in_place && layout.call.collective.reduces());
+        let message_bytes = if is_cached { 0 } else { piece.total };
+        // SAFETY: as the caller promised.
+        unsafe { copy::piece(source, target.address, target.len(), message_bytes) };
     }
 
     /// Reduces straight from the peers' slots or memory, in one pass that also writes the result to

@@ -6,9 +6,9 @@ mod driven;
 #[cfg(test)]
 mod tests;
 
-use std::ptr;
 use std::sync::Arc;
 
+use outrigger_core::copy;
 use outrigger_core::link::{
     Access, Geometry, Grant, Incoming, Link, LinkError, Outgoing, Route, Sent, Ticket,
 };
@@ -139,7 +139,8 @@ impl ShmLink {
             Route::Put { grant, offset } => {
                 let target = self.put_target(grant, offset, len)?;
                 // SAFETY: the target is `len` mapped bytes, and the caller vouches for the source.
-                unsafe { self.copy(payload, target) };
+                unsafe { copy::piece(payload.address, target, len, frame.message_bytes) };
+                self.counters.copied_bytes += len as u64;
                 Body::Placed
             }
             Route::Lend
@@ -156,23 +157,14 @@ impl ShmLink {
                     _ => self.slot(cell, len)?,
                 };
                 // SAFETY: either target holds `len` bytes, and the caller vouches for the source.
-                unsafe { self.copy(payload, target) };
+                unsafe { target.copy_from(payload.address, len) };
+                self.counters.copied_bytes += len as u64;
                 Body::Slot(inline)
             }
         };
         self.rings.publish(Frame { header: *frame.header, len, body }.emit());
         self.counters.sent_bytes += len as u64;
         Ok(sent)
-    }
-
-    /// # Safety
-    ///
-    /// The source must be readable, and as many bytes writable at `target`.
-    #[inline]
-    unsafe fn copy(&mut self, source: View, target: *mut u8) {
-        // SAFETY: as the caller promised.
-        unsafe { ptr::copy(source.address, target, source.len()) };
-        self.counters.copied_bytes += source.span.len;
     }
 
     /// Room for `len` bytes, at most a segment, after the head of the vacant cell.

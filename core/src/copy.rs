@@ -1,0 +1,81 @@
+//! Copies the pieces of a message.
+//!
+//! `memcpy` writes past the cache when it is given more than the cache holds, which saves reading the
+//! target first. It never is here, since it sees one segment at a time.
+
+#![allow(unsafe_code)]
+
+/// A message this long has left the cache before its receiver reads it.
+const UNCACHED_FROM_BYTES: u64 = 8 << 20;
+
+/// Copies `len` bytes that are part of a message of `message_bytes`, to a target that was not just read.
+///
+/// # Safety
+///
+/// `source` is readable and `target` writable for `len` bytes.
+#[inline]
+pub unsafe fn piece(source: *const u8, target: *mut u8, len: usize, message_bytes: u64) {
+    // SAFETY: as the caller promised.
+    unsafe {
+        if message_bytes >= UNCACHED_FROM_BYTES && source.addr().abs_diff(target.addr()) >= len {
+            past_cache(source, target, len);
+        } else {
+            target.copy_from(source, len);
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`piece`], and the two do not overlap.
+#[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+unsafe fn past_cache(source: *const u8, target: *mut u8, len: usize) {
+    use core::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+    type Line = [__m128i; 4];
+
+    let start = (target.addr().wrapping_neg() % size_of::<Line>()).min(len);
+    let end = len - (len - start) % size_of::<Line>();
+    // SAFETY: every access lies within `len`, and the lines are aligned in the target. The fence
+    // orders their stores before whatever publishes them.
+    unsafe {
+        target.copy_from_nonoverlapping(source, start);
+        for offset in (start..end).step_by(size_of::<Line>()) {
+            let [a, b, c, d] = source.add(offset).cast::<Line>().read_unaligned();
+            let line = target.add(offset).cast::<__m128i>();
+            _mm_stream_si128(line, a);
+            _mm_stream_si128(line.add(1), b);
+            _mm_stream_si128(line.add(2), c);
+            _mm_stream_si128(line.add(3), d);
+        }
+        _mm_sfence();
+        target.add(end).copy_from_nonoverlapping(source.add(end), len - end);
+    }
+}
+
+/// Arm cores notice a stream of whole lines by themselves.
+#[cfg(not(all(target_arch = "x86_64", target_feature = "sse2")))]
+unsafe fn past_cache(source: *const u8, target: *mut u8, len: usize) {
+    // SAFETY: as the caller promised.
+    unsafe { target.copy_from_nonoverlapping(source, len) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_piece_of_a_long_message_is_copied_exactly_at_any_offset() {
+        let before: [u8; 640] = core::array::from_fn(|index| (index % 251) as u8);
+        let offsets = (0..64).flat_map(|to| [(320, to), (321, to), (to + 3, to), (to, to + 3)]);
+        for (from, to) in offsets {
+            for len in [0, 1, 63, 64, 65, 127, 128, 200, 256] {
+                let (mut actual, mut expected) = (before, before);
+                expected.copy_within(from..from + len, to);
+                let bytes = actual.as_mut_ptr();
+                // SAFETY: both ranges lie in the array.
+                unsafe { piece(bytes.add(from), bytes.add(to), len, UNCACHED_FROM_BYTES) };
+                assert_eq!(actual, expected, "{len} bytes from {from} to {to}");
+            }
+        }
+    }
+}
