@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use outrigger_fabric::driver::{PeerStats, Poller, Waiter, sleep};
+use outrigger_fabric::driver::{Nap, PeerStats, Poller, Waiter, sleep};
 use outrigger_fabric::{Bell, Context, Error, ErrorKind, Result};
 
 use crate::lock;
@@ -167,17 +167,34 @@ impl Turns {
             if self.round() {
                 waiter.reset();
             } else if waiter.should_sleep(if is_busy { BUSY_PATIENCE } else { IDLE_PATIENCE }) {
-                self.bell.arm();
-                self.shards().for_each(|shard| shard.links().arm());
-                if !self.round() {
-                    let until = self.shards().filter_map(Shard::wake_at).min();
-                    sleep([self.poller.as_fd()], until);
-                    // A host on this core may have been cut off in the middle of posting its call.
-                    thread::yield_now();
-                }
-                self.shards().for_each(|shard| shard.links().disarm());
+                self.rest(&mut waiter);
             }
         }
+    }
+
+    /// Naps or sleeps, unless there is work after all.
+    fn rest(&mut self, waiter: &mut Waiter) {
+        let mut nap = Nap::default();
+        let is_nap = waiter.should_nap()
+            && nap.add(self.bell.alarm())
+            && self.shards().all(|shard| shard.links().arm_for_nap(&mut nap, true));
+        if !is_nap {
+            self.bell.arm();
+            self.shards().for_each(|shard| shard.links().arm());
+        }
+        if self.round() {
+            waiter.reset();
+        } else {
+            let until = self.shards().filter_map(Shard::wake_at).min();
+            if is_nap {
+                nap.take(until);
+            } else {
+                sleep([self.poller.as_fd()], until);
+            }
+            // A host on this core may have been cut off in the middle of posting its call.
+            thread::yield_now();
+        }
+        self.shards().for_each(|shard| shard.links().disarm());
     }
 
     fn shards(&mut self) -> impl Iterator<Item = &mut Shard> {

@@ -9,10 +9,10 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use loom::cell::UnsafeCell;
-use loom::sync::atomic::{AtomicU64, fence};
+use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 use loom::thread::{self, Thread};
 
-use ring::{Control, Half, Head, Note, Rings};
+use ring::{Control, Half, Head, Note, Rest, Rings};
 
 #[derive(Default)]
 #[repr(C)]
@@ -53,7 +53,7 @@ impl End {
     }
 
     fn flush(&mut self) {
-        if self.rings.must_wake_peer() {
+        if self.rings.peer_to_wake().is_some() {
             self.peer.as_ref().unwrap().unpark();
         }
     }
@@ -62,7 +62,7 @@ impl End {
     fn wait<T>(&mut self, mut look: impl FnMut(&mut Self) -> Option<T>) -> T {
         loop {
             let found = look(self).or_else(|| {
-                self.rings.arm();
+                self.rings.arm(Rest::Sleep);
                 let found = look(self);
                 if found.is_none() {
                     thread::park();

@@ -1,10 +1,17 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::thread::futex::{self, WaitFlags};
 
+use crate::driver::Alarm;
 use crate::{Context, ErrorKind, Result};
+
+const QUIET: u32 = 0;
+const RUNG: u32 = 1;
+/// Quiet, and a thread may be napping on it.
+const AWAITED: u32 = 2;
 
 /// Gets a driver's attention from another thread, whether it is spinning or asleep.
 #[derive(Clone, Debug)]
@@ -12,7 +19,7 @@ pub struct Bell(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
-    rung: AtomicBool,
+    state: AtomicU32,
     event: OwnedFd,
 }
 
@@ -21,12 +28,14 @@ impl Bell {
     pub fn new() -> Result<Self> {
         let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .context(ErrorKind::System, "cannot create an eventfd")?;
-        Ok(Self(Arc::new(Shared { rung: AtomicBool::new(false), event })))
+        Ok(Self(Arc::new(Shared { state: AtomicU32::new(QUIET), event })))
     }
 
     /// Rings it. Publish the news first.
     pub fn ring(&self) {
-        self.0.rung.store(true, Ordering::SeqCst);
+        if self.0.state.swap(RUNG, Ordering::SeqCst) == AWAITED {
+            let _ = futex::wake(&self.0.state, futex::Flags::PRIVATE, 1);
+        }
         // Only a full counter fails, and that is readable already.
         let _ = rustix::io::write(&self.0.event, &1u64.to_ne_bytes());
     }
@@ -34,7 +43,17 @@ impl Bell {
     /// Whether it was rung since the last answer. Costs one load when it was not.
     #[inline]
     pub fn answer(&self) -> bool {
-        self.0.rung.load(Ordering::Relaxed) && self.0.rung.swap(false, Ordering::SeqCst)
+        self.0.state.load(Ordering::Relaxed) == RUNG && self.swap(RUNG, QUIET)
+    }
+
+    /// What ends one thread's nap if the bell is rung, or has been since the last answer.
+    pub fn alarm(&self) -> Alarm {
+        self.swap(QUIET, AWAITED);
+        Alarm::new(self.0.state.as_ptr(), AWAITED, WaitFlags::PRIVATE)
+    }
+
+    fn swap(&self, from: u32, to: u32) -> bool {
+        self.0.state.compare_exchange(from, to, Ordering::SeqCst, Ordering::Relaxed).is_ok()
     }
 
     /// Quiets the descriptor. Call it before the last [`Bell::answer`] ahead of a sleep.

@@ -11,7 +11,7 @@ use outrigger_core::engine::{self, Channel};
 use outrigger_core::memory::Span;
 use serde::{Deserialize, Serialize};
 
-use super::{Poller, sleep};
+use super::{Nap, Poller, sleep};
 use crate::connect::{self, Connector};
 use crate::job::Group;
 use crate::link::{DrivenLink, LinkStats, Transport};
@@ -163,6 +163,15 @@ impl Links {
         self.is_armed = true;
         self.bell.arm();
         self.all.iter_mut().for_each(|link| link.arm());
+    }
+
+    /// Like [`Links::arm`] for a nap, during which the peers are not heard unless they are wanted.
+    /// Returns false if some link cannot end one.
+    pub fn arm_for_nap(&mut self, nap: &mut Nap, wants_peers: bool) -> bool {
+        let count = if wants_peers { self.all.len() } else { self.offload_links };
+        self.is_armed = true;
+        nap.add(self.bell.alarm())
+            && self.all[..count].iter_mut().all(|link| link.alarm().is_some_and(|it| nap.add(it)))
     }
 
     /// Spares the peers the cost of waking a driver that is awake.

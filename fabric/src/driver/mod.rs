@@ -2,6 +2,7 @@
 
 mod bridge;
 mod links;
+mod nap;
 mod waiter;
 
 use outrigger_core::Rank;
@@ -10,6 +11,7 @@ use outrigger_core::link::{Geometry, LinkError};
 use outrigger_core::schedule::{Topology, Tuning};
 
 pub use links::{Links, PeerStats, Source};
+pub use nap::{Alarm, Nap};
 pub use waiter::{Poller, Waiter, sleep};
 
 use crate::connect::{Contact, Key};

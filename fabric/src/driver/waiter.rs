@@ -1,4 +1,4 @@
-//! Waiting: spin briefly, yield for a while, then sleep.
+//! Waiting: spin briefly, yield for a while, then nap or sleep.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -32,6 +32,7 @@ const MAX_LOST_SLICES: u8 = 10;
 pub struct Waiter {
     rounds: u32,
     since: Option<Instant>,
+    has_napped: bool,
     yields_until_calm: u8,
     lost_slices: u8,
     sleeps_until_yield: u16,
@@ -41,7 +42,12 @@ impl Waiter {
     /// Notes that the loop found work.
     #[inline]
     pub fn reset(&mut self) {
-        (self.rounds, self.since) = (0, None);
+        (self.rounds, self.since, self.has_napped) = (0, None, false);
+    }
+
+    /// Whether this is the first rest since the loop found work, which may be a [nap](super::Nap).
+    pub fn should_nap(&mut self) -> bool {
+        !std::mem::replace(&mut self.has_napped, true)
     }
 
     /// Passes a moment. Returns true instead once the loop has been idle for `patience`.

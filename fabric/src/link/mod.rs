@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::choose::establish;
 pub(crate) use self::choose::{choose, establish_with_peer, examine_paths};
+use crate::driver::Alarm;
 use crate::settings::Settings;
 
 /// What carries a link's bytes.
@@ -98,6 +99,11 @@ pub trait DrivenLink: Link + Send {
 
     /// Asks that the descriptor become readable at the next event, and not for earlier ones.
     fn arm(&mut self);
+
+    /// In place of `arm`, for a [nap](crate::driver::Nap), if this kind of link can end one.
+    fn alarm(&mut self) -> Option<Alarm> {
+        None
+    }
 
     /// Says that the driver is awake again.
     fn disarm(&mut self) {}

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outrigger_core::engine::{Engine, MAX_IN_FLIGHT, Place, Refusal};
-use outrigger_fabric::driver::Links;
+use outrigger_fabric::driver::{Links, Nap};
 use outrigger_fabric::job::Group;
 use outrigger_fabric::memory::Region;
 
@@ -185,6 +185,11 @@ impl Driver {
             Some(client) if self.engine.in_flight() == 0 => client.patience(),
             _ => PATIENCE,
         }
+    }
+
+    /// Returns whether a nap is possible. While a DPU has the work, peers only announce their calls.
+    pub fn arm_for_nap(&mut self, nap: &mut Nap) -> bool {
+        self.links.arm_for_nap(nap, self.engine.in_flight() > 0)
     }
 
     /// Gets ready to sleep on the links' poller. Returns when to wake at the latest, or `None` if

@@ -17,7 +17,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use outrigger_fabric::Bell;
-use outrigger_fabric::driver::{Poller, Waiter, sleep};
+use outrigger_fabric::driver::{Nap, Poller, Waiter, sleep};
 
 pub use background::Handle;
 pub use calls::{CallId, Status};
@@ -152,13 +152,8 @@ impl Runtime {
             let patience = state.driver.patience();
             if moved {
                 state.waiter.reset();
-            } else if state.waiter.should_sleep(patience)
-                && let Some(wake_at) = state.driver.prepare_sleep()
-            {
-                drop(state);
-                sleep([self.poller.as_fd()], earliest(wake_at, deadline));
-                state = self.lock();
-                state.driver.links.disarm();
+            } else if state.waiter.should_sleep(patience) {
+                state = self.rest(state, deadline);
             }
             if state.followers > 0 && state.driver.calls.running() != running {
                 self.changed.notify_all();
@@ -167,6 +162,26 @@ impl Runtime {
         }
         state.is_driven = false;
         self.hand_over(state)
+    }
+
+    /// Naps or sleeps, with the lock free, unless there is work after all.
+    fn rest<'a>(&'a self, mut state: Guard<'a>, deadline: Option<Instant>) -> Guard<'a> {
+        let mut nap = Nap::default();
+        if state.waiter.should_nap() && state.driver.arm_for_nap(&mut nap) {
+            if state.driver.step() {
+                state.waiter.reset();
+            } else {
+                drop(state);
+                nap.take(deadline);
+                state = self.lock();
+            }
+        } else if let Some(wake_at) = state.driver.prepare_sleep() {
+            drop(state);
+            sleep([self.poller.as_fd()], earliest(wake_at, deadline));
+            state = self.lock();
+        }
+        state.driver.links.disarm();
+        state
     }
 
     /// Sees to it that whatever was just submitted or changed is noticed, with no caller waiting.

@@ -14,7 +14,7 @@ mod ring;
 mod socket;
 
 // For `ring`, whose model supplies loom's instead.
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use self::link::ShmLink;
 use super::{DrivenLink, LinkSpec};

@@ -10,11 +10,20 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use super::{AtomicU64, fence};
+use super::{AtomicU32, AtomicU64, fence};
 
 /// The kinds of news that a sleeper can ask for. A close counts as a frame.
-const FRAMES: u64 = 1;
-const CREDIT: u64 = 2;
+const FRAMES: u32 = 1;
+const CREDIT: u32 = 2;
+
+/// How an end sleeps, and so how it is woken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Rest {
+    /// On its socket.
+    Sleep = 0,
+    /// On its word.
+    Nap = 4,
+}
 
 /// The first line of a cell.
 #[derive(Debug, Default)]
@@ -52,8 +61,8 @@ pub(super) struct Control {
 #[derive(Debug, Default)]
 #[repr(C)]
 struct Signals {
-    /// The kinds of news that this end sleeps for.
-    asleep: AtomicU64,
+    /// The kinds of news that this end sleeps for, and its [`Rest`].
+    asleep: AtomicU32,
     closed: AtomicU64,
     letters: AtomicU64,
 }
@@ -81,7 +90,7 @@ pub(super) struct Rings {
     credited: u64,
     released: u64,
     /// The kinds of news that were published since the last look for a sleeper.
-    unflushed: u64,
+    unflushed: u32,
     /// How many frames the peer must release before every loan is back.
     lent: u64,
 }
@@ -177,29 +186,43 @@ impl Rings {
         self.unflushed |= CREDIT;
     }
 
-    /// Whether the peer sleeps through something published, and must now be woken.
+    /// How the peer rests, if it does so through something published and must now be woken.
     ///
     /// This end publishes, fences and looks for a sleeper. The sleeper says so, fences and looks
     /// for news. Whichever fence comes second, the look after it sees the other's store.
     #[inline]
-    pub(super) fn must_wake_peer(&mut self) -> bool {
+    pub(super) fn peer_to_wake(&mut self) -> Option<Rest> {
         let news = std::mem::take(&mut self.unflushed);
         if news == 0 {
-            return false;
+            return None;
         }
         fence(SeqCst);
-        let asleep = &self.signals(self.theirs).asleep;
-        asleep.load(Relaxed) & news != 0 && asleep.swap(0, Relaxed) != 0
+        if self.their_word().load(Relaxed) & news == 0 {
+            return None;
+        }
+        match self.their_word().swap(0, Relaxed) {
+            0 => None,
+            asleep if asleep & Rest::Nap as u32 != 0 => Some(Rest::Nap),
+            _ => Some(Rest::Sleep),
+        }
+    }
+
+    /// The word that the peer naps on.
+    #[inline]
+    pub(super) fn their_word(&self) -> &AtomicU32 {
+        &self.signals(self.theirs).asleep
     }
 
     /// Asks to be woken, once, by anything that the next look does not find. Credit counts only
     /// while this end is short of it, so that a host sleeps on when its daemon takes a descriptor.
-    pub(super) fn arm(&self) {
+    /// Returns this end's word, and what it holds until then.
+    pub(super) fn arm(&self, rest: Rest) -> (&AtomicU32, u32) {
         let wants_credit = self.credited < self.lent || self.sent - self.credited >= self.window;
-        self.signals(self.ours)
-            .asleep
-            .swap(if wants_credit { FRAMES | CREDIT } else { FRAMES }, Relaxed);
+        let asleep = rest as u32 | FRAMES | if wants_credit { CREDIT } else { 0 };
+        let word = &self.signals(self.ours).asleep;
+        word.swap(asleep, Relaxed);
         fence(SeqCst);
+        (word, asleep)
     }
 
     pub(super) fn disarm(&self) {

@@ -4,9 +4,12 @@ use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use outrigger_core::link::LinkError;
+use rustix::thread::futex::{self, WaitFlags};
 
 use super::{Result, ShmLink};
+use crate::driver::Alarm;
 use crate::link::shm::regions::MAX_REGIONS;
+use crate::link::shm::ring::Rest;
 use crate::link::shm::socket::Letter;
 use crate::link::{DrivenLink, LaneStats, LinkStats, Transport};
 
@@ -38,6 +41,16 @@ impl ShmLink {
         Ok(())
     }
 
+    #[inline(never)]
+    fn wake_peer(&mut self, rest: Rest) {
+        match rest {
+            // If the socket is full, what fills it wakes the peer.
+            Rest::Sleep => drop(self.socket.post(Letter::Wake)),
+            Rest::Nap => drop(futex::wake(self.rings.their_word(), futex::Flags::empty(), 1)),
+        }
+        self.counters.doorbells += 1;
+    }
+
     /// Takes in what the socket has to say. Returns whether that ended the link.
     #[cold]
     fn listen(&mut self) -> bool {
@@ -65,10 +78,8 @@ impl DrivenLink for ShmLink {
     }
 
     fn flush(&mut self) {
-        if self.rings.must_wake_peer() {
-            // If the socket is full, what fills it wakes the peer.
-            self.socket.post(Letter::Wake);
-            self.counters.doorbells += 1;
+        if let Some(rest) = self.rings.peer_to_wake() {
+            self.wake_peer(rest);
         }
     }
 
@@ -77,8 +88,13 @@ impl DrivenLink for ShmLink {
         (self.sleep.is_armed, self.sleep.missed_wake) = (true, false);
         match self.failure {
             Some(_) => self.socket.quiet(),
-            None => self.rings.arm(),
+            None => drop(self.rings.arm(Rest::Sleep)),
         }
+    }
+
+    fn alarm(&mut self) -> Option<Alarm> {
+        let (word, asleep) = self.rings.arm(Rest::Nap);
+        Some(Alarm::new(word.as_ptr(), asleep, WaitFlags::empty()))
     }
 
     fn disarm(&mut self) {
