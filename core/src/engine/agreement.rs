@@ -108,7 +108,7 @@ impl Agreement {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn judge(&mut self, peer: Rank, header: &Header) -> Result<Verdict, Fault> {
         let stamp = |header: &Header| bytemuck::cast::<_, [u64; 4]>(*header);
         let ([first, call @ .., _], [our_first, our_call @ .., _]) =

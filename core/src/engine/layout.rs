@@ -197,7 +197,7 @@ fn check_call(command: &Command, config: &Config) -> Result<(), Refusal> {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn locate(span: Span, transport: &mut impl Transport) -> Result<View, Refusal> {
     let address = match span.region {
         _ if span.len == 0 => return Ok(View::EMPTY),

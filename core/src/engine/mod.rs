@@ -225,7 +225,11 @@ impl Engine {
         let number = self.agreement.sequence();
         match self.running {
             Running::Brief(_) => {
-                return Some(Stall { call: self.brief.call(), number, peer: self.brief.awaited() });
+                return Some(Stall {
+                    call: self.brief.call(),
+                    number,
+                    peer: Some(self.brief.awaited()),
+                });
             }
             Running::Run(_) => {
                 return Some(Stall { call: self.run.call(), number, peer: self.run.awaited() });

@@ -9,6 +9,7 @@ use super::pattern::{Hops, doubling};
 /// that serve its seat, and each of them shares it, so it enters every group once.
 pub fn forward(b: &mut Builder, hops: Hops) {
     let grid = b.grid;
+    b.copy(Input(0), Output(grid.me), Of(Input(0)));
     for layer in grid.layers() {
         b.share(grid.seats(grid.group, layer), |seat| grid.mate(seat));
         for distance in 1..grid.groups {
@@ -23,7 +24,6 @@ pub fn forward(b: &mut Builder, hops: Hops) {
             b.share(grid.seats(arriving, layer), |seat| grid.rank(arriving, seat));
         }
     }
-    b.copy(Input(0), Output(grid.me), Of(Input(0)));
 }
 
 /// Each leader collects its group's blocks in scratch. In each round it sends all that it has to the

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
 use outrigger_core::engine::{self, Channel};
-use outrigger_core::memory::Span;
+use outrigger_core::memory::{RegionId, Span, View};
 use serde::{Deserialize, Serialize};
 
 use super::{Nap, Poller, sleep};
@@ -70,6 +70,8 @@ pub struct Links {
     source: Source,
     /// The regions that commands have named, sorted by id.
     regions: Vec<Arc<Region>>,
+    /// The one that was named last.
+    last_region: View,
     swept_at: u64,
     bell: Bell,
     poller: Poller,
@@ -93,6 +95,7 @@ impl Links {
             routes: vec![Default::default(); ranks as usize],
             source,
             regions: Vec::new(),
+            last_region: View::EMPTY,
             swept_at: memory::retirements(),
             bell,
             poller,
@@ -192,6 +195,7 @@ impl Links {
     pub fn sweep(&mut self) {
         let retirements = memory::retirements();
         if std::mem::replace(&mut self.swept_at, retirements) != retirements {
+            self.last_region = View::EMPTY;
             self.regions.retain(|region| !region.is_retired());
             self.all.iter_mut().for_each(|link| link.sweep());
         }
@@ -227,6 +231,18 @@ impl Links {
         stats.collect()
     }
 
+    #[inline(never)]
+    fn find_region(&mut self, id: RegionId) -> Option<View> {
+        let index = match self.regions.binary_search_by_key(&id, |region| region.id()) {
+            Ok(index) => index,
+            Err(index) => {
+                self.regions.insert(index, memory::lookup(id)?);
+                index
+            }
+        };
+        Some(self.regions[index].view())
+    }
+
     /// Starts to connect `peer`, unless that has been done.
     #[cold]
     fn request(&mut self, peer: Rank, channel: Channel) {
@@ -258,13 +274,9 @@ unsafe impl engine::Transport for Links {
 
     #[inline]
     fn address(&mut self, span: Span) -> Option<*mut u8> {
-        let index = match self.regions.binary_search_by_key(&span.region, |region| region.id()) {
-            Ok(index) => index,
-            Err(index) => {
-                self.regions.insert(index, memory::lookup(span.region)?);
-                index
-            }
-        };
-        Some(self.regions[index].view().part(span.offset, span.len)?.address)
+        if self.last_region.span.region != span.region {
+            self.last_region = self.find_region(span.region)?;
+        }
+        Some(self.last_region.part(span.offset, span.len)?.address)
     }
 }

@@ -8,9 +8,7 @@ mod script;
 
 use alloc::vec::Vec;
 
-use heapless::Deque;
-
-use self::script::{Action, Key, MAX_OPERANDS, MAX_STEPS, Script, Source, Spot};
+use self::script::{Action, Key, MAX_OPERANDS, MAX_STEPS, Script, Source, Spot, Step};
 use super::agreement::{Agreement, Verdict};
 use super::layout::locate;
 use super::plan::Plan;
@@ -37,14 +35,14 @@ pub struct Brief {
 struct State {
     /// The input, the output and scratch.
     buffers: [View; 3],
-    must_announce: bool,
-    sent: usize,
-    worked: usize,
-    /// The sends that the links are still reading, oldest first.
-    reading: Deque<(usize, Ticket), MAX_STEPS>,
-    /// The operands found so far for the next step of work.
+    announces_to: Option<Rank>,
+    /// How many steps are done.
+    done: usize,
+    /// The sends that the links are still reading.
+    reading: heapless::Vec<(Rank, Ticket), MAX_STEPS>,
+    /// The operands found so far for the next fold.
     sources: heapless::Vec<*const u8, MAX_OPERANDS>,
-    awaited: Option<Rank>,
+    awaited: Rank,
 }
 
 // SAFETY: its pointers lead to the command's memory and the links' slots, not to a thread's own data.
@@ -54,12 +52,11 @@ impl Brief {
     pub fn new(scratch: View) -> Self {
         let state = State {
             buffers: [View::EMPTY, View::EMPTY, scratch],
-            must_announce: false,
-            sent: 0,
-            worked: 0,
-            reading: Deque::new(),
+            announces_to: None,
+            done: 0,
+            reading: heapless::Vec::new(),
             sources: heapless::Vec::new(),
-            awaited: None,
+            awaited: 0,
         };
         Self {
             keys: heapless::Vec::new(),
@@ -84,8 +81,7 @@ impl Brief {
         let Ok(output) = output else { return false };
         let state = &mut self.state;
         (state.buffers[0], state.buffers[1]) = (input, output);
-        (state.must_announce, state.sent, state.worked) =
-            (self.scripts[index].announces_to.is_some(), 0, 0);
+        (state.announces_to, state.done) = (self.scripts[index].announces_to, 0);
         self.current = index;
         true
     }
@@ -105,12 +101,14 @@ impl Brief {
         self.scripts[self.current].call
     }
 
-    pub fn awaited(&self) -> Option<Rank> {
+    /// The peer that it last found not ready.
+    #[inline]
+    pub fn awaited(&self) -> Rank {
         self.state.awaited
     }
 
     /// Does all that it can. Returns whether that was anything, and whether the call is over.
-    #[inline]
+    #[inline(always)]
     pub fn advance(
         &mut self,
         agreement: &mut Agreement,
@@ -118,133 +116,138 @@ impl Brief {
     ) -> Result<(bool, bool), Fault> {
         let (script, state) = (&self.scripts[self.current], &mut self.state);
         let mut moved = false;
-        loop {
-            if state.is_sending(script) {
-                moved |= state.send(script, agreement, transport)?;
+        if let Some(right) = state.announces_to {
+            state.awaited = right;
+            if !agreement.announce(right, transport)? {
+                return Ok((false, false));
             }
-            if !state.work(script, agreement, transport)? {
-                return Ok((moved, state.worked == script.work.len() && !state.is_sending(script)));
-            }
-            moved = true;
+            (state.announces_to, moved) = (None, true);
         }
+        while let Some(step) = script.steps.get(state.done) {
+            if (step.follows_send && !state.are_sends_done(transport)?)
+                || !state.perform(step, script, agreement, transport)?
+            {
+                return Ok((moved, false));
+            }
+            (state.done, moved) = (state.done + 1, true);
+        }
+        Ok((moved, state.are_sends_done(transport)?))
     }
 }
 
 impl State {
-    #[inline]
-    fn is_sending(&self, script: &Script) -> bool {
-        self.sent < script.sends.len() || self.must_announce || !self.reading.is_empty()
-    }
-
-    #[inline]
+    #[inline(always)]
     fn address(&self, spot: Spot) -> *mut u8 {
         self.buffers[spot.buffer as usize].address.wrapping_add(spot.offset as usize)
     }
 
-    #[inline]
-    fn send(
-        &mut self,
-        script: &Script,
-        agreement: &Agreement,
-        transport: &mut impl Transport,
-    ) -> Result<bool, Fault> {
-        let mut moved = false;
-        while let Some(&(index, ticket)) = self.reading.front() {
-            let peer = *self.awaited.insert(script.sends[index].to);
+    #[inline(always)]
+    fn are_sends_done(&mut self, transport: &mut impl Transport) -> Result<bool, Fault> {
+        while let Some(&(peer, ticket)) = self.reading.last() {
+            self.awaited = peer;
             let link = transport.link(peer, Channel::Collective);
             if !link.map_or(Ok(false), |link| link.is_done(ticket)).map_err(Fault::on(peer))? {
-                break;
+                return Ok(false);
             }
-            self.reading.pop_front();
-            moved = true;
+            self.reading.pop();
         }
-        if let Some(right) = script.announces_to.filter(|_| self.must_announce) {
-            self.awaited = Some(right);
-            if !agreement.announce(right, transport)? {
-                return Ok(moved);
-            }
-            (self.must_announce, moved) = (false, true);
-        }
-        while let Some(send) =
-            script.sends.get(self.sent).filter(|send| send.after_work as usize <= self.worked)
-        {
-            self.awaited = Some(send.to);
-            let Some(link) = transport.link(send.to, Channel::Collective) else { break };
-            let payload = self.buffers[send.from.buffer as usize]
-                .part(send.from.offset.into(), send.len.into());
-            let header = agreement.header(FrameKind::Data, send.len.into());
-            let frame = Outgoing::whole(&header, payload.ok_or(Fault::OutOfBounds)?);
-            // SAFETY: work that writes the payload waits for this send, and so does the call's end.
-            match unsafe { link.send(frame) }.map_err(Fault::on(send.to))? {
-                Sent::Refused => break,
-                Sent::Copied => {}
-                Sent::Reading(ticket) | Sent::Lent(ticket) => {
-                    self.reading.push_back((self.sent, ticket)).map_err(|_| Fault::OutOfBounds)?;
-                }
-            }
-            (self.sent, moved) = (self.sent + 1, true);
-        }
-        Ok(moved)
+        Ok(true)
     }
 
-    /// Does the next step of work, if it can.
-    #[inline]
-    fn work(
+    /// Returns false if the step must wait for a peer.
+    #[inline(always)]
+    fn perform(
         &mut self,
+        step: &Step,
         script: &Script,
         agreement: &mut Agreement,
         transport: &mut impl Transport,
     ) -> Result<bool, Fault> {
-        let sends_done = self.reading.front().map_or(self.sent, |&(index, _)| index);
-        let Some(work) =
-            script.work.get(self.worked).filter(|work| work.after_sends as usize <= sends_done)
-        else {
-            return Ok(false);
-        };
-        let operands = &script.operands[work.operands.start as usize..work.operands.end as usize];
-        while let Some(&operand) = operands.get(self.sources.len()) {
-            let source = match operand {
-                Source::Local(spot) => self.address(spot).cast_const(),
-                Source::Peer(peer) => {
-                    self.awaited = Some(peer);
-                    let Some(payload) = take(peer, work.len, agreement, transport)? else {
+        let (target, len) = (self.address(step.spot), step.len as usize);
+        match step.action {
+            Action::Send { to } => return self.send(to, step, agreement, transport),
+            Action::Copy { from } => {
+                let Some(source) = self.find(from, len, agreement, transport)? else {
+                    return Ok(false);
+                };
+                // SAFETY: the script was checked against buffers of these lengths, and a peer lends
+                // `len` bytes. No send is reading the target.
+                unsafe { target.copy_from(source, len) };
+                release(from, transport)?;
+            }
+            Action::Fold { ref operands, divisor } => {
+                let operands = &script.operands[operands.start as usize..operands.end as usize];
+                while let Some(&operand) = operands.get(self.sources.len()) {
+                    let Some(source) = self.find(operand, len, agreement, transport)? else {
                         return Ok(false);
                     };
-                    payload
+                    self.sources.push(source).map_err(|_| Fault::OutOfBounds)?;
                 }
-            };
-            self.sources.push(source).map_err(|_| Fault::OutOfBounds)?;
-        }
-        let target = self.address(work.into);
-        // SAFETY: the script was checked against buffers of these lengths, and each peer lends
-        // `work.len` bytes. No send is reading the target.
-        unsafe {
-            match work.action {
-                Action::Copy => target.copy_from(self.sources[0], work.len as usize),
-                Action::Fold { count, divisor } => {
-                    script.kernel.fold(&self.sources, &[target], count as usize, divisor)
-                }
+                let count = len >> script.call.dtype.size().trailing_zeros();
+                // SAFETY: as for a copy.
+                unsafe { script.kernel.fold(&self.sources, &[target], count, divisor) };
+                self.sources.clear();
+                operands.iter().try_for_each(|&operand| release(operand, transport))?;
             }
         }
-        self.sources.clear();
-        for operand in operands {
-            if let Source::Peer(peer) = *operand {
-                transport
-                    .link(peer, Channel::Collective)
-                    .map_or(Ok(()), Link::release)
-                    .map_err(Fault::on(peer))?;
-            }
-        }
-        self.worked += 1;
         Ok(true)
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        to: Rank,
+        step: &Step,
+        agreement: &Agreement,
+        transport: &mut impl Transport,
+    ) -> Result<bool, Fault> {
+        self.awaited = to;
+        let Some(link) = transport.link(to, Channel::Collective) else { return Ok(false) };
+        let payload =
+            self.buffers[step.spot.buffer as usize].part(step.spot.offset.into(), step.len.into());
+        let header = agreement.header(FrameKind::Data, step.len.into());
+        let frame = Outgoing::whole(&header, payload.ok_or(Fault::OutOfBounds)?);
+        // SAFETY: a step that writes the payload waits for this send, and so does the call's end.
+        match unsafe { link.send(frame) }.map_err(Fault::on(to))? {
+            Sent::Refused => return Ok(false),
+            Sent::Copied => {}
+            Sent::Reading(ticket) | Sent::Lent(ticket) => {
+                self.reading.push((to, ticket)).map_err(|_| Fault::OutOfBounds)?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// The address of `len` bytes of `source`, once they are here.
+    #[inline(always)]
+    fn find(
+        &mut self,
+        source: Source,
+        len: usize,
+        agreement: &mut Agreement,
+        transport: &mut impl Transport,
+    ) -> Result<Option<*const u8>, Fault> {
+        match source {
+            Source::Local(spot) => Ok(Some(self.address(spot))),
+            Source::Peer(peer) => {
+                self.awaited = peer;
+                take(peer, len, agreement, transport)
+            }
+        }
     }
 }
 
+#[inline(always)]
+fn release(source: Source, transport: &mut impl Transport) -> Result<(), Fault> {
+    let Source::Peer(peer) = source else { return Ok(()) };
+    transport.link(peer, Channel::Collective).map_or(Ok(()), Link::release).map_err(Fault::on(peer))
+}
+
 /// The payload of the next data frame from `peer`, which must have `len` bytes.
-#[inline]
+#[inline(always)]
 fn take(
     peer: Rank,
-    len: u32,
+    len: usize,
     agreement: &mut Agreement,
     transport: &mut impl Transport,
 ) -> Result<Option<*const u8>, Fault> {
@@ -252,8 +255,7 @@ fn take(
     while let Some(frame) = link.peek().map_err(Fault::on(peer))? {
         match agreement.judge(peer, &frame.header)? {
             Verdict::Current => {
-                let is_due =
-                    frame.header.kind == FrameKind::Data as u8 && frame.len == len as usize;
+                let is_due = frame.header.kind == FrameKind::Data as u8 && frame.len == len;
                 let payload = frame.payload.filter(|_| is_due);
                 return payload.map(Some).ok_or_else(|| {
                     Fault::protocol(peer, "a frame that the schedule has no place for")

@@ -4,15 +4,14 @@ use heapless::Vec;
 
 use crate::Rank;
 use crate::call::Call;
-use crate::engine::plan::{self, Plan, Queue};
+use crate::engine::plan::{Outbound, Plan, Queue, Task, Work};
 use crate::engine::run::Run;
 use crate::engine::{Command, Place, Share};
 use crate::reduce::Kernel;
 use crate::schedule::{Chunk, Operand, Size};
 use crate::wire::Fingerprint;
 
-/// The most sends, and the most steps of work, in a script.
-pub const MAX_STEPS: usize = 32;
+pub const MAX_STEPS: usize = 64;
 pub const MAX_OPERANDS: usize = 64;
 
 /// Above this a chunk is worth lending, which a script never does.
@@ -56,38 +55,28 @@ pub enum Source {
     Peer(Rank),
 }
 
-pub struct Send {
-    pub to: Rank,
-    pub from: Spot,
-    pub len: u32,
-    pub after_work: u32,
-}
-
-#[derive(Clone, Copy)]
 pub enum Action {
-    /// Of one operand.
-    Copy,
-    Fold {
-        count: u32,
-        divisor: u32,
-    },
+    Send { to: Rank },
+    Copy { from: Source },
+    Fold { operands: Range<u8>, divisor: u32 },
 }
 
-pub struct Work {
+pub struct Step {
     pub action: Action,
-    pub operands: Range<u8>,
-    pub into: Spot,
+    /// What is sent or written.
+    pub spot: Spot,
     pub len: u32,
-    pub after_sends: u32,
+    /// Whether it writes what a link may still be reading.
+    pub follows_send: bool,
 }
 
-/// A plan for one count.
+/// A plan for one count, as steps that run one after another. They keep the schedule's order, which
+/// cannot deadlock, except that a send goes ahead of local work that it does not need.
 pub struct Script {
     pub call: Call,
     pub kernel: Kernel,
     pub announces_to: Option<Rank>,
-    pub sends: Vec<Send, MAX_STEPS>,
-    pub work: Vec<Work, MAX_STEPS>,
+    pub steps: Vec<Step, MAX_STEPS>,
     pub operands: Vec<Source, MAX_OPERANDS>,
 }
 
@@ -95,58 +84,65 @@ impl Script {
     /// The script of a run that has just begun, if it can have one.
     pub fn of(run: &Run, plan: &Plan) -> Option<Self> {
         if !run.is_single_frames(plan, MAX_CHUNK_BYTES)
-            || plan.sends.len().max(plan.work.len()) > MAX_STEPS
+            || plan.sends.len() + plan.work.len() > MAX_STEPS
         {
             return None;
         }
-        let spot = |chunk, size: Size| {
-            let buffer = match chunk {
-                Chunk::Input(_) => Buffer::Input,
-                Chunk::Output(_) => Buffer::Output,
-                Chunk::Scratch(_) => Buffer::Scratch,
-            };
-            let (offset, len) = run.whole(chunk, size, plan)?;
-            Some((Spot { buffer, offset: offset.try_into().ok()? }, u32::try_from(len).ok()?))
-        };
-        let (call, announces_to) = (run.call(), plan.announces_to);
+        let (call, announces_to) = (run.call(), run.announces_to);
         let kernel = Kernel::new(call.dtype, call.op)?;
-        let mut script = Self {
-            call,
-            kernel,
-            announces_to,
-            sends: Vec::new(),
-            work: Vec::new(),
-            operands: Vec::new(),
-        };
-        for task in &plan.sends {
-            let (from, len) = spot(task.action.from, task.size)?;
-            let after_work = task.after[Queue::Work as usize];
-            script.sends.push(Send { to: task.action.to, from, len, after_work }).ok()?;
-        }
-        for task in &plan.work {
-            let (operands, into, last) = match task.action {
-                plan::Work::Receive { from, into, .. } => (&[Operand::Peer(from)][..], into, None),
-                plan::Work::Copy { from, into } => (&[Operand::Local(from)][..], into, None),
-                plan::Work::Fold(ref fold) => {
-                    (&plan.operands[fold.operands.clone()], fold.into, Some(fold.last))
-                }
+        let mut script =
+            Self { call, kernel, announces_to, steps: Vec::new(), operands: Vec::new() };
+        let mut sends = plan.sends.iter().peekable();
+        for worked in 0..=plan.work.len() {
+            let is_ready = |send: &&Task<Outbound>| {
+                send.after[Queue::Work as usize].max(send.action.work_before) as usize <= worked
             };
-            let first = script.operands.len() as u8;
-            for &operand in operands {
-                let source = match operand {
-                    Operand::Local(chunk) => Source::Local(spot(chunk, task.size)?.0),
-                    Operand::Peer(peer) => Source::Peer(peer),
-                };
-                script.operands.push(source).ok()?;
+            while let Some(Task { action, size, .. }) = sends.next_if(is_ready) {
+                let (spot, len) = Spot::of(action.from, *size, run, plan)?;
+                let action = Action::Send { to: action.to };
+                script.steps.push(Step { action, spot, len, follows_send: false }).ok()?;
             }
-            let (into, len) = spot(into, task.size)?;
-            let count = len / call.dtype.size() as u32;
-            let action = last
-                .map_or(Action::Copy, |last| Action::Fold { count, divisor: run.divisor(last) });
-            let (operands, after_sends) =
-                (first..script.operands.len() as u8, task.after[Queue::Send as usize]);
-            script.work.push(Work { action, operands, into, len, after_sends }).ok()?;
+            if let Some(task) = plan.work.get(worked) {
+                script.add_work(task, run, plan)?;
+            }
         }
         Some(script)
+    }
+
+    fn add_work(&mut self, task: &Task<Work>, run: &Run, plan: &Plan) -> Option<()> {
+        let source = |operand| match operand {
+            Operand::Local(chunk) => Some(Source::Local(Spot::of(chunk, task.size, run, plan)?.0)),
+            Operand::Peer(peer) => Some(Source::Peer(peer)),
+        };
+        let (action, into) = match task.action {
+            Work::Receive { from, into, .. } => (Action::Copy { from: Source::Peer(from) }, into),
+            Work::Copy { from, into } => {
+                (Action::Copy { from: source(Operand::Local(from))? }, into)
+            }
+            Work::Fold(ref fold) => {
+                let first = self.operands.len() as u8;
+                for &operand in &plan.operands[fold.operands.clone()] {
+                    self.operands.push(source(operand)?).ok()?;
+                }
+                let operands = first..self.operands.len() as u8;
+                (Action::Fold { operands, divisor: run.divisor(fold.last) }, fold.into)
+            }
+        };
+        let (spot, len) = Spot::of(into, task.size, run, plan)?;
+        let follows_send = task.after[Queue::Send as usize] > 0;
+        self.steps.push(Step { action, spot, len, follows_send }).ok()
+    }
+}
+
+impl Spot {
+    /// Where `run` has `chunk`, and the length.
+    fn of(chunk: Chunk, size: Size, run: &Run, plan: &Plan) -> Option<(Self, u32)> {
+        let buffer = match chunk {
+            Chunk::Input(_) => Buffer::Input,
+            Chunk::Output(_) => Buffer::Output,
+            Chunk::Scratch(_) => Buffer::Scratch,
+        };
+        let (offset, len) = run.whole(chunk, size, plan)?;
+        Some((Self { buffer, offset: offset.try_into().ok()? }, len.try_into().ok()?))
     }
 }

@@ -47,20 +47,24 @@ impl Compiler {
         plan.stores.clear();
         plan.operands.clear();
         list_peers(schedule, plan);
-        let mut pass = Pass { compiler: self, schedule, shape, plan, step: 0, fusable: None };
+        let mut pass =
+            Pass { compiler: self, schedule, shape, plan, step: 0, fusable: None, work_taken: 0 };
         for (index, step) in schedule.steps.iter().enumerate() {
             pass.step = index;
             pass.lower(step);
         }
 
         let right = (shape.rank + 1) % config.ranks();
-        let first_send = plan.sends.first();
-        let hears_anyway = first_send.is_some_and(|send| {
-            send.action.to == right
-                && send.action.lands.is_none()
-                && send.after == Progress::default()
+        plan.announces_to = [false, true].map(|is_placing| {
+            let hears_anyway = plan.sends.first().is_some_and(|Task { action, after, .. }| {
+                let awaits_advert = is_placing && action.lands.is_some();
+                action.to == right
+                    && !awaits_advert
+                    && action.work_before == 0
+                    && *after == Progress::default()
+            });
+            (right != shape.rank && !hears_anyway).then_some(right)
         });
-        plan.announces_to = (right != shape.rank && !hears_anyway).then_some(right);
         plan.refuses_placement = schedule.refuses_placement || is_staged;
         plan.parts = schedule.parts;
         size_slices(schedule.packed_blocks, self.uses.scratch_chunks(), config, plan);
@@ -109,6 +113,8 @@ struct Pass<'a> {
     step: usize,
     /// The result of the last fold, while only sends of it have followed.
     fusable: Option<Chunk>,
+    /// The work up to the last task that took something from a peer.
+    work_taken: u32,
 }
 
 impl Pass<'_> {
@@ -127,7 +133,15 @@ impl Pass<'_> {
                 let may_lend = !matches!(from, Chunk::Scratch(_))
                     && !self.compiler.lifetimes.of(self.step).is_overwritten_blindly;
                 let peer = self.plan.peer_index(to).unwrap_or_default();
-                let action = Outbound { to, peer, from, lands, may_lend, is_fused };
+                let action = Outbound {
+                    to,
+                    peer,
+                    from,
+                    lands,
+                    may_lend,
+                    is_fused,
+                    work_before: self.work_taken,
+                };
                 let after =
                     self.compiler.order(Queue::Send, self.plan.sends.len(), size, [from], None);
                 self.plan.sends.push(Task { action, size, after });
@@ -183,7 +197,17 @@ impl Pass<'_> {
     }
 
     fn work(&mut self, task: Task<Work>, written: Chunk) {
+        let is_local = match &task.action {
+            Work::Receive { .. } => false,
+            Work::Copy { .. } => true,
+            Work::Fold(fold) => self.plan.operands[fold.operands.clone()]
+                .iter()
+                .all(|it| matches!(it, Operand::Local(_))),
+        };
         self.plan.work.push(task);
+        if !is_local {
+            self.work_taken = self.plan.work.len() as u32;
+        }
         let store = self.compiler.slots.written(written, self.compiler.lifetimes.of(self.step));
         self.store(store);
     }

@@ -47,6 +47,8 @@ pub struct Outbound {
     pub may_lend: bool,
     /// The fold that makes the source also writes it to the peer, if the peer's memory is mapped.
     pub is_fused: bool,
+    /// The work up to the last task before it in the schedule that takes something from a peer.
+    pub work_before: u32,
 }
 
 #[derive(Clone, Debug)]
@@ -90,8 +92,9 @@ pub struct Plan {
     pub operands: Vec<Operand>,
     /// Sorted by rank.
     pub peers: Vec<Peer>,
-    /// The neighbour that must be told of the call, unless it is the first that is sent anything.
-    pub announces_to: Option<Rank>,
+    /// The neighbour that must be told of the call, if its data does not tell it at once. The second
+    /// is for a call that places, whose data may wait for an advert.
+    pub announces_to: [Option<Rank>; 2],
     pub refuses_placement: bool,
     pub parts: u32,
     pub is_packed: bool,

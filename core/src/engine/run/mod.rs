@@ -51,7 +51,8 @@ pub struct Run {
     end: u64,
     /// Whether sends that land are written straight to their places.
     is_placing: bool,
-    must_announce: bool,
+    /// The neighbour that has yet to be told of the call.
+    pub(super) announces_to: Option<Rank>,
     /// How many of the plan's peers have been sent the advert that they are due, if any.
     advertised: usize,
     /// By [`Plan::peers`].
@@ -79,7 +80,7 @@ impl Default for Run {
             stride: 0,
             end: 0,
             is_placing: false,
-            must_announce: false,
+            announces_to: None,
             advertised: 0,
             peers: Vec::new(),
             has_ties: false,
@@ -103,7 +104,7 @@ impl Run {
         // Both ends of a send must decide alike, so uneven lengths play no part.
         self.is_placing = call.collective.is_uneven() || self.end >= config.place_from_bytes;
         self.has_ties = self.is_placing;
-        self.must_announce = plan.announces_to.is_some();
+        self.announces_to = plan.announces_to[usize::from(self.is_placing)];
         self.advertised = if self.is_placing { 0 } else { plan.peers.len() };
         if self.peers.len() < plan.peers.len() {
             self.peers.resize(plan.peers.len(), PeerState::default());

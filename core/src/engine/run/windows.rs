@@ -34,12 +34,12 @@ impl<T: Transport> Executor<'_, T> {
     /// Whether the frames that come before any data have all been sent.
     #[inline]
     pub(super) fn is_open(&self) -> bool {
-        !self.run.must_announce && self.run.advertised == self.plan.peers.len()
+        self.run.announces_to.is_none() && self.run.advertised == self.plan.peers.len()
     }
 
     /// Sends what it can of those frames, and returns whether that was all.
     pub(super) fn open(&mut self) -> Result<bool, Fault> {
-        if let Some(right) = self.plan.announces_to.filter(|_| self.run.must_announce) {
+        if let Some(right) = self.run.announces_to {
             // An advert would tell it as much, but may have to wait behind those to other peers.
             let first_advert = self.plan.peers.iter().find(|peer| peer.writes.is_some());
             let is_advertised =
@@ -48,7 +48,7 @@ impl<T: Transport> Executor<'_, T> {
             if !is_advertised && !self.agreement.announce(right, self.transport)? {
                 return Ok(false);
             }
-            (self.run.must_announce, self.moved) = (false, true);
+            (self.run.announces_to, self.moved) = (None, true);
         }
         while let Some(peer) = self.plan.peers.get(self.run.advertised) {
             if let Some(chunk) = peer.writes

@@ -1,7 +1,7 @@
 //! A frame as the head of a cell describes it.
 
 use outrigger_core::link::LinkError;
-use outrigger_core::memory::{RegionId, Span};
+use outrigger_core::memory::{RegionId, Span, View};
 use outrigger_core::wire::Header;
 
 use super::ring::{Head, Note};
@@ -16,7 +16,7 @@ const LEN_BITS: u32 = 24;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Body {
     /// In the cell. Holds the bytes that lie in the head.
-    Slot([u8; INLINE_BYTES]),
+    Slot([u64; 2]),
     /// In one of the sender's regions, named by the sender's id.
     Lent { region: RegionId, offset: u64 },
     /// In the receiver's window.
@@ -24,6 +24,21 @@ pub(super) enum Body {
 }
 
 impl Body {
+    /// # Safety
+    ///
+    /// The payload is readable, and at most [`INLINE_BYTES`] long.
+    #[allow(unsafe_code)]
+    #[inline(always)]
+    pub(super) unsafe fn inline(payload: View) -> Self {
+        // SAFETY: as the caller promised.
+        let bytes = unsafe { std::slice::from_raw_parts(payload.address, payload.len()) };
+        let word = |bytes: &[u8]| match bytes.first_chunk() {
+            Some(&whole) => u64::from_ne_bytes(whole),
+            None => bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)).to_le(),
+        };
+        Self::Slot([word(bytes), word(bytes.get(size_of::<u64>()..).unwrap_or_default())])
+    }
+
     pub(super) fn lent(span: Span) -> Self {
         Self::Lent { region: span.region, offset: span.offset }
     }
@@ -46,7 +61,7 @@ impl Frame {
     #[inline]
     pub(super) fn emit(self) -> Note {
         let (kind, [x, y]) = match self.body {
-            Body::Slot(inline) => (0, bytemuck::cast(inline)),
+            Body::Slot(inline) => (0, inline),
             Body::Lent { region, offset } => (1, [region.0, offset]),
             Body::Placed => (2, [0, 0]),
         };
@@ -62,7 +77,7 @@ impl Frame {
             return Err(LinkError::Protocol("a frame is longer than a segment"));
         }
         let body = match note.tag >> LEN_BITS {
-            0 => Body::Slot(bytemuck::cast([x, y])),
+            0 => Body::Slot([x, y]),
             1 => Body::Lent { region: RegionId(x), offset: y },
             2 => Body::Placed,
             _ => return Err(LinkError::Protocol("a frame is of no known kind")),

@@ -33,15 +33,12 @@ impl From<FalseCredit> for LinkError {
     }
 }
 
-/// The checked copy of the frame that `peek` returned.
+/// What `release` needs of the frame that `peek` returned.
 #[derive(Clone, Copy, Debug)]
 struct Front {
-    incoming: Incoming,
+    len: usize,
     is_lent: bool,
 }
-
-// SAFETY: the payload lies in shared memory, which belongs to no thread.
-unsafe impl Send for Front {}
 
 #[derive(Debug, Default)]
 struct Counters {
@@ -93,7 +90,7 @@ impl ShmLink {
     }
 
     /// Runs one of the link's calls, and keeps the first failure.
-    #[inline]
+    #[inline(always)]
     fn attempt<T>(&mut self, call: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         call(self).map_err(|error| *self.failure.get_or_insert(error))
     }
@@ -122,17 +119,45 @@ impl ShmLink {
         }
     }
 
-    /// # Safety
-    ///
-    /// As for [`Link::send`].
-    #[inline]
-    unsafe fn try_send(&mut self, frame: Outgoing<'_>) -> Result<Sent> {
-        let (payload, len) = (frame.payload, frame.payload.len());
+    /// The cell for a frame of `len` bytes, if there is credit.
+    #[inline(always)]
+    fn vacant(&mut self, len: usize) -> Result<Option<*mut u8>> {
         self.check_open()?;
         if len > self.segment_bytes {
             return Err(LinkError::Protocol("a frame is longer than a segment"));
         }
-        let Some(cell) = self.rings.vacant()? else { return Ok(Sent::Refused) };
+        Ok(self.rings.vacant()?)
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, frame: &Outgoing<'_>, body: Body) {
+        self.rings.publish(Frame { header: *frame.header, len: frame.payload.len(), body }.emit());
+        self.counters.sent_bytes += frame.payload.span.len;
+    }
+
+    /// Sends a payload that fits in the head. It calls nothing, and so is much shorter than the rest.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Link::send`].
+    #[inline(always)]
+    unsafe fn send_inline(&mut self, frame: &Outgoing<'_>) -> Result<Sent> {
+        if self.vacant(frame.payload.len())?.is_none() {
+            return Ok(Sent::Refused);
+        }
+        // SAFETY: the caller vouches for the payload.
+        self.publish(frame, unsafe { Body::inline(frame.payload) });
+        self.counters.copied_bytes += frame.payload.span.len;
+        Ok(Sent::Copied)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Link::send`].
+    #[inline(never)]
+    unsafe fn send_apart(&mut self, frame: &Outgoing<'_>) -> Result<Sent> {
+        let (payload, len) = (frame.payload, frame.payload.len());
+        let Some(cell) = self.vacant(len)? else { return Ok(Sent::Refused) };
         let mut sent = Sent::Copied;
         let body = match frame.route {
             Route::Written => Body::Placed,
@@ -151,19 +176,13 @@ impl ShmLink {
                 Body::lent(payload.span)
             }
             Route::Lend | Route::Slot => {
-                let mut inline = [0; INLINE_BYTES];
-                let target = match len {
-                    ..=INLINE_BYTES => inline.as_mut_ptr(),
-                    _ => self.slot(cell, len)?,
-                };
-                // SAFETY: either target holds `len` bytes, and the caller vouches for the source.
-                unsafe { target.copy_from(payload.address, len) };
+                // SAFETY: the slot holds `len` bytes, and the caller vouches for the source.
+                unsafe { self.slot(cell, len)?.copy_from(payload.address, len) };
                 self.counters.copied_bytes += len as u64;
-                Body::Slot(inline)
+                Body::Slot([0; 2])
             }
         };
-        self.rings.publish(Frame { header: *frame.header, len, body }.emit());
-        self.counters.sent_bytes += len as u64;
+        self.publish(frame, body);
         Ok(sent)
     }
 
@@ -196,12 +215,9 @@ impl ShmLink {
         self.imports.view(span)
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_peek(&mut self) -> Result<Option<Incoming>> {
         self.check_readable()?;
-        if let Some(front) = self.front {
-            return Ok(Some(front.incoming));
-        }
         // Read first: the peer may send a last frame and leave between the two looks.
         let has_left = self.has_peer_left();
         let Some((note, cell)) = self.rings.front()? else {
@@ -211,18 +227,24 @@ impl ShmLink {
         let payload = match body {
             Body::Slot(_) => Some(cell.wrapping_add(Frame::payload_offset(len))),
             Body::Lent { region, offset } => {
-                let view = self.view(Span { region, offset, len: len as u64 });
-                // A peer that has taken back its loans may also have retired their regions.
-                if self.rings.is_peer_closed() {
-                    return Err(LinkError::Closed);
-                }
-                Some(view?.address.cast_const())
+                Some(self.borrow(Span { region, offset, len: len as u64 })?)
             }
             Body::Placed => None,
         };
-        let incoming = Incoming { header, len, payload };
-        self.front = Some(Front { incoming, is_lent: matches!(body, Body::Lent { .. }) });
-        Ok(Some(incoming))
+        // Once lent, always so: a faulty peer could change the frame between two looks.
+        let is_lent = matches!(body, Body::Lent { .. }) || self.front.is_some_and(|it| it.is_lent);
+        self.front = Some(Front { len, is_lent });
+        Ok(Some(Incoming { header, len, payload }))
+    }
+
+    #[inline(never)]
+    fn borrow(&mut self, loan: Span) -> Result<*const u8> {
+        let view = self.view(loan);
+        // A peer that has taken back its loans may also have retired their regions.
+        if self.rings.is_peer_closed() {
+            return Err(LinkError::Closed);
+        }
+        Ok(view?.address)
     }
 
     #[inline]
@@ -234,7 +256,7 @@ impl ShmLink {
             return Err(LinkError::Closed);
         }
         self.rings.release();
-        self.counters.received_bytes += front.incoming.len as u64;
+        self.counters.received_bytes += front.len as u64;
         Ok(())
     }
 }
@@ -243,8 +265,14 @@ impl ShmLink {
 // pointer is checked against a sealed region, which stays mapped until its owner sweeps the link.
 unsafe impl Link for ShmLink {
     unsafe fn send(&mut self, frame: Outgoing<'_>) -> Result<Sent> {
-        // SAFETY: the caller's promise is passed on.
-        self.attempt(|link| unsafe { link.try_send(frame) })
+        let is_copied = matches!(frame.route, Route::Slot | Route::Lend);
+        if is_copied && frame.payload.len() <= INLINE_BYTES {
+            // SAFETY: the caller's promise is passed on.
+            self.attempt(|link| unsafe { link.send_inline(&frame) })
+        } else {
+            // SAFETY: as above.
+            self.attempt(|link| unsafe { link.send_apart(&frame) })
+        }
     }
 
     fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
