@@ -49,6 +49,7 @@ impl World {
     pub fn run<T: Send>(&self, rank: impl Fn(Communicator) -> T + Sync) -> Vec<T> {
         let servers: Vec<Server> = self.daemons.iter().map(|&daemon| self.serve(daemon)).collect();
         let (cards, dealt) = (Mutex::new(vec![Vec::new(); self.ranks]), Barrier::new(self.ranks));
+        let have_joined = Barrier::new(self.ranks);
         let join = |index: usize| {
             let joined =
                 self.builder(servers.get(index % servers.len().max(1))).connect_by(index, |card| {
@@ -56,6 +57,8 @@ impl World {
                     dealt.wait();
                     Ok::<_, String>(cards.lock().unwrap().clone())
                 });
+            // A failure that the first call causes would otherwise reach a rank that is still joining.
+            have_joined.wait();
             rank(joined.unwrap_or_else(|error| panic!("rank {index} of {self:?}: {error}")))
         };
         std::thread::scope(|scope| {
