@@ -187,7 +187,7 @@ impl Turns {
         } else {
             let until = self.shards().filter_map(Shard::wake_at).min();
             if is_nap {
-                nap.take(until);
+                let _ = nap.take(until);
             } else {
                 sleep([self.poller.as_fd()], until);
             }

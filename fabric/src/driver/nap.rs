@@ -36,11 +36,11 @@ impl Nap {
     }
 
     /// Sleeps until an alarm goes off, `until` has passed, or the nap has lasted long enough.
-    pub fn take(&self, until: Option<Instant>) {
+    /// Any error is only an early waking, as on a kernel before 5.16, which has no such call.
+    pub fn take(&self, until: Option<Instant>) -> rustix::io::Result<()> {
         let left = until.map_or(LONGEST, |until| until.saturating_duration_since(Instant::now()));
         let length = Timespec::try_from(left.min(LONGEST)).unwrap_or_default();
         let end = clock_gettime(ClockId::Monotonic) + length;
-        // An error is only an early waking, also on a kernel before 5.16, which has no such call.
-        let _ = futex::waitv(&self.0, WaitvFlags::empty(), Some(&end), ClockId::Monotonic);
+        futex::waitv(&self.0, WaitvFlags::empty(), Some(&end), ClockId::Monotonic).map(drop)
     }
 }

@@ -58,7 +58,6 @@ impl Waiter {
         }
         if self.yields_until_calm == 0 && self.rounds < SPIN_ROUNDS {
             self.rounds += 1;
-            std::hint::spin_loop();
             return false;
         }
         self.yield_core(patience)

@@ -172,7 +172,7 @@ impl Runtime {
                 state.waiter.reset();
             } else {
                 drop(state);
-                nap.take(deadline);
+                let _ = nap.take(deadline);
                 state = self.lock();
             }
         } else if let Some(wake_at) = state.driver.prepare_sleep() {
