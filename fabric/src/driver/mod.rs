@@ -29,9 +29,11 @@ pub fn engine_config(
     key: &Key,
     tuning: Tuning,
 ) -> Result<Config> {
-    let topology = Topology::new(contacts.iter().map(|contact| &contact.machine));
+    // A rank that may not map its neighbours is as far from them as one on another host.
     let may_map = |contact: &Contact| matches!(contact.transport, None | Some(Transport::Shm));
-    let is_mapped = topology.hosts() == 1 && contacts.iter().all(may_map);
+    let hosts = (0..).zip(contacts).map(|(rank, it)| (it.machine, (!may_map(it)).then_some(rank)));
+    let topology = Topology::new::<(_, Option<Rank>)>(hosts);
+    let is_mapped = topology.hosts() == 1;
     let mut config = Config::new(rank, topology, geometry).ok_or_else(|| {
         let (ranks, bytes) = (contacts.len(), geometry.segment_bytes());
         Error::new(

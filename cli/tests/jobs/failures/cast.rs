@@ -19,7 +19,7 @@ const IS_PUPPET: &str = "IS_A_PUPPET_OF_A_TEST";
 const AGES: Duration = Duration::from_secs(120);
 
 /// Enough elements to be written straight into a peer's buffer, in several segments.
-pub const LARGE: usize = 1 << 18;
+pub const LARGE: usize = 1 << 19;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Kind {

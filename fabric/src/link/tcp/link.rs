@@ -109,6 +109,12 @@ impl TcpLink {
 
     pub fn attach(&mut self, index: usize, socket: Socket) -> Result<(), Errno> {
         epoll::add(&self.epoll, &socket, EventData::new_u64(index as u64), EventFlags::IN)?;
+        let (local, peer) = (self.ends.local.ip(), self.ends.peer.ip());
+        if local == peer || peer.is_loopback() {
+            // Nothing is congested inside one host, and the pacing of BBR costs a timer for each
+            // packet. Reno is always there; a refusal only costs speed.
+            let _ = socket.set_tcp_congestion(b"reno");
+        }
         let connection = &mut self.connections[index];
         self.sending |= u64::from(connection.role.sends) << index;
         self.receiving |= u64::from(connection.role.receives) << index;
