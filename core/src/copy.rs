@@ -1,14 +1,43 @@
-//! Copies the pieces of a message.
-//!
-//! `memcpy` writes past the cache when it is given more than the cache holds, which saves reading the
-//! target first. It never is here, since it sees one segment at a time.
+//! Copies that know more than `memcpy` does about where their target is.
 
 #![allow(unsafe_code)]
+
+use core::arch::asm;
 
 /// A message this long has left the cache before its receiver reads it.
 const UNCACHED_FROM_BYTES: u64 = 8 << 20;
 
+/// Up to this length `memcpy` stores line after line, and waits for each that another core holds.
+const CLAIMED_BYTES: usize = 4 << 10;
+
+/// Copies `len` bytes to memory that another core has read.
+///
+/// # Safety
+///
+/// As for [`piece`].
+#[inline]
+pub unsafe fn to_shared(source: *const u8, target: *mut u8, len: usize) {
+    if len <= CLAIMED_BYTES {
+        (0..len).step_by(64).for_each(|offset| claim(target.wrapping_add(offset)));
+    }
+    // SAFETY: as the caller promised.
+    unsafe { target.copy_from(source, len) };
+}
+
+/// Asks for the cache line at `address`, to write it.
+#[inline(always)]
+pub fn claim(address: *const u8) {
+    // SAFETY: a hint touches no memory, whatever the address.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}
+
 /// Copies `len` bytes that are part of a message of `message_bytes`, to a target that was not just read.
+/// Those of a long message go past the cache, which saves reading the target first.
 ///
 /// # Safety
 ///

@@ -16,8 +16,10 @@ pub const CACHE_LINE_BYTES: usize = 64;
 /// [`tiles`] takes a multiple of this: four of the widest registers.
 pub const TILE_BYTES: usize = 256;
 
-/// The hardware prefetcher stops at each page, and follows only so many sources.
-const PREFETCH_AHEAD_BYTES: usize = 1024;
+/// The hardware prefetcher stops at each page, and follows only so many sources. This much is asked
+/// for ahead in all, which hides another core's cache and fits in the first level of this one's.
+const PREFETCHED_BYTES: usize = 8192;
+const LEAST_AHEAD_BYTES: usize = 1024;
 
 /// What a fold reads and writes.
 #[derive(Clone, Copy)]
@@ -59,10 +61,12 @@ pub trait Short {
 #[inline(always)]
 pub unsafe fn tiles<V: Vector, R: Rule>(operands: &Operands<'_>, range: Range<usize>) {
     let Operands { first, others, targets, divisor } = *operands;
+    let ahead_bytes =
+        (PREFETCHED_BYTES / (1 + others.len())).next_multiple_of(TILE_BYTES).max(LEAST_AHEAD_BYTES);
     let mut offset = range.start;
     while offset < range.end {
         // Never past the range: what follows it may be another core's to write.
-        let ahead = (offset + PREFETCH_AHEAD_BYTES).min(range.end - size_of::<[V; 4]>());
+        let ahead = (offset + ahead_bytes).min(range.end - size_of::<[V; 4]>());
         // SAFETY: four registers at `offset` and at `ahead` lie within the range.
         unsafe {
             let [a, b, c, d] = load_tile::<V>(first, offset, ahead);

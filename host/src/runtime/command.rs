@@ -44,6 +44,7 @@ pub fn build(
 }
 
 /// Finds the count of a block, or fills the tables, and in place finds this rank's own block.
+#[inline(always)]
 fn divide(
     command: &mut Command,
     operation: &Operation,
@@ -58,14 +59,8 @@ fn divide(
         [collective.has_input_blocks() && has_all, collective.has_output_blocks() && has_all];
     let own_block = if collective.is_uneven() {
         check_blocks(operation, in_place, has_all)?;
-        let mut extents = [Span::EMPTY; 2];
-        for side in (0..2).filter(|&side| has_blocks[side]) {
-            let table = &mut tables[side];
-            table.clear();
-            table.extend(operation.blocks[side].iter().flat_map(|blocks| blocks.extents(dtype)));
-            extents[side] = Span::private(table.as_ptr().cast(), size_of_val(&table[..]));
-        }
-        [command.input_extents, command.output_extents] = extents;
+        [command.input_extents, command.output_extents] =
+            fill(tables, operation, has_blocks, dtype);
         command.call.count = 0;
         tables[usize::from(has_blocks[1])].get(config.rank() as usize).copied().unwrap_or_default()
     } else {
@@ -85,6 +80,23 @@ fn divide(
         [command.input, command.output] = spans;
     }
     Ok(())
+}
+
+#[inline(never)]
+fn fill(
+    tables: &mut Tables,
+    operation: &Operation,
+    wanted: [bool; 2],
+    dtype: DataType,
+) -> [Span; 2] {
+    let mut extents = [Span::EMPTY; 2];
+    for side in (0..2).filter(|&side| wanted[side]) {
+        let table = &mut tables[side];
+        table.clear();
+        table.extend(operation.blocks[side].iter().flat_map(|blocks| blocks.extents(dtype)));
+        extents[side] = Span::private(table.as_ptr().cast(), size_of_val(&table[..]));
+    }
+    extents
 }
 
 #[cold]

@@ -1,7 +1,7 @@
 //! The work queue: receives, copies and folds.
 
-use super::Executor;
 use super::cursor::Piece;
+use super::{Executor, Run};
 use crate::engine::agreement::Verdict;
 use crate::engine::plan::{Fold, Queue, Work};
 use crate::engine::{Fault, Transport};
@@ -122,8 +122,8 @@ impl<T: Transport> Executor<'_, T> {
         unsafe { copy::piece(source, target.address, target.len(), message_bytes) };
     }
 
-    /// Reduces straight from the peers' slots or memory, in one pass that also writes the result to
-    /// every mapped peer that is due it.
+    /// Reduces straight from the peers' slots or memory, and writes the result to every mapped peer
+    /// that is due it.
     #[inline]
     fn fold(&mut self, fold: &Fold, piece: &Piece) -> Result<bool, Fault> {
         let plan = self.plan;
@@ -150,9 +150,20 @@ impl<T: Transport> Executor<'_, T> {
         let kernel = Kernel::new(call.dtype, call.op).ok_or(Fault::OutOfBounds)?;
         let count = piece.len as usize >> call.dtype.size().trailing_zeros();
         let divisor = self.run.divisor(fold.last);
+        let Run { sources, targets, .. } = &mut *self.run;
+        // A kernel's stores wait for each line that a peer holds, unless it has just read the line.
+        let is_copied = |target: &*mut u8| !sources.contains(&target.cast_const());
+        targets[1..].sort_unstable_by_key(is_copied);
+        let (stored, copied) =
+            targets.split_at(1 + targets[1..].partition_point(|it| !is_copied(it)));
         // SAFETY: every source and target holds `piece.len` bytes, and the plan gives this task the
         // targets. The peers' windows were granted for this call, with the same fingerprint.
-        unsafe { kernel.fold(&self.run.sources, &self.run.targets, count, divisor) };
+        unsafe {
+            kernel.fold(sources, stored, count, divisor);
+            for &target in copied {
+                copy::piece(stored[0], target, piece.len as usize, piece.total);
+            }
+        }
 
         self.run.sources.clear();
         for operand in operands {

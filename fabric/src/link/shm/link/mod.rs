@@ -176,8 +176,9 @@ impl ShmLink {
                 Body::lent(payload.span)
             }
             Route::Lend | Route::Slot => {
+                copy::claim(cell);
                 // SAFETY: the slot holds `len` bytes, and the caller vouches for the source.
-                unsafe { self.slot(cell, len)?.copy_from(payload.address, len) };
+                unsafe { copy::to_shared(payload.address, self.slot(cell, len)?, len) };
                 self.counters.copied_bytes += len as u64;
                 Body::Slot([0; 2])
             }
