@@ -116,7 +116,7 @@ fn landings() {
             .insert(0, Step::Copy { from: Input(0), into: Output(1), size: Size::Of(Input(0)) });
     });
     expect(Fault::ForwardedLanding, (Allgatherv, Ring), |s| {
-        set!(s[0].steps[2], Send.lands = Some(3));
+        set!(s[0].steps[3], Send.lands = Some(3));
     });
 }
 

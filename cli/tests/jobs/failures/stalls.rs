@@ -39,7 +39,7 @@ fn a_stopped_rank_and_an_absent_one_are_named_after_a_quiet_wait() {
 
         let dump: String = waiter.ask(Order::Dump);
         let lane = format!("rank 1, {} lane 0", kind.transport);
-        for part in ["collective 1: allreduce(count 262144, u32, sum)", &lane, "failed: "] {
+        for part in ["collective 1: allreduce(count 524288, u32, sum)", &lane, "failed: "] {
             assert!(dump.contains(part), "no {part:?} in {dump}");
         }
     }
