@@ -58,8 +58,10 @@ impl Drop for Cut {
     }
 }
 
-fn nft(rules: &str) {
-    assert!(Command::new("nft").arg(rules).status().unwrap().success());
+fn nft(command: &str) -> String {
+    let output = Command::new("nft").arg(command).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
 }
 
 /// Sends one frame of `payload`, and returns the payload of the peer's.
@@ -107,35 +109,92 @@ fn round(link: &mut End, round: usize, pattern: &Grant) -> Vec<u64> {
         .collect()
 }
 
+/// A link on which both guests play the same rounds.
+struct Traffic {
+    link: End,
+    _pattern: Arc<Region>,
+    theirs: Grant,
+    rounds: usize,
+}
+
+impl Traffic {
+    fn new(port: u16) -> Self {
+        let (mut link, pattern) = (establish(port, PATIENCE).unwrap(), patterned_region());
+        // SAFETY: the link holds the region, and the peer only reads it.
+        let ours = unsafe { link.expose(pattern.view(), Access::Read) }.unwrap().unwrap();
+        let theirs = bytemuck::pod_read_unaligned(&swap(&mut link, bytemuck::bytes_of(&ours)));
+        Self { link, _pattern: pattern, theirs, rounds: 0 }
+    }
+
+    /// Goes on until `lane` is used, or is not, by both ends for a whole round.
+    fn run_until(&mut self, lane: usize, used: bool) {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let here = (round(&mut self.link, self.rounds, &self.theirs)[lane] > 0) == used;
+            self.rounds += 1;
+            if (swap(&mut self.link, &[here.into()]) == [1]) && here {
+                return;
+            }
+            assert!(Instant::now() < deadline, "lane {lane} is never {used}");
+        }
+    }
+
+    fn finish(mut self) {
+        sleep_until(&mut self.link, |link| link.is_drained().then_some(()));
+    }
+}
+
 #[test]
 #[ignore = "needs both guests"]
 fn a_dead_path_is_left_and_taken_up_again() {
-    let mut link = establish(7001, PATIENCE).unwrap();
-    let pattern = patterned_region();
-    // SAFETY: the link holds the region, and the peer only reads it.
-    let ours = unsafe { link.expose(pattern.view(), Access::Read) }.unwrap().unwrap();
-    let theirs: Grant = bytemuck::pod_read_unaligned(&swap(&mut link, bytemuck::bytes_of(&ours)));
-
-    let (mut rounds, deadline) = (0.., Instant::now() + PATIENCE * 2);
-    // Goes on until `lane` is used, or is not, by both ends for a whole round.
-    let mut run_until = |link: &mut End, lane: usize, used: bool| loop {
-        let here = (round(link, rounds.next().unwrap(), &theirs)[lane] > 0) == used;
-        if (swap(link, &[here.into()]) == [1]) && here {
-            break;
-        }
-        assert!(Instant::now() < deadline, "lane {lane} is never {used}");
-    };
+    let mut traffic = Traffic::new(7001);
     // The first cut loses the leader's packets, and the second the other end's.
     for (lane, port, cut_here) in [(1, 62001, !is_first_guest()), (2, 63002, is_first_guest())] {
-        run_until(&mut link, lane, true);
+        traffic.run_until(lane, true);
         let cut = cut_here.then(|| Cut::new(port));
         for _ in 0..3 {
-            run_until(&mut link, lane, false);
+            traffic.run_until(lane, false);
         }
         drop(cut);
-        run_until(&mut link, lane, true);
+        traffic.run_until(lane, true);
     }
-    sleep_until(&mut link, |link| link.is_drained().then_some(()));
+    traffic.finish();
+}
+
+/// Lane 2 is out of use when lane 1 closes, so only lane 0 carries the news, and dies of it.
+#[test]
+#[ignore = "needs both guests"]
+fn the_news_of_a_closed_lane_outlives_the_lane_that_carried_it() {
+    // An RDMA send, whose notice says that lane 1 is closed.
+    const NEWS: &str = "@th,64,8 4 @th,352,16 0x0401 counter";
+    let has_carried_news = |port: u16| {
+        let rules = nft("list table inet news");
+        rules
+            .lines()
+            .any(|rule| rule.contains(&format!("sport {port} @")) && !rule.contains("packets 0 "))
+    };
+    let mut traffic = Traffic::new(7003);
+    let cut = (!is_first_guest()).then(|| Cut::new(62002));
+    (0..3).for_each(|_| traffic.run_until(2, false));
+    std::thread::scope(|scope| {
+        if let Some(cut) = cut {
+            nft(&format!(
+                "table inet news {{ chain in {{ type filter hook input priority 1; udp sport 62001 drop; \
+                 udp sport 62000 {NEWS} drop; udp sport 62002 {NEWS}; }}; }}"
+            ));
+            scope.spawn(move || {
+                eventually(|| has_carried_news(62000).then_some(()));
+                drop(cut);
+            });
+        }
+        traffic.run_until(2, true);
+    });
+    (0..3).for_each(|_| traffic.run_until(1, false));
+    if !is_first_guest() {
+        assert!(has_carried_news(62002));
+        nft("delete table inet news");
+    }
+    traffic.finish();
 }
 
 #[test]
