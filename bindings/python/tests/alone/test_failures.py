@@ -148,13 +148,22 @@ def test_a_timeout_names_the_absent_rank(job, how):
 
 
 def test_a_barriers_timeout_ends_with_it(job):
-    def both():
+    def hurried():
         dist.barrier()
-        dist.monitored_barrier(timeout=timedelta(seconds=2))
-        time.sleep(2.5 * dist.get_rank())
+        job.store().wait(["arrived"])
+        dist.monitored_barrier(timeout=SOON)
+        job.store().set("passed", "1")
         reduce()
 
-    assert job.run(both, both) == [None, None]
+    def slow():
+        dist.barrier()
+        dist.barrier(async_op=True)
+        job.store().set("arrived", "1")
+        job.store().wait(["passed"])
+        time.sleep(2 * SOON.total_seconds())
+        reduce()
+
+    assert job.run(hurried, slow) == [None, None]
 
 
 def test_abort_reaches_the_other_rank(job):
