@@ -41,6 +41,7 @@ const QUICK_SEEDS: Range<u64> = 0..3000;
 /// What the quick seeds must run into, or they would pass without testing it.
 const EVENTS: &[&str] = &[
     "call checked",
+    "dead lane",
     "death",
     "departure",
     "fetch",
@@ -53,6 +54,7 @@ const EVENTS: &[&str] = &[
     "mismatch",
     "one-sided read",
     "one-sided write",
+    "outage",
     "put",
     "refused post",
     "reordering",

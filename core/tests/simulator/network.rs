@@ -97,6 +97,12 @@ impl<'a> Network<'a> {
         }
     }
 
+    pub fn cut_any_link(&mut self) {
+        self.agenda.count("outage");
+        let wire = self.agenda.dice.index(self.wires.len());
+        self.wires[wire].close(&mut self.agenda);
+    }
+
     /// After a job that went well, only announcements to a rank that has left may remain.
     pub fn check_all_is_returned(&mut self) {
         for (&(node, ..), &(wire, end)) in &self.ends {

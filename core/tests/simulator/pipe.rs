@@ -58,6 +58,7 @@ pub struct Pipe {
     frames: Vec<Frame>,
     lanes: Vec<VecDeque<u64>>,
     failing: Option<(usize, Failure)>,
+    dead_lanes: usize,
     answers: VecDeque<Answer>,
 }
 
@@ -74,6 +75,7 @@ impl Pipe {
             frames: vec![Frame::default(); job.geometry.window()],
             lanes: vec![VecDeque::new(); lanes],
             failing: None,
+            dead_lanes: 0,
             answers: VecDeque::new(),
         }
     }
@@ -177,7 +179,8 @@ impl Pipe {
 
     /// Moves one payload, frame or answer, or has a lane stall, wake up or fail over.
     pub fn take_turn(&mut self, agenda: &mut Agenda) {
-        let (lane, has_spares) = (agenda.dice.index(self.lanes.len()), self.lanes.len() > 1);
+        let lane = agenda.dice.index(self.lanes.len());
+        let has_spares = self.lanes.len() > self.dead_lanes + 1;
         if agenda.dice.one_in(2) && !self.answers.is_empty() {
             return self.answer(agenda);
         }
@@ -263,7 +266,12 @@ impl Pipe {
             self.frames[self.sender.slot(heir.number)].is_unread = true;
             self.lanes[heir.lane].push_back(heir.number);
         }
-        self.sender.open_lane(lane);
+        if agenda.dice.one_in(2) {
+            self.sender.open_lane(lane);
+        } else {
+            agenda.count("dead lane");
+            self.dead_lanes += 1;
+        }
         self.failing = None;
         agenda.wake(self.actors[1]);
     }

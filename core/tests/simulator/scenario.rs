@@ -20,6 +20,8 @@ pub enum Trouble {
     Mistake(Rank, usize),
     /// This rank dies, with its daemon, after so many turns of its own.
     Death(Rank, u64),
+    /// Some link loses all its lanes, after so many turns of this rank.
+    Outage(Rank, u64),
 }
 
 #[derive(Debug)]
@@ -165,6 +167,7 @@ impl Scenario {
         let (rank, call) = (dice.below(ranks.into()) as Rank, dice.index(calls.len()));
         let trouble = match (dice.below(8), &mut calls[call][rank as usize]) {
             (0, _) => Trouble::Death(rank, dice.below(30 * (1 + job.workers as u64))),
+            (7, _) if ranks > 1 && dice.one_in(2) => Trouble::Outage(rank, dice.below(30)),
             // Its DPU then takes its next call for the one that the others are making.
             (1..4, Some(task)) if (2..8).contains(&pattern) && task.call.offloaded && ranks > 1 => {
                 task.call.offloaded = false;

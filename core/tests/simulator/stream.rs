@@ -157,10 +157,13 @@ impl Stream {
 
     /// A stalled lane may wake up before an end gives it up, or after.
     fn make_trouble(&mut self, agenda: &mut Agenda) {
-        let lanes = self.ends[0].lanes.len();
         let Some((lane, is_silent)) = &mut self.troubled else {
-            let stalls = lanes > 1 && agenda.dice.one_in(40);
-            self.troubled = stalls.then(|| (agenda.dice.index(lanes), true));
+            if agenda.dice.one_in(40) {
+                let lanes = &self.ends[0].lanes;
+                let open =
+                    Vec::from_iter((0..lanes.len()).filter(|&at| lanes[at].state == State::Open));
+                self.troubled = (open.len() > 1).then(|| (agenda.dice.pick(&open), true));
+            }
             return;
         };
         *is_silent ^= agenda.dice.one_in(8);
@@ -174,9 +177,13 @@ impl Stream {
                 }
             }
             ([State::Settled, State::Settled], _) => {
+                let comes_back = agenda.dice.one_in(2);
                 for End { lanes, outbox, .. } in &mut self.ends {
-                    (lanes[*lane].state, lanes[*lane].unread) = (State::Open, Vec::new());
-                    outbox.sender.open_lane(*lane);
+                    lanes[*lane].unread.clear();
+                    if comes_back {
+                        lanes[*lane].state = State::Open;
+                        outbox.sender.open_lane(*lane);
+                    }
                 }
                 self.troubled = None;
             }

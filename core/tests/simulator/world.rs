@@ -70,6 +70,9 @@ impl<'a> World<'a> {
         if self.scenario.trouble == Trouble::Death(rank, self.callers[rank as usize].turns) {
             return self.stop(rank, "death");
         }
+        if self.scenario.trouble == Trouble::Outage(rank, self.callers[rank as usize].turns) {
+            self.network.cut_any_link();
+        }
         self.callers[rank as usize].turns += 1;
         if node == rank as usize {
             self.make_call(rank);
@@ -177,6 +180,11 @@ impl<'a> World<'a> {
             {
                 "lost link"
             }
+            Fault::Link { error: LinkError::Closed, .. } | Fault::Host(LinkError::Closed)
+                if self.network.agenda.tally.contains_key("outage") =>
+            {
+                "lost link"
+            }
             _ => panic!("rank {rank} failed without cause: {fault}"),
         };
         self.is_mistake_found |= event != "lost link";
@@ -201,6 +209,7 @@ impl<'a> World<'a> {
         let is_untroubled = match self.scenario.trouble {
             Trouble::None => true,
             Trouble::Death(..) => !self.network.agenda.tally.contains_key("death"),
+            Trouble::Outage(..) => !self.network.agenda.tally.contains_key("outage"),
             Trouble::Mistake(..) => {
                 assert!(self.is_mistake_found, "nobody saw the mismatch: {:?}", stalls());
                 false
