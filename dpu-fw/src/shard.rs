@@ -116,7 +116,7 @@ impl Shard {
                 session.tally.count(event);
             }
         };
-        // SAFETY: the links are this shard's, and are only swept while the proxy is idle.
+        // SAFETY: the links are this shard's, and are swept as the proxy allows.
         let moved = unsafe { proxy.poll(links, count) }?;
         links.flush();
         if let Some((call, algorithm)) = proxy.take_choice() {
@@ -131,8 +131,8 @@ impl Shard {
         if links.poll() || links.answer_bell()? {
             return Ok(true);
         }
-        if proxy.is_idle() {
-            links.sweep();
+        if !proxy.engine().may_hold_windows() {
+            links.sweep(|region| proxy.uses(region));
         }
         Ok(false)
     }

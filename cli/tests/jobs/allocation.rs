@@ -1,10 +1,11 @@
-//! A warm communicator allocates nothing, whatever the call.
+//! A warm communicator allocates nothing, whatever the call, and keeps nothing that was freed.
 
 use std::cell::Cell;
 
 use outrigger::{Blocks, Buffer, Operation, ReduceOp};
 
 use crate::allocator::Watched;
+use crate::waiting::eventually;
 use crate::world::World;
 
 thread_local! {
@@ -39,6 +40,40 @@ fn warm_collectives_do_not_allocate() {
             let warm = ALLOCATIONS.get();
             (0..5).for_each(|_| round());
             assert_eq!(ALLOCATIONS.get() - warm, 0);
+        });
+    }
+}
+
+#[test]
+fn a_freed_buffer_is_unmapped_everywhere_though_a_receive_is_always_posted() {
+    // More than the pool keeps, and than any other test's.
+    const BYTES: usize = 66 << 20;
+    let mappings = || {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let sizes = maps.lines().filter(|line| line.contains("memfd")).map(|line| {
+            let mut bounds =
+                line.split([' ', '-']).map(|it| usize::from_str_radix(it, 16).unwrap());
+            bounds.next().unwrap().abs_diff(bounds.next().unwrap())
+        });
+        sizes.filter(|&size| size == BYTES).count()
+    };
+    for world in [World::new(2), World::new(2).daemon(1, 4 << 20)] {
+        world.without_progress_thread().run(|world| {
+            let peer = 1 - world.rank();
+            let standing =
+                world.start(&Operation::receive(peer, 0), Buffer::<u8>::zeroed(1).unwrap());
+            let mut data = Buffer::<u8>::zeroed(BYTES).unwrap();
+            world.broadcast(&mut data, 0).unwrap();
+            assert!(mappings() > 2, "no rank has mapped the other's buffer");
+            world.barrier().unwrap();
+            drop(data);
+            eventually("nobody maps it", || {
+                let mut left = [mappings() as u32];
+                world.allreduce(&mut left, ReduceOp::Max).unwrap();
+                left == [0]
+            });
+            world.send(&[1u8], peer, 0).unwrap();
+            standing.wait().unwrap();
         });
     }
 }

@@ -13,4 +13,6 @@ mod reproducible;
 mod requests;
 mod subgroups;
 mod transfers;
+#[path = "../support/waiting.rs"]
+mod waiting;
 mod world;

@@ -214,6 +214,12 @@ impl Engine {
         collectives + self.tagged.in_flight() + self.completed.len()
     }
 
+    /// Whether some call may hold a peer's window. Receives never do.
+    #[inline]
+    pub fn may_hold_windows(&self) -> bool {
+        self.running != Running::Nothing || self.tagged.has_sends()
+    }
+
     /// The number of the last collective that was submitted.
     #[inline]
     pub fn submitted(&self) -> u64 {

@@ -190,15 +190,24 @@ impl Links {
         self.all.iter().filter_map(|link| link.wake_at()).min()
     }
 
-    /// Lets go of freed regions. No command may be in flight.
+    /// Lets go of freed regions. No command may hold a peer's window. A host may free what its own
+    /// command still `uses`, which is then kept until a later sweep.
     #[inline]
-    pub fn sweep(&mut self) {
+    pub fn sweep(&mut self, uses: impl Fn(RegionId) -> bool) {
         let retirements = memory::retirements();
         if std::mem::replace(&mut self.swept_at, retirements) != retirements {
-            self.last_region = View::EMPTY;
-            self.regions.retain(|region| !region.is_retired());
-            self.all.iter_mut().for_each(|link| link.sweep());
+            self.let_go(&uses);
         }
+    }
+
+    #[cold]
+    fn let_go(&mut self, uses: &dyn Fn(RegionId) -> bool) {
+        self.last_region = View::EMPTY;
+        self.regions.retain(|region| !region.is_retired() || uses(region.id()));
+        if self.regions.iter().any(|region| region.is_retired()) {
+            self.swept_at = u64::MAX;
+        }
+        self.all.iter_mut().for_each(|link| link.sweep());
     }
 
     /// Whether the peers would get all that was sent if the links closed now.

@@ -106,6 +106,8 @@ impl Driver {
         if self.calls.running() >= MAX_IN_FLIGHT {
             return Err(command::refused(operation, Refusal::TooMany));
         }
+        // A program that only makes blocking calls may never leave the driver idle.
+        self.sweep();
         let (id, tables) = self.calls.next();
         let mut command = command::build(operation, data, self.engine.config(), tables)?;
         let client = self.offload.as_mut().filter(|client| client.wants(&command.call));
@@ -172,10 +174,16 @@ impl Driver {
         if self.links.poll() || self.links.answer_bell()? {
             return Ok(true);
         }
-        if !self.is_busy() {
-            self.links.sweep();
-        }
+        self.sweep();
         Ok(false)
+    }
+
+    /// A call owns its data, so none uses a region that has been freed.
+    #[inline]
+    fn sweep(&mut self) {
+        if !self.engine.may_hold_windows() {
+            self.links.sweep(|_| false);
+        }
     }
 
     /// How long to keep looking before a sleep. While a DPU has the work, the core is the user's.

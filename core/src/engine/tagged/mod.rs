@@ -86,6 +86,11 @@ impl Tagged {
         self.sends.len() + self.receives.len()
     }
 
+    #[inline]
+    pub fn has_sends(&self) -> bool {
+        !self.sends.is_empty()
+    }
+
     pub fn post(&mut self, token: Token, tag: u64, layout: &Layout) {
         let Layout { call, place, .. } = *layout;
         let is_send = call.collective == Collective::Send;

@@ -14,7 +14,7 @@ use super::Bridge;
 use crate::call::Call;
 use crate::engine::{Command, Engine, Extent, Fault, MAX_IN_FLIGHT, Place, Share};
 use crate::link::{Grant, Incoming, Link, LinkError};
-use crate::memory::Span;
+use crate::memory::{RegionId, Span};
 use crate::schedule::Algorithm;
 use crate::wire::offload::{Descriptor, MAX_UNEVEN_OFFLOADS};
 use crate::wire::{FrameKind, Header};
@@ -37,6 +37,8 @@ const KEPT_NUMBERS: usize = 2 * MAX_IN_FLIGHT;
 struct Posted {
     /// For the input, then the output.
     grants: [Option<Grant>; 2],
+    /// Where they lie, if they are mapped.
+    regions: Option<[RegionId; 2]>,
     is_uneven: bool,
 }
 
@@ -109,18 +111,23 @@ impl Proxy {
         self.engine.take_choice()
     }
 
-    /// Whether the host has been told of the end of every call that it posted.
-    #[inline]
-    pub fn is_idle(&self) -> bool {
-        self.calls.in_flight == 0
+    /// Whether some call has a buffer in `region`.
+    pub fn uses(&self, region: RegionId) -> bool {
+        self.calls
+            .posted
+            .iter()
+            .flatten()
+            .flat_map(|call| call.regions)
+            .flatten()
+            .any(|it| it == region)
     }
 
     /// Does a bounded amount of work and returns whether there was any, as [`Engine::poll`] does.
     ///
     /// # Safety
     ///
-    /// `links` must be the same at every poll, and must keep whatever it maps for as long as the
-    /// proxy is not idle.
+    /// `links` must be the same at every poll, and must keep the regions that the proxy
+    /// [uses](Proxy::uses), and its peers' windows while its engine may hold any.
     #[inline]
     pub unsafe fn poll(
         &mut self,
@@ -172,7 +179,7 @@ impl<B: Bridge> Host<'_, B> {
         if let Some(Partial { number, command, .. }) =
             self.calls.partial.take_if(|call| call.awaits_table == [false; 2])
         {
-            // SAFETY: mapped spans stay mapped while a call is in flight, staged ones are checked
+            // SAFETY: mapped spans stay mapped while a call uses them, staged ones are checked
             // by whoever serves them, and the tables are not used again until this call ends.
             unsafe { engine.submit(number.into(), &command, self) }.map_err(Fault::Refused)?;
             if !command.call.collective.is_tagged() {
@@ -242,7 +249,8 @@ impl<B: Bridge> Host<'_, B> {
         command.mark = command.tag as u16 | 1 << 15;
 
         let grants = descriptor.buffers.map(|buffer| buffer.grant.get());
-        self.calls.posted[number as usize] = Some(Posted { grants, is_uneven });
+        let regions = mapped.map(|spans| spans.map(|span| span.region));
+        self.calls.posted[number as usize] = Some(Posted { grants, regions, is_uneven });
         self.calls.partial = Some(Partial { number, command, awaits_table });
         self.calls.uneven_begun += usize::from(is_uneven);
         self.calls.in_flight += 1;

@@ -14,6 +14,9 @@ use crate::memory::{self, Lender, Region};
 /// The most regions that one end shares at once. Payloads in any others are copied.
 pub(super) const MAX_REGIONS: usize = 1024;
 
+/// The most that are mapped here, with those that were retired while this end was never idle.
+const MAX_MAPPED: usize = 4 * MAX_REGIONS;
+
 /// A region of this process that the peer can map.
 #[derive(Debug)]
 pub(super) struct Export {
@@ -70,6 +73,11 @@ impl Imports {
     pub(super) fn add(&mut self, id: RegionId, file: OwnedFd) -> Result<(), LinkError> {
         if self.live.len() == MAX_REGIONS || self.live.contains_key(&id) {
             return Err(LinkError::Protocol("a region is one too many, or was shared twice"));
+        }
+        if self.live.len() + self.retired.len() == MAX_MAPPED {
+            return Err(LinkError::Protocol(
+                "it shared and freed too many regions during one call",
+            ));
         }
         let len = sealed_len(file.as_fd())
             .ok_or(LinkError::Protocol("a region is not sealed memory of a possible size"))?;

@@ -92,6 +92,22 @@ fn regions_that_the_peer_is_slow_to_take_are_copied_meanwhile() {
 }
 
 #[test]
+fn a_peer_cannot_fill_the_address_space_of_an_end_that_never_sweeps() {
+    let mut pair = Pair::new(pair, usual());
+    let mut share_and_free = || {
+        let region = Region::shared(4096).unwrap();
+        let grant = expose(&mut pair.a, region.view(), Access::Read).unwrap();
+        let mapped = pair.b.map(&grant).map(drop);
+        pair.a.revoke(&grant);
+        drop(region);
+        pair.a.sweep();
+        mapped
+    };
+    (0..4096).for_each(|_| share_and_free().unwrap());
+    assert!(matches!(share_and_free(), Err(LinkError::Protocol(_))));
+}
+
+#[test]
 fn a_grant_of_one_link_is_refused_by_another() {
     let [mut first, mut second] = [(); 2].map(|()| Pair::new(pair, usual()));
     let [grant, _] = [&mut first, &mut second].map(|pair| pair.expose(0, 8, Access::Write));
