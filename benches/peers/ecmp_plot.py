@@ -39,7 +39,7 @@ def draw(cases: dict[str, Case]) -> Iterator[str]:
     )
     yield f'<rect width="{WIDTH}" height="{floor + BOTTOM}" fill="white"/>'
     yield text(LEFT, 20, "Allreduce between two hosts, over four equal-cost paths", "start")
-    yield text(LEFT, 38, "Bar: the median. Dots: hash seeds. Black mark: the capacity.", "start")
+    yield text(LEFT, 38, "Bar: the median. Dots: the runs. Black mark: the capacity.", "start")
     for mbit in range(0, MOST_MBIT + 1, STEP_MBIT):
         yield line([(across(mbit), TOP), (across(mbit), floor)], "#ddd")
         yield text(across(mbit), floor + 16, str(mbit), "middle")

@@ -107,7 +107,7 @@ impl<'a> Prober<'a> {
         };
         self.wait_for(PATIENCE, |wire| owed(wire) == 0);
         let (time, bytes) = warm.map(|(since, before)| (now - since, arrived - before))?;
-        (time > 0 && bytes >= 2 * window).then(|| (8e9 * bytes as f64 / time as f64) as u64)
+        (time > 0 && bytes >= 3 * windows).then(|| (8e9 * bytes as f64 / time as f64) as u64)
     }
 
     /// Sends a byte on every flow, to see which work.
