@@ -21,5 +21,5 @@ pub struct Arguments {
 }
 
 pub fn main(Arguments { ranks, dpu, command }: Arguments) -> Result<ExitCode> {
-    Job { ranks, dpu, command }.run(&[])
+    Job { ranks, dpu, pins: false, command }.run(&[])
 }

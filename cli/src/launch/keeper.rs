@@ -18,7 +18,7 @@ use signal_hook::low_level::signal_name;
 
 use super::descendants::{Descendants, reap, tether};
 use super::port::ReservedPort;
-use super::{DAEMON_COMMAND, Job, exit_code, this_program, watch_signals};
+use super::{DAEMON_COMMAND, Job, cores, exit_code, this_program, watch_signals};
 use crate::output::{complain, counted};
 
 /// How long the other ranks have, after one fails, to say what they saw.
@@ -91,7 +91,9 @@ impl Keeper {
     fn run(&mut self, job: &Job) -> Result<ExitCode> {
         let mut daemons = Vec::new();
         for rank in (0..job.ranks).filter(|_| job.dpu) {
+            let mask = job.pins.then(|| cores::pin(rank, job.ranks)).flatten();
             let Some(address) = self.start_daemon(rank)? else { return Ok(ExitCode::FAILURE) };
+            mask.iter().for_each(cores::confine);
             daemons.push(address);
         }
         for rank in 0..job.ranks {

@@ -8,6 +8,7 @@
 //! No process can clean up after its own SIGKILL, so there are two, and each cleans up after the
 //! other. Both adopt orphans, so nothing that a rank starts can leave their sight.
 
+pub mod cores;
 mod descendants;
 mod keeper;
 mod port;
@@ -47,6 +48,9 @@ pub struct Job {
     /// Whether each gets a daemon.
     #[arg(long)]
     pub dpu: bool,
+    /// Whether each daemon gets the core that its rank will pin itself to.
+    #[arg(long)]
+    pub pins: bool,
     /// The program that each runs, and its arguments.
     #[arg(last = true, required = true)]
     pub command: Vec<OsString>,
@@ -62,6 +66,7 @@ impl Job {
             .args([KEEPER_COMMAND, "--launcher", &process::id().to_string()])
             .args(["--ranks", &self.ranks.to_string()])
             .args(self.dpu.then_some("--dpu"))
+            .args(self.pins.then_some("--pins"))
             .arg("--")
             .args(&self.command)
             .envs(variables.iter().copied())

@@ -22,6 +22,7 @@ use self::arguments::Collective;
 use self::case::Case;
 use self::report::Report;
 use self::team::Team;
+use crate::launch::cores;
 use crate::output::counted;
 
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
@@ -39,7 +40,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
 fn run_rank(arguments: &Arguments) -> Result<()> {
     let team = Team::join(arguments)?;
     if arguments.complain_to.is_some() {
-        team.pin_to_own_core();
+        cores::pin(team.world.rank() as u32, team.world.size() as u32);
     }
     for &collective in &arguments.collectives {
         let wrong = run_sizes(arguments, collective, &team).map_err(|error| team.give_up(error))?;

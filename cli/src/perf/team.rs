@@ -3,7 +3,6 @@
 use std::time::{Duration, SystemTime};
 
 use outrigger::{Communicator, Error, MAX_CARD_BYTES, ReduceOp, Result};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::Arguments;
 
@@ -63,19 +62,6 @@ impl Team {
             }
         }
         cause
-    }
-
-    /// Pins the calling thread, if the inherited mask has a core for every rank.
-    pub fn pin_to_own_core(&self) {
-        let Ok(allowed) = sched_getaffinity(None) else { return };
-        let cores = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)));
-        if self.world.size() <= cores.len() {
-            let mut own = CpuSet::new();
-            own.set(cores[self.world.rank()]);
-            if let Err(error) = sched_setaffinity(None, &own) {
-                tracing::warn!("cannot pin rank {} to a core: {error}", self.world.rank());
-            }
-        }
     }
 
     fn hosts(&self) -> &Communicator {
