@@ -18,6 +18,9 @@ RXE_MODULES=(virtio_pci virtio_net 9pnet_virtio 9p crc32_generic rdma_rxe nf_tab
 RXE_BOOT=$CACHE/rxe-boot-$(cksum <<<"${RXE_MODULES[*]}" | cut -d ' ' -f 1)
 RXE_JOB_SECONDS=${RXE_JOB_SECONDS:-300}
 RXE_LIFE_SECONDS=${RXE_LIFE_SECONDS:-1800}
+# With the same addresses at each start, QEMU translates a program once and not at every run. The
+# guests' old CPU has no AVX or five-level paging either, which are slow to emulate.
+RXE_QUICK="norandmaps init_on_alloc=0"
 rxe_guests=()
 
 # Unpacks Debian's kernel, without installing it, and keeps the modules that the guests load.
@@ -72,11 +75,11 @@ launch_guest() {
     done
     mkfifo "$LAB/guest$guest".{in,out}
     # On a busy machine the kernel's check of the timer sees no ticks, and panics.
-    timeout "$RXE_LIFE_SECONDS" qemu-system-x86_64 -accel tcg -cpu max -m 2G \
+    timeout "$RXE_LIFE_SECONDS" qemu-system-x86_64 -accel tcg -cpu Nehalem -m 2G \
         -nodefaults -display none -no-reboot \
         -serial "file:$LAB/guest$guest.console" -serial "pipe:$LAB/guest$guest" \
         -kernel "$RXE_BOOT/vmlinuz" -initrd "$LAB/initrd.cpio" \
-        -append "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check guest=$guest" \
+        -append "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check $RXE_QUICK guest=$guest" \
         -virtfs local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap \
         -virtfs "local,path=$LAB,mount_tag=lab,security_model=none" \
         "${cables[@]}" "$@" </dev/null &

@@ -9,7 +9,7 @@ use std::time::Instant;
 use outrigger_core::link::{Access, Grant, Route};
 use outrigger_core::memory::View;
 use outrigger_fabric::link::LinkSpec;
-use outrigger_fabric::memory::Region;
+use outrigger_fabric::memory::{Region, Registration};
 use outrigger_fabric::{Conversation, Result};
 
 use super::*;
@@ -27,26 +27,30 @@ fn is_first_guest() -> bool {
     }
 }
 
-fn establish(port: u16, patience: std::time::Duration) -> Result<End> {
+fn establish(port: u16, lanes: &str, patience: std::time::Duration) -> Result<End> {
     let (leads, meeting) = (is_first_guest(), ("10.77.0.1", port));
     let stream = match leads {
         true => TcpListener::bind(meeting).unwrap().accept().unwrap().0,
         false => eventually(|| TcpStream::connect(meeting).ok()),
     };
     let mut settings = Settings::default();
-    settings.lanes = LanePolicy::with_port_file(PORTS).unwrap();
+    settings.lanes = LanePolicy::with_port_file(lanes).unwrap();
     let (settings, protection) = (Arc::new(settings), Default::default());
     let spec = LinkSpec { geometry: usual(), leads, settings, protection };
     verbs::establish(&mut Conversation::new(stream, Instant::now() + patience)?, &spec)
 }
 
-/// While it lives, this guest drops the packets that come from one source port.
+/// While it lives, this guest drops some packets, such as those from one source port.
 struct Cut;
 
 impl Cut {
     fn new(port: u16) -> Self {
+        Self::of(&format!("udp sport {port}"))
+    }
+
+    fn of(packets: &str) -> Self {
         nft(&format!(
-            "table inet cut {{ chain in {{ type filter hook input priority 0; udp sport {port} drop; }}; }}"
+            "table inet cut {{ chain in {{ type filter hook input priority 0; {packets} drop; }}; }}"
         ));
         Self
     }
@@ -119,7 +123,7 @@ struct Traffic {
 
 impl Traffic {
     fn new(port: u16) -> Self {
-        let (mut link, pattern) = (establish(port, PATIENCE).unwrap(), patterned_region());
+        let (mut link, pattern) = (establish(port, PORTS, PATIENCE).unwrap(), patterned_region());
         // SAFETY: the link holds the region, and the peer only reads it.
         let ours = unsafe { link.expose(pattern.view(), Access::Read) }.unwrap().unwrap();
         let theirs = bytemuck::pod_read_unaligned(&swap(&mut link, bytemuck::bytes_of(&ours)));
@@ -201,7 +205,42 @@ fn the_news_of_a_closed_lane_outlives_the_lane_that_carried_it() {
 #[ignore = "needs both guests"]
 fn a_path_that_is_dead_at_the_start_is_named() {
     let _cut = (!is_first_guest()).then(|| Cut::new(62001));
-    let error = establish(7002, PATIENCE / 8).err().unwrap().to_string();
+    let error = establish(7002, PORTS, PATIENCE / 8).err().unwrap().to_string();
     let port = if is_first_guest() { "source port 62001" } else { "source port 63001" };
     assert!(["10.77.0.1", "10.77.0.2", port].iter().all(|part| error.contains(part)), "{error}");
+}
+
+/// With the NIC's acknowledgements lost, only the peer's receipts say that a frame has arrived.
+#[test]
+#[ignore = "needs both guests"]
+fn revocable_memory_is_kept_while_the_nic_may_read_it_again() {
+    const ACKNOWLEDGEMENTS: &str = "udp dport 4791 @th,64,8 17";
+    let mut link = establish(7004, "0.0.0.0,0.0.0.0=62000", PATIENCE).unwrap();
+    let sent = frame(0, 3000);
+    if is_first_guest() {
+        let mut memory = sent.payload().to_vec();
+        // SAFETY: the vector is the owner.
+        let registration =
+            unsafe { Registration::new(memory.as_mut_ptr(), sent.len, Box::new(memory)) }.unwrap();
+        let cut = Cut::of(ACKNOWLEDGEMENTS);
+        let [_, kept] =
+            [(sent.shared(), true), (registration.view(), false)].map(|(view, is_done)| {
+                let reading = ticket(sent.offer(&mut link, view, Route::Slot).unwrap()).unwrap();
+                swap(&mut link, &[0]);
+                assert_eq!(link.is_done(reading), Ok(is_done));
+                reading
+            });
+        drop(cut);
+        swap(&mut link, &[0]);
+        sleep_until(&mut link, |link| link.is_done(kept).unwrap().then_some(()));
+        registration.end().unwrap();
+    } else {
+        for _ in 0..2 {
+            sleep_until(&mut link, |link| sent.take(link));
+            swap(&mut link, &[0]);
+        }
+        swap(&mut link, &[0]);
+    }
+    assert_eq!(swap(&mut link, &[1]), [1]);
+    sleep_until(&mut link, |link| link.is_drained().then_some(()));
 }
