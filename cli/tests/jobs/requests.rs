@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use futures::executor::block_on;
 use futures::future::try_join_all;
-use outrigger::{Buffer, Operation, ReduceOp};
+use outrigger::{Buffer, ErrorKind, Operation, ReduceOp};
 
 use crate::world::World;
 
@@ -120,4 +120,46 @@ fn a_loop_of_the_callers_own_drives_a_call() {
             assert!(request.wait().unwrap() == vec![2; 500_000]);
         });
     }
+}
+
+#[test]
+fn a_thread_that_keeps_asking_does_not_put_off_the_timeout() {
+    let has_timed_out = Barrier::new(2);
+    World::new(2).run(|world| {
+        world.barrier().unwrap();
+        if world.rank() == 0 {
+            world.set_timeout(Duration::from_millis(300));
+            let request = world.start(&SUM, vec![1u32]);
+            std::thread::scope(|scope| {
+                let driver = scope.spawn(|| world.barrier());
+                std::thread::sleep(Duration::from_millis(5));
+                let has_ended = (0..4000).any(|_| request.wait_for(Duration::from_millis(5)));
+                world.abort("the test is over");
+                let kind = driver.join().unwrap().unwrap_err().kind();
+                has_timed_out.wait();
+                assert_eq!((has_ended, kind), (true, ErrorKind::Timeout));
+            });
+        } else {
+            has_timed_out.wait();
+        }
+    });
+}
+
+#[test]
+fn a_call_with_no_time_to_run_still_wakes_the_driver() {
+    World::new(2).set("OUTRIGGER_TIMEOUT", 20).run(|world| {
+        let started = Instant::now();
+        if world.rank() == 0 {
+            std::thread::scope(|scope| {
+                scope.spawn(|| world.receive(&mut [0u8], 1, 7).unwrap());
+                std::thread::sleep(Duration::from_millis(300));
+                drop(world.run_for(&SUM, vec![1u32], Duration::ZERO));
+            });
+        } else {
+            std::thread::sleep(Duration::from_millis(600));
+            world.allreduce(&mut [1u32], ReduceOp::Sum).unwrap();
+            world.send(&[1u8], 0, 7).unwrap();
+        }
+        assert!(started.elapsed() < Duration::from_secs(19), "only the timeout woke it");
+    });
 }

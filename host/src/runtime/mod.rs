@@ -115,10 +115,11 @@ impl Runtime {
             let left = deadline.map_or(std::time::Duration::MAX, |deadline| {
                 deadline.saturating_duration_since(Instant::now())
             });
+            // Before giving up, since the call may be new to the driver.
+            self.bell.ring();
             if left.is_zero() {
                 break;
             }
-            self.bell.ring();
             state.followers += 1;
             state =
                 self.changed.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0;
@@ -168,7 +169,8 @@ impl Runtime {
     fn rest<'a>(&'a self, mut state: Guard<'a>, deadline: Option<Instant>) -> Guard<'a> {
         let mut nap = Nap::default();
         if state.waiter.should_nap() && state.driver.arm_for_nap(&mut nap) {
-            if state.driver.step() {
+            // Another thread's rings can cut every nap short, so that no sleep ever follows.
+            if state.driver.step() || state.driver.look_for_trouble() {
                 state.waiter.reset();
             } else {
                 drop(state);
