@@ -1,5 +1,5 @@
 use std::pin::Pin;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 use crate::completions::Completions;
 use crate::error::{Maker, raise};
 use crate::lock;
+use crate::memory::Block;
 
 /// How long a wait goes without a look for Ctrl-C.
 const SIGNAL_POLL: Duration = Duration::from_millis(50);
@@ -22,18 +23,27 @@ trait Running: Send {
     fn poll(&mut self, waker: &Waker) -> Poll<Outcome>;
 }
 
-impl<D: Owned> Running for Request<D> {
+/// A request, and the pool allocation of its output.
+struct Started<D: Owned>(Request<D>, Option<Arc<Block>>);
+
+impl<D: Owned> Running for Started<D> {
     fn wait_for(&self, timeout: Duration) -> bool {
-        self.wait_for(timeout)
+        self.0.wait_for(timeout)
     }
 
     fn is_done(&self) -> bool {
-        self.is_done()
+        self.0.is_done()
     }
 
     fn poll(&mut self, waker: &Waker) -> Poll<Outcome> {
-        let polled = Future::poll(Pin::new(self), &mut Context::from_waker(waker));
-        polled.map(|result| result.map(drop).map_err(Into::into))
+        let polled = Future::poll(Pin::new(&mut self.0), &mut Context::from_waker(waker));
+        polled.map_ok(drop).map_err(|failed| match (failed.into_parts(), &self.1) {
+            ((error, None), Some(block)) => {
+                block.withhold();
+                error.during("discard the output tensor, which a stopped process may still write")
+            }
+            ((error, _), _) => error,
+        })
     }
 }
 
@@ -77,6 +87,7 @@ impl Call {
         communicator: &Communicator,
         operation: &Operation,
         data: impl Owned,
+        output: Option<Arc<Block>>,
         will_wait: bool,
         maker: Maker,
     ) -> PyResult<Self> {
@@ -84,7 +95,7 @@ impl Call {
             true => py.detach(|| communicator.run_for(operation, data, SIGNAL_POLL)),
             false => communicator.start(operation, data),
         };
-        let mut state = State::Running(Box::new(request));
+        let mut state = State::Running(Box::new(Started(request, output)));
         match state.outcome(Duration::ZERO) {
             // It has no place in the sequence, so the caller must know before the next call.
             Some(Err(error)) if error.kind() == ErrorKind::InvalidArgument => Err(raise(error)),

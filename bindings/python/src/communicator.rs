@@ -67,11 +67,13 @@ impl Communicator {
             py.detach(|| std::thread::sleep(ROOM_POLL));
             py.check_signals()?;
         }
-        let (input, output) = (input.map(Elements::into_foreign), output.into_foreign()?);
+        let (input, (output, block)) = (input.map(Elements::into_foreign), output.into_foreign()?);
         let (operation, maker) = (&operation.0, self.maker);
         match input.transpose()? {
-            Some(input) => Call::start(py, &inner, operation, (input, output), will_wait, maker),
-            None => Call::start(py, &inner, operation, output, will_wait, maker),
+            Some((input, _)) => {
+                Call::start(py, &inner, operation, (input, output), block, will_wait, maker)
+            }
+            None => Call::start(py, &inner, operation, output, block, will_wait, maker),
         }
     }
 

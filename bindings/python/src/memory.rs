@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use outrigger::{Buffer, DataType, ErrorKind, Foreign};
@@ -19,8 +20,21 @@ static POOLED: Mutex<BTreeMap<usize, Entry>> = Mutex::new(BTreeMap::new());
 
 struct Entry {
     end: usize,
-    buffer: Arc<Buffer<u8>>,
+    block: Arc<Block>,
     maker: Maker,
+}
+
+/// One allocation.
+pub struct Block {
+    buffer: Arc<Buffer<u8>>,
+    is_withheld: AtomicBool,
+}
+
+impl Block {
+    /// Refuses later calls on it, since a stopped process may still write it.
+    pub fn withhold(&self) {
+        self.is_withheld.store(true, Ordering::Relaxed);
+    }
 }
 
 /// Zeroed bytes in the pool.
@@ -41,7 +55,9 @@ impl Memory {
         })?;
         let address = buffer.as_mut_ptr().expose_provenance();
         let (end, maker) = (address + bytes, Maker::this_process());
-        lock(&POOLED).insert(address, Entry { end, buffer: Arc::new(buffer), maker });
+        let block =
+            Arc::new(Block { buffer: Arc::new(buffer), is_withheld: AtomicBool::new(false) });
+        lock(&POOLED).insert(address, Entry { end, block, maker });
         Ok(Self { address })
     }
 }
@@ -54,11 +70,11 @@ impl Drop for Memory {
 }
 
 /// What a forked child inherits is not in the child's own pool.
-fn pool_around(address: usize, bytes: usize) -> Option<Arc<Buffer<u8>>> {
+fn pool_around(address: usize, bytes: usize) -> Option<Arc<Block>> {
     let pooled = lock(&POOLED);
     let (_, entry) = pooled.range(..=address).next_back()?;
     let is_inside = address.checked_add(bytes)? <= entry.end && entry.maker.is_this_process();
-    is_inside.then(|| Arc::clone(&entry.buffer))
+    is_inside.then(|| Arc::clone(&entry.block))
 }
 
 /// Whether these bytes lie in one [`Memory`].
@@ -72,20 +88,26 @@ pub fn is_pooled(address: usize, bytes: usize) -> bool {
 pub struct Elements(Py<PyAny>, usize, usize, PyBackedStr);
 
 impl Elements {
-    pub fn into_foreign(self) -> PyResult<Foreign> {
+    /// Also gives the pool allocation that they lie in, if any.
+    pub fn into_foreign(self) -> PyResult<(Foreign, Option<Arc<Block>>)> {
         let Self(owner, address, count, dtype) = self;
         let dtype = DataType::from_name(&dtype)
             .ok_or_else(|| PyValueError::new_err(format!("there is no type {dtype}")))?;
         let first = std::ptr::with_exposed_provenance_mut(address);
         let pool = pool_around(address, count.saturating_mul(dtype.size())).filter(|_| count > 0);
+        if pool.as_ref().is_some_and(|block| block.is_withheld.load(Ordering::Relaxed)) {
+            return Err(PyValueError::new_err(
+                "a call on this tensor failed, and a stopped process may still write it",
+            ));
+        }
         // SAFETY: the Python half checks that the elements lie in `owner`, and that a pair does not
         // overlap. PyTorch's users must leave a tensor alone until its call has ended.
         let foreign = unsafe {
-            match pool {
-                Some(pool) => Foreign::pooled(first, count, dtype, pool),
+            match &pool {
+                Some(block) => Foreign::pooled(first, count, dtype, Arc::clone(&block.buffer)),
                 None => Foreign::new(first, count, dtype, owner),
             }
         };
-        foreign.map_err(raise)
+        Ok((foreign.map_err(raise)?, pool))
     }
 }

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 from torch.nn.parallel import DistributedDataParallel
 
+import outrigger.torch
 from outrigger.torch import Error
 
 SOON = timedelta(seconds=0.3)
@@ -201,3 +202,47 @@ def test_ctrl_c_interrupts_a_wait(job, where):
 def test_any_source_needs_a_group_of_two(job):
     [error] = job.run(lambda: dist.recv(torch.ones(1)), idle, idle, awaited=1)
     assert isinstance(error, ValueError) and "needs `src`" in str(error)
+
+
+def test_a_pool_tensor_that_a_stopped_peer_may_write_is_refused(job):
+    def survivor():
+        tensor = outrigger.torch.empty(1 << 20)
+        spare = dist.new_group([0])
+        dist.barrier()
+        dist.distributed_c10d._get_default_group().set_timeout(SOON)
+        victim = int(job.store().get("victim"))
+        os.kill(victim, signal.SIGSTOP)
+        with pytest.raises(Error, match="discard the output tensor"):
+            reduce(tensor)
+        dist.all_reduce(tensor, group=spare)
+
+    def victim():
+        dist.new_group([0])
+        dist.barrier()
+        job.store().set("victim", str(os.getpid()))
+        idle()
+
+    [error] = job.run(survivor, victim, awaited=1)
+    assert isinstance(error, ValueError) and "may still write" in str(error), repr(error)
+
+
+def test_a_bucket_stays_in_place_while_a_call_uses_it(job):
+    def early():
+        bucket, leaf, addresses = torch.ones(1 << 16), torch.ones(1, requires_grad=True), []
+
+        def hook(_):
+            for _ in range(2):
+                dist.all_reduce(bucket, async_op=True).get_future()
+                addresses.append(bucket.data_ptr())
+            job.store().set("started", "1")
+
+        leaf.register_hook(hook)
+        leaf.sum().backward()
+        return len(set(addresses)), bucket.unique().tolist()
+
+    def late():
+        job.store().wait(["started"])
+        for _ in range(2):
+            reduce(torch.ones(1 << 16))
+
+    assert job.run(early, late) == [(1, [3.0]), None]

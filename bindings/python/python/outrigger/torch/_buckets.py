@@ -14,7 +14,23 @@ from outrigger.torch._pool import is_pooled, pool_storage
 
 _LEAST_POOLED_BYTES = 64 << 10
 
+
+class _Loan:
+    """A storage that calls are using, so that its memory must stay where it is."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage = storage
+
+
 _seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_loans: weakref.WeakValueDictionary[int, _Loan] = weakref.WeakValueDictionary()
+
+
+def lend(storage: torch.UntypedStorage, nbytes: int) -> object:
+    """What a call holds to keep a storage of `nbytes` alive and in place."""
+    if nbytes < _LEAST_POOLED_BYTES:
+        return storage
+    return _loans.setdefault(id(storage), _Loan(storage))
 
 
 def is_in_backward() -> bool:
@@ -38,6 +54,8 @@ def move_to_pool_if_reused(bucket: Tensor) -> None:
     storage = bucket.untyped_storage()
     # A storage is fixed in size once something outside PyTorch, such as NumPy, has its address.
     if storage not in _seen or not storage.resizable() or storage.nbytes() != bucket.nbytes:
+        return
+    if id(storage) in _loans:
         return
     _seen.discard(storage)
     if is_pooled(bucket) or storage.is_shared() or not hasattr(storage, "_swap_data_ptr_"):

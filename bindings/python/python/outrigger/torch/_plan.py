@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from outrigger._native import Operation
+from outrigger.torch._buckets import lend
 from outrigger.torch._types import carrier
 
 #: An object that keeps memory alive, then the address, count and type of elements in that memory.
@@ -114,11 +115,11 @@ def is_dense(tensor: Tensor) -> bool:
 
 def elements(dense: Tensor) -> Elements:
     storage, address = dense.untyped_storage(), dense.data_ptr()
-    count = dense.numel()
-    if count and not 0 < address <= storage.data_ptr() + storage.nbytes() - dense.nbytes:
+    count, nbytes = dense.numel(), storage.nbytes()
+    if count and not 0 < address <= storage.data_ptr() + nbytes - dense.nbytes:
         raise ValueError("a tensor's storage has been freed, or is too small for it")
     name, width = carrier(dense.dtype)
-    return storage, address, count * width, name
+    return lend(storage, nbytes), address, count * width, name
 
 
 def overlap(one: Tensor, other: Tensor) -> bool:
