@@ -1,7 +1,8 @@
 //! Outrigger without an operating system: kernels, wire protocol, schedules and the engine.
 //!
 //! Nothing here starts a thread, takes a lock, reads a clock or makes a system call. Most programs
-//! want the `outrigger` crate instead.
+//! want the `outrigger` crate instead. What these pages show is stable, and the hidden items, which
+//! serve Outrigger's other crates, are not.
 
 #![no_std]
 
@@ -12,14 +13,18 @@ extern crate std;
 mod named;
 
 pub mod call;
+#[doc(hidden)]
 pub mod config;
 #[doc(hidden)]
 pub mod copy;
 pub mod engine;
+#[doc(hidden)]
 pub mod lanes;
 pub mod link;
 pub mod memory;
+#[doc(hidden)]
 pub mod offload;
+#[doc(hidden)]
 pub mod paths;
 pub mod pool;
 pub mod reduce;

@@ -96,6 +96,7 @@ pub enum Route<'a> {
 
 /// A frame to send.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Outgoing<'a> {
     /// The header.
     pub header: &'a Header,

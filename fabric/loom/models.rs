@@ -27,9 +27,10 @@ struct Memory {
     cells: Vec<Cell>,
 }
 
-/// One end of a link. Parking its thread stands for sleeping on the socket.
+/// One end of a link. Parking its thread stands for a sleep on the socket, or a nap on its word.
 struct End {
     rings: Rings,
+    rest: Rest,
     peer: Option<Thread>,
     _memory: Rc<[Memory; 2]>,
 }
@@ -53,7 +54,8 @@ impl End {
     }
 
     fn flush(&mut self) {
-        if self.rings.peer_to_wake().is_some() {
+        if let Some(rest) = self.rings.peer_to_wake() {
+            assert_ne!(rest, self.rest, "the two ends rest in different ways");
             self.peer.as_ref().unwrap().unpark();
         }
     }
@@ -62,9 +64,13 @@ impl End {
     fn wait<T>(&mut self, mut look: impl FnMut(&mut Self) -> Option<T>) -> T {
         loop {
             let found = look(self).or_else(|| {
-                self.rings.arm(Rest::Sleep);
+                let (word, armed) = self.rings.arm(self.rest);
+                let word = std::ptr::from_ref(word);
                 let found = look(self);
-                if found.is_none() {
+                // SAFETY: the word is in the model's memory.
+                let is_cut_short =
+                    || self.rest == Rest::Nap && unsafe { &*word }.load(Relaxed) != armed;
+                if found.is_none() && !is_cut_short() {
                     thread::park();
                 }
                 self.rings.disarm();
@@ -96,7 +102,7 @@ fn model(window: usize, first: fn(&mut End, &AtomicU64), second: fn(&mut End, &A
             });
             // SAFETY: the halves are zeroed, and the end keeps them alive.
             let rings = unsafe { Rings::new(ours, theirs, size_of::<Cell>(), window) };
-            End { rings, peer: None, _memory: memory.clone() }
+            End { rings, rest: [Rest::Sleep, Rest::Nap][side], peer: None, _memory: memory.clone() }
         });
         let lent = Rc::new(AtomicU64::new(1));
         let borrowed = lent.clone();

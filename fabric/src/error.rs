@@ -38,7 +38,7 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
-    ranks: Vec<Rank>,
+    ranks: Vec<usize>,
 }
 
 impl Error {
@@ -50,7 +50,7 @@ impl Error {
 
     /// The same error, with `ranks` at fault.
     pub fn blaming(mut self, ranks: impl IntoIterator<Item = Rank>) -> Self {
-        self.0.ranks = ranks.into_iter().collect();
+        self.0.ranks = ranks.into_iter().map(|rank| rank as usize).collect();
         self
     }
 
@@ -66,7 +66,7 @@ impl Error {
     }
 
     /// The ranks at fault, where they are known.
-    pub fn ranks(&self) -> &[Rank] {
+    pub fn ranks(&self) -> &[usize] {
         &self.0.ranks
     }
 }

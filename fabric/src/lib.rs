@@ -1,6 +1,6 @@
 //! Outrigger on Linux: pinned memory, links, connecting and the driver loop.
 //!
-//! This crate serves `outrigger` and `outrigger-dpu-fw`. Its interface is not stable.
+//! This crate serves `outrigger` and `outrigger-dpu-fw`. Only what `outrigger` re-exports is stable.
 
 mod bell;
 mod conversation;

@@ -21,7 +21,8 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// Gives one of the variables in `docs/settings.md` a value for this communicator alone.
+    /// Gives one of the variables in `docs/settings.md` a value for this communicator alone. As in the
+    /// environment, a name that Outrigger does not know has no effect.
     pub fn set(mut self, variable: &str, value: impl Into<OsString>) -> Self {
         self.overrides.insert(variable.into(), value.into());
         self

@@ -12,6 +12,7 @@ use crate::joining::Origin;
 use crate::runtime::Handle;
 use crate::{
     Borrowed, Builder, Error, ErrorKind, Operation, Owned, Persistent, Request, Result, Stats,
+    WorkerStats,
 };
 
 /// One rank's membership of a job.
@@ -126,8 +127,9 @@ impl Communicator {
         let mut state = self.handle.lock();
         let inquiry = state.driver.offload.as_ref().map(|client| client.session().inquiry());
         let links = &mut state.driver.links;
+        let workers = links.offload_links().iter();
         let to_dpu =
-            links.offload_links().iter().map(|link| (link.transport(), link.stats())).collect();
+            workers.map(|it| WorkerStats { transport: it.transport(), link: it.stats() }).collect();
         let peers = links.stats();
         drop(state);
         Stats { peers, to_dpu, dpu_peers: inquiry.and_then(|ask| ask()).unwrap_or_default() }

@@ -109,7 +109,7 @@ fn assemble(
         Links::new(group.size(), source, group.bell(), worker_links.unwrap_or_default())?;
     links.open_ring(group.rank(), || group.failure().map_or(Ok(()), Err))?;
 
-    let tuning = Tuning { algorithm: settings.algorithm, reproducible: settings.reproducible };
+    let tuning = Tuning::new(settings.algorithm, settings.reproducible);
     let mut config =
         engine_config(group.rank(), group.contacts(), group.geometry(), &group.key(), tuning)?;
     config.epoch = origin.epoch;

@@ -54,8 +54,18 @@ pub struct Stats {
     /// The links to other ranks.
     pub peers: Vec<PeerStats>,
     /// The link to each of the DPU's workers.
-    pub to_dpu: Vec<(Transport, LinkStats)>,
+    pub to_dpu: Vec<WorkerStats>,
     /// The DPU's links to other ranks' DPUs, added up over its workers. Empty if the DPU has failed,
     /// or does not answer within five seconds.
     pub dpu_peers: Vec<PeerStats>,
+}
+
+/// What the link to one of the DPU's workers has carried.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct WorkerStats {
+    /// What carries it.
+    pub transport: Transport,
+    /// Its counters.
+    pub link: LinkStats,
 }

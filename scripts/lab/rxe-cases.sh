@@ -271,6 +271,19 @@ a_killed_rank_is_named() {
     fails_with rank1 'rank 2'
 }
 
+a_cut_link_is_named_with_its_lane() {
+    local rank
+    start_endless_job "OUTRIGGER_TIMEOUT=8 HCCL_RDMA_QPS_PER_CONNECTION=2"
+    on 2 "nft 'table inet cut { chain in {
+        type filter hook input priority 0; ip saddr 10.77.0.1 udp dport 4791 drop; }; }'"
+    for rank in 0 1 2; do
+        finish "rank$rank" && fail "rank $rank outlived the loss of every lane"
+        tail -n 1 "$LAB/rank$rank.err" | grep -E 'rank [0-2].* lane [01]' ||
+            fail "rank $rank names no peer and lane"
+    done
+    on 2 "nft delete table inet cut"
+}
+
 a_killed_daemon_is_named() {
     need_daemons
     start_endless_job "$OFFLOAD=10.77.0.@" --dpu
@@ -342,6 +355,7 @@ export RXE_CASES=(
     c_programs_use_registered_memory_in_place
     a_port_between_daemons_is_dropped
     a_killed_rank_is_named
+    a_cut_link_is_named_with_its_lane
     a_killed_daemon_is_named
     set_up_faults_are_one_line
     it_starts_without_libibverbs

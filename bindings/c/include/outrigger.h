@@ -310,6 +310,10 @@ outrigger_status_t outrigger_comm_status(const outrigger_comm_t *comm);
 // Fills in `stats`.
 outrigger_status_t outrigger_comm_stats(const outrigger_comm_t *comm, outrigger_stats_t *stats);
 
+// This rank's recent collectives and the state of each lane, for a person to read, or "" if `comm` is
+// null. The text is valid until the thread's next dump.
+const char *outrigger_comm_dump(const outrigger_comm_t *comm);
+
 // Leaves the job and frees the communicator, whose requests must have been destroyed. A rank that
 // exits without this is taken for dead. Null does nothing.
 outrigger_status_t outrigger_comm_destroy(outrigger_comm_t *comm);

@@ -1,6 +1,7 @@
 //! What can be done with a communicator, other than calls.
 
-use std::ffi::{c_char, c_int};
+use std::cell::RefCell;
+use std::ffi::{CString, c_char, c_int};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::Instant;
@@ -180,7 +181,7 @@ pub unsafe extern "C" fn outrigger_comm_stats(
     let count = |member: &Member| {
         let (all, mut sum) = (member.world.stats(), outrigger_stats_t::default());
         let to_peers = all.peers.iter().map(|peer| &peer.link);
-        for link in to_peers.chain(all.to_dpu.iter().map(|(_, link)| link)) {
+        for link in to_peers.chain(all.to_dpu.iter().map(|worker| &worker.link)) {
             sum.sent_bytes += link.lanes.iter().map(|lane| lane.sent_bytes).sum::<u64>();
             sum.received_bytes += link.lanes.iter().map(|lane| lane.received_bytes).sum::<u64>();
             sum.copied_bytes += link.copied_bytes;
@@ -190,6 +191,20 @@ pub unsafe extern "C" fn outrigger_comm_stats(
     };
     // SAFETY: the pointer is null or valid.
     unsafe { with(comm, count) }
+}
+
+/// This rank's recent collectives and the state of each lane, for a person to read, or "" if `comm` is
+/// null. The text is valid until the thread's next dump.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn outrigger_comm_dump(comm: *const outrigger_comm_t) -> *const c_char {
+    thread_local!(static DUMP: RefCell<CString> = RefCell::default());
+    // SAFETY: the pointer is null or valid.
+    let text = unsafe { ask(comm, String::new(), Communicator::dump) };
+    let keep = |kept: &RefCell<CString>| {
+        kept.replace(CString::new(text).unwrap_or_default());
+        kept.borrow().as_ptr()
+    };
+    DUMP.try_with(keep).unwrap_or(c"".as_ptr())
 }
 
 /// Leaves the job and frees the communicator, whose requests must have been destroyed. A rank that

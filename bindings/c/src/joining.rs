@@ -2,12 +2,9 @@
 
 use std::ffi::{OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
-use std::sync::Once;
 
 use outrigger::{Builder, Communicator, MAX_CARD_BYTES, Result};
 use outrigger_core::MAX_RANKS;
-use outrigger_fabric::settings::log_level;
-use tracing::level_filters::LevelFilter;
 
 use crate::communicator::outrigger_comm_t;
 use crate::pointers::{Growing, given, read_struct, result, text};
@@ -141,7 +138,7 @@ unsafe fn join(
     // SAFETY: the pointers are null or valid.
     let (comm, (builder, has_progress_thread)) =
         unsafe { (result(comm, "comm", std::ptr::null_mut())?, read_options(options)?) };
-    start_log();
+    crate::log::start();
     *comm = outrigger_comm_t::boxed(connect(builder)?, has_progress_thread);
     Ok(())
 }
@@ -174,20 +171,4 @@ unsafe fn read_options(options: *const outrigger_options_t) -> Result<(Builder, 
         settings = settings.wrapping_add(1);
     }
     Ok((builder, has_progress_thread))
-}
-
-/// A C program cannot subscribe to the log itself, and must still hear that a lane has died.
-fn start_log() {
-    static STARTED: Once = Once::new();
-    STARTED.call_once(|| {
-        let level = log_level();
-        let most = level.clone().ok().flatten().unwrap_or(LevelFilter::WARN);
-        let log = tracing_subscriber::fmt().with_max_level(most).with_writer(std::io::stderr);
-        // It fails if a Rust program around this library has a subscriber already.
-        let _ = log.without_time().log_internal_errors(false).try_init();
-        // Not an error: this rank would leave the others waiting in their allgather.
-        if let Err(error) = level {
-            tracing::warn!("{error}");
-        }
-    });
 }

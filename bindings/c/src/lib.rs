@@ -16,5 +16,6 @@ mod memory;
 
 mod arguments;
 mod kinds;
+mod log;
 mod pointers;
 mod request;

@@ -218,5 +218,5 @@ impl outrigger_request_t {
 fn withhold(output: Option<&Known>, error: &Error) -> Error {
     output.inspect(|known| known.withhold());
     let cause = format!("{error}; a peer may still write dst, so its allocation can only be freed");
-    Error::new(error.kind(), cause).blaming(error.ranks().iter().copied())
+    Error::new(error.kind(), cause).blaming(error.ranks().iter().map(|&rank| rank as u32))
 }

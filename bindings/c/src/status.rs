@@ -56,7 +56,7 @@ const NAMES: [(outrigger_status_t, &CStr); 12] = [
 #[derive(Default)]
 struct LastError {
     message: CString,
-    ranks: Vec<u32>,
+    ranks: Vec<usize>,
 }
 
 thread_local! {

@@ -1,4 +1,5 @@
 /* Failures come back as statuses that name their cause and their ranks. */
+#include <string.h>
 #include <unistd.h>
 
 #include "check.h"
@@ -12,6 +13,7 @@ void test_mismatch(void) {
     if (rank == 1) args.op = OUTRIGGER_MAX;
     FAILS(OUTRIGGER_ERR_MISMATCH, "max", outrigger_run(comm, &args));
     CHECK(outrigger_last_error_rank(0) == 1 || outrigger_last_error_rank(1) == 1);
+    CHECK(strstr(outrigger_comm_dump(comm), "failed: ") && !*outrigger_comm_dump(NULL));
     OK(outrigger_comm_destroy(comm));
 }
 

@@ -52,7 +52,16 @@ void count_ranks(outrigger_comm_t *comm) {
     CHECK(one == outrigger_comm_size(comm));
 }
 
+/* By now the thread's local variables are gone, and a call of a new kind is logged. */
+static void leave(void) {
+    uint8_t byte = 0;
+    OK(outrigger_run(world, &ARGS(.collective = OUTRIGGER_BROADCAST, .dtype = OUTRIGGER_UINT8,
+                                  .dst = &byte, .dst_count = 1, .flags = OUTRIGGER_IN_PLACE)));
+    OK(outrigger_comm_destroy(world));
+}
+
 int main(int argc, char **argv) {
+    atexit(leave);
     OK(outrigger_comm_init_from_env(NULL, &world));
     rank = outrigger_comm_rank(world);
     size = outrigger_comm_size(world);
@@ -68,7 +77,6 @@ int main(int argc, char **argv) {
         passed++;
     }
     CHECK(passed >= argc - 1);
-    OK(outrigger_comm_destroy(world));
     if (rank == 0) printf("%d tests passed\n", passed);
     return 0;
 }

@@ -27,12 +27,12 @@ pub struct LaneCounters {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum End {
     Rank {
-        rank: u32,
+        rank: usize,
         is_tagged: bool,
     },
     /// The link from this rank's DPU to another rank's.
     Dpu {
-        rank: u32,
+        rank: usize,
         is_tagged: bool,
     },
     Worker(usize),
@@ -84,8 +84,8 @@ impl Counters {
             let end = End::Dpu { rank: peer.rank, is_tagged: peer.is_tagged };
             self.add_link(end, peer.transport, &peer.link, sign);
         }
-        for (worker, (transport, link)) in stats.to_dpu.iter().enumerate() {
-            self.add_link(End::Worker(worker), *transport, link, sign);
+        for (index, worker) in stats.to_dpu.iter().enumerate() {
+            self.add_link(End::Worker(index), worker.transport, &worker.link, sign);
         }
     }
 

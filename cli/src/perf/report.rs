@@ -125,7 +125,7 @@ impl<'a> Report<'a> {
         }
         let to_dpu = self.team.world.stats().to_dpu;
         if !to_dpu.is_empty() {
-            title.push(format!("DPU reached by {}", names(to_dpu.iter().map(|link| link.0))));
+            title.push(format!("DPU reached by {}", names(to_dpu.iter().map(|it| it.transport))));
         }
         if let Some(details) = &row.details {
             title.push(format!("ready in {:.1} ms", details.startup_us / 1000.0));

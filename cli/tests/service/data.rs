@@ -1,8 +1,10 @@
 //! Results, whatever the staging memory and the threads.
 
+use std::collections::VecDeque;
 use std::fmt::Debug;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use outrigger::{Buffer, Communicator, Element, ReduceOp, Transport, bf16, f16};
+use outrigger::{Buffer, Communicator, Element, Operation, ReduceOp, Transport, bf16, f16};
 
 use crate::support::*;
 
@@ -45,8 +47,11 @@ fn every_width_is_right_with_any_number_of_threads() {
             let stats = world.stats();
             let transport = if variables.len() == 1 { Transport::Shm } else { Transport::Tcp };
             assert_eq!(stats.to_dpu.len(), threads);
-            for (used, link) in &stats.to_dpu {
-                assert!(*used == transport && link.lanes[0].sent_bytes > 0, "{stats:?}");
+            for worker in &stats.to_dpu {
+                assert!(
+                    worker.transport == transport && worker.link.lanes[0].sent_bytes > 0,
+                    "{stats:?}"
+                );
             }
         });
     }
@@ -70,7 +75,7 @@ fn a_host_sees_what_its_daemons_links_carried() {
     each(join(&daemons.each_ref().map(|daemon| daemon.address), UNMAPPED), |world| {
         sum(&world, 1 << 20, 0).unwrap();
         let [peer] = &world.stats().dpu_peers[..] else { panic!("{:?}", world.stats()) };
-        assert_eq!((peer.rank as usize, peer.transport), (1 - world.rank(), Transport::Tcp));
+        assert_eq!((peer.rank, peer.transport), (1 - world.rank(), Transport::Tcp));
         let [one, other] = &peer.link.lanes[..] else { panic!("{peer:?}") };
         assert!(one.sent_bytes > 0 && other.sent_bytes > 0, "{peer:?}");
         assert_eq!((one.sent_bytes + other.sent_bytes) >> 20, 4, "{peer:?}");
@@ -88,7 +93,7 @@ fn jobs_ranks_and_communicators_share_one_daemon() {
 
         // This job waits for ever in the middle of a call, and must hold nobody up.
         let stuck = join(&[daemon.address; 2], variables);
-        let _request = stuck[0].start(&outrigger::Operation::barrier(), ());
+        let _request = stuck[0].start(&Operation::barrier(), ());
         let second = join(&[daemon.address; 3], variables);
         each(first.iter().chain(&second), |world| {
             let half = world.split(Some(world.rank() as u64 % 2), 0).unwrap().unwrap();
@@ -96,4 +101,32 @@ fn jobs_ranks_and_communicators_share_one_daemon() {
             each([world, &half], |it| sum(it, 200_003, world.size() as u32).unwrap());
         });
     }
+}
+
+#[test]
+fn a_job_with_a_long_queue_does_not_starve_another() {
+    let daemon = Daemon::start("1", &[]);
+    let [greedy, modest] = [(); 2].map(|()| join(&[daemon.address; 2], MAPPED));
+    let is_served = AtomicBool::new(false);
+    let keep_queue_full = |world: &Communicator| {
+        let start = |data| world.start(&Operation::allreduce(ReduceOp::Max), data);
+        let mut queue =
+            VecDeque::from([(); 8].map(|()| start(Buffer::<u8>::zeroed(4 << 20).unwrap())));
+        for _ in 0..5000 {
+            let mut data = queue.pop_front().unwrap().wait().unwrap();
+            // The ranks learn from a result that it is over, so both stop at the same call.
+            if data[0] == 1 {
+                return queue.into_iter().for_each(|request| drop(request.wait().unwrap()));
+            }
+            data[0] = is_served.load(Ordering::Relaxed).into();
+            queue.push_back(start(data));
+        }
+        panic!("the other job made no headway");
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| each(&greedy, keep_queue_full));
+        eventually("the first job is under way", || daemon.status().totals.bytes > 0);
+        (0..20).for_each(|_| sum_all(&modest, 10));
+        is_served.store(true, Ordering::Relaxed);
+    });
 }

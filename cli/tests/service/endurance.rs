@@ -30,11 +30,16 @@ fn killed_job(daemon: &Daemon, number: usize, variables: Variables) {
             .env("OUTRIGGER_JOB_ID", format!("{} {number}", daemon.address))
             .env("XCCL_TEAM_DPU_SERVER_HOSTNAME", daemon.address.to_string())
             .envs(variables.iter().copied());
-        Process(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
+        Process(command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap())
     });
     let victim = number / 8 % 2;
     // A rank that is stopped now and then is soon caught with its peer's call in the daemon.
     eventually("the job is in a collective", || {
+        for Process(rank) in &mut ranks {
+            if let Some(status) = rank.try_wait().unwrap() {
+                panic!("{status}: {:?}", rank.stderr.take().map(std::io::read_to_string));
+            }
+        }
         ranks[victim].signal(Signal::CONT);
         std::thread::sleep(std::time::Duration::from_millis(5));
         ranks[victim].signal(Signal::STOP);

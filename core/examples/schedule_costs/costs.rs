@@ -91,8 +91,7 @@ pub fn calls(ranks: u32) -> Vec<(Call, Tuning)> {
         let has_blocks = collective.has_input_blocks() || collective.has_output_blocks();
         call(collective, 1024 * MIB / if has_blocks { ranks.into() } else { 1 })
     };
-    let (default, reproducible) =
-        (Tuning::default(), Tuning { algorithm: None, reproducible: true });
+    let (default, reproducible) = (Tuning::default(), Tuning::new(None, true));
     let mut calls = vec![(call(Barrier, 0), default)];
     for collective in [Allreduce, Reduce, Broadcast, Allgather, ReduceScatter, Alltoall] {
         calls.extend([(call(collective, 8), default), (large(collective), default)]);

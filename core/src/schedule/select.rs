@@ -31,11 +31,19 @@ const RING_CHUNK_BYTES: u64 = 256 << 10;
 
 /// The settings that bear on [`select`]. All ranks must have the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Tuning {
     /// The algorithm to use wherever it applies.
     pub algorithm: Option<Algorithm>,
     /// Whether every element must be reduced in rank order and rounded once.
     pub reproducible: bool,
+}
+
+impl Tuning {
+    /// These two, with any other setting at its default.
+    pub const fn new(algorithm: Option<Algorithm>, reproducible: bool) -> Self {
+        Self { algorithm, reproducible }
+    }
 }
 
 /// Chooses the algorithm for `call`, from values that all ranks share.

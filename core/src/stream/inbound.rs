@@ -50,7 +50,8 @@ impl Inbox {
     /// # Safety
     ///
     /// `slots` must have [`Inbox::slot_bytes`], and be this inbox's alone for as long as it lives.
-    /// A window that is given to `grants` must stay writable until it is revoked.
+    /// A window that is given to `grants` must stay writable until it is revoked. A reader
+    /// that is used with this inbox is used with no other.
     pub unsafe fn new(geometry: Geometry, lanes: usize, slots: View) -> Self {
         Self {
             receiver: Receiver::new(geometry),

@@ -4,6 +4,7 @@
 //! reach first and checked afterwards.
 
 mod header;
+#[doc(hidden)]
 pub mod offload;
 
 pub use header::{Fingerprint, FrameKind, Header};

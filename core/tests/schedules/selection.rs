@@ -35,10 +35,10 @@ fn an_override_is_taken_where_it_is_allowed_and_ignored_elsewhere() {
                 algorithm.applies_to(call.collective)
                     && (!must_keep_order || algorithm.is_reproducible())
             };
-            let default = select(call, topology, Tuning { algorithm: None, reproducible });
+            let default = select(call, topology, Tuning::new(None, reproducible));
             assert!(allowed(default), "{default} for {call} on {} ranks", topology.ranks());
             for &wish in Algorithm::ALL {
-                let chosen = select(call, topology, Tuning { algorithm: Some(wish), reproducible });
+                let chosen = select(call, topology, Tuning::new(Some(wish), reproducible));
                 assert_eq!(chosen, if allowed(wish) { wish } else { default }, "{call}");
             }
         }
@@ -59,7 +59,7 @@ fn every_algorithm_is_the_default_for_something() {
     let mut unused = pairs().collect::<Vec<_>>();
     for_each_call(|call, topology| {
         for reproducible in [false, true] {
-            let chosen = select(call, topology, Tuning { algorithm: None, reproducible });
+            let chosen = select(call, topology, Tuning::new(None, reproducible));
             unused.retain(|&pair| pair != (call.collective, chosen));
         }
     });

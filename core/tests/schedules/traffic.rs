@@ -58,7 +58,7 @@ fn two_levels_send_each_byte_to_each_other_host_once() {
                 _ => continue,
             };
             let call = Call::new(collective, DataType::U8, bytes);
-            let tuning = Tuning { algorithm: Some(algorithm), reproducible: false };
+            let tuning = Tuning::new(Some(algorithm), false);
             let cost = |rank| Cost::of(&call, &topology, tuning, rank).network_bytes;
             let total: u64 = (0..topology.ranks()).map(cost).sum();
             assert_eq!(total, crossings * (hosts - 1) * bytes, "{call} by {algorithm}");

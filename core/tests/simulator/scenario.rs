@@ -73,7 +73,7 @@ impl Job {
             media: [dice.pick(&[Medium::Mapped, Medium::Mapped, network]), network],
             lanes: dice.pick(&[1, 2, 4]),
             depth: dice.pick(&[1, 2, 1000]),
-            tuning: Tuning { algorithm, reproducible: dice.one_in(10) },
+            tuning: Tuning::new(algorithm, dice.one_in(10)),
             place_from_bytes: dice.pick(&[0, 64, 1024, u64::MAX]),
             leaves: !dice.one_in(3),
             calls_before: dice

@@ -26,7 +26,7 @@ const RING_CHECK: Duration = Duration::from_millis(100);
 #[non_exhaustive]
 pub struct PeerStats {
     /// The peer.
-    pub rank: Rank,
+    pub rank: usize,
     /// Whether the link is for sends and receives, not for collectives.
     pub is_tagged: bool,
     /// What carries it.
@@ -235,7 +235,12 @@ impl Links {
         let stats = routes.filter_map(|(rank, is_tagged, route)| {
             let Route::Open(index) = route else { return None };
             let link = &self.all[index as usize];
-            Some(PeerStats { rank, is_tagged, transport: link.transport(), link: link.stats() })
+            Some(PeerStats {
+                rank: rank as usize,
+                is_tagged,
+                transport: link.transport(),
+                link: link.stats(),
+            })
         });
         stats.collect()
     }

@@ -50,6 +50,6 @@ fn clip(error: Error) -> Error {
     }
     let (start, rest) = text.split_at(text.floor_char_boundary(MOST_BYTES));
     let ellipsis = if rest.is_empty() { "" } else { "..." };
-    let blamed = error.ranks().iter().copied().take(MOST_BLAMED);
+    let blamed = error.ranks().iter().map(|&rank| rank as u32).take(MOST_BLAMED);
     Error::new(error.kind(), format_args!("{start}{ellipsis}")).blaming(blamed)
 }

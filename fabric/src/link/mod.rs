@@ -60,6 +60,8 @@ pub struct LinkSpec {
 pub struct LaneStats {
     /// The source port that it is pinned to.
     pub source_port: Option<u16>,
+    /// Whether it has been given up, and has not come back yet.
+    pub is_down: bool,
     /// Payload bytes sent, lent or written.
     pub sent_bytes: u64,
     /// Payload bytes received or read.

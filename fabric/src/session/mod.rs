@@ -109,10 +109,7 @@ pub struct Start {
 impl Start {
     /// How the daemons choose algorithms.
     pub fn tuning(&self) -> Tuning {
-        Tuning {
-            algorithm: self.algorithm.as_deref().and_then(Algorithm::from_name),
-            reproducible: self.reproducible,
-        }
+        Tuning::new(self.algorithm.as_deref().and_then(Algorithm::from_name), self.reproducible)
     }
 }
 
@@ -155,6 +152,7 @@ pub fn sum_by_peer(mut links: Vec<PeerStats>) -> Vec<PeerStats> {
         }
         let (sum, next) = (&mut sum.link, &next.link);
         for (sum, next) in sum.lanes.iter_mut().zip(&next.lanes) {
+            sum.is_down |= next.is_down;
             sum.sent_bytes += next.sent_bytes;
             sum.received_bytes += next.received_bytes;
         }

@@ -72,7 +72,7 @@ fn assert_all_name(groups: &[Group], rank: u32) {
     for group in groups {
         let error = when_rung(group, Group::failure);
         assert_error(&error, ErrorKind::PeerLost, &format!("rank {rank} on {} died", host_name()));
-        assert_eq!(error.ranks(), [rank]);
+        assert_eq!(error.ranks(), [rank as usize]);
     }
 }
 

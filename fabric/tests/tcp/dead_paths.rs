@@ -64,8 +64,12 @@ fn a_stalled_lane_fails_over_and_returns_with_its_path() {
             exchange(&mut ends, 0);
             run_for(&mut ends, Duration::from_millis(1500));
             exchange(&mut ends, 100);
+            let down =
+                |end: &End| Vec::from_iter(end.link.stats().lanes.iter().map(|it| it.is_down));
+            assert_eq!(down(&ends[0]), [false, true, false]);
             heal();
             await_revival(&mut ends, 1);
+            run(&mut ends, |ends| down(&ends[0]) == [false; 3]);
         });
         assert!(logged.iter().any(|line| line.contains("it stalled")), "{logged:?}");
         assert!(logged.iter().all(|line| line.contains("(source port 61102)")), "{logged:?}");

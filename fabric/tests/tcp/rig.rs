@@ -121,7 +121,8 @@ impl End {
             let bytes = payload(self.sent);
             let payload = View::private(bytes.as_ptr(), bytes.len());
             let (route, message_bytes) = (Route::Slot, payload.span.len);
-            let frame = Outgoing { header, payload, route, message_bytes, continues: false };
+            let mut frame = Outgoing::whole(header, payload);
+            (frame.route, frame.message_bytes) = (route, message_bytes);
             // SAFETY: the payload is static.
             match unsafe { self.link.send(frame) }? {
                 Sent::Refused => break,

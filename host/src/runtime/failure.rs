@@ -85,7 +85,8 @@ impl Driver {
 
     fn describe_link(&self, peer: Rank, is_tagged: bool) -> String {
         let links = self.links.stats();
-        let link = links.iter().find(|link| (link.rank, link.is_tagged) == (peer, is_tagged));
+        let link =
+            links.iter().find(|link| (link.rank, link.is_tagged) == (peer as usize, is_tagged));
         link.map_or("a link that has not opened".into(), |it| name_lanes(it.transport, &it.link))
     }
 
@@ -177,10 +178,8 @@ fn name_lanes(transport: Transport, link: &LinkStats) -> String {
 }
 
 fn name_lane((index, lane): (usize, &LaneStats)) -> String {
-    match lane.source_port {
-        Some(port) => format!("lane {index} from port {port}"),
-        None => format!("lane {index}"),
-    }
+    let port = lane.source_port.map(|port| format!(" from port {port}")).unwrap_or_default();
+    format!("lane {index}{port}{}", if lane.is_down { " (down)" } else { "" })
 }
 
 /// Makes `error` the job's failure, unless another came first. Returns the one that stands.

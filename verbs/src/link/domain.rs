@@ -74,7 +74,9 @@ impl Domain {
         let mut registered = self.registered.lock().unwrap_or_else(PoisonError::into_inner);
         registered.retain(|(_, region)| region.strong_count() > 0);
         let mut known = registered.iter().filter(|(id, _)| *id == view.span.region);
-        if let Some(region) = known.find_map(|(_, region)| region.upgrade()) {
+        if let Some(region) =
+            known.find_map(|(_, region)| region.upgrade().filter(|it| it.is_live()))
+        {
             return Ok(region);
         }
         let region = MemoryRegion::new(&self.handle, memory, rights)

@@ -199,6 +199,11 @@ impl VerbsLink {
         self.lanes.iter().map(|lane| lane.counters)
     }
 
+    /// Whether each lane is out of use.
+    pub fn lanes_down(&self) -> impl Iterator<Item = bool> {
+        self.lanes.iter().map(|lane| lane.state != State::Live)
+    }
+
     /// The failure that it has met, if any.
     pub fn failure(&self) -> Option<LinkError> {
         self.failure

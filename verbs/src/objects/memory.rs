@@ -98,6 +98,11 @@ impl MemoryRegion {
         self.remote_key
     }
 
+    /// Whether the device still takes its keys.
+    pub fn is_live(&self) -> bool {
+        self.handle.lock().unwrap_or_else(PoisonError::into_inner).is_some()
+    }
+
     /// Deregisters it, so that the device refuses its keys. Returns true once the device has let go.
     pub fn revoke(&self) -> bool {
         if self.domain.device().is_inherited() {

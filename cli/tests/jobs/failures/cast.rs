@@ -167,10 +167,11 @@ impl Cast {
     }
 }
 
-/// Prints how long `action` takes.
+/// Prints how long `action` takes. The bound is loose, since it must hold on a busy machine.
 pub fn timed<T>(what: &str, action: impl FnOnce() -> T) -> T {
     let started = Instant::now();
     let result = action();
     println!("  {what}: {:.0?}", started.elapsed());
+    assert!(started.elapsed() < Duration::from_secs(10), "{what}: it waited for something");
     result
 }

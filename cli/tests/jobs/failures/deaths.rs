@@ -19,7 +19,7 @@ fn every_rank_names_a_killed_one_and_the_survivors_shrink() {
         let errors = timed("from the kill to every error", || cast.errors());
         for error in &errors {
             assert_error(error, ErrorKind::PeerLost, &[&format!("rank {dead}")]);
-            assert_eq!(error.ranks(), [dead as u32], "{error}");
+            assert_eq!(error.ranks(), [dead], "{error}");
         }
 
         cast.tell_all(&Order::Sum(1));

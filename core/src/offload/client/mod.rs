@@ -44,8 +44,8 @@ impl Client {
     ///
     /// # Safety
     ///
-    /// The command's memory stays valid until `token` is
-    /// complete or the links are fenced. Fewer than [`MAX_IN_FLIGHT`] calls are running.
+    /// The command's memory stays valid until `token` is complete, or until the links are fenced and
+    /// this is polled no more. Fewer than [`MAX_IN_FLIGHT`] calls are running.
     pub unsafe fn submit(
         &mut self,
         token: Token,

@@ -100,6 +100,10 @@ enum State {
 }
 
 impl Recovery {
+    pub fn is_open(&self) -> bool {
+        matches!(self.state, State::Open)
+    }
+
     pub fn is_settled(&self) -> bool {
         !matches!(self.state, State::Open | State::Unsettled)
     }

@@ -267,8 +267,9 @@ impl DrivenLink for TcpLink {
 
     fn stats(&self) -> LinkStats {
         let mut lanes = vec![LaneStats::default(); self.outlets.len()];
-        for Connection { role, reader, writer, .. } in &self.connections {
+        for Connection { role, reader, writer, recovery, .. } in &self.connections {
             let lane = &mut lanes[role.lane];
+            lane.is_down |= !recovery.is_open();
             lane.source_port = lane.source_port.or(role.port.filter(|_| role.dials));
             lane.sent_bytes += writer.sent_bytes;
             lane.received_bytes += reader.received_bytes;

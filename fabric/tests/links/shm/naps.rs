@@ -38,8 +38,9 @@ fn ends_nap(alarm: Alarm, wake: impl FnOnce() + Send) -> Option<()> {
 fn a_frame_ends_a_nap_with_no_letter() {
     let (mut pair, small) = (Pair::new(pair, usual()), frame(0, 8));
     assert_eq!(nap_on(pair.b.alarm().unwrap()), Err(Errno::TIMEDOUT));
-    let send =
-        |link: &mut End| drop(pass(link, |it| small.offer(it, small.private(), Route::Slot)));
+    let send = |link: &mut End| {
+        pass(link, |it| small.offer(it, small.private(), Route::Slot)).unwrap();
+    };
     eventually(|| {
         let woken = ends_nap(pair.b.alarm().unwrap(), || send(&mut pair.a));
         pair.receive(small);

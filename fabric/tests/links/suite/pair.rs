@@ -116,7 +116,8 @@ impl Numbered {
     /// Offers it as part of a long message, so that a link with several lanes uses them.
     pub fn offer(self, link: &mut End, payload: View, route: Route<'_>) -> Result<Sent, LinkError> {
         let (header, continues) = (&self.header(), !self.number.is_multiple_of(5));
-        let outgoing = Outgoing { header, payload, route, message_bytes: 1 << 30, continues };
+        let mut outgoing = Outgoing::whole(header, payload);
+        (outgoing.route, outgoing.message_bytes, outgoing.continues) = (route, 1 << 30, continues);
         // SAFETY: payloads are static, or outlive the links of their test.
         unsafe { link.send(outgoing) }
     }

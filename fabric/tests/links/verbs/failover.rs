@@ -159,8 +159,10 @@ fn a_dead_path_is_left_and_taken_up_again() {
         for _ in 0..3 {
             traffic.run_until(lane, false);
         }
+        assert!(cut.is_some() || traffic.link.stats().lanes[lane].is_down);
         drop(cut);
         traffic.run_until(lane, true);
+        assert!(!traffic.link.stats().lanes[lane].is_down);
     }
     traffic.finish();
 }

@@ -97,10 +97,10 @@ impl DrivenLink for VerbsLink {
 
     fn stats(&self) -> LinkStats {
         let Counters { copied_bytes, work_requests, doorbells, completions } = self.counters();
-        let lanes =
-            self.lane_counters().map(|LaneCounters { source_port, sent_bytes, received_bytes }| {
-                LaneStats { source_port, sent_bytes, received_bytes }
-            });
+        let lanes = self.lane_counters().zip(self.lanes_down()).map(|(counters, is_down)| {
+            let LaneCounters { source_port, sent_bytes, received_bytes } = counters;
+            LaneStats { source_port, is_down, sent_bytes, received_bytes }
+        });
         LinkStats { lanes: lanes.collect(), copied_bytes, work_requests, doorbells, completions }
     }
 
