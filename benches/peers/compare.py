@@ -15,6 +15,7 @@ import itself
 import plot
 import versus
 from commands import ROOT, TARGET, note, run, run_main
+from cores import HeldCores
 from markdown import splice
 from peers import OPEN_MPI, PEERS, prepare
 from rounds import Bench
@@ -39,6 +40,8 @@ def main() -> None:
         OPEN_MPI.install()
     if cases:
         bench.programs = prepare(options.peers, bench.left_out)
+    if options.distance:
+        bench.cores = HeldCores(options.distance)
 
     outcomes = [versus.measure(bench, case) for case in cases]
     sections = [outcome.details() for outcome in outcomes]
@@ -74,6 +77,9 @@ def conditions(bench: Bench) -> str:
         version for name in bench.programs for version in PEERS[name].installation.versions()
     }
     lines = [f"`{command}` on {machine}. Rounds: {bench.rounds}."]
+    if bench.cores:
+        least, most = min(bench.cores.distances_ns), max(bench.cores.distances_ns)
+        lines.append(f"A cache line took {least} to {most} ns between the cores.")
     lines += [f"Peers: {', '.join(sorted(versions))}."] if versions else []
     return "\n".join([*lines, *(f"Left out: {reason}." for reason in bench.left_out)])
 
@@ -86,6 +92,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--sizes", type=sizes, help="such as 8,1K,64M; a case with one size takes the largest")
     add("--rounds", type=positive, default=5, help="default: 5")
     add("--cores", type=positive, default=2, help="how many cores all ranks share; default: 2")
+    add("--distance", type=positive, metavar="NS", help="hold virtual cores this far apart")
     add("--hosts", type=hosts, default=(), help="run one rank on each, through mpirun")
     add("--port", type=positive, default=29517, help="for the rendezvous on the first host")
     add("--binary", type=Path, help="this outrigger, instead of a release build")

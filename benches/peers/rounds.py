@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from commands import Failure, note, run
+from cores import HeldCores
 from peers import PEERS, Placement
 
 OURS = "Outrigger"
@@ -29,6 +30,7 @@ class Bench:
     root_port: int
     programs: dict[str, Path] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
+    cores: HeldCores | None = None
 
     def ours(
         self, collective: str, placement: Placement, sizes: list[int], *flags: str, **variables: str
@@ -63,7 +65,8 @@ class Bench:
             first = number % len(names)
             for name in names[first:] + names[:first]:
                 try:
-                    samples[name].append(contestants[name]())
+                    measure = contestants[name]
+                    samples[name].append(self.cores.steadily(measure) if self.cores else measure())
                 except Failure as failure:
                     if name not in peers:
                         raise Failure(f"{title}: {name}: {failure}") from failure
