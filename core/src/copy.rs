@@ -5,7 +5,7 @@
 use core::arch::asm;
 
 /// A message this long has left the cache before its receiver reads it.
-const UNCACHED_FROM_BYTES: u64 = 8 << 20;
+pub(crate) const UNCACHED_FROM_BYTES: u64 = 8 << 20;
 
 /// Up to this length `memcpy` stores line after line, and waits for each that another core holds.
 const CLAIMED_BYTES: usize = 4 << 10;
@@ -54,11 +54,13 @@ pub unsafe fn piece(source: *const u8, target: *mut u8, len: usize, message_byte
     }
 }
 
+/// Copies `len` bytes with stores that go straight to memory.
+///
 /// # Safety
 ///
 /// As for [`piece`], and the two do not overlap.
 #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-unsafe fn past_cache(source: *const u8, target: *mut u8, len: usize) {
+pub unsafe fn past_cache(source: *const u8, target: *mut u8, len: usize) {
     use core::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
     type Line = [__m128i; 4];
 
@@ -82,8 +84,12 @@ unsafe fn past_cache(source: *const u8, target: *mut u8, len: usize) {
 }
 
 /// Arm cores notice a stream of whole lines by themselves.
+///
+/// # Safety
+///
+/// As for [`piece`], and the two do not overlap.
 #[cfg(not(all(target_arch = "x86_64", target_feature = "sse2")))]
-unsafe fn past_cache(source: *const u8, target: *mut u8, len: usize) {
+pub unsafe fn past_cache(source: *const u8, target: *mut u8, len: usize) {
     // SAFETY: as the caller promised.
     unsafe { target.copy_from_nonoverlapping(source, len) };
 }

@@ -3,9 +3,11 @@
 use super::cursor::Piece;
 use super::windows::Window;
 use super::{Executor, Pending};
+use crate::copy::UNCACHED_FROM_BYTES;
 use crate::engine::plan::{Outbound, Queue};
 use crate::engine::{Fault, Transport};
 use crate::link::{Link, Outgoing, Route, Sent};
+use crate::memory::{RegionId, View};
 use crate::wire::FrameKind;
 
 const QUEUE: usize = Queue::Send as usize;
@@ -51,12 +53,16 @@ impl<T: Transport> Executor<'_, T> {
     #[inline]
     fn post(&mut self, send: &Outbound, piece: &Piece) -> Result<Sent, Fault> {
         let mut route = if send.may_lend { Route::Lend } else { Route::Slot };
+        let payload = self.run.view(send.from, piece, self.plan)?;
         let window;
         if let Some(lands) = send.lands.filter(|_| self.run.is_placing) {
             let Some(known) = self.window(send, piece)? else { return Ok(Sent::Refused) };
             window = known;
             route = match &window {
                 Window { mapped: Some(_), .. } if send.is_fused => Route::Written,
+                Window { mapped: Some(_), .. } if self.is_better_lent(send, piece, payload) => {
+                    route
+                }
                 Window { grant: Some(grant), .. } if piece.len > 0 => {
                     Route::Put { grant, offset: self.landing_offset(lands, piece) }
                 }
@@ -65,7 +71,7 @@ impl<T: Transport> Executor<'_, T> {
         }
         let frame = Outgoing {
             header: &self.agreement.header(FrameKind::Data, piece.total),
-            payload: self.run.view(send.from, piece, self.plan)?,
+            payload,
             route,
             message_bytes: piece.total,
             continues: piece.at.segment > 0,
@@ -74,5 +80,15 @@ impl<T: Transport> Executor<'_, T> {
         // SAFETY: the plan keeps writers off the payload until its ticket is done, and the run does
         // not finish before then.
         unsafe { link.send(frame) }.map_err(Fault::on(send.to))
+    }
+
+    /// Between mapped ranks that swap data, either way each makes one copy. Reading lines that the
+    /// other's cache holds is quicker than writing them.
+    #[inline]
+    fn is_better_lent(&self, send: &Outbound, piece: &Piece, payload: View) -> bool {
+        send.may_lend
+            && self.plan.peers[send.peer].writes.is_some()
+            && payload.span.region != RegionId::PRIVATE
+            && piece.total < UNCACHED_FROM_BYTES
     }
 }

@@ -12,6 +12,7 @@ mod link;
 mod regions;
 mod ring;
 mod socket;
+mod stores;
 
 // For `ring`, whose model supplies loom's instead.
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};

@@ -20,6 +20,7 @@ use super::grants::Grants;
 use super::regions::{Exports, Imports};
 use super::ring::{FalseCredit, Rings};
 use super::socket::Socket;
+use super::stores::Stores;
 use crate::memory::Process;
 
 /// Up to this size a copy costs less than waiting for the peer to hand back a loan.
@@ -55,6 +56,7 @@ pub(super) struct ShmLink {
     segment_bytes: usize,
     /// How far into each of this end's cells there are pages.
     backed_bytes: Box<[usize]>,
+    stores: Stores,
     failure: Option<LinkError>,
     is_fenced: bool,
     counters: Counters,
@@ -76,6 +78,7 @@ impl ShmLink {
             front: None,
             segment_bytes: geometry.segment_bytes(),
             backed_bytes: vec![0; geometry.window()].into(),
+            stores: Stores::default(),
             failure: None,
             is_fenced: false,
             counters: Counters::default(),
@@ -177,8 +180,9 @@ impl ShmLink {
             }
             Route::Lend | Route::Slot => {
                 copy::claim(cell);
+                let slot = self.slot(cell, len)?;
                 // SAFETY: the slot holds `len` bytes, and the caller vouches for the source.
-                unsafe { copy::to_shared(payload.address, self.slot(cell, len)?, len) };
+                unsafe { self.stores.copy(payload.address, slot, len) };
                 self.counters.copied_bytes += len as u64;
                 Body::Slot([0; 2])
             }
