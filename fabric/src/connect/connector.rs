@@ -58,7 +58,12 @@ impl Membership {
     /// `error` as a failure to connect to `peer`. Every rank may hear it, so it names both ends.
     pub(crate) fn unreached(&self, peer: Rank, error: Error) -> Error {
         let action = format!("rank {} cannot connect to {}", self.rank, self.name(peer));
-        error.during(action).blaming([peer])
+        // A peer that is closing says that it aborts the talk, which does not abort the job.
+        let kind = match error.kind() {
+            ErrorKind::Aborted => ErrorKind::PeerLost,
+            kind => kind,
+        };
+        Error::new(kind, error).during(action).blaming([peer])
     }
 
     /// A rank and its host, as messages name them.
@@ -252,5 +257,22 @@ impl Shared {
             .map_err(|error| self.line.member.unreached(peer, error));
         lock(&self.state).outcomes.push_back(outcome);
         self.bell.ring();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_that_closes_during_set_up_is_lost() {
+        let (key, geometry) =
+            (Key::of_secret(&Settings::default()), Geometry::new(256, 1).unwrap());
+        let (contacts, protection) = Default::default();
+        let member = Membership { key, shard: 0, rank: 0, contacts, geometry, protection };
+        let closing = Crew::new().unwrap();
+        closing.dismiss();
+        let error = member.unreached(1, closing.check().unwrap_err());
+        assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerLost, &[1][..]));
     }
 }

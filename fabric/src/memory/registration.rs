@@ -9,7 +9,6 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use outrigger_core::memory::View;
-use rustix::mm::{MsyncFlags, msync};
 use rustix::param::page_size;
 
 use super::Region;
@@ -90,10 +89,16 @@ fn check_range(address: *mut u8, len: usize) -> Result<(), &'static str> {
     } else if address.addr().checked_add(len).is_none_or(|end| isize::try_from(end).is_err()) {
         return Err("the range overflows the address space");
     }
-    let before = address.addr() % page_size();
-    // SAFETY: an asynchronous sync touches no byte. On Linux it only looks for holes in the range.
-    match unsafe { msync(address.wrapping_sub(before).cast(), before + len, MsyncFlags::ASYNC) } {
-        Err(rustix::io::Errno::NOMEM) => Err("some of the range is not mapped"),
-        _ => Ok(()),
+    // `msync` would find holes in one call, but valgrind takes that for a read of the whole pages.
+    let (mut states, end) = ([0; 4096], address.addr() + len);
+    let stride = states.len() * page_size();
+    for start in (address.addr() / page_size() * page_size()..end).step_by(stride) {
+        let (first, bytes) = (address.with_addr(start).cast(), stride.min(end - start));
+        // SAFETY: it touches no byte of the range, and `states` has one for each page.
+        let has_failed = unsafe { libc::mincore(first, bytes, states.as_mut_ptr()) } != 0;
+        if has_failed && std::io::Error::last_os_error().raw_os_error() == Some(libc::ENOMEM) {
+            return Err("some of the range is not mapped");
+        }
     }
+    Ok(())
 }
