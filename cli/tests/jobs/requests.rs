@@ -156,7 +156,6 @@ fn a_call_with_no_time_to_run_still_wakes_the_driver() {
                 drop(world.run_for(&SUM, vec![1u32], Duration::ZERO));
             });
         } else {
-            std::thread::sleep(Duration::from_millis(600));
             world.allreduce(&mut [1u32], ReduceOp::Sum).unwrap();
             world.send(&[1u8], 0, 7).unwrap();
         }
