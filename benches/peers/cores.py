@@ -1,7 +1,7 @@
 """Keeps two virtual cores the same distance apart for a whole run.
 
-A hypervisor places a core anew when it has idled, sometimes beside the other and sometimes on another
-die. That changes every library's time several times over, and so would decide the ratios.
+A hypervisor places a core anew when it has idled, sometimes beside the other and sometimes on
+another die. That changes every library's time several times over, and so would decide the ratios.
 """
 
 import atexit
