@@ -7,7 +7,8 @@ another die. That changes every library's time several times over, and so would 
 import atexit
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from commands import CACHE, HERE, Failure, run
@@ -22,7 +23,7 @@ class HeldCores:
         self._program, self._wanted_ns = CACHE / "cores", wanted_ns
         run(["cc", "-O2", "-Wall", "-pthread", HERE / "cores.c", "-o", self._program])
         self.distances_ns: list[int] = []
-        self._holder = subprocess.Popen([self._program, "hold"])
+        self._hold()
         atexit.register(self._release)
         self._find_place()
 
@@ -35,13 +36,20 @@ class HeldCores:
             self._find_place()
         raise Failure("the cores keep moving")
 
+    @contextmanager
+    def released(self) -> Iterator[None]:
+        self._release()
+        yield
+        self._hold()
+        self._find_place()
+
     def _find_place(self) -> None:
         for _ in range(ATTEMPTS):
             if self._is_in_place():
                 return
             self._release()
             time.sleep(0.2)
-            self._holder = subprocess.Popen([self._program, "hold"])
+            self._hold()
         raise Failure(f"the cores are never about {self._wanted_ns} ns apart")
 
     def _is_in_place(self) -> bool:
@@ -49,6 +57,9 @@ class HeldCores:
         is_in_place = self._wanted_ns / 1.5 <= distance_ns <= self._wanted_ns * 1.5
         self.distances_ns += [distance_ns] if is_in_place else []
         return is_in_place
+
+    def _hold(self) -> None:
+        self._holder = subprocess.Popen([self._program, "hold"])
 
     def _release(self) -> None:
         self._holder.kill()

@@ -63,7 +63,7 @@ def offload(bench: Bench) -> str:
         name: bench.ours("allreduce", placement, [count], "--overlap", *flags)
         for name, (placement, flags) in setups.items()
     }
-    columns = [row for [row] in bench.race(title, contestants).values()]
+    columns = [row for [row] in bench.race_on_free_cores(title, contestants).values()]
     if [row["offloaded"] for row in columns] != [False, True, False, True]:
         raise Failure(f"{title}: a run was offloaded when it should not be, or the reverse")
 

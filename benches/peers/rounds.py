@@ -3,7 +3,8 @@
 import json
 import statistics
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,13 @@ class Bench:
                     note(self.left_out[-1])
                     del samples[name]
         return {name: list(map(median, zip(*runs, strict=True))) for name, runs in samples.items()}
+
+    def race_on_free_cores(
+        self, title: str, contestants: Mapping[str, Contestant]
+    ) -> dict[str, list[Row]]:
+        """For a rank and a daemon on one core, whose yields would go to what holds the cores."""
+        with self.cores.released() if self.cores else nullcontext():
+            return replace(self, cores=None).race(title, contestants)
 
 
 def parse(output: str, sizes: list[int]) -> list[Row]:
