@@ -139,9 +139,13 @@ kill_job() {
     on "$2" "kill -KILL $(<"$LAB/$1.pid")"
 }
 
-# Moves $LAB/bin into the guests' memory, from where programs start much sooner.
-cache_programs() {
-    local guest
+# Adds the debug builds of the command and the daemon to $LAB/bin, and moves that into the guests'
+# memory, from where programs start much sooner.
+install_programs() {
+    local guest program
+    for program in outrigger dpu_server; do
+        strip --strip-debug -o "$LAB/bin/$program" "$TARGET_DIR/debug/$program"
+    done
     for guest in 1 2; do
         start "cache$guest" "$guest" "cp -r bin /run/bin && mount --bind /run/bin bin"
     done
