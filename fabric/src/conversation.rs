@@ -1,16 +1,20 @@
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use outrigger_core::wire::{MAGIC, VERSION};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::task::{block_on, readable};
 use crate::{Context, Error, ErrorKind, Result};
 
 const PREFIX_BYTES: usize = 10;
 
-/// Blocking set-up talk over TCP, all of it within one deadline.
+/// Set-up talk over TCP, all of it within one deadline.
 ///
 /// A message is the magic, the wire version (2 bytes), a length (4 bytes) and that much JSON, which
 /// holds either a value or the error that made the other side give up.
@@ -21,6 +25,10 @@ pub struct Conversation {
     peer: SocketAddr,
     deadline: Instant,
     limit_bytes: usize,
+    /// Room for as much of the next message as is known to be due.
+    incoming: Vec<u8>,
+    /// How much of that has come.
+    arrived: usize,
 }
 
 impl Conversation {
@@ -37,7 +45,8 @@ impl Conversation {
             _ => end,
         };
         let limit_bytes = Self::DEFAULT_LIMIT_BYTES;
-        Ok(Self { stream, local: plain(local), peer: plain(peer), deadline, limit_bytes })
+        let (local, peer) = (plain(local), plain(peer));
+        Ok(Self { stream, local, peer, deadline, limit_bytes, incoming: Vec::new(), arrived: 0 })
     }
 
     /// This end's address, never IPv4-mapped.
@@ -70,12 +79,7 @@ impl Conversation {
         &self.stream
     }
 
-    /// Ends the talk and keeps the stream. No byte past the last message has been read.
-    pub fn into_stream(self) -> TcpStream {
-        self.stream
-    }
-
-    /// Sends a value.
+    /// Sends a value. It blocks only if the peer has left a socket's worth unread, so a task may call it.
     pub fn send<T: Serialize>(&mut self, value: &T) -> Result<()> {
         self.write(&Ok(value))
     }
@@ -86,10 +90,41 @@ impl Conversation {
         let _ = self.write::<()>(&Err(error));
     }
 
-    /// Receives a value.
+    /// Blocks until it has received a value.
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
-        let mut prefix = [0; PREFIX_BYTES];
-        self.fill(&mut prefix)?;
+        block_on(self.hear())
+    }
+
+    /// Receives a value, in a [task](crate::task). A peer that trickles still meets the deadline.
+    pub async fn hear<T: DeserializeOwned>(&mut self) -> Result<T> {
+        loop {
+            self.time_left()?;
+            readable(&[self.stream.as_fd()], Some(self.deadline)).await;
+            if let Some(value) = self.try_receive()? {
+                return Ok(value);
+            }
+        }
+    }
+
+    /// Sends `value` and hears the other side's.
+    pub async fn trade<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<T> {
+        self.send(value)?;
+        self.hear().await
+    }
+
+    /// Takes in what has come of the next message, and no more. Returns its value once it is whole.
+    pub fn try_receive<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        if !self.fill(PREFIX_BYTES)? || !self.fill(PREFIX_BYTES + self.announced_len()?)? {
+            return Ok(None);
+        }
+        self.arrived = 0;
+        serde_json::from_slice::<Result<T>>(&std::mem::take(&mut self.incoming)[PREFIX_BYTES..])
+            .map_err(|error| self.broke(&format!("sent a malformed message ({error})")))?
+            .map(Some)
+    }
+
+    fn announced_len(&self) -> Result<usize> {
+        let prefix: [u8; PREFIX_BYTES] = std::array::from_fn(|index| self.incoming[index]);
         let [magic @ .., v0, v1, l0, l1, l2, l3] = prefix;
         if magic != MAGIC {
             return Err(self.broke("does not speak Outrigger's protocol"));
@@ -106,16 +141,19 @@ impl Conversation {
                 self.broke(&format!("sent {len} bytes, past the limit of {}", self.limit_bytes))
             );
         }
-        let mut body = vec![0; len];
-        self.fill(&mut body)?;
-        serde_json::from_slice::<Result<T>>(&body)
-            .map_err(|error| self.broke(&format!("sent a malformed message ({error})")))?
+        Ok(len)
     }
 
-    /// Sends `value` and receives the other side's.
-    pub fn exchange<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<T> {
-        self.send(value)?;
-        self.receive()
+    /// Reads towards the first `len` bytes of the message. Returns whether they are all there.
+    fn fill(&mut self, len: usize) -> Result<bool> {
+        self.incoming.resize(len.max(self.incoming.len()), 0);
+        while self.arrived < len {
+            match recv(&self.stream, &mut self.incoming[self.arrived..len], RecvFlags::DONTWAIT) {
+                Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
+                read => self.arrived += self.moved(read.map(|read| read.0).map_err(Into::into))?,
+            }
+        }
+        Ok(true)
     }
 
     fn write<T: Serialize>(&mut self, message: &Result<&T, &Error>) -> Result<()> {
@@ -124,53 +162,35 @@ impl Conversation {
             .context(ErrorKind::System, "cannot encode a message")?;
         let len = (bytes.len() - PREFIX_BYTES) as u32;
         bytes[PREFIX_BYTES - 4..PREFIX_BYTES].copy_from_slice(&len.to_le_bytes());
-        self.transfer(bytes.len(), |mut stream, done, left| {
-            stream.set_write_timeout(Some(left))?;
-            stream.write(&bytes[done..])
-        })
-    }
-
-    fn fill(&mut self, bytes: &mut [u8]) -> Result<()> {
-        self.transfer(bytes.len(), |mut stream, done, left| {
-            stream.set_read_timeout(Some(left))?;
-            stream.read(&mut bytes[done..])
-        })
-    }
-
-    /// Repeats `step` until `len` bytes have moved. A peer that trickles still meets the deadline.
-    fn transfer(
-        &self,
-        len: usize,
-        mut step: impl FnMut(&TcpStream, usize, Duration) -> io::Result<usize>,
-    ) -> Result<()> {
-        let (peer, mut done) = (self.peer, 0);
-        while done < len {
-            let left = self.deadline.saturating_duration_since(Instant::now());
-            if left.is_zero() {
-                return Err(Error::new(
-                    ErrorKind::Timeout,
-                    format!("{peer} did not answer in time"),
-                ));
-            }
-            match step(&self.stream, done, left) {
-                Ok(0) => {
-                    return Err(Error::new(
-                        ErrorKind::PeerLost,
-                        format!("{peer} closed the connection"),
-                    ));
-                }
-                Ok(moved) => done += moved,
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
+            let limited = self.stream.set_write_timeout(Some(self.time_left()?));
+            match limited.and_then(|()| self.stream.write(rest)) {
                 Err(error)
                     if matches!(
                         error.kind(),
                         io::ErrorKind::Interrupted | io::ErrorKind::WouldBlock
                     ) => {}
-                Err(error) => {
-                    return Err(error).context(ErrorKind::PeerLost, format_args!("lost {peer}"));
-                }
+                written => rest = &rest[self.moved(written)?..],
             }
         }
         Ok(())
+    }
+
+    /// The bytes that a read or a write moved, or how the peer was lost.
+    fn moved(&self, outcome: io::Result<usize>) -> Result<usize> {
+        let peer = self.peer;
+        match outcome.context(ErrorKind::PeerLost, format_args!("lost {peer}"))? {
+            0 => Err(Error::new(ErrorKind::PeerLost, format!("{peer} closed the connection"))),
+            bytes => Ok(bytes),
+        }
+    }
+
+    fn time_left(&self) -> Result<Duration> {
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        let late =
+            || Error::new(ErrorKind::Timeout, format!("{} did not answer in time", self.peer));
+        if left.is_zero() { Err(late()) } else { Ok(left) }
     }
 
     fn broke(&self, what: &str) -> Error {

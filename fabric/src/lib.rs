@@ -14,6 +14,7 @@ pub mod memory;
 pub mod paths;
 pub mod session;
 pub mod settings;
+pub mod task;
 
 pub use bell::Bell;
 pub use conversation::Conversation;

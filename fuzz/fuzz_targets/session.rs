@@ -12,6 +12,7 @@ use outrigger_core::link::{Access, Grant, LinkError};
 use outrigger_core::wire::offload::{Descriptor, Fetch, HostBuffer, MaybeGrant};
 use outrigger_core::wire::{Fingerprint, FrameKind, Header, Le32, Le64};
 use outrigger_dpu_fw::{Options, Server};
+use outrigger_fabric::task::block_on;
 use outrigger_fabric::Conversation;
 use outrigger_fabric::connect::{Key, dial_daemon};
 use outrigger_fabric::driver::sleep;
@@ -49,7 +50,7 @@ fn open() -> (Conversation, Box<dyn DrivenLink>) {
     talk.send(&start).and_then(|()| talk.receive::<()>()).unwrap();
     let geometry = terms.geometry().unwrap();
     let spec = LinkSpec { geometry, leads: true, settings, protection: Default::default() };
-    let link = link::establish(&mut talk, &spec, contact, contact).unwrap();
+    let link = block_on(link::establish(&mut talk, &spec, contact, contact)).unwrap();
     talk.receive::<()>().unwrap();
     (talk, link)
 }

@@ -8,7 +8,7 @@ use outrigger_core::Rank;
 use outrigger_fabric::job::Launch;
 use outrigger_fabric::settings::Settings;
 
-use crate::joining::{Joining, Origin};
+use crate::joining::{Joining, Origin, Threads};
 use crate::{Communicator, Error, ErrorKind, Result, Transport};
 
 /// Sets up a [`Communicator`]. What it is not told, it reads from the environment.
@@ -18,6 +18,7 @@ pub struct Builder {
     overrides: BTreeMap<String, OsString>,
     local_rank: Option<usize>,
     is_manual: bool,
+    is_threadless: bool,
 }
 
 impl Builder {
@@ -57,6 +58,13 @@ impl Builder {
     /// [`Communicator::progress`] itself.
     pub fn progress_thread(self, is_on: bool) -> Self {
         Self { is_manual: !is_on, ..self }
+    }
+
+    /// With `false` the communicator starts no thread at all, whatever [`Builder::progress_thread`]
+    /// says. It then answers its peers, and hears of their failures, only inside
+    /// [`Communicator::progress`] or a wait.
+    pub fn threads(self, are_on: bool) -> Self {
+        Self { is_threadless: !are_on, ..self }
     }
 
     /// Joins the job that a launcher's variables describe.
@@ -101,7 +109,11 @@ impl Builder {
     fn origin(&self, local_rank: u32) -> Origin {
         Origin {
             local_rank: self.local_rank.map_or(local_rank, narrow),
-            has_thread: !self.is_manual,
+            threads: match (self.is_threadless, self.is_manual) {
+                (true, _) => Threads::None,
+                (false, true) => Threads::Helpers,
+                (false, false) => Threads::All,
+            },
             epoch: 0,
         }
     }

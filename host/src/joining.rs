@@ -11,11 +11,20 @@ use crate::offload::{Client, Opening, Stance};
 use crate::runtime::{Driver, Handle, report};
 use crate::{Communicator, Error, Result};
 
+/// Which threads of its own a communicator has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Threads {
+    All,
+    /// Only those that listen, connect and watch.
+    Helpers,
+    None,
+}
+
 /// What a communicator passes on to those made from it, beside its settings.
 #[derive(Clone, Copy, Debug)]
 pub struct Origin {
     pub local_rank: u32,
-    pub has_thread: bool,
+    pub threads: Threads,
     pub epoch: u8,
 }
 
@@ -35,7 +44,9 @@ impl Joining {
             Ok((opening, stance)) => (opening, Ok(stance)),
             Err(error) => (None, Err(error)),
         };
-        Ok(Self { applicant: Applicant::new(settings, stance)?, opening, origin })
+        let applicant =
+            Applicant::new(settings, stance)?.threadless(origin.threads == Threads::None);
+        Ok(Self { applicant, opening, origin })
     }
 
     /// Reaches the other ranks by the addresses that work in `parent`.
@@ -67,7 +78,7 @@ impl Joining {
             true => world.barrier().map(|()| world),
             false => Ok(world),
         };
-        match assembled.and_then(confirm).map_err(|error| report(&group, error)) {
+        match assembled.and_then(confirm).map_err(|error| group.crew().run(report(&group, error))) {
             Err(error) if may_fall_back => fall_back(&group, settings, self.origin, error),
             outcome => outcome,
         }
@@ -99,7 +110,9 @@ fn assemble(
     mut settings: Arc<Settings>,
     origin: Origin,
 ) -> Result<Communicator> {
-    let offload = opening.map(|opening| opening.finish(group, stances, &settings)).transpose()?;
+    let offload = opening
+        .map(|opening| group.crew().run(opening.finish(group, stances, &settings)))
+        .transpose()?;
     let (session, worker_links) = offload.flatten().unzip();
     if session.is_none() && settings.offload.enabled {
         Arc::make_mut(&mut settings).offload.enabled = false;
@@ -107,7 +120,7 @@ fn assemble(
     let source = Source::Group(Arc::clone(group));
     let mut links =
         Links::new(group.size(), source, group.bell(), worker_links.unwrap_or_default())?;
-    links.open_ring(group.rank(), || group.failure().map_or(Ok(()), Err))?;
+    group.crew().run(links.open_ring(group.rank(), || group.failure().map_or(Ok(()), Err)))?;
 
     let tuning = Tuning::new(settings.algorithm, settings.reproducible);
     let mut config =
@@ -116,6 +129,6 @@ fn assemble(
     let threshold_bytes = settings.offload.threshold_bytes;
     let client = session.map(|it| Client::new(it, threshold_bytes, group.size(), &mut links));
     let driver = Driver::new(config, links, client, Arc::clone(group), settings.timeout)?;
-    let handle = Arc::new(Handle::new(driver, group.bell(), origin.has_thread)?);
+    let handle = Arc::new(Handle::new(driver, group.bell(), origin.threads == Threads::All)?);
     Ok(Communicator { handle, group: Arc::clone(group), settings, origin })
 }

@@ -18,6 +18,7 @@ use outrigger_fabric::link::{self, DrivenLink, LinkSpec};
 use outrigger_fabric::memory::Region;
 use outrigger_fabric::session::{News, Offer, Start, Terms};
 use outrigger_fabric::settings::Settings;
+use outrigger_fabric::task::block_on;
 use serde_json::{Value, json};
 
 use crate::operations::get;
@@ -50,7 +51,7 @@ impl Rogue {
         talk.receive::<()>()?;
         let (geometry, protection) = (terms.geometry()?, Default::default());
         let spec = LinkSpec { geometry, leads: true, settings, protection };
-        let link = link::establish(&mut talk, &spec, &offer.contact, &offer.contact)?;
+        let link = block_on(link::establish(&mut talk, &spec, &offer.contact, &offer.contact))?;
         talk.receive::<()>().map(|()| Self { talk, link })
     }
 

@@ -40,5 +40,5 @@ pub trait Wire {
     fn arrived_at(&self, flow: usize) -> Nanos;
 
     /// Waits for news, at most until the given time. Returns false once the peer has gone.
-    fn wait(&mut self, until: Nanos) -> bool;
+    fn wait(&mut self, until: Nanos) -> impl Future<Output = bool>;
 }

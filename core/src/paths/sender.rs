@@ -47,8 +47,8 @@ pub(super) struct Trial {
 }
 
 /// The sending end of a probe.
-pub struct Prober<'a> {
-    pub(super) wire: &'a mut dyn Wire,
+pub struct Prober<'a, W> {
+    pub(super) wire: &'a mut W,
     deadline: Nanos,
     last_trial_at: Nanos,
     most_bytes: u64,
@@ -58,9 +58,9 @@ pub struct Prober<'a> {
     least_transit: i128,
 }
 
-impl<'a> Prober<'a> {
+impl<'a, W: Wire> Prober<'a, W> {
     /// Starts the clock of `budget`.
-    pub fn new(wire: &'a mut dyn Wire, budget: Budget) -> Self {
+    pub fn new(wire: &'a mut W, budget: Budget) -> Self {
         let deadline = wire.now().saturating_add(budget.time);
         Self {
             deadline,
@@ -80,11 +80,11 @@ impl<'a> Prober<'a> {
 
     /// The bits a second that `flows` carry together, measured with at most one `parts`th of the
     /// bytes that are left. `None` if the budget is too small for that.
-    pub fn rate(&mut self, flows: &[usize], parts: u64) -> Option<u64> {
+    pub async fn rate(&mut self, flows: &[usize], parts: u64) -> Option<u64> {
         let most_bytes = self.sent_bytes + (self.most_bytes - self.sent_bytes) / parts.max(1);
         let (window, start_bytes) = (self.burst_bytes, self.sent_bytes);
         let windows = window * flows.len() as u64;
-        let owed = |wire: &dyn Wire| flows.iter().map(|&flow| wire.owed_bytes(flow)).sum::<u64>();
+        let owed = |wire: &W| flows.iter().map(|&flow| wire.owed_bytes(flow)).sum::<u64>();
         let (owed_before, mut end) = (owed(self.wire), self.wire.now() + PATIENCE);
         let mut warm: Option<(Nanos, u64)> = None;
         let (now, arrived) = loop {
@@ -103,15 +103,15 @@ impl<'a> Prober<'a> {
                     self.send(flow, bytes);
                 }
             }
-            self.wait(end);
+            self.wait(end).await;
         };
-        self.wait_for(PATIENCE, |wire| owed(wire) == 0);
+        self.wait_for(PATIENCE, |wire| owed(wire) == 0).await;
         let (time, bytes) = warm.map(|(since, before)| (now - since, arrived - before))?;
         (time > 0 && bytes >= 3 * windows).then(|| (8e9 * bytes as f64 / time as f64) as u64)
     }
 
     /// Sends a byte on every flow, to see which work.
-    pub(super) fn call_roll(&mut self) {
+    pub(super) async fn call_roll(&mut self) {
         let flows: Vec<_> = (0..self.wire.flows()).collect();
         // The first time includes connecting, for which TCP tries again after a second.
         for _ in 0..2 {
@@ -121,8 +121,9 @@ impl<'a> Prober<'a> {
             let called = self.call(&flows);
             self.wait_for(2 * PATIENCE, |wire| {
                 called.is_empty() || called.iter().any(|&(flow, _)| wire.owed_bytes(flow) == 0)
-            });
-            self.collect(called);
+            })
+            .await;
+            self.collect(called).await;
         }
     }
 
@@ -133,17 +134,17 @@ impl<'a> Prober<'a> {
     }
 
     /// Sends a burst on `leader`, then a byte on each of `others`.
-    pub(super) fn trial(&mut self, leader: usize, others: &[usize]) -> Trial {
+    pub(super) async fn trial(&mut self, leader: usize, others: &[usize]) -> Trial {
         // The first half opens the congestion window, so that the second goes straight to the queue.
         let half = self.burst_bytes / 2;
         self.send(leader, half);
-        self.wait_for(PATIENCE / 2, |wire| wire.owed_bytes(leader) <= half / 2);
+        self.wait_for(PATIENCE / 2, |wire| wire.owed_bytes(leader) <= half / 2).await;
         let start = self.wire.now();
         self.send(leader, half);
         let called = self.call(others);
         let witnessed_at = called.iter().take(WITNESSES).next_back().map_or(start, |call| call.1);
-        let has_arrived = self.wait_for(PATIENCE / 2, |wire| wire.owed_bytes(leader) == 0);
-        let (arrivals, waits) = self.collect(called);
+        let has_arrived = self.wait_for(PATIENCE / 2, |wire| wire.owed_bytes(leader) == 0).await;
+        let (arrivals, waits) = self.collect(called).await;
 
         let took = self.transit(leader, start).saturating_sub(self.least_transit);
         let took = if has_arrived { took.clamp(0, PATIENCE.into()) as Nanos } else { LONG_BURST };
@@ -167,8 +168,9 @@ impl<'a> Prober<'a> {
     }
 
     /// Waits for `flows` long enough for a lost packet to be sent again.
-    pub(super) fn await_stragglers(&mut self, flows: &[usize]) {
-        self.wait_for(PATIENCE / 2, |wire| flows.iter().all(|&flow| wire.owed_bytes(flow) == 0));
+    pub(super) async fn await_stragglers(&mut self, flows: &[usize]) {
+        self.wait_for(PATIENCE / 2, |wire| flows.iter().all(|&flow| wire.owed_bytes(flow) == 0))
+            .await;
     }
 
     pub(super) fn is_late(&self) -> bool {
@@ -197,10 +199,11 @@ impl<'a> Prober<'a> {
     }
 
     /// Waits for the bytes of a call. Returns those that came, and how long each was in queues.
-    fn collect(&mut self, called: Vec<(usize, Nanos)>) -> (Vec<(usize, Nanos)>, Vec<Nanos>) {
+    async fn collect(&mut self, called: Vec<(usize, Nanos)>) -> (Vec<(usize, Nanos)>, Vec<Nanos>) {
         self.wait_for(STRAGGLING, |wire| {
             called.iter().all(|&(flow, _)| wire.owed_bytes(flow) == 0)
-        });
+        })
+        .await;
         let came = called.into_iter().filter(|&(flow, _)| self.is_idle(flow));
         let came =
             came.map(|(flow, at)| ((flow, self.wire.arrived_at(flow)), self.transit(flow, at)));
@@ -213,16 +216,16 @@ impl<'a> Prober<'a> {
         i128::from(self.wire.arrived_at(flow)) - i128::from(sent_at)
     }
 
-    fn wait_for(&mut self, patience: Nanos, is_done: impl Fn(&dyn Wire) -> bool) -> bool {
+    async fn wait_for(&mut self, patience: Nanos, is_done: impl Fn(&W) -> bool) -> bool {
         let until = self.wire.now().saturating_add(patience);
         while !is_done(self.wire) && self.wire.now() < until.min(self.deadline) {
-            self.wait(until);
+            self.wait(until).await;
         }
         is_done(self.wire)
     }
 
-    fn wait(&mut self, until: Nanos) {
-        if !self.wire.wait(until.min(self.deadline)) {
+    async fn wait(&mut self, until: Nanos) {
+        if !self.wire.wait(until.min(self.deadline)).await {
             self.deadline = 0;
         }
     }

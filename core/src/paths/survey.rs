@@ -4,9 +4,9 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::mem;
 
-use super::Prober;
 use super::evidence::Evidence;
 use super::sender::Trial;
+use super::{Prober, Wire};
 
 /// The bursts that each group carries before it is believed.
 const BURSTS_A_GROUP: u32 = 4;
@@ -65,10 +65,10 @@ struct Record {
     bursts: Vec<Bursts>,
 }
 
-impl Prober<'_> {
+impl<W: Wire> Prober<'_, W> {
     /// Sorts the flows into groups. Probers that may run at once need different seeds.
-    pub fn survey(&mut self, mut seed: u64) -> Survey {
-        self.call_roll();
+    pub async fn survey(&mut self, mut seed: u64) -> Survey {
+        self.call_roll().await;
         let flows = self.wire.flows();
         let mut record =
             Record { evidence: Evidence::new(flows), bursts: vec![Bursts::default(); flows] };
@@ -80,7 +80,9 @@ impl Prober<'_> {
             expected.retain(|flow| !working.contains(flow));
             let verdict = record.verdict(&groups).filter(|_| !self.is_late());
             match verdict.or((!self.can_try()).then_some(Verdict::OutOfBudget)) {
-                Some(_) if !expected.is_empty() => self.await_stragglers(&mem::take(&mut expected)),
+                Some(_) if !expected.is_empty() => {
+                    self.await_stragglers(&mem::take(&mut expected)).await
+                }
                 Some(verdict @ (Verdict::OneBottleneck | Verdict::NoQueue)) => {
                     return Survey { verdict, groups: vec![working] };
                 }
@@ -90,7 +92,7 @@ impl Prober<'_> {
                     shuffle(&mut working, &mut seed);
                     let leader = record.next_leader(&groups, &working);
                     working.retain(|&flow| flow != leader);
-                    record.add(leader, &self.trial(leader, &working));
+                    record.add(leader, &self.trial(leader, &working).await);
                 }
             }
         }

@@ -12,6 +12,7 @@ use outrigger_fabric::connect::{Connector, Contact, Key, Membership};
 use outrigger_fabric::driver::{Links, Source, engine_config, sleep};
 use outrigger_fabric::link::{self, LinkSpec, verbs};
 use outrigger_fabric::session::{Allowance, MAX_LIST_BYTES, Offer, Start, keep_alive};
+use outrigger_fabric::task::block_on;
 use outrigger_fabric::{Bell, Conversation, Error, ErrorKind, Result};
 
 use super::Session;
@@ -63,7 +64,7 @@ pub fn open(
     };
     let share_bytes = Config::staging_bytes(geometry) as u64;
     let shards = (0..).zip(all_links).map(|(index, mut links)| {
-        links.open_ring(rank, host_is_there)?;
+        block_on(links.open_ring(rank, host_is_there))?;
         let scratch = memory.part(u64::from(index) * share_bytes, share_bytes);
         Shard::new(Arc::clone(session), index, config.clone(), links, scratch)
     });
@@ -83,7 +84,7 @@ fn link_to_host(
     let settings = Arc::clone(daemon.switchboard.settings());
     let spec = LinkSpec { geometry, leads: false, settings, protection };
     let mut link = |shard| {
-        let host_link = link::establish(talk, &spec, &host, &contacts[rank as usize])?;
+        let host_link = block_on(link::establish(talk, &spec, &host, &contacts[rank as usize]))?;
         let member =
             Membership { key, shard, rank, contacts: Arc::clone(&contacts), geometry, protection };
         let bell = Bell::new()?;

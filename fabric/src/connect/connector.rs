@@ -6,16 +6,17 @@
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
 use outrigger_core::link::Geometry;
 use serde::{Deserialize, Serialize};
 
-use super::crew::{Crew, lock};
-use super::{Contact, Errand, Key, Line, Office, Route, Switchboard};
+use super::{Contact, Errand, Key, Office, Route, Switchboard};
 use crate::link::{self, DrivenLink, LinkSpec};
+use crate::session::never;
 use crate::settings::Settings;
+use crate::task::{Crew, lock};
 use crate::{Bell, Conversation, Error, ErrorKind, Result};
 
 /// The most calls that a member makes at once. Calls to it never queue, so this cannot deadlock.
@@ -58,12 +59,19 @@ impl Membership {
     /// `error` as a failure to connect to `peer`. Every rank may hear it, so it names both ends.
     pub(crate) fn unreached(&self, peer: Rank, error: Error) -> Error {
         let action = format!("rank {} cannot connect to {}", self.rank, self.name(peer));
-        // A peer that is closing says that it aborts the talk, which does not abort the job.
-        let kind = match error.kind() {
-            ErrorKind::Aborted => ErrorKind::PeerLost,
-            kind => kind,
-        };
-        Error::new(kind, error).during(action).blaming([peer])
+        error.during(action).blaming([peer])
+    }
+
+    /// Whether `rank` has no threads.
+    pub(crate) fn is_threadless(&self, rank: Rank) -> bool {
+        self.contacts.get(rank as usize).is_some_and(|contact| contact.is_threadless)
+    }
+
+    /// When to give up a talk with `peer` after start-up. An end with no threads is silent for as
+    /// long as its program is busy, so then only a call's own timeout can tell that it is stuck.
+    pub(crate) fn deadline(&self, peer: Rank, patience: Duration) -> Instant {
+        let may_be_away = self.is_threadless(peer) || self.is_threadless(self.rank);
+        if may_be_away { never() } else { Instant::now() + patience }
     }
 
     /// A rank and its host, as messages name them.
@@ -94,13 +102,14 @@ struct State {
 }
 
 struct Shared {
-    line: Line,
+    member: Membership,
+    crew: Crew,
     settings: Arc<Settings>,
     bell: Bell,
     state: Mutex<State>,
 }
 
-/// One member's source of links. It has threads only while a link is being set up.
+/// One member's source of links. It has tasks only while a link is being set up.
 pub struct Connector(Result<(Arc<Shared>, Route), Mutex<Option<Error>>>);
 
 impl Connector {
@@ -114,12 +123,11 @@ impl Connector {
     }
 
     pub(crate) fn open(switchboard: &Switchboard, member: Membership, bell: Bell) -> Result<Self> {
-        let (line, settings) =
-            (Line { member, crew: Crew::new()? }, switchboard.settings().clone());
-        let shared = Arc::new(Shared { line, settings, bell, state: Mutex::default() });
+        let (crew, settings) = (switchboard.crew().sibling()?, switchboard.settings().clone());
+        let shared = Arc::new(Shared { member, crew, settings, bell, state: Mutex::default() });
         let called = Arc::clone(&shared);
         let answer = move |peer, errand, talk| called.answer(peer, errand, talk);
-        let route = switchboard.route(&shared.line.member, Office::Links, answer);
+        let route = switchboard.route(&shared.member, Office::Links, answer);
         Ok(Self(Ok((shared, route))))
     }
 
@@ -142,7 +150,7 @@ impl Connector {
 impl Drop for Connector {
     fn drop(&mut self) {
         if let Ok((shared, _)) = &self.0 {
-            shared.line.crew.dismiss();
+            shared.crew.dismiss();
         }
     }
 }
@@ -161,8 +169,7 @@ impl Shared {
         }
         state.slots.insert(slot, Progress::Requested);
         if state.diallers < MAX_DIALLERS {
-            let this = Arc::clone(self);
-            match self.line.crew.spawn("dial", move || this.dial()) {
+            match self.crew.spawn("dial", Arc::clone(self).dial()) {
                 Ok(()) => state.diallers += 1,
                 Err(error) if state.diallers == 0 => {
                     drop(state);
@@ -174,20 +181,27 @@ impl Shared {
         state.to_dial.push_back(slot);
     }
 
-    fn dial(&self) {
+    async fn dial(self: Arc<Self>) {
         while let Some(slot @ (peer, channel)) = self.next_to_dial() {
-            let deadline = Instant::now() + self.settings.connect_timeout;
-            match self.line.call(peer, Errand::Link(channel), deadline) {
-                Ok(talk) => self.converse(slot, talk),
+            match self.member.call(peer, Errand::Link(channel), self.deadline(slot)).await {
+                Ok(talk) => self.converse(slot, talk).await,
                 Err(error) => self.give_up(slot, error),
             }
         }
     }
 
+    fn deadline(&self, (peer, channel): Slot) -> Instant {
+        let (patience, size) = (self.settings.connect_timeout, self.member.contacts.len());
+        let distance = peer.abs_diff(self.member.rank) as usize;
+        // The ring is opened at start-up, when no rank is away and no call has a timeout.
+        let is_ring = channel == Channel::Collective && (distance == 1 || distance + 1 == size);
+        if is_ring { Instant::now() + patience } else { self.member.deadline(peer, patience) }
+    }
+
     fn next_to_dial(&self) -> Option<Slot> {
         let mut state = lock(&self.state);
         while let Some(slot) = state.to_dial.pop_front() {
-            if state.slots[&slot] == Progress::Requested && self.line.crew.check().is_ok() {
+            if state.slots[&slot] == Progress::Requested {
                 return Some(slot);
             }
         }
@@ -195,25 +209,19 @@ impl Shared {
         None
     }
 
-    fn answer(self: &Arc<Self>, peer: Rank, errand: Errand, talk: Conversation) {
+    fn answer(self: &Arc<Self>, peer: Rank, errand: Errand, mut talk: Conversation) {
         let Errand::Link(channel) = errand else { return };
+        talk.set_deadline(self.deadline((peer, channel)));
         let this = Arc::clone(self);
-        let answer = move || this.converse((peer, channel), talk);
-        if let Err(error) = self.line.crew.spawn("answer", answer) {
+        let answer = async move { this.converse((peer, channel), talk).await };
+        if let Err(error) = self.crew.spawn("answer", answer) {
             self.give_up((peer, channel), error);
         }
     }
 
     /// Sets up the link on `talk`, unless another conversation has the job.
-    fn converse(&self, slot @ (peer, _): Slot, mut talk: Conversation) {
-        let _supervised = match self.line.crew.supervise(&talk) {
-            Ok(supervised) => supervised,
-            Err(error) => {
-                talk.refuse(&error);
-                return self.give_up(slot, error);
-            }
-        };
-        let leads = self.line.member.rank < peer;
+    async fn converse(&self, slot @ (peer, _): Slot, mut talk: Conversation) {
+        let leads = self.member.rank < peer;
         if leads {
             let chosen = self.claim(slot);
             // If this fails, so does the set-up.
@@ -222,22 +230,24 @@ impl Shared {
                 return;
             }
         } else {
-            match talk.receive() {
+            match talk.hear().await {
                 Ok(true) if self.claim(slot) => {}
                 Ok(_) => return,
                 Err(error) => return self.give_up(slot, error),
             }
         }
-        let member = &self.line.member;
+        let member = &self.member;
         let spec = LinkSpec {
             geometry: member.geometry,
             leads,
             settings: self.settings.clone(),
             protection: member.protection,
         };
-        let ends = member.ends(peer);
-        let open = |(ours, theirs)| link::establish_with_peer(&mut talk, &spec, theirs, ours);
-        self.deliver(slot, ends.and_then(open));
+        let open = async {
+            let (ours, theirs) = member.ends(peer)?;
+            link::establish_with_peer(&mut talk, &spec, theirs, ours).await
+        };
+        self.deliver(slot, open.await);
     }
 
     /// Returns whether this is the first claim.
@@ -254,25 +264,8 @@ impl Shared {
     fn deliver(&self, (peer, channel): Slot, link: Result<Box<dyn DrivenLink>>) {
         let outcome = link
             .map(|link| (peer, channel, link))
-            .map_err(|error| self.line.member.unreached(peer, error));
+            .map_err(|error| self.member.unreached(peer, error));
         lock(&self.state).outcomes.push_back(outcome);
         self.bell.ring();
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_peer_that_closes_during_set_up_is_lost() {
-        let (key, geometry) =
-            (Key::of_secret(&Settings::default()), Geometry::new(256, 1).unwrap());
-        let (contacts, protection) = Default::default();
-        let member = Membership { key, shard: 0, rank: 0, contacts, geometry, protection };
-        let closing = Crew::new().unwrap();
-        closing.dismiss();
-        let error = member.unreached(1, closing.check().unwrap_err());
-        assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerLost, &[1][..]));
     }
 }

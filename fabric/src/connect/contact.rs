@@ -28,6 +28,8 @@ pub struct Contact {
     pub(crate) rdma: bool,
     pub(crate) most_lanes: u32,
     pub(crate) transport: Option<Transport>,
+    /// Whether it has no threads, and so answers only while its program gives it turns.
+    pub(crate) is_threadless: bool,
 }
 
 impl Contact {
@@ -45,6 +47,7 @@ impl Contact {
             rdma: may_use_rdma && matches!(verbs::availability(settings), Availability::Usable),
             most_lanes: settings.lanes.most_lanes(),
             transport: settings.transport,
+            is_threadless: false,
         })
     }
 

@@ -13,8 +13,8 @@ use serde_json::value::RawValue;
 use socket2::{Domain, Socket, Type};
 
 use super::Key;
-use super::crew::Crew;
 use super::handshake::{self, Arrival, Greeting};
+use crate::task::readable;
 use crate::{Context, Conversation, Error, ErrorKind, Result};
 
 /// How long an address may be silent before the next is tried too.
@@ -49,7 +49,6 @@ struct Ringing {
 }
 
 pub struct Dial<'a> {
-    crew: &'a Crew,
     deadline: Instant,
     wanted: Option<u64>,
     sources: &'a [IpAddr],
@@ -65,10 +64,9 @@ pub struct Dial<'a> {
 
 impl<'a> Dial<'a> {
     /// Tries each of `targets` once, for any Outrigger listener.
-    pub fn new(targets: Vec<SocketAddr>, crew: &'a Crew, deadline: Instant) -> Self {
+    pub fn new(targets: Vec<SocketAddr>, deadline: Instant) -> Self {
         let now = Instant::now();
         Self {
-            crew,
             deadline,
             wanted: None,
             sources: &[],
@@ -109,21 +107,20 @@ impl<'a> Dial<'a> {
     }
 
     /// Reaches the listener and exchanges proofs of `key`.
-    pub fn call(&mut self, key: &Key, purpose: &RawValue) -> Result<Conversation> {
-        self.call_with(key, &|_| Ok(purpose.to_owned()))
+    pub async fn call(&mut self, key: &Key, purpose: &RawValue) -> Result<Conversation> {
+        self.call_with(key, |_| Ok(purpose.to_owned())).await
     }
 
     /// The same, with a purpose that depends on the connection.
-    pub fn call_with(
+    pub async fn call_with(
         &mut self,
         key: &Key,
-        purpose: &dyn Fn(&Conversation) -> Result<Box<RawValue>>,
+        purpose: impl Fn(&Conversation) -> Result<Box<RawValue>>,
     ) -> Result<Conversation> {
         loop {
-            let (target, mut talk, greeting) = self.reach()?;
-            let _supervised = self.crew.supervise(&talk)?;
+            let (target, mut talk, greeting) = self.reach().await?;
             let purpose = purpose(&talk)?;
-            match handshake::introduce(&mut talk, &greeting, key, &purpose) {
+            match handshake::introduce(&mut talk, &greeting, key, &purpose).await {
                 Ok(true) => {
                     talk.set_limit(Conversation::DEFAULT_LIMIT_BYTES);
                     return Ok(talk);
@@ -141,7 +138,7 @@ impl<'a> Dial<'a> {
     }
 
     /// Waits for the listener's greeting. Fails with a timeout only if an address stayed silent.
-    pub fn reach(&mut self) -> Result<(SocketAddr, Conversation, Greeting)> {
+    pub async fn reach(&mut self) -> Result<(SocketAddr, Conversation, Greeting)> {
         loop {
             let now = Instant::now();
             let is_over =
@@ -151,9 +148,9 @@ impl<'a> Dial<'a> {
             }
             if now >= self.next_at {
                 self.advance(now)?;
-            } else if let Some(index) = self.listen()? {
+            } else if let Some(index) = self.listen().await {
                 let Ringing { target, stream, .. } = self.ringing.remove(index);
-                match self.greet(target, stream) {
+                match self.greet(target, stream).await {
                     Ok((talk, greeting)) => return Ok((target, talk, greeting)),
                     Err((miss, error)) => self.note(target, miss, error),
                 }
@@ -210,12 +207,12 @@ impl<'a> Dial<'a> {
     }
 
     /// Waits until it is time to advance. Returns the first call that has something to read.
-    fn listen(&self) -> Result<Option<usize>> {
+    async fn listen(&self) -> Option<usize> {
         let streams: Vec<_> = self.ringing.iter().map(|call| call.stream.as_fd()).collect();
-        self.crew.wait(&streams, Some(self.next_at.min(self.deadline)))
+        readable(&streams, Some(self.next_at.min(self.deadline))).await
     }
 
-    fn greet(
+    async fn greet(
         &self,
         target: SocketAddr,
         stream: TcpStream,
@@ -230,7 +227,7 @@ impl<'a> Dial<'a> {
         let mut talk =
             Conversation::new(stream, deadline).map_err(|error| (Miss::HungUp, error))?;
         talk.set_limit(handshake::LIMIT_BYTES);
-        let greeting: Greeting = talk.receive().map_err(|error| match error.kind() {
+        let greeting: Greeting = talk.hear().await.map_err(|error| match error.kind() {
             _ if arrival == Arrival::OtherVersion => {
                 talk.refuse(&error);
                 (Miss::OtherVersion, error)
@@ -306,6 +303,7 @@ mod tests {
 
     use super::*;
     use crate::connect::Switchboard;
+    use crate::task::block_on;
 
     #[test]
     fn silent_and_mistaken_addresses_are_passed_over() {
@@ -315,8 +313,8 @@ mod tests {
             [(); 2].map(|()| Switchboard::open(anywhere, Arc::default()).unwrap());
         let targets = vec![silent.local_addr().unwrap(), other.address(), wanted.address()];
         // A dial that waited out the silent address would have no time left for the rest.
-        let (crew, deadline) = (Crew::new().unwrap(), Instant::now() + Duration::from_secs(30));
-        let mut dial = Dial::new(targets, &crew, deadline).wanting(wanted.contact(None).id);
-        assert_eq!(dial.reach().unwrap().0, wanted.address());
+        let deadline = Instant::now() + Duration::from_secs(30);
+        let mut dial = Dial::new(targets, deadline).wanting(wanted.contact(None).id);
+        assert_eq!(block_on(dial.reach()).unwrap().0, wanted.address());
     }
 }

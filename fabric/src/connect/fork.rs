@@ -11,8 +11,8 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once};
 
-use super::crew::lock;
 use crate::Conversation;
+use crate::task::lock;
 
 static SOCKETS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 

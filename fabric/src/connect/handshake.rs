@@ -51,7 +51,7 @@ fn transcript(greeting: &Greeting, challenge: u128, purpose: &RawValue) -> Vec<u
 }
 
 /// The caller's part. Returns false if the listener is not ready for this purpose yet.
-pub fn introduce(
+pub async fn introduce(
     talk: &mut Conversation,
     greeting: &Greeting,
     key: &Key,
@@ -61,7 +61,7 @@ pub fn introduce(
     let transcript = transcript(greeting, challenge, purpose);
     let proof = key.sign(&[b"caller", &transcript]);
     talk.send(&Hello { purpose: purpose.to_owned(), challenge, proof })?;
-    match talk.receive()? {
+    match talk.hear().await? {
         Reply::NotYet => Ok(false),
         Reply::Welcome { proof } if key.verify(&[b"listener", &transcript], proof) => Ok(true),
         Reply::Welcome { .. } => Err(Error::new(

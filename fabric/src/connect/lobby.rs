@@ -1,6 +1,6 @@
 //! Where connections wait until they have said hello.
 //!
-//! One thread serves them all and never blocks on any, so a stray, silent or slow connection costs
+//! One task serves them all and never blocks on any, so a stray, silent or slow connection costs
 //! one seat and nothing else. When the seats run out, the oldest is given to a newcomer.
 
 use std::collections::BTreeMap;
@@ -15,9 +15,9 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use socket2::{Domain, Socket, Type};
 
-use super::crew::Crew;
 use super::handshake::{self, Arrival, Caller, Greeting};
 use super::{Uninherited, random};
+use crate::task::readable;
 use crate::{Context, Conversation, Error, ErrorKind, Result};
 
 const SEATS: usize = 128;
@@ -75,7 +75,7 @@ struct Seat {
 pub struct Lobby {
     door: Door,
     id: u64,
-    /// Edge-triggered, so that half a message wakes the thread only once.
+    /// Edge-triggered, so that half a message wakes the task only once.
     epoll: OwnedFd,
     /// By ticket, and so oldest first.
     seats: BTreeMap<u64, Seat>,
@@ -102,11 +102,11 @@ impl Lobby {
         })
     }
 
-    /// The next caller, or what went wrong with one. `None` at the deadline or on dismissal.
-    pub fn next(&mut self, crew: &Crew, deadline: Option<Instant>) -> Option<Result<Caller>> {
+    /// The next caller, or what went wrong with one. `None` at the deadline.
+    pub async fn next(&mut self, deadline: Option<Instant>) -> Option<Result<Caller>> {
         loop {
             let now = Instant::now();
-            if crew.check().is_err() || deadline.is_some_and(|deadline| now >= deadline) {
+            if deadline.is_some_and(|deadline| now >= deadline) {
                 return None;
             }
             if let Some(caller) = self.hear() {
@@ -122,14 +122,12 @@ impl Lobby {
             let (files, is_open) = ([self.epoll.as_fd(), self.door.0.as_fd()], opens_at <= now);
             let expiry = oldest.map(|(_, since)| since + PATIENCE);
             let until = [deadline, expiry, (!is_open).then_some(opens_at)];
-            let waited = crew.wait(
-                if is_open { &files } else { &files[..1] },
-                until.into_iter().flatten().min(),
-            );
-            if let Err(error) = waited.and_then(|_| if is_open { self.seat() } else { Ok(()) }) {
+            let files = if is_open { &files } else { &files[..1] };
+            readable(files, until.into_iter().flatten().min()).await;
+            if is_open && let Err(error) = self.seat() {
                 // The cause, such as a lack of descriptors, would be there again at once.
                 self.rest_until = Instant::now() + GRACE;
-                return crew.check().is_ok().then_some(Err(error));
+                return Some(Err(error));
             }
         }
     }

@@ -11,7 +11,6 @@ mod key;
 mod session;
 mod switchboard;
 
-pub(crate) mod crew;
 pub(crate) mod dial;
 pub(crate) mod handshake;
 pub(crate) mod lobby;
@@ -27,4 +26,4 @@ pub use switchboard::Switchboard;
 
 pub(crate) use key::random;
 pub(crate) use session::dial_daemon_for_status;
-pub(crate) use switchboard::{Errand, Line, Office, Route};
+pub(crate) use switchboard::{Errand, Office, Route};

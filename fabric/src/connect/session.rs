@@ -7,11 +7,11 @@ use ipnet::IpNet;
 use outrigger_core::config::Endpoint;
 
 use super::Key;
-use super::crew::Crew;
 use super::dial::{Dial, resolve};
 use super::handshake::{Caller, encode};
 use super::switchboard::Purpose;
 use crate::settings::{Settings, interface_addresses};
+use crate::task::block_on;
 use crate::{Conversation, Error, ErrorKind, Result};
 
 /// How long a daemon that is not listening is given to start.
@@ -47,11 +47,11 @@ fn call(
 ) -> Result<Conversation> {
     let dial = || {
         let purpose = encode(purpose)?;
-        let (targets, crew, now) = (resolve(host, port)?, Crew::new()?, Instant::now());
+        let (targets, now) = (resolve(host, port)?, Instant::now());
         // The other ranks are waiting at the rendezvous, and must hear the outcome in time.
         let deadline = now + SILENCE.min(settings.connect_timeout / 2);
-        let mut dial = Dial::new(targets, &crew, deadline).persisting(now + starting);
-        let mut talk = dial.call(&Key::of_secret(settings), &purpose)?;
+        let mut dial = Dial::new(targets, deadline).persisting(now + starting);
+        let mut talk = block_on(dial.call(&Key::of_secret(settings), &purpose))?;
         talk.set_deadline(Instant::now() + settings.connect_timeout);
         Ok(talk)
     };

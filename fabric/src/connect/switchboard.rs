@@ -10,12 +10,12 @@ use outrigger_core::Rank;
 use serde::{Deserialize, Serialize};
 
 use super::contact::best_first;
-use super::crew::{Crew, lock};
 use super::dial::{Dial, Miss};
 use super::handshake::{Caller, encode};
 use super::lobby::{Door, Lobby};
 use super::{Channel, Contact, Key, Membership, SessionPolicy};
 use crate::settings::{Settings, interface_addresses};
+use crate::task::{Crew, lock};
 use crate::{Context, Conversation, Error, ErrorKind, Result};
 
 /// Callers cannot fill the log faster than a line in this long.
@@ -70,7 +70,7 @@ struct Shared {
     status: OnceLock<Box<SessionHandler>>,
 }
 
-/// A listener and its thread. Dropping it frees the port at once.
+/// A listener and its task. Dropping it frees the port at once.
 pub struct Switchboard {
     shared: Arc<Shared>,
     door: Door,
@@ -81,15 +81,21 @@ pub struct Switchboard {
 impl Switchboard {
     /// Listens at `listen`. `[::]` stands for every address, also on a machine without IPv6.
     pub fn open(listen: SocketAddr, settings: Arc<Settings>) -> Result<Self> {
+        Self::staffed(listen, settings, Crew::with_threads()?)
+    }
+
+    /// The same, with `crew` and its siblings for the work of whoever is called here.
+    pub(crate) fn staffed(listen: SocketAddr, settings: Arc<Settings>, crew: Crew) -> Result<Self> {
         let opened = Door::open(listen).and_then(|door| Ok((door.address()?, door)));
         let (address, door) =
             opened.context(ErrorKind::System, format_args!("cannot listen on {listen}"))?;
-        let contact = Contact::local(address.port(), &settings)?;
+        let is_threadless = crew.chores().is_some();
+        let contact = Contact { is_threadless, ..Contact::local(address.port(), &settings)? };
         let lobby = Lobby::new(door.clone(), contact.id)?;
         let (routes, sessions, status) = Default::default();
-        let shared = Arc::new(Shared { settings, crew: Crew::new()?, routes, sessions, status });
+        let shared = Arc::new(Shared { settings, crew, routes, sessions, status });
         let server = Arc::clone(&shared);
-        shared.crew.spawn("listen", move || server.serve(lobby))?;
+        shared.crew.spawn("listen", server.serve(lobby))?;
         Ok(Self { shared, door, address, contact })
     }
 
@@ -101,6 +107,11 @@ impl Switchboard {
     /// The settings that it was opened with.
     pub fn settings(&self) -> &Arc<Settings> {
         &self.shared.settings
+    }
+
+    /// Who runs the listener.
+    pub(crate) fn crew(&self) -> &Crew {
+        &self.shared.crew
     }
 
     /// How peers can reach it. A daemon passes the address by which its host reached it, which is
@@ -178,9 +189,9 @@ impl fmt::Debug for Switchboard {
 }
 
 impl Shared {
-    fn serve(&self, mut lobby: Lobby) {
+    async fn serve(self: Arc<Self>, mut lobby: Lobby) {
         let mut quiet_until = Instant::now();
-        while let Some(caller) = lobby.next(&self.crew, None) {
+        while let Some(caller) = lobby.next(None).await {
             let Err(error) = caller.and_then(|caller| self.put_through(caller)) else { continue };
             let is_notable = matches!(error.kind(), ErrorKind::System | ErrorKind::Connect);
             if is_notable && Instant::now() >= quiet_until {
@@ -234,21 +245,21 @@ impl Drop for Route {
     }
 }
 
-/// A member's means of calling the others.
-pub(crate) struct Line {
-    pub member: Membership,
-    pub crew: Crew,
-}
-
-impl Line {
+impl Membership {
     /// Calls `peer`, and waits until `deadline` if it is there but not ready.
-    pub fn call(&self, peer: Rank, errand: Errand, deadline: Instant) -> Result<Conversation> {
-        let Membership { key, shard, rank, .. } = self.member;
-        let (ours, theirs) = self.member.ends(peer)?;
+    pub(crate) async fn call(
+        &self,
+        peer: Rank,
+        errand: Errand,
+        deadline: Instant,
+    ) -> Result<Conversation> {
+        let Self { key, shard, rank, .. } = *self;
+        let (ours, theirs) = self.ends(peer)?;
         let purpose = Purpose::Member { key_id: key.id(), shard, to: peer, from: rank, errand };
-        let dial = Dial::new(theirs.targets(ours), &self.crew, deadline);
+        let dial = Dial::new(theirs.targets(ours), deadline);
         let mut dial = dial.wanting(theirs.id).from(&ours.addresses);
-        dial.call(&key, &encode(&purpose)?).map_err(|error| match (error.kind(), dial.miss()) {
+        let called = dial.call(&key, &encode(&purpose)?).await;
+        called.map_err(|error| match (error.kind(), dial.miss()) {
             // It was listening before it gave out its contact.
             (ErrorKind::Connect, Some(Miss::Refused)) => Error::new(ErrorKind::PeerLost, error),
             _ => error,

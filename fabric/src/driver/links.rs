@@ -11,11 +11,12 @@ use outrigger_core::engine::{self, Channel};
 use outrigger_core::memory::{RegionId, Span, View};
 use serde::{Deserialize, Serialize};
 
-use super::{Nap, Poller, sleep};
+use super::{Nap, Poller};
 use crate::connect::{self, Connector};
 use crate::job::Group;
 use crate::link::{DrivenLink, LinkStats, Transport};
 use crate::memory::{self, Region};
+use crate::task::readable;
 use crate::{Bell, Result};
 
 /// How often a wait for the ring asks whether to go on.
@@ -105,7 +106,11 @@ impl Links {
 
     /// Waits for the links to the two neighbours of `rank`, unless `go_on` fails first. Every call
     /// uses those, and a neighbour that owed nothing else could be gone before they were asked for.
-    pub fn open_ring(&mut self, rank: Rank, mut go_on: impl FnMut() -> Result<()>) -> Result<()> {
+    pub async fn open_ring(
+        &mut self,
+        rank: Rank,
+        mut go_on: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
         let ranks = self.routes.len() as u32;
         let neighbours = [(rank + 1) % ranks, (rank + ranks - 1) % ranks];
         loop {
@@ -118,7 +123,7 @@ impl Links {
                 return Ok(());
             }
             go_on()?;
-            sleep([self.bell.as_fd()], Some(Instant::now() + RING_CHECK));
+            readable(&[self.bell.as_fd()], Some(Instant::now() + RING_CHECK)).await;
         }
     }
 

@@ -12,7 +12,7 @@ use outrigger_core::schedule::{Topology, Tuning};
 
 pub use links::{Links, PeerStats, Source};
 pub use nap::{Alarm, Nap};
-pub use waiter::{Poller, Waiter, sleep};
+pub use waiter::{Poller, Ticker, Waiter, sleep};
 
 use crate::connect::{Contact, Key};
 use crate::link::Transport;

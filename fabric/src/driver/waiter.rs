@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, epoll};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::{Context, ErrorKind, Result};
 
@@ -85,6 +86,18 @@ impl Waiter {
             false => self.yields_until_calm.saturating_sub(1),
         };
         false
+    }
+}
+
+/// Lets a busy loop do something every few milliseconds, by the clock that is cheapest to read.
+#[derive(Debug, Default)]
+pub struct Ticker(Timespec);
+
+impl Ticker {
+    /// Whether the kernel's tick has come since it was last asked.
+    pub fn has_ticked(&mut self) -> bool {
+        let now = clock_gettime(ClockId::MonotonicCoarse);
+        std::mem::replace(&mut self.0, now) != now
     }
 }
 

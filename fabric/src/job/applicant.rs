@@ -16,6 +16,7 @@ use crate::connect::handshake::encode;
 use crate::connect::lobby::EVERYWHERE;
 use crate::connect::{Contact, Switchboard};
 use crate::settings::Settings;
+use crate::task::Crew;
 use crate::{Error, ErrorKind, Result};
 
 /// What a rank whose settings are broken still needs in order to tell the others.
@@ -35,6 +36,7 @@ pub(super) struct Candidate {
     extra: Result<Box<RawValue>>,
     /// The addresses to offer, where another group has found them. Empty means all.
     addresses: Vec<IpAddr>,
+    is_threadless: bool,
     /// Opened late, when it is known whether loopback is enough.
     switchboard: OnceLock<Result<Switchboard>>,
     card: OnceLock<Result<Card>>,
@@ -48,8 +50,8 @@ impl<T: Serialize + DeserializeOwned> Applicant<T> {
             (Ok(settings), Err(error)) => (settings, Err(error)),
             (Err(error), _) => (Arc::new(essential_settings()), Err(error)),
         };
-        let (addresses, switchboard, card) = Default::default();
-        let candidate = Candidate { settings, extra, addresses, switchboard, card };
+        let (addresses, is_threadless, switchboard, card) = Default::default();
+        let candidate = Candidate { settings, extra, addresses, is_threadless, switchboard, card };
         Ok(Self { candidate, extra: PhantomData })
     }
 
@@ -62,6 +64,13 @@ impl<T: Serialize + DeserializeOwned> Applicant<T> {
     /// it before [`Applicant::card`].
     pub fn beside(mut self, group: &Group) -> Self {
         self.candidate.addresses = group.contacts()[group.rank() as usize].addresses.clone();
+        self
+    }
+
+    /// Whether the group is to have [chores](Crew::chores) in place of threads. Call it before
+    /// [`Applicant::card`].
+    pub fn threadless(mut self, is_threadless: bool) -> Self {
+        self.candidate.is_threadless = is_threadless;
         self
     }
 
@@ -146,7 +155,9 @@ impl Candidate {
                 (&[only], _) | ([], Some(only)) if only.is_loopback() => only,
                 _ => EVERYWHERE.into(),
             };
-            Switchboard::open((listen, 0).into(), Arc::clone(&self.settings))
+            let crew =
+                if self.is_threadless { Crew::without_threads() } else { Crew::with_threads() };
+            Switchboard::staffed((listen, 0).into(), Arc::clone(&self.settings), crew?)
         };
         self.switchboard.get_or_init(open).as_ref().map_err(Error::clone)
     }

@@ -16,6 +16,7 @@ use super::{Applicant, regroup, roll_call};
 use crate::connect::{
     Connector, Contact, Key, Membership, Office, Route, Switchboard, choose_geometry,
 };
+use crate::task::Crew;
 use crate::{Bell, Error, Result};
 
 /// One rank's view of its job: who the others are, how to get links to them, and what became of
@@ -41,12 +42,14 @@ impl Group {
         let (protection, bell) = (Default::default(), Bell::new()?);
         let member = Membership { key, shard: 0, rank, contacts, geometry, protection };
         let connector = Connector::open(&switchboard, member.clone(), bell.clone())?;
-        let watch = Watch::new(member, switchboard.settings().connect_timeout, bell.clone())?;
+        let (crew, timeout) =
+            (switchboard.crew().sibling()?, switchboard.settings().connect_timeout);
+        let watch = Watch::new(member, crew, timeout, bell.clone())?;
         let called = Arc::clone(&watch);
         let answer = move |peer, errand, talk| called.answer(peer, errand, talk);
-        let route = switchboard.route(&watch.line.member, Office::Control, answer);
+        let route = switchboard.route(&watch.member, Office::Control, answer);
         let group = Self { watch, bell, switchboard, _route: route, connector };
-        group.watch.connect()?;
+        group.crew().run(group.watch.connect())?;
         Ok(group)
     }
 
@@ -85,6 +88,13 @@ impl Group {
         self.bell.clone()
     }
 
+    /// Who runs the group's background work. Whatever waits for the other ranks is
+    /// [run](Crew::run) by it.
+    #[inline]
+    pub fn crew(&self) -> &Crew {
+        self.switchboard.crew()
+    }
+
     /// The source of links to the other ranks.
     pub fn connector(&self) -> &Connector {
         &self.connector
@@ -116,7 +126,7 @@ impl Group {
     ///
     /// If the group fails meanwhile, the result is that failure.
     pub fn roll_call(&self, sequence: u64, waited: Duration) -> Error {
-        roll_call::explain(&self.watch, sequence, waited)
+        self.crew().run(roll_call::explain(&self.watch, sequence, waited))
     }
 
     /// Forms a new group with the other ranks that call this. Returns it, each member's extra, and
@@ -136,7 +146,7 @@ impl Group {
     }
 
     fn member(&self) -> &Membership {
-        &self.watch.line.member
+        &self.watch.member
     }
 }
 

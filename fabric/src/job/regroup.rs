@@ -8,7 +8,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
@@ -19,10 +18,10 @@ use super::name_ranks;
 use super::news::News;
 use super::rendezvous::reserve_descriptors;
 use super::roll_call::{ASKERS, Answer, PATIENCE, census};
-use super::watch::Watch;
+use super::watch::{Applications, Watch};
 use crate::connect::Errand;
-use crate::connect::crew::lock;
 use crate::connect::handshake::{Arrival, arrival};
+use crate::task::{lock, readable};
 use crate::{Conversation, Error, ErrorKind, Result};
 
 /// A rank that has not answered by then is left out.
@@ -32,14 +31,15 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 /// Returns the new group, and its members' old ranks.
 pub fn regroup(watch: &Arc<Watch>, candidate: Candidate) -> Result<(Joined, Vec<Rank>)> {
-    let (sender, inbox) = channel();
+    // A rank may have applied again before its first try is seen to have ended.
+    let inbox = Arc::new(Applications::new(2 * watch.size() as usize)?);
+    *lock(&watch.regrouping) = Some(Arc::clone(&inbox));
     let (started, timeout) = (Instant::now(), candidate.settings.connect_timeout);
     let (applicants, lost) = Default::default();
     let election =
         Election { watch, candidate: &candidate, inbox, started, timeout, applicants, lost };
-    *lock(&watch.regrouping) = Some(sender);
-    let joined = election.run().and_then(|(roster, old_ranks)| {
-        let rank = old_ranks.binary_search(&watch.line.member.rank).ok();
+    let joined = watch.crew.run(election.run()).and_then(|(roster, old_ranks)| {
+        let rank = old_ranks.binary_search(&watch.member.rank).ok();
         let rank = rank.filter(|_| old_ranks.len() == roster.members.len()).ok_or_else(left_out)?;
         let joined = candidate.join(rank as Rank, roster)?;
         watch.publish(News { regrouped: true, ..News::default() });
@@ -55,7 +55,7 @@ type Decision = (Roster, Vec<Rank>);
 struct Election<'a> {
     watch: &'a Arc<Watch>,
     candidate: &'a Candidate,
-    inbox: Receiver<(Rank, Conversation)>,
+    inbox: Arc<Applications>,
     started: Instant,
     timeout: Duration,
     applicants: BTreeMap<Rank, (Conversation, Result<Card>)>,
@@ -70,11 +70,11 @@ enum Finding {
 }
 
 impl Election<'_> {
-    fn run(mut self) -> Result<Decision> {
+    async fn run(mut self) -> Result<Decision> {
         let mut reconsidered = self.started;
         loop {
-            let waiting_for = match self.survey()? {
-                Finding::Coordinator(coordinator) => match self.apply(coordinator)? {
+            let waiting_for = match self.survey().await? {
+                Finding::Coordinator(coordinator) => match self.apply(coordinator).await? {
                     Some(decision) => return Ok(decision),
                     None => vec![coordinator],
                 },
@@ -93,20 +93,20 @@ impl Election<'_> {
             }
             // A lower rank that was only slow may be coordinating, and waiting for this one.
             if reconsidered.elapsed() >= self.timeout / 4 {
-                let own = self.watch.line.member.rank;
+                let own = self.watch.member.rank;
                 self.lost.retain(|&rank| rank > own);
                 reconsidered = Instant::now();
             }
             let pause = (self.started.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-            if let Ok(application) = self.inbox.recv_timeout(pause) {
-                self.enrol(application);
+            if let Some(application) = self.inbox.next(Instant::now() + pause).await {
+                self.enrol(application).await;
             }
         }
     }
 
     /// Asks the ranks that are unaccounted for, lowest first.
-    fn survey(&mut self) -> Result<Finding> {
-        let own = self.watch.line.member.rank;
+    async fn survey(&mut self) -> Result<Finding> {
+        let own = self.watch.member.rank;
         let is_patient = self.started.elapsed() < self.timeout / 2;
         let (mut unasked, mut waiting_for) = (0..self.watch.size(), Vec::new());
         // An applicant has nothing more to say, so anything to read means that it has hung up.
@@ -114,8 +114,8 @@ impl Election<'_> {
         // Most ranks find their coordinator at the first try.
         let mut batch = 1;
         loop {
-            while let Ok(application) = self.inbox.try_recv() {
-                self.enrol(application);
+            while let Some(application) = self.inbox.take() {
+                self.enrol(application).await;
             }
             let is_open = |rank: &Rank| {
                 *rank != own && !self.applicants.contains_key(rank) && !self.lost.contains(rank)
@@ -126,7 +126,7 @@ impl Election<'_> {
             }
             batch = ASKERS;
             for (rank, answer) in
-                census(self.watch, &ranks, SILENCE.min(self.timeout / 4), &|| true)?
+                census(self.watch, &ranks, SILENCE.min(self.timeout / 4), || true).await?
             {
                 match answer {
                     Answer::Here(status) if status.regrouped => return Err(left_out()),
@@ -137,6 +137,10 @@ impl Election<'_> {
                         waiting_for.push(rank)
                     }
                     Answer::Here(_) => {}
+                    // It may only be busy, like one that answers and is not regrouping.
+                    Answer::Silent if is_patient && self.watch.member.is_threadless(rank) => {
+                        waiting_for.push(rank)
+                    }
                     Answer::Silent | Answer::Gone => drop(self.lost.insert(rank)),
                 }
             }
@@ -150,46 +154,48 @@ impl Election<'_> {
         Ok(Finding::WaitingFor(waiting_for))
     }
 
-    fn enrol(&mut self, (rank, mut talk): (Rank, Conversation)) {
+    async fn enrol(&mut self, (rank, mut talk): (Rank, Conversation)) {
         // A shortage shows itself as ranks that do not agree in time.
         let _ = reserve_descriptors(self.applicants.len() as u32 + 1);
         talk.set_deadline(Instant::now() + PATIENCE);
         // A lower rank never applies to a higher one.
-        if let (Ok(card), true) = (talk.receive(), rank > self.watch.line.member.rank) {
+        if let (Ok(card), true) = (talk.hear().await, rank > self.watch.member.rank) {
             self.applicants.insert(rank, (talk, card));
         }
     }
 
     /// Gives `coordinator` this rank's card. `None` if it dies or steps down.
-    fn apply(&mut self, coordinator: Rank) -> Result<Option<Decision>> {
+    async fn apply(&mut self, coordinator: Rank) -> Result<Option<Decision>> {
         // Hanging up sends this rank's own applicants to look again.
         self.applicants.clear();
         let deadline = self.started + self.timeout + PATIENCE;
-        let Ok(mut talk) = self.watch.line.call(coordinator, Errand::Regroup, deadline) else {
+        let Ok(mut talk) = self.watch.member.call(coordinator, Errand::Regroup, deadline).await
+        else {
             return Ok(None);
         };
-        let decision = talk.send(self.candidate.card()).and_then(|()| {
+        let decision = async {
+            talk.send(self.candidate.card())?;
             // Ranks that apply here meanwhile must not be left waiting.
-            let (crew, stream) = (&self.watch.line.crew, [talk.stream().as_fd()]);
+            let stream = [talk.stream().as_fd()];
             while Instant::now() < deadline
-                && crew.wait(&stream, Some(Instant::now() + LONGEST_PAUSE))?.is_none()
+                && readable(&stream, Some(Instant::now() + LONGEST_PAUSE)).await.is_none()
             {
-                self.inbox.try_iter().for_each(drop);
+                self.inbox.clear();
             }
             talk.set_limit(Conversation::DEFAULT_LIMIT_BYTES + 8 * self.watch.size() as usize);
-            let old_ranks = talk.receive()?;
+            let old_ranks = talk.hear().await?;
             Ok((Roster::receive(&mut talk, 1..=self.watch.size(), self.timeout)?, old_ranks))
-        });
-        match decision {
+        };
+        match decision.await {
             Ok(decision) => Ok(Some(decision)),
             // An error that blames ranks is the coordinator's verdict. Any other is the talk's own.
-            Err(error) if error.ranks().is_empty() => Ok(None),
+            Err::<_, Error>(error) if error.ranks().is_empty() => Ok(None),
             Err(error) => Err(error),
         }
     }
 
     fn decide(self) -> Result<Decision> {
-        let own = self.watch.line.member.rank;
+        let own = self.watch.member.rank;
         let old_ranks: Vec<_> = [own].into_iter().chain(self.applicants.keys().copied()).collect();
         let (mut talks, mut cards): (Vec<_>, Vec<_>) = self.applicants.into_values().unzip();
         cards.insert(0, self.candidate.card().clone());

@@ -11,10 +11,10 @@ use serde::{Deserialize, Serialize};
 use super::card::{Card, Roster};
 use super::{Launch, name_ranks};
 use crate::connect::Key;
-use crate::connect::crew::Crew;
 use crate::connect::handshake::{Caller, encode};
 use crate::connect::lobby::{Door, Lobby};
 use crate::settings::Settings;
+use crate::task::block_on;
 use crate::{Conversation, Error, ErrorKind, Result};
 
 /// How much longer than its timeout a rank waits for rank 0 to say who is missing.
@@ -37,12 +37,12 @@ pub type WriteCard<'a> = &'a dyn Fn(&[IpAddr]) -> Result<Card>;
 
 /// Meets the other ranks.
 pub fn meet(launch: &Launch, settings: &Settings, card: WriteCard<'_>) -> Result<Roster> {
-    let (crew, id) = (Crew::new()?, launch.root.id(&launch.job_id));
+    let id = launch.root.id(&launch.job_id);
     let deadline = Instant::now() + settings.connect_timeout;
     let key = Key::of_secret(settings).derive(&launch.job_id);
-    let meeting = Meeting { launch, settings, card, crew, id, key, deadline };
+    let meeting = Meeting { launch, settings, card, id, key, deadline };
     if launch.rank == 0
-        && let Some(door) = launch.root.claim(id, &meeting.crew, deadline)?
+        && let Some(door) = launch.root.claim(id, deadline)?
     {
         return meeting.host(door);
     }
@@ -54,7 +54,6 @@ struct Meeting<'a> {
     launch: &'a Launch,
     settings: &'a Settings,
     card: WriteCard<'a>,
-    crew: Crew,
     id: u64,
     key: Key,
     deadline: Instant,
@@ -67,11 +66,11 @@ impl Meeting<'_> {
             let patience = self.deadline.saturating_duration_since(Instant::now());
             encode(&Application { rank, size, patience, card: (self.card)(&[talk.local().ip()]) })
         };
-        let called = root.dial(self.id, &self.crew, self.deadline);
+        let called = root.dial(self.id, self.deadline);
         let mut talk =
-            called.and_then(|mut dial| dial.call_with(&self.key, &apply)).map_err(|error| {
-                error.during(format_args!("cannot meet rank 0 at {root}")).blaming([0])
-            })?;
+            called.and_then(|mut dial| block_on(dial.call_with(&self.key, apply))).map_err(
+                |error| error.during(format_args!("cannot meet rank 0 at {root}")).blaming([0]),
+            )?;
         talk.set_deadline(self.deadline + GRACE);
         let roster = Roster::receive(&mut talk, size..=size, self.settings.connect_timeout);
         // Rank 0's verdicts blame someone. Any other error is the connection's own.
@@ -89,7 +88,7 @@ impl Meeting<'_> {
         let mut turned_away = None;
         // After a fault the door stays open, so that ranks which come later hear of it too.
         while hall.cards.len() + 1 < hall.largest_size as usize
-            && let Some(caller) = lobby.next(&self.crew, Some(hall.deadline))
+            && let Some(caller) = block_on(lobby.next(Some(hall.deadline)))
         {
             match caller.and_then(|caller| self.admit(caller)) {
                 Ok((application, talk)) => hall.enter(application, talk),

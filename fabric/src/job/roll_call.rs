@@ -1,11 +1,11 @@
 //! Asking the other ranks how far they have come.
 //!
 //! A rank's switchboard answers, not its application. So a rank that never makes a call answers and
-//! is behind, while one that is stopped or cut off is silent.
+//! is behind, while one that is stopped or cut off is silent. So is one with no threads, while its
+//! program is busy.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::sync::Mutex;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
@@ -15,7 +15,7 @@ use super::abridge;
 use super::tally::Tally;
 use super::watch::Watch;
 use crate::connect::Errand;
-use crate::connect::crew::{builder, lock};
+use crate::task::all;
 use crate::{Error, ErrorKind, Result};
 
 /// A rank that has not answered by then counts as silent.
@@ -35,40 +35,34 @@ pub struct Status {
 #[derive(Clone, Copy, Debug)]
 pub enum Answer {
     Here(Status),
-    /// It is stopped, or cut off.
+    /// It is stopped, or cut off, or has no threads and is busy.
     Silent,
     /// Nothing of it listens at its address.
     Gone,
 }
 
 /// Asks `ranks`, for as long as `go_on` holds. Fails only for want of this rank's own resources.
-pub fn census(
+pub async fn census(
     watch: &Watch,
     ranks: &[Rank],
     patience: Duration,
-    go_on: &(dyn Fn() -> bool + Sync),
+    go_on: impl Fn() -> bool,
 ) -> Result<BTreeMap<Rank, Answer>> {
-    let (queue, answers) = (Mutex::new(ranks.iter()), Mutex::new(Vec::new()));
-    let next = || lock(&queue).next().filter(|_| go_on());
-    let work = || {
+    let (queue, answers) = (RefCell::new(ranks.iter()), RefCell::new(Vec::new()));
+    let next = || queue.borrow_mut().next().filter(|_| go_on());
+    let asker = |_| async {
         while let Some(&rank) = next() {
-            let answer = ask(watch, rank, patience);
-            lock(&answers).push(answer.map(|answer| (rank, answer)));
+            let answer = ask(watch, rank, patience).await;
+            answers.borrow_mut().push(answer.map(|answer| (rank, answer)));
         }
     };
-    thread::scope(|scope| {
-        for _ in 1..ranks.len().min(ASKERS) {
-            // Without this thread, the others ask more ranks each.
-            let _ = builder("ask").spawn_scoped(scope, work);
-        }
-        work();
-    });
-    lock(&answers).drain(..).collect()
+    all((0..ranks.len().min(ASKERS)).map(asker)).await;
+    answers.into_inner().into_iter().collect()
 }
 
-fn ask(watch: &Watch, rank: Rank, patience: Duration) -> Result<Answer> {
-    let talk = watch.line.call(rank, Errand::Status, Instant::now() + patience);
-    match talk.and_then(|mut talk| talk.receive()) {
+async fn ask(watch: &Watch, rank: Rank, patience: Duration) -> Result<Answer> {
+    let call = watch.member.call(rank, Errand::Status, Instant::now() + patience);
+    match async { call.await?.hear().await }.await {
         Ok(status) => Ok(Answer::Here(status)),
         Err(error) if error.kind() == ErrorKind::System => Err(error),
         Err(error) if error.kind() == ErrorKind::Timeout => Ok(Answer::Silent),
@@ -77,13 +71,13 @@ fn ask(watch: &Watch, rank: Rank, patience: Duration) -> Result<Answer> {
 }
 
 /// The error for call number `sequence`, which has `waited` in vain.
-pub fn explain(watch: &Watch, sequence: u64, waited: Duration) -> Error {
-    let (member, size) = (&watch.line.member, watch.size());
+pub async fn explain(watch: &Watch, sequence: u64, waited: Duration) -> Error {
+    let (member, size) = (&watch.member, watch.size());
     // Each rank starts in a different place, and the first to finish tells the rest.
     let others: Vec<_> = (1..size).map(|step| (member.rank + step) % size).collect();
     let deadline = Instant::now() + LONGEST;
     let go_on = || Instant::now() < deadline && watch.news().failure.is_none();
-    let answers = census(watch, &others, PATIENCE, &go_on);
+    let answers = census(watch, &others, PATIENCE, go_on).await;
     let news = watch.news();
     if let Some(failure) = news.failure {
         return failure;
@@ -105,10 +99,15 @@ pub fn explain(watch: &Watch, sequence: u64, waited: Duration) -> Error {
             (Answer::Here(status), _) => {
                 format!("has not made it (last sequence {})", status.calls)
             }
-            (Answer::Silent, _) => match Tally::read(&member.contacts[rank as usize]) {
-                Some(calls) => format!("is stopped or cut off (last sequence {calls})"),
-                None => "is stopped or cut off (last sequence unknown)".to_owned(),
-            },
+            (Answer::Silent, _) => {
+                let calls = Tally::read(&member.contacts[rank as usize]);
+                let calls = calls.map_or("unknown".to_owned(), |calls| calls.to_string());
+                let causes = match member.is_threadless(rank) {
+                    true => "has no threads and is not calling progress, or is stopped or cut off",
+                    false => "is stopped or cut off",
+                };
+                format!("{causes} (last sequence {calls})")
+            }
             (Answer::Gone, Some((_, calls))) if calls >= sequence => return None,
             (Answer::Gone, Some((first, calls))) if first == rank => {
                 format!("has left (last sequence {calls})")

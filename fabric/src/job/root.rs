@@ -8,9 +8,9 @@ use std::{fmt, io, thread};
 use outrigger_core::config::{Endpoint, Quoted};
 use sha2::{Digest, Sha256};
 
-use crate::connect::crew::Crew;
 use crate::connect::dial::{self, Dial, Miss};
 use crate::connect::lobby::{Door, EVERYWHERE};
+use crate::task::block_on;
 use crate::{Context, ErrorKind, Result};
 
 /// Ports that a job may pick for itself. They lie below the kernel's ephemeral range, torchrun's
@@ -77,7 +77,7 @@ impl Root {
     }
 
     /// Takes the port for rank 0. `None` if this job has a rank 0 there already.
-    pub fn claim(&self, id: u64, crew: &Crew, deadline: Instant) -> Result<Option<Door>> {
+    pub fn claim(&self, id: u64, deadline: Instant) -> Result<Option<Door>> {
         let (mut port, mut spare) = (self.port, self.spare);
         loop {
             let address = SocketAddr::new(self.loopback().unwrap_or(EVERYWHERE.into()), port);
@@ -87,8 +87,8 @@ impl Root {
                 opened => return opened.map(Some).context(ErrorKind::Connect, action),
             };
             let local = (self.loopback().unwrap_or(Ipv4Addr::LOCALHOST.into()), port).into();
-            let mut holder = Dial::new(vec![local], crew, Instant::now() + GREETING).wanting(id);
-            if holder.reach().is_ok() {
+            let mut holder = Dial::new(vec![local], Instant::now() + GREETING).wanting(id);
+            if block_on(holder.reach()).is_ok() {
                 return Ok(None);
             }
             // Another job's rendezvous, or a connection that is closing, soon frees the port.
@@ -107,7 +107,7 @@ impl Root {
     }
 
     /// Starts to look for the rendezvous `id`, which need not be up yet.
-    pub fn dial<'a>(&self, id: u64, crew: &'a Crew, deadline: Instant) -> Result<Dial<'a>> {
+    pub fn dial(&self, id: u64, deadline: Instant) -> Result<Dial<'static>> {
         // In a cluster that is still starting, a name may take a while to exist.
         let targets = loop {
             match self.resolve() {
@@ -117,7 +117,7 @@ impl Root {
         };
         let at = |port| targets.iter().map(move |target| SocketAddr::new(target.ip(), port));
         let spares = self.spare.into_iter().flat_map(at).collect();
-        Ok(Dial::new(targets, crew, deadline).wanting(id).with_spares(spares).persisting(deadline))
+        Ok(Dial::new(targets, deadline).wanting(id).with_spares(spares).persisting(deadline))
     }
 
     /// Fails only if no host has an address.
@@ -168,13 +168,14 @@ mod tests {
         let (store, spare) = (bind(), bind());
         let [port, spare_port] = [&store, &spare].map(|door| door.address().unwrap().port());
         let root = Root { hosts: vec!["127.0.0.1".into()], port, spare: Some(spare_port) };
-        let (crew, deadline) = (Crew::new().unwrap(), Instant::now() + Duration::from_secs(30));
+        let (crew, deadline) =
+            (crate::task::Crew::with_threads().unwrap(), Instant::now() + Duration::from_secs(30));
         spare.close();
-        let door = root.claim(7, &crew, deadline).unwrap().unwrap();
+        let door = root.claim(7, deadline).unwrap().unwrap();
         let mut lobby = crate::connect::lobby::Lobby::new(door, 7).unwrap();
-        let greeter = crew.clone();
-        crew.spawn("test", move || while lobby.next(&greeter, None).is_some() {}).unwrap();
-        assert_eq!(root.dial(7, &crew, deadline).unwrap().reach().unwrap().0.port(), spare_port);
+        crew.spawn("test", async move { while lobby.next(None).await.is_some() {} }).unwrap();
+        let (reached, ..) = block_on(root.dial(7, deadline).unwrap().reach()).unwrap();
+        assert_eq!(reached.port(), spare_port);
         crew.dismiss();
     }
 }

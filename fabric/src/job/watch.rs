@@ -9,9 +9,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, OwnedFd};
-
-use std::sync::mpsc::Sender;
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
@@ -22,15 +20,20 @@ use super::news::News;
 use super::roll_call::{PATIENCE, Status};
 use super::tally::Tally;
 use super::{clip, name_ranks};
-use crate::connect::crew::{Crew, lock};
 use crate::connect::lobby::ready;
-use crate::connect::{Errand, Line, Membership, Uninherited};
+use crate::connect::{Errand, Membership, Uninherited};
+use crate::task::{Crew, Mailbox, lock, readable};
 use crate::{Bell, Context, Conversation, Error, ErrorKind, Result};
 
 /// How long a rank that leaves waits for the ring to close behind it.
 const LINGER: Duration = Duration::from_millis(300);
 /// How long start-up goes on after a failure, which may have come just after the others finished.
 const GRACE: Duration = Duration::from_secs(1);
+/// The most that is read at a stretch, so that a neighbour which never stops holds up nothing else.
+const MOST_BULLETINS: usize = 4096;
+
+/// The calls of ranks that want a place among the survivors.
+pub type Applications = Mailbox<(Rank, Conversation)>;
 
 #[derive(Serialize, Deserialize)]
 struct Bulletin {
@@ -80,21 +83,22 @@ struct State {
 }
 
 pub struct Watch {
-    pub line: Line,
+    pub member: Membership,
+    pub crew: Crew,
     pub timeout: Duration,
     /// Where applications go while this rank is regrouping.
-    pub regrouping: Mutex<Option<Sender<(Rank, Conversation)>>>,
+    pub regrouping: Mutex<Option<Arc<Applications>>>,
     pub calls: Tally,
+    /// Rings for news. At start-up and on leaving, when no driver listens, it rings for any change.
     bell: Bell,
     epoll: OwnedFd,
     /// Locked after `state`, and never across a system call.
     news: Mutex<News>,
     state: Mutex<State>,
-    changed: Condvar,
 }
 
 impl Watch {
-    pub fn new(member: Membership, timeout: Duration, bell: Bell) -> Result<Arc<Self>> {
+    pub fn new(member: Membership, crew: Crew, timeout: Duration, bell: Bell) -> Result<Arc<Self>> {
         let (rank, size) = (member.rank, member.contacts.len() as u32);
         let both = |step| {
             [((rank + step) % size, Side::Ahead), ((rank + size - step) % size, Side::Behind)]
@@ -103,7 +107,8 @@ impl Watch {
         let calls = Tally::new(&member.contacts[rank as usize])?;
         let state = State { awaited, ahead: (rank + 1) % size, ..State::default() };
         Ok(Arc::new(Self {
-            line: Line { member, crew: Crew::new()? },
+            member,
+            crew,
             timeout,
             regrouping: Mutex::default(),
             calls,
@@ -112,12 +117,11 @@ impl Watch {
                 .context(ErrorKind::System, "cannot create an epoll instance")?,
             news: Mutex::default(),
             state: Mutex::new(state),
-            changed: Condvar::new(),
         }))
     }
 
     pub fn size(&self) -> u32 {
-        self.line.member.contacts.len() as u32
+        self.member.contacts.len() as u32
     }
 
     pub fn news(&self) -> News {
@@ -129,18 +133,19 @@ impl Watch {
     }
 
     pub fn publish(&self, news: News) {
-        if !self.line.crew.is_inherited() {
+        if !self.crew.is_inherited() {
             self.learn(&mut lock(&self.state), news);
         }
     }
 
     /// Makes this rank's calls, and waits for its neighbours'.
-    pub fn connect(self: &Arc<Self>) -> Result<()> {
-        let (member, deadline) = (&self.line.member, Instant::now() + self.timeout);
+    pub async fn connect(self: &Arc<Self>) -> Result<()> {
+        let (member, deadline) = (&self.member, Instant::now() + self.timeout);
         if self.size() > 1 {
             let this = Arc::clone(self);
-            self.line.crew.spawn("watch", move || {
-                while this.line.crew.wait(&[this.epoll.as_fd()], None).is_ok() {
+            self.crew.spawn("watch", async move {
+                loop {
+                    readable(&[this.epoll.as_fd()], None).await;
                     this.catch_up();
                 }
             })?;
@@ -148,41 +153,44 @@ impl Watch {
         // One failure does not end the calls: the other neighbours must hear its true cause.
         for step in steps(self.size()) {
             let peer = (member.rank + step) % self.size();
-            if let Err(error) = self.call(peer, step == 1, deadline) {
+            if let Err(error) = self.call(peer, step == 1, deadline).await {
                 self.report(member.unreached(peer, error));
             }
         }
-        self.await_neighbours(deadline).map_err(|error| {
+        self.await_neighbours(deadline).await.map_err(|error| {
             self.report(error.clone());
             self.news().failure.unwrap_or(error)
         })
     }
 
-    fn await_neighbours(&self, mut deadline: Instant) -> Result<()> {
-        let mut state = lock(&self.state);
-        while !state.awaited.is_empty() {
+    async fn await_neighbours(&self, mut deadline: Instant) -> Result<()> {
+        loop {
+            self.bell.arm();
+            let mut late: Vec<_> =
+                lock(&self.state).awaited.iter().map(|&(rank, _)| rank).collect();
+            if late.is_empty() {
+                return Ok(());
+            }
             let now = Instant::now();
             if self.news().failure.is_some() {
                 deadline = deadline.min(now + GRACE);
             }
             if now >= deadline {
-                let mut late: Vec<_> = state.awaited.iter().map(|&(rank, _)| rank).collect();
                 late.dedup();
                 let names = name_ranks(&late);
                 let message = format!("{names} did not connect within OUTRIGGER_CONNECT_TIMEOUT");
                 return Err(Error::new(ErrorKind::Timeout, message).blaming(late));
             }
-            let woken = self.changed.wait_timeout(state, deadline - now);
-            state = woken.unwrap_or_else(std::sync::PoisonError::into_inner).0;
+            readable(&[self.bell.as_fd()], Some(deadline)).await;
         }
-        Ok(())
     }
 
-    fn call(&self, peer: Rank, ring: bool, deadline: Instant) -> Result<()> {
-        self.adopt(peer, Side::Ahead, ring, self.line.call(peer, Errand::Watch { ring }, deadline)?)
+    async fn call(&self, peer: Rank, ring: bool, deadline: Instant) -> Result<()> {
+        let talk = self.member.call(peer, Errand::Watch { ring }, deadline).await?;
+        self.adopt(peer, Side::Ahead, ring, talk)
     }
 
-    /// Takes a call from another member, on the switchboard's thread.
+    /// Takes a call from another member, in the switchboard's task.
     pub fn answer(&self, peer: Rank, errand: Errand, mut talk: Conversation) {
         let regrouping = lock(&self.regrouping).clone();
         let answered = match (errand, regrouping) {
@@ -193,7 +201,7 @@ impl Watch {
                 regrouped: self.news().regrouped,
             }),
             // Hanging up sends the caller to look for another coordinator.
-            (Errand::Regroup, Some(applications)) => return drop(applications.send((peer, talk))),
+            (Errand::Regroup, Some(applications)) => return applications.post((peer, talk)),
             (Errand::Regroup | Errand::Link(_) | Errand::Probe | Errand::Findings, _) => return,
         };
         if let Err(error) = answered {
@@ -205,7 +213,9 @@ impl Watch {
         let talk = Uninherited::conversation(talk);
         let mut neighbour = Neighbour { rank, side, ring, standing: Standing::Unheard, talk };
         let mut state = lock(&self.state);
-        self.line.crew.check()?;
+        if self.crew.is_dismissed() {
+            return Ok(());
+        }
         state.tokens += 1;
         let token = state.tokens;
         epoll::add(&self.epoll, neighbour.talk.stream(), EventData::new_u64(token), EventFlags::IN)
@@ -215,13 +225,16 @@ impl Watch {
         Ok(())
     }
 
-    /// Reads everything that neighbours have sent.
+    /// Reads what neighbours have sent.
     pub fn catch_up(self: &Arc<Self>) {
-        loop {
+        for _ in 0..MOST_BULLETINS {
             let mut state = lock(&self.state);
             let Some(token) = ready(&self.epoll) else { return };
+            let is_awaited = state.leaving || !state.awaited.is_empty();
             self.hear(&mut state, token);
-            self.changed.notify_all();
+            if is_awaited {
+                self.bell.ring();
+            }
         }
     }
 
@@ -231,9 +244,9 @@ impl Watch {
         let must_mend = neighbour.ring && side == Side::Ahead && was != Standing::Left;
         // The rank behind hangs up on one that is leaving once it has mended the ring.
         let may_hang_up = was != Standing::Present || state.leaving && neighbour.is_next_behind();
-        neighbour.talk.set_deadline(Instant::now() + self.timeout);
-        let (news, ahead) = match neighbour.talk.receive() {
-            Ok(Bulletin { news, goodbye }) => {
+        let (news, ahead) = match neighbour.talk.try_receive() {
+            Ok(None) => return,
+            Ok(Some(Bulletin { news, goodbye })) => {
                 neighbour.standing = goodbye.map_or(Standing::Present, |_| Standing::Left);
                 state.awaited.remove(&(rank, side));
                 (news, goodbye)
@@ -247,9 +260,8 @@ impl Watch {
         self.learn(state, news);
         if let Some(ahead) = ahead.filter(|_| must_mend) {
             state.ahead = ahead % self.size();
-            let this = Arc::clone(self);
             if !state.leaving
-                && let Err(error) = self.line.crew.spawn("mend", move || this.mend(token))
+                && let Err(error) = self.crew.spawn("mend", Arc::clone(self).mend(token))
             {
                 tracing::warn!("news of a failure may not reach this rank: {error}");
             }
@@ -257,17 +269,16 @@ impl Watch {
     }
 
     fn obituary(&self, rank: Rank, cause: &Error) -> Error {
-        let name = self.line.member.name(rank);
+        let name = self.member.name(rank);
         let message = format_args!("{name} died or was cut off ({cause})");
         Error::new(ErrorKind::PeerLost, message).blaming([rank])
     }
 
     /// Closes the ring over the ranks that have gone, then lets go of the connection `old`.
-    fn mend(&self, old: u64) {
+    async fn mend(self: Arc<Self>, old: u64) {
         let mut peer = lock(&self.state).ahead;
-        while peer != self.line.member.rank
-            && self.line.crew.check().is_ok()
-            && self.call(peer, true, Instant::now() + PATIENCE).is_err()
+        while peer != self.member.rank
+            && self.call(peer, true, self.member.deadline(peer, PATIENCE)).await.is_err()
         {
             peer = (peer + 1) % self.size();
             lock(&self.state).ahead = peer;
@@ -286,7 +297,6 @@ impl Watch {
         if lock(&self.news).absorb(heard) {
             // Neighbours first: the bell may make this process exit.
             self.tell_all(state);
-            self.changed.notify_all();
             self.bell.ring();
         }
     }
@@ -308,21 +318,31 @@ impl Watch {
 
     /// Says goodbye, and keeps watch until the rank behind has taken over.
     pub fn leave(&self) {
-        if self.line.crew.is_inherited() {
+        if self.crew.is_inherited() {
             return;
         }
         let mut state = lock(&self.state);
         state.leaving = true;
-        let departed = Some((self.line.member.rank, self.calls.get()));
+        let departed = Some((self.member.rank, self.calls.get()));
         lock(&self.news).absorb(News { departed, ..News::default() });
         self.tell_all(&mut state);
-        let is_needed = |state: &mut State| {
-            let mut neighbours = state.neighbours.values();
-            neighbours.any(|n| n.is_next_behind() && n.standing != Standing::Left)
-        };
-        drop(self.changed.wait_timeout_while(state, LINGER, is_needed));
-        self.line.crew.dismiss();
+        drop(state);
+        self.crew.run(self.linger());
+        self.crew.dismiss();
         lock(&self.state).neighbours.clear();
+    }
+
+    async fn linger(&self) {
+        let needs_this = |n: &Neighbour| n.is_next_behind() && n.standing != Standing::Left;
+        let deadline = Instant::now() + LINGER;
+        loop {
+            self.bell.arm();
+            if !lock(&self.state).neighbours.values().any(needs_this) || Instant::now() >= deadline
+            {
+                return;
+            }
+            readable(&[self.bell.as_fd()], Some(deadline)).await;
+        }
     }
 }
 

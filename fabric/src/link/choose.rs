@@ -11,7 +11,7 @@ use crate::{Conversation, Error, ErrorKind, Result};
 /// Sets up the best link that both ends can use. Both run this at once on an authenticated talk.
 ///
 /// It is for ends with no switch between them, such as a host and its DPU, so it probes no paths.
-pub fn establish(
+pub async fn establish(
     talk: &mut Conversation,
     spec: &LinkSpec,
     theirs: &Contact,
@@ -19,24 +19,24 @@ pub fn establish(
 ) -> Result<Box<dyn DrivenLink>> {
     let mut spec = spec.clone();
     Arc::make_mut(&mut spec.settings).lanes.forgo_probing();
-    open(talk, &spec, theirs, ours)
+    open(talk, &spec, theirs, ours).await
 }
 
 /// The same for two members of a job, which may have a fabric between them.
-pub(crate) fn establish_with_peer(
+pub(crate) async fn establish_with_peer(
     talk: &mut Conversation,
     spec: &LinkSpec,
     theirs: &Contact,
     ours: &Contact,
 ) -> Result<Box<dyn DrivenLink>> {
     match ours.machine == theirs.machine {
-        true => establish(talk, spec, theirs, ours),
-        false => open(talk, spec, theirs, ours),
+        true => establish(talk, spec, theirs, ours).await,
+        false => open(talk, spec, theirs, ours).await,
     }
 }
 
 /// Probes the paths that a link would use. Returns what holds from this end to the other.
-pub(crate) fn examine_paths(
+pub(crate) async fn examine_paths(
     talk: &mut Conversation,
     spec: &LinkSpec,
     theirs: &Contact,
@@ -44,21 +44,23 @@ pub(crate) fn examine_paths(
     terms: &Terms,
 ) -> Result<Vec<Finding>> {
     match choose_and_warn(spec, theirs, ours)? {
-        Transport::Verbs => verbs::examine_paths(talk, spec, terms),
-        Transport::Tcp | Transport::Shm => Ok(vec![tcp::examine_paths(talk, spec.leads, terms)?]),
+        Transport::Verbs => verbs::examine_paths(talk, spec, terms).await,
+        Transport::Tcp | Transport::Shm => {
+            Ok(vec![tcp::examine_paths(talk, spec.leads, terms).await?])
+        }
     }
 }
 
-fn open(
+async fn open(
     talk: &mut Conversation,
     spec: &LinkSpec,
     theirs: &Contact,
     ours: &Contact,
 ) -> Result<Box<dyn DrivenLink>> {
     match choose_and_warn(spec, theirs, ours)? {
-        Transport::Shm => shm::establish(talk, spec),
-        Transport::Verbs => verbs::establish(talk, spec),
-        Transport::Tcp => tcp::establish(talk, spec),
+        Transport::Shm => shm::establish(talk, spec).await,
+        Transport::Verbs => verbs::establish(talk, spec).await,
+        Transport::Tcp => tcp::establish(talk, spec).await,
     }
 }
 

@@ -1,7 +1,6 @@
 //! `OUTRIGGER_LANES=auto`: a short probe as a link opens, and a lane for each path that it finds.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use outrigger_core::paths::{Prober, Verdict};
@@ -9,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{BothWays, Medium, both_ways, budget};
 use crate::connect::random;
+use crate::task::pause;
 use crate::{Conversation, Result};
 
 /// They miss one of four paths once in 250,000 times, and one of eight once in 76.
@@ -50,14 +50,14 @@ struct Wish {
 }
 
 /// Chooses at most `most` lanes with the other end of `talk`, which does the same.
-pub(crate) fn choose<M: Medium>(
+pub(crate) async fn choose<M: Medium>(
     talk: &mut Conversation,
     leads: bool,
     medium: &M,
     most: usize,
 ) -> Result<Lanes<M>> {
     let (seed, peer) = (random()? as u64, talk.peer().ip());
-    let Some(_turn) = await_turn(talk)? else {
+    let Some(_turn) = await_turn(talk).await? else {
         tracing::info!("{most} unpinned lanes to {peer}: too many other links are being probed");
         return Ok(Lanes::Unpinned(most));
     };
@@ -65,10 +65,10 @@ pub(crate) fn choose<M: Medium>(
     let ports: Vec<_> = (first..first + CANDIDATES).collect();
     let (time, deadline) = (TIME.min(time_left(talk) / 4), talk.deadline());
     let BothWays { ours, theirs, outlet, inlet } =
-        both_ways(talk, leads, medium, &ports, |wire| {
+        both_ways(talk, leads, medium, &ports, async |wire| {
             let (start, mut prober) =
                 (Instant::now(), Prober::new(wire, budget(time, deadline, BYTES)));
-            let survey = prober.survey(seed);
+            let survey = prober.survey(seed).await;
             let (lanes, found) = match survey.verdict {
                 Verdict::Paths => (survey.groups.len(), format!("{} paths", survey.groups.len())),
                 Verdict::OneBottleneck => (1, "one bottleneck".into()),
@@ -79,7 +79,8 @@ pub(crate) fn choose<M: Medium>(
             tracing::info!("probed the way to {peer} in {took:.2} s and {mib} MiB: {found}");
             let picks = survey.spread().take(most).map(|flow| Pick { flow, port: ports[flow] });
             Wish { lanes, picks: picks.collect(), all_work: survey.spread().count() == ports.len() }
-        })?;
+        })
+        .await?;
 
     let lanes = ours.lanes.max(theirs.lanes).clamp(1, most);
     let picked = lanes.min(ours.picks.len()).min(theirs.picks.len());
@@ -108,16 +109,16 @@ impl Drop for Turn {
 }
 
 /// Neither end keeps its turn while it waits for the other's, so a ring of links cannot deadlock.
-fn await_turn(talk: &mut Conversation) -> Result<Option<Turn>> {
+async fn await_turn(talk: &mut Conversation) -> Result<Option<Turn>> {
     let until = Instant::now() + QUEUEING.min(time_left(talk) / 4);
     loop {
         let (turn, is_late) = (Turn::take(), Instant::now() >= until);
-        let (peer_has_turn, peer_is_late) = talk.exchange(&(turn.is_some(), is_late))?;
+        let (peer_has_turn, peer_is_late) = talk.trade(&(turn.is_some(), is_late)).await?;
         let turn = turn.filter(|_| peer_has_turn);
         if turn.is_some() || is_late || peer_is_late {
             return Ok(turn);
         }
-        thread::sleep(Duration::from_millis(20 + random()? as u64 % 60));
+        pause(Duration::from_millis(20 + random()? as u64 % 60)).await;
     }
 }
 

@@ -91,7 +91,7 @@ pub struct Finding {
 }
 
 /// Probes both ways with the other end of `talk`. Returns what holds from this end to that one.
-pub(crate) fn examine<M: Medium>(
+pub(crate) async fn examine<M: Medium>(
     talk: &mut Conversation,
     leads: bool,
     medium: &M,
@@ -103,24 +103,25 @@ pub(crate) fn examine<M: Medium>(
     // The rest of the time is for opening and closing the flows.
     let (time, seed) = (terms.time * 9 / 20, random()? as u64);
     let deadline = Instant::now() + 2 * time;
-    let both = both_ways(talk, leads, medium, &ports, |wire| {
+    let both = both_ways(talk, leads, medium, &ports, async |wire| {
         let start = Instant::now();
         let mut prober = Prober::new(wire, budget(time, deadline, terms.bytes / 2));
-        let survey = prober.survey(seed);
+        let survey = prober.survey(seed).await;
         let conclusion = conclude(&survey, candidates.len());
         let groups = match survey.verdict {
             Verdict::Paths | Verdict::OneBottleneck => &survey.groups[..],
             _ => &[],
         };
         let firsts: Vec<_> = groups.iter().map(|group| group[0]).collect();
-        let joint_rate = (firsts.len() > 1).then(|| prober.rate(&firsts, 2)).flatten();
-        let measure = |(group, left): (&Vec<usize>, u64)| Path {
-            port: ports[group[0]],
-            ports: among(&candidates, |port| group.iter().any(|&flow| ports[flow] == port)),
-            bits_per_second: prober.rate(&group[..1], left),
-        };
-        let mut paths: Vec<_> =
-            groups.iter().zip((1..=groups.len() as u64).rev()).map(measure).collect();
+        let joint_rate = if firsts.len() > 1 { prober.rate(&firsts, 2).await } else { None };
+        let mut paths = Vec::new();
+        for (group, left) in groups.iter().zip((1..=groups.len() as u64).rev()) {
+            paths.push(Path {
+                port: ports[group[0]],
+                ports: among(&candidates, |port| group.iter().any(|&flow| ports[flow] == port)),
+                bits_per_second: prober.rate(&group[..1], left).await,
+            });
+        }
         paths.sort_by_key(|path| path.port);
         let is_silent = |port| {
             survey.verdict != Verdict::OutOfBudget
@@ -137,7 +138,8 @@ pub(crate) fn examine<M: Medium>(
             sent_bytes: prober.sent_bytes(),
             seconds: start.elapsed().as_secs_f64(),
         }
-    });
+    })
+    .await;
     Ok(both?.ours)
 }
 

@@ -2,17 +2,16 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
 
 use super::{Finding, Terms};
-use crate::connect::crew::Crew;
-use crate::connect::{Contact, Errand, Line, Office};
+use crate::connect::{Contact, Errand, Membership, Office};
 use crate::job::Group;
 use crate::link::{self, LinkSpec};
 use crate::settings::Settings;
+use crate::task::Mailbox;
 use crate::{Conversation, Error, ErrorKind, Result};
 
 /// How often a wait for a call looks whether the job has failed.
@@ -39,18 +38,20 @@ pub fn probe(group: &Group, terms: &Terms, tell: impl FnMut(Progress)) -> Result
         return Err(Error::new(ErrorKind::InvalidArgument, cause));
     }
     let (switchboard, member) = group.place();
-    let (put_through, calls) = mpsc::channel();
-    let answer = move |peer, errand, talk| drop(put_through.send(((peer, errand), talk)));
+    // Each rank calls at most once for each errand.
+    let calls = Arc::new(Mailbox::new(2 * group.size() as usize)?);
+    let put_through = Arc::clone(&calls);
+    let answer = move |peer, errand, talk| put_through.post(((peer, errand), talk));
     let _route = switchboard.route(member, Office::Probe, answer);
     let mut rank = Member {
         group,
         terms,
         settings: Arc::clone(switchboard.settings()),
-        line: Line { member: member.clone(), crew: Crew::new()? },
+        member,
         calls,
         waiting: HashMap::new(),
     };
-    rank.run(&hosts, tell).map_err(|error| {
+    group.crew().run(rank.run(&hosts, tell)).map_err(|error| {
         group.report(error.clone());
         group.failure().unwrap_or(error)
     })
@@ -84,18 +85,24 @@ struct Member<'a> {
     group: &'a Group,
     terms: &'a Terms,
     settings: Arc<Settings>,
-    line: Line,
-    calls: Receiver<((Rank, Errand), Conversation)>,
+    member: &'a Membership,
+    calls: Arc<Mailbox<((Rank, Errand), Conversation)>>,
     /// Calls that came before they were wanted.
     waiting: HashMap<(Rank, Errand), Conversation>,
 }
 
 impl Member<'_> {
-    fn run(&mut self, hosts: &[Rank], mut tell: impl FnMut(Progress)) -> Result<Vec<Finding>> {
+    async fn run(
+        &mut self,
+        hosts: &[Rank],
+        mut tell: impl FnMut(Progress),
+    ) -> Result<Vec<Finding>> {
         let rank = self.group.rank();
         let others = if rank == 0 { 1..self.group.size() } else { 0..1 };
-        let meet = |peer| Ok((peer, self.meet(peer, Errand::Findings)?));
-        let mut desks = others.map(meet).collect::<Result<Vec<_>>>()?;
+        let mut desks = Vec::new();
+        for peer in others {
+            desks.push((peer, self.meet(peer, Errand::Findings).await?));
+        }
         let (host, rounds) = (hosts.binary_search(&rank).ok(), rounds(hosts.len()));
         let mut findings = Vec::new();
         for round in 0..rounds {
@@ -106,15 +113,24 @@ impl Member<'_> {
             }
             let deadline = self.round_deadline() + self.settings.connect_timeout;
             let peer = host.and_then(|host| partner(host, round, hosts.len()));
-            let found = peer.map(|peer| self.examine(hosts[peer])).transpose()?.unwrap_or_default();
+            let found = match peer {
+                Some(peer) => self.examine(hosts[peer]).await?,
+                None => Vec::new(),
+            };
             if rank == 0 {
                 findings.extend_from_slice(&found);
             }
             for (peer, desk) in &mut desks {
                 desk.set_deadline(deadline);
                 let heard = match rank {
-                    0 => desk.receive().map(|found: Vec<Finding>| findings.extend(found)),
-                    _ => desk.send(&found).and_then(|()| desk.receive()),
+                    0 => desk.hear().await.map(|found: Vec<Finding>| findings.extend(found)),
+                    _ => {
+                        async {
+                            desk.send(&found)?;
+                            desk.hear().await
+                        }
+                        .await
+                    }
                 };
                 heard.map_err(|error| self.lost(*peer, error))?;
             }
@@ -125,10 +141,10 @@ impl Member<'_> {
         Ok(findings)
     }
 
-    fn examine(&mut self, peer: Rank) -> Result<Vec<Finding>> {
-        let mut talk = self.meet(peer, Errand::Probe)?;
+    async fn examine(&mut self, peer: Rank) -> Result<Vec<Finding>> {
+        let mut talk = self.meet(peer, Errand::Probe).await?;
         talk.set_deadline(self.round_deadline());
-        let member = &self.line.member;
+        let member = self.member;
         let spec = LinkSpec {
             geometry: member.geometry,
             leads: member.rank < peer,
@@ -136,18 +152,18 @@ impl Member<'_> {
             protection: member.protection,
         };
         let (ours, theirs) = member.ends(peer)?;
-        link::examine_paths(&mut talk, &spec, theirs, ours, self.terms).map_err(|error| {
+        link::examine_paths(&mut talk, &spec, theirs, ours, self.terms).await.map_err(|error| {
             talk.refuse(&error);
             error.during(format_args!("cannot probe the paths to {}", member.name(peer)))
         })
     }
 
     /// The higher rank calls the lower.
-    fn meet(&mut self, peer: Rank, errand: Errand) -> Result<Conversation> {
+    async fn meet(&mut self, peer: Rank, errand: Errand) -> Result<Conversation> {
         let deadline = Instant::now() + self.settings.connect_timeout;
         if peer < self.group.rank() {
-            let called = self.line.call(peer, errand, deadline);
-            return called.map_err(|error| self.line.member.unreached(peer, error));
+            let called = self.member.call(peer, errand, deadline).await;
+            return called.map_err(|error| self.member.unreached(peer, error));
         }
         loop {
             if let Some(talk) = self.waiting.remove(&(peer, errand)) {
@@ -157,7 +173,7 @@ impl Member<'_> {
             if Instant::now() >= deadline {
                 return Err(self.lost(peer, Error::new(ErrorKind::Timeout, "it did not call")));
             }
-            self.waiting.extend(self.calls.recv_timeout(FAILURE_CHECK));
+            self.waiting.extend(self.calls.next(Instant::now() + FAILURE_CHECK).await);
         }
     }
 
@@ -166,7 +182,7 @@ impl Member<'_> {
     }
 
     fn lost(&self, peer: Rank, error: Error) -> Error {
-        error.during(format_args!("waiting for {}", self.line.member.name(peer))).blaming([peer])
+        error.during(format_args!("waiting for {}", self.member.name(peer))).blaming([peer])
     }
 }
 

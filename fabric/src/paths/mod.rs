@@ -29,10 +29,10 @@ pub(crate) trait Medium {
     type Inlet;
 
     /// Starts a flow from each of `ports`, while the peer is in [`Medium::receive`].
-    fn open(&self, talk: &mut Conversation, ports: &[u16]) -> Result<Self::Outlet>;
+    async fn open(&self, talk: &mut Conversation, ports: &[u16]) -> Result<Self::Outlet>;
 
     /// Takes in that many flows until the peer has something to say.
-    fn receive(&self, talk: &mut Conversation, flows: usize) -> Result<Self::Inlet>;
+    async fn receive(&self, talk: &mut Conversation, flows: usize) -> Result<Self::Inlet>;
 }
 
 /// What each end made of its flows, and the flows.
@@ -45,26 +45,29 @@ struct BothWays<M: Medium, T> {
 
 /// Has each end `work` on flows from its `ports`, one after the other, so that answers come back
 /// by idle paths.
-fn both_ways<M: Medium, T: Serialize + DeserializeOwned>(
+async fn both_ways<M: Medium, T: Serialize + DeserializeOwned>(
     talk: &mut Conversation,
     leads: bool,
     medium: &M,
     ports: &[u16],
-    work: impl FnOnce(&mut M::Outlet) -> T,
+    work: impl AsyncFnOnce(&mut M::Outlet) -> T,
 ) -> Result<BothWays<M, T>> {
-    let flows = talk.exchange(&ports.len())?;
+    let flows = talk.trade(&ports.len()).await?;
     if flows > MOST_FLOWS {
         let message = format!("{} wants to probe with {flows} flows", talk.peer());
         return Err(Error::new(ErrorKind::Protocol, message));
     }
-    let receive = |talk: &mut Conversation| -> Result<_> {
-        Ok((medium.receive(talk, flows)?, talk.receive()?))
+    let receive = async |talk: &mut Conversation| -> Result<_> {
+        Ok((medium.receive(talk, flows).await?, talk.hear().await?))
     };
-    let early = (!leads).then(|| receive(talk)).transpose()?;
-    let mut outlet = medium.open(talk, ports)?;
-    let ours = work(&mut outlet);
+    let early = if leads { None } else { Some(receive(talk).await?) };
+    let mut outlet = medium.open(talk, ports).await?;
+    let ours = work(&mut outlet).await;
     talk.send(&ours)?;
-    let (inlet, theirs) = early.map_or_else(|| receive(talk), Ok)?;
+    let (inlet, theirs) = match early {
+        Some(early) => early,
+        None => receive(talk).await?,
+    };
     Ok(BothWays { ours, theirs, outlet, inlet })
 }
 

@@ -6,6 +6,7 @@ use std::thread::{self, JoinHandle};
 
 use outrigger_fabric::link::tcp;
 use outrigger_fabric::settings::{LanePolicy, Settings};
+use outrigger_fabric::task::block_on;
 use outrigger_fabric::{Conversation, ErrorKind, Result};
 use serde_json::{Value, json};
 
@@ -20,11 +21,11 @@ fn auto() -> Settings {
 /// Starts a real end, and plays its peer up to the probe. Returns how many flows the real end has.
 fn begin(leads: bool, flows: usize) -> (JoinHandle<Result<AnyLink>>, Conversation, usize) {
     let [mut theirs, mut talk] = conversations(LOOPBACK, PATIENCE);
-    let real = thread::spawn(move || tcp::establish(&mut theirs, &spec(auto(), leads)));
+    let real = thread::spawn(move || block_on(tcp::establish(&mut theirs, &spec(auto(), leads))));
     let lanes = json!({"source": "default", "line": null, "qps": 1, "ports": []});
-    talk.exchange(&json!({"lanes": lanes, "token": vec![7; 16]})).unwrap();
-    while !talk.exchange(&(true, false)).unwrap().0 {}
-    let real_flows = talk.exchange(&flows).unwrap();
+    block_on(talk.trade(&json!({"lanes": lanes, "token": vec![7; 16]}))).unwrap();
+    while !block_on(talk.trade(&(true, false))).unwrap().0 {}
+    let real_flows = block_on(talk.trade(&flows)).unwrap();
     (real, talk, real_flows)
 }
 

@@ -13,6 +13,7 @@ use outrigger_core::memory::View;
 use outrigger_core::wire::{Header, Le64};
 use outrigger_fabric::link::{DrivenLink, LinkSpec, tcp};
 use outrigger_fabric::settings::{LanePolicy, Settings};
+use outrigger_fabric::task::block_on;
 use outrigger_fabric::{Conversation, Result};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{getpeername, getsockname};
@@ -57,8 +58,8 @@ pub fn conversations(ip: IpAddr, limit: Duration) -> [Conversation; 2] {
 pub fn try_pair(ip: IpAddr, settings: [Settings; 2], limit: Duration) -> [Result<AnyLink>; 2] {
     let ([mut left, mut right], [ours, theirs]) = (conversations(ip, limit), settings);
     thread::scope(|scope| {
-        let other = scope.spawn(|| tcp::establish(&mut right, &spec(theirs, false)));
-        [tcp::establish(&mut left, &spec(ours, true)), other.join().unwrap()]
+        let other = scope.spawn(|| block_on(tcp::establish(&mut right, &spec(theirs, false))));
+        [block_on(tcp::establish(&mut left, &spec(ours, true))), other.join().unwrap()]
     })
 }
 

@@ -9,6 +9,7 @@ use outrigger_core::link::{Access, Grant, LinkError};
 use outrigger_core::memory::View;
 use outrigger_fabric::link::tcp;
 use outrigger_fabric::settings::Settings;
+use outrigger_fabric::task::block_on;
 use outrigger_fabric::{Conversation, ErrorKind, Result};
 use serde_json::{Value, json};
 
@@ -53,17 +54,18 @@ fn put(grant: &Grant, offset: u64, len: usize) -> Prefix {
 /// Starts a real end, and swaps offers with it. Returns its token too.
 fn begin(settings: Settings, leads: bool) -> (JoinHandle<Result<AnyLink>>, Conversation, Vec<u8>) {
     let [mut theirs, mut talk] = conversations(LOOPBACK, PATIENCE);
-    let real = thread::spawn(move || tcp::establish(&mut theirs, &spec(settings, leads)));
+    let real = thread::spawn(move || block_on(tcp::establish(&mut theirs, &spec(settings, leads))));
     let lanes = json!({"source": "default", "line": null, "qps": 1, "ports": []});
-    let offer: Value = talk.exchange(&json!({"lanes": lanes, "token": vec![7; 16]})).unwrap();
+    let offer: Value =
+        block_on(talk.trade(&json!({"lanes": lanes, "token": vec![7; 16]}))).unwrap();
     (real, talk, serde_json::from_value(offer["token"].clone()).unwrap())
 }
 
 /// A real end, and the raw sockets of its lanes. `meddle` gets each door's port first.
 fn connect_after<T>(lanes: usize, meddle: impl Fn(u16) -> T) -> ([End; 1], Vec<TcpStream>) {
     let (real, mut talk, token) = begin(unpinned(lanes as u32), false);
-    let doors = talk.exchange(&vec![0u16; lanes]).unwrap();
-    talk.exchange(&vec![false; lanes]).unwrap();
+    let doors = block_on(talk.trade(&vec![0u16; lanes])).unwrap();
+    block_on(talk.trade(&vec![false; lanes])).unwrap();
     let _strays: Vec<_> = doors.iter().map(|&door| meddle(door)).collect();
     let dial = |(index, door): (u64, u16)| {
         let mut socket = TcpStream::connect((LOOPBACK, door)).unwrap();
@@ -72,7 +74,7 @@ fn connect_after<T>(lanes: usize, meddle: impl Fn(u16) -> T) -> ([End; 1], Vec<T
         socket
     };
     let sockets = (0..).zip(doors).map(dial).collect();
-    talk.exchange(&()).unwrap();
+    block_on(talk.trade(&())).unwrap();
     ([End::new(real.join().unwrap().unwrap())], sockets)
 }
 
@@ -227,17 +229,17 @@ fn a_pair_of_ports_that_is_taken_gets_another_destination_port() {
     let listeners = [(); 2].map(|()| TcpListener::bind((LOOPBACK, 0)).unwrap());
     let [first, second] = [0, 1].map(|index| listeners[index].local_addr().unwrap().port());
 
-    let doors = talk.exchange(&[first, 0, first, 0]).unwrap();
-    assert_eq!(talk.exchange(&[false; 4]).unwrap(), [false, false, true, false]);
-    talk.exchange(&[0, 0, second, 0]).unwrap();
-    assert_eq!(talk.exchange(&[false; 4]).unwrap(), [false; 4]);
+    let doors = block_on(talk.trade(&[first, 0, first, 0])).unwrap();
+    assert_eq!(block_on(talk.trade(&[false; 4])).unwrap(), [false, false, true, false]);
+    block_on(talk.trade(&[0, 0, second, 0])).unwrap();
+    assert_eq!(block_on(talk.trade(&[false; 4])).unwrap(), [false; 4]);
 
     let _ours = [1u64, 3].map(|index| {
         let mut socket = TcpStream::connect((LOOPBACK, doors[index as usize])).unwrap();
         socket.write_all(&[&token[..], &index.to_le_bytes(), &[0; 8]].concat()).unwrap();
         socket
     });
-    talk.exchange(&()).unwrap();
+    block_on(talk.trade(&())).unwrap();
     let _link = real.join().unwrap().unwrap();
     assert_eq!(listeners.map(|listener| listener.accept().unwrap().1.port()), [61181; 2]);
 }

@@ -2,22 +2,20 @@
 
 use std::net::Shutdown;
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
 use outrigger_core::link::Geometry;
 use outrigger_fabric::connect::{Uninherited, dial_daemon};
-use outrigger_fabric::driver::{PeerStats, sleep};
+use outrigger_fabric::driver::PeerStats;
 use outrigger_fabric::job::Group;
 use outrigger_fabric::link::{self, DrivenLink, LinkSpec};
 use outrigger_fabric::session::{
     MAX_LIST_BYTES, News, Offer, Question, Start, Terms, keep_alive, never,
 };
 use outrigger_fabric::settings::{DaemonAddress, Settings};
+use outrigger_fabric::task::{Crew, Mailbox, readable};
 use outrigger_fabric::{Context, Conversation};
 use serde::{Deserialize, Serialize};
 
@@ -78,7 +76,7 @@ impl Opening {
     }
 
     /// Starts the session if every rank has one. Also returns its links to the workers.
-    pub fn finish(
+    pub async fn finish(
         self,
         group: &Arc<Group>,
         stances: Vec<Stance>,
@@ -114,17 +112,18 @@ impl Opening {
             protection: Default::default(),
         };
         talk.set_deadline(Instant::now() + settings.connect_timeout);
-        let mut connect = || {
+        let connect = async {
             talk.send(&start)?;
-            await_consent(&mut talk, group)?;
+            await_consent(&mut talk, group).await?;
             let daemon = &start.daemons[rank as usize];
-            let links =
-                (0..terms.workers).map(|_| link::establish(&mut talk, &spec, daemon, &start.host));
-            let links = links.collect::<Result<Vec<_>>>()?;
+            let mut links = Vec::new();
+            for _ in 0..terms.workers {
+                links.push(link::establish(&mut talk, &spec, daemon, &start.host).await?);
+            }
             talk.set_deadline(Instant::now() + settings.connect_timeout + ANSWER_PATIENCE);
-            await_consent(&mut talk, group).map(|()| links)
+            await_consent(&mut talk, group).await.map(|()| links)
         };
-        let links = connect().map_err(|error| {
+        let links = connect.await.map_err(|error| {
             let is_gone = error.kind() == ErrorKind::PeerLost && error.ranks().is_empty();
             let error = blame(error.during(format_args!("cannot use {name}")), rank);
             // At once, so that the other daemons' failures to connect are known for echoes.
@@ -139,13 +138,13 @@ impl Opening {
 }
 
 /// Waits for the daemon to go on, unless another rank fails first.
-fn await_consent(talk: &mut Conversation, group: &Group) -> Result<()> {
+async fn await_consent(talk: &mut Conversation, group: &Group) -> Result<()> {
     while Instant::now() < talk.deadline()
-        && sleep([talk.stream().as_fd()], Some(Instant::now() + FAILURE_CHECK)) == [false]
+        && readable(&[talk.stream().as_fd()], Some(Instant::now() + FAILURE_CHECK)).await.is_none()
     {
         group.failure().map_or(Ok(()), Err)?;
     }
-    talk.receive()
+    talk.hear().await
 }
 
 /// What a daemon does not blame on some rank is its own fault, and so its rank's.
@@ -159,13 +158,15 @@ pub struct Session {
     rank: Rank,
     geometry: Geometry,
     line: Uninherited<Conversation>,
-    has_hung_up: Arc<AtomicBool>,
-    answers: Answers,
-    watcher: Option<JoinHandle<()>>,
+    answers: Arc<Answers>,
+    watcher: Crew,
 }
 
-/// Locked by whoever has a question out.
-type Answers = Arc<Mutex<Receiver<News>>>;
+struct Answers {
+    /// Locked by whoever has a question out.
+    floor: Mutex<()>,
+    mailbox: Mailbox<News>,
+}
 
 impl Session {
     fn watch(
@@ -175,42 +176,27 @@ impl Session {
         geometry: Geometry,
     ) -> Result<Self> {
         let line = another_end(&talk)?;
-        let (answered, answers) = mpsc::sync_channel(KEPT_ANSWERS);
-        let (rank, has_hung_up) = (group.rank(), Arc::new(AtomicBool::new(false)));
-        let (daemon, is_over) = (name.clone(), Arc::clone(&has_hung_up));
+        let answers =
+            Arc::new(Answers { floor: Mutex::default(), mailbox: Mailbox::new(KEPT_ANSWERS)? });
+        let (rank, watcher) = (group.rank(), group.crew().sibling()?);
+        let (daemon, answered, crew) = (name.clone(), Arc::clone(&answers), watcher.clone());
         talk.set_deadline(never());
         talk.set_limit(MAX_LIST_BYTES);
-        let watch = move || {
-            let news = loop {
-                match talk.receive() {
-                    Ok(News::Failed(fault)) => break Ok(fault),
-                    // An answer that nobody waits for any more is dropped.
-                    Ok(answer) => drop(answered.try_send(answer)),
-                    Err(loss) => break Err(loss),
+        watcher.spawn("dpu", async move {
+            let loss = loop {
+                match talk.hear().await {
+                    Ok(News::Failed(fault)) => {
+                        return drop(report(&group, blame(fault.during(daemon), rank)).await);
+                    }
+                    Ok(answer) => answered.mailbox.post(answer),
+                    Err(_) if crew.is_dismissed() => return,
+                    Err(loss) => break loss,
                 }
             };
-            if is_over.load(Ordering::Acquire) {
-                return;
-            }
-            match news {
-                Ok(fault) => drop(report(&group, blame(fault.during(daemon), rank))),
-                Err(loss) => {
-                    let cause = format!("{daemon} is gone: {loss}");
-                    group.report(Error::new(ErrorKind::PeerLost, cause).blaming([rank]));
-                }
-            }
-        };
-        let watcher = std::thread::Builder::new().name("outrigger-dpu".into()).spawn(watch);
-        let watcher = Some(watcher.context(ErrorKind::System, "cannot start a thread")?);
-        Ok(Self {
-            name,
-            rank,
-            geometry,
-            line,
-            has_hung_up,
-            answers: Arc::new(Mutex::new(answers)),
-            watcher,
-        })
+            let cause = format!("{daemon} is gone: {loss}");
+            group.report(Error::new(ErrorKind::PeerLost, cause).blaming([rank]));
+        })?;
+        Ok(Self { name, rank, geometry, line, answers, watcher })
     }
 
     /// The daemon, as messages name it.
@@ -246,20 +232,20 @@ impl Session {
         patience: Duration,
     ) -> impl FnOnce() -> Option<News> + use<> {
         let (line, answers) = (another_end(&self.line), Arc::clone(&self.answers));
+        let crew = self.watcher.clone();
         move || {
-            let (mut line, answers) = (line.ok()?, answers.lock().ok()?);
-            answers.try_iter().for_each(drop);
+            let (mut line, _floor) = (line.ok()?, answers.floor.lock().ok()?);
+            answers.mailbox.clear();
             line.set_deadline(Instant::now() + patience);
             line.send(&question).ok()?;
-            let next = || {
-                answers.recv_timeout(line.deadline().saturating_duration_since(Instant::now())).ok()
-            };
+            let next = || crew.run(answers.mailbox.next(line.deadline()));
             std::iter::from_fn(next).find(|answer| answer.answers(question))
         }
     }
 
     pub fn hang_up(&mut self) {
-        self.has_hung_up.store(true, Ordering::Release);
+        // First, so that it does not take this for the daemon's death.
+        self.watcher.dismiss();
         // Fails only if the daemon has closed it already.
         let _ = self.line.stream().shutdown(Shutdown::Both);
     }
@@ -274,6 +260,5 @@ fn another_end(talk: &Conversation) -> Result<Uninherited<Conversation>> {
 impl Drop for Session {
     fn drop(&mut self) {
         self.hang_up();
-        self.watcher.take().map(JoinHandle::join);
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outrigger_core::engine::{Engine, MAX_IN_FLIGHT, Place, Refusal};
-use outrigger_fabric::driver::{Links, Nap};
+use outrigger_fabric::driver::{Links, Nap, Ticker};
 use outrigger_fabric::job::Group;
 use outrigger_fabric::memory::Region;
 
@@ -25,6 +25,8 @@ pub struct Driver {
     pub offload: Option<Client>,
     pub calls: Calls,
     pub(super) group: Arc<Group>,
+    /// Paces the chores of a group that has no threads, for a driver that is too busy to rest.
+    ticker: Option<Ticker>,
     pub timeout: Duration,
     /// When the calls in flight were first seen to be stuck.
     pub(super) stalled_since: Option<Instant>,
@@ -58,13 +60,16 @@ impl Driver {
         let engine = unsafe { Engine::new(config, scratch.view()) };
         let engine = engine
             .ok_or_else(|| Error::new(crate::ErrorKind::System, "the scratch region is short"))?;
-        let calls = Calls::default();
+        let chores = group.crew().chores();
+        chores.map(|chores| links.poller().add(chores)).transpose()?;
+        let (calls, ticker) = (Calls::default(), chores.map(|_| Ticker::default()));
         Ok(Self {
             engine,
             links,
             offload,
             calls,
             group,
+            ticker,
             timeout,
             stalled_since: None,
             failure: None,
@@ -144,6 +149,9 @@ impl Driver {
     /// Does a little work, and returns whether there was any.
     #[inline]
     pub fn step(&mut self) -> bool {
+        if self.ticker.as_mut().is_some_and(Ticker::has_ticked) {
+            self.do_chores();
+        }
         if self.failure.is_some() {
             return false;
         }
@@ -178,6 +186,14 @@ impl Driver {
         Ok(false)
     }
 
+    /// Does what helper threads would, if there are none. What it finds rings the links' bell.
+    #[cold]
+    pub(super) fn do_chores(&self) {
+        if let Some(chores) = self.group.crew().chores() {
+            chores.turn();
+        }
+    }
+
     /// A call owns its data, so none uses a region that has been freed.
     #[inline]
     fn sweep(&mut self) {
@@ -197,13 +213,15 @@ impl Driver {
 
     /// Returns whether a nap is possible. While a DPU has the work, peers only announce their calls.
     pub fn arm_for_nap(&mut self, nap: &mut Nap) -> bool {
-        self.links.arm_for_nap(nap, self.engine.in_flight() > 0)
+        // A nap is deaf to chores.
+        self.ticker.is_none() && self.links.arm_for_nap(nap, self.engine.in_flight() > 0)
     }
 
     /// Gets ready to sleep on the links' poller. Returns when to wake at the latest, or `None` if
     /// there is work after all.
     pub fn prepare_sleep(&mut self) -> Option<Option<Instant>> {
         if self.failure.is_some() {
+            self.do_chores();
             self.links.arm();
             return Some(None);
         }

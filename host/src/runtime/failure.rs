@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use outrigger_core::Rank;
 use outrigger_core::engine::Stall;
 use outrigger_fabric::job::Group;
+use outrigger_fabric::task::pause;
 
 use super::driver::{Driver, Failure};
 use crate::{Error, ErrorKind, LaneStats, LinkStats, Transport};
@@ -21,6 +22,7 @@ const DRAIN_GRACE: Duration = Duration::from_millis(300);
 impl Driver {
     /// Fails the driver if it is waiting for something that will never come. Returns whether it did.
     pub(super) fn look_for_trouble(&mut self) -> bool {
+        self.do_chores();
         if self.failure.is_some() {
             return false;
         }
@@ -115,7 +117,8 @@ impl Driver {
         }
         // The daemon's account of a lost link waits for news too, and says more than this one.
         let grace = if self.offload.is_some() { NEWS_GRACE + NEWS_GRACE / 2 } else { NEWS_GRACE };
-        retry(grace, || self.group.failure().or_else(|| self.desertion()).is_some());
+        let has_news = || self.group.failure().or_else(|| self.desertion()).is_some();
+        self.group.crew().run(retry(grace, has_news));
         self.desertion().unwrap_or(error)
     }
 
@@ -129,7 +132,7 @@ impl Driver {
             let cause = format!("rank {rank} dropped its communicator with calls in flight");
             self.fail(Error::new(ErrorKind::Aborted, cause).blaming([rank]));
         } else if self.failure.is_none() {
-            retry(DRAIN_GRACE, || self.links.is_drained());
+            self.group.crew().run(retry(DRAIN_GRACE, || self.links.is_drained()));
             self.fence();
         }
     }
@@ -138,7 +141,7 @@ impl Driver {
         if let Some(client) = &mut self.offload {
             client.hang_up();
         }
-        retry(FENCE_GRACE, || self.links.fence())
+        self.group.crew().run(retry(FENCE_GRACE, || self.links.fence()))
     }
 
     /// The recent collectives and the state of each lane, for a person to read.
@@ -183,9 +186,9 @@ fn name_lane((index, lane): (usize, &LaneStats)) -> String {
 }
 
 /// Makes `error` the job's failure, unless another came first. Returns the one that stands.
-pub fn report(group: &Group, error: Error) -> Error {
+pub async fn report(group: &Group, error: Error) -> Error {
     if may_be_echo(&error) {
-        retry(NEWS_GRACE, || group.failure().is_some());
+        retry(NEWS_GRACE, || group.failure().is_some()).await;
     }
     settle(group, error)
 }
@@ -200,13 +203,13 @@ fn settle(group: &Group, error: Error) -> Error {
 }
 
 /// Asks `is_done` until it is true or `grace` has passed.
-fn retry(grace: Duration, mut is_done: impl FnMut() -> bool) -> bool {
+async fn retry(grace: Duration, mut is_done: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + grace;
     while !is_done() {
         if Instant::now() >= deadline {
             return false;
         }
-        std::thread::sleep(Duration::from_millis(1));
+        pause(Duration::from_millis(1)).await;
     }
     true
 }

@@ -4,11 +4,10 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Instant;
 
 use outrigger_core::lanes::{Receiver, Sender};
 use outrigger_core::link::Geometry;
-use rustix::event::{PollFd, PollFlags, Timespec, epoll};
+use rustix::event::epoll;
 use serde::{Deserialize, Serialize};
 
 use super::domain::Domain;
@@ -219,9 +218,9 @@ fn watch_together(queues: &[Arc<CompletionQueue>]) -> io::Result<Option<OwnedFd>
 }
 
 impl VerbsLink {
-    /// Sends a full-sized packet on each lane and waits for the answers. It overwrites the peer's
-    /// slots, so the peer must be connected, and must not be sent a frame until this has returned.
-    pub fn try_lanes(&mut self, deadline: Instant) -> Result<()> {
+    /// Sends a full-sized packet on each lane. It overwrites the peer's slots, so the peer must be
+    /// connected, and must not be sent a frame until [`VerbsLink::has_passed_trial`].
+    pub fn start_trial(&mut self) {
         for lane in &mut self.lanes {
             let len = (lane.path.mtu_bytes as usize)
                 .min(self.slots.offset(self.geometry.window()) as usize);
@@ -232,26 +231,23 @@ impl VerbsLink {
             });
         }
         self.post();
-        loop {
-            self.arm();
-            self.reap();
-            let faulty = self.lanes.iter().find(|lane| lane.health.fault.is_some());
-            let Some(silent) = faulty.or(self.lanes.iter().find(|lane| lane.load() > 0)) else {
-                self.counters = Counters::default();
-                return Ok(());
-            };
-            let left = deadline.saturating_duration_since(Instant::now());
-            if left.is_zero() || faulty.is_some() || self.failure.is_some() {
-                return Err(Error::Path(format!(
-                    "no answer to a test packet on {silent}; check the route, the MTU and firewalls"
-                )));
-            }
-            let timeout = Timespec::try_from(left).ok();
-            // If the wait is cut short, the loop waits again.
-            _ = rustix::event::poll(
-                &mut [PollFd::new(&self.descriptor(), PollFlags::IN)],
-                timeout.as_ref(),
-            );
+    }
+
+    /// Whether every lane has answered. If not, the descriptor tells when to ask again, unless it
+    /// `is_late`.
+    pub fn has_passed_trial(&mut self, is_late: bool) -> Result<bool> {
+        self.arm();
+        self.reap();
+        let faulty = self.lanes.iter().find(|lane| lane.health.fault.is_some());
+        let Some(silent) = faulty.or(self.lanes.iter().find(|lane| lane.load() > 0)) else {
+            self.counters = Counters::default();
+            return Ok(true);
+        };
+        if is_late || faulty.is_some() || self.failure.is_some() {
+            return Err(Error::Path(format!(
+                "no answer to a test packet on {silent}; check the route, the MTU and firewalls"
+            )));
         }
+        Ok(false)
     }
 }

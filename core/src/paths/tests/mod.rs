@@ -3,6 +3,8 @@ mod model;
 use std::collections::BTreeSet;
 use std::vec::Vec;
 
+use futures::executor::block_on;
+
 use self::model::{Fabric, MILLISECOND, Model};
 use super::{Budget, Prober, Survey, Verdict, Wire};
 
@@ -12,7 +14,7 @@ const AMPLE: Budget = Budget { time: 15_000 * MILLISECOND, bytes: 1 << 30 };
 fn surveys(fabric: &Fabric, budget: Budget) -> impl Iterator<Item = (Survey, Model)> {
     (0..SEEDS).map(move |seed| {
         let mut model = Model::new(fabric, 32, seed);
-        (Prober::new(&mut model, budget).survey(seed), model)
+        (block_on(Prober::new(&mut model, budget).survey(seed)), model)
     })
 }
 
@@ -110,8 +112,8 @@ fn the_budget_is_kept() {
     for budget in budgets.into_iter().chain(times) {
         let mut model = Model::new(&Fabric::of(&[250; 4]), 32, 1);
         let mut prober = Prober::new(&mut model, budget);
-        assert_eq!(prober.survey(1).verdict, Verdict::OutOfBudget, "{budget:?}");
-        assert_eq!(prober.rate(&[0, 1], 1), None);
+        assert_eq!(block_on(prober.survey(1)).verdict, Verdict::OutOfBudget, "{budget:?}");
+        assert_eq!(block_on(prober.rate(&[0, 1], 1)), None);
         assert_eq!(prober.sent_bytes(), model.sent_bytes);
         assert!(model.sent_bytes <= budget.bytes && model.now() <= budget.time + MILLISECOND);
     }
@@ -131,7 +133,7 @@ fn rates_add_up_over_paths_and_not_within_one() {
     model.routes = [0, 0, 1].into();
     let mut prober = Prober::new(&mut model, AMPLE);
     for (flows, mbit) in [(&[0][..], 250), (&[2], 50), (&[0, 1], 250), (&[0, 2], 300)] {
-        let measured = prober.rate(flows, 1).unwrap() / 1_000_000;
+        let measured = block_on(prober.rate(flows, 1)).unwrap() / 1_000_000;
         assert!(measured.abs_diff(mbit) <= mbit / 20, "{measured} Mbit/s on {flows:?}");
     }
 }

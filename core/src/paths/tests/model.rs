@@ -149,7 +149,7 @@ impl Wire for Model {
         self.arrived_at[flow]
     }
 
-    fn wait(&mut self, until: Nanos) -> bool {
+    async fn wait(&mut self, until: Nanos) -> bool {
         let next = self.packets.keys().next().map_or(until, |&at| until.min(at + LATENCY));
         self.now = self.running(0, self.now.max(next.min(self.fabric.ends_at)));
         while let Some(due) = self.packets.first_entry().filter(|at| at.key() + LATENCY <= self.now)

@@ -3,7 +3,7 @@
 //! The leader listens on an abstract Unix socket, which leaves no file behind but which any local
 //! process can call, so it admits only the caller that shows the token it sent over the
 //! conversation. Each packet is sent before the conversation announces it: only the conversation
-//! ever blocks, within its deadline.
+//! is ever waited for, within its deadline.
 
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -31,7 +31,7 @@ struct Invitation {
     window: usize,
 }
 
-pub(super) fn lead(talk: &mut Conversation, geometry: Geometry) -> Result<(Arena, Socket)> {
+pub(super) async fn lead(talk: &mut Conversation, geometry: Geometry) -> Result<(Arena, Socket)> {
     let invitation = Invitation {
         name: random()?,
         token: [random()?, random()?],
@@ -42,7 +42,7 @@ pub(super) fn lead(talk: &mut Conversation, geometry: Geometry) -> Result<(Arena
     talk.send(&invitation)?;
     let file = sealed_file("outrigger-link", Arena::file_bytes(geometry), MemfdFlags::empty());
     let own_process = own_process();
-    talk.receive::<()>()?;
+    talk.hear::<()>().await?;
 
     let (file, own_process) = (file?, own_process?);
     let arena = explain(Arena::map(file.as_fd(), geometry, true), "cannot map a link's memory")?;
@@ -55,12 +55,12 @@ pub(super) fn lead(talk: &mut Conversation, geometry: Geometry) -> Result<(Arena
         .context(ErrorKind::Connect, "cannot pass a link's memory to the peer")?;
     let socket = watch(socket, process)?;
     talk.send(&())?;
-    talk.receive::<()>()?;
+    talk.hear::<()>().await?;
     Ok((arena, socket))
 }
 
-pub(super) fn follow(talk: &mut Conversation, geometry: Geometry) -> Result<(Arena, Socket)> {
-    let Invitation { name, token, segment_bytes, window } = talk.receive()?;
+pub(super) async fn follow(talk: &mut Conversation, geometry: Geometry) -> Result<(Arena, Socket)> {
+    let Invitation { name, token, segment_bytes, window } = talk.hear().await?;
     if (segment_bytes, window) != (geometry.segment_bytes(), geometry.window()) {
         let (our_window, our_bytes) = (geometry.window(), geometry.segment_bytes());
         let message = format!(
@@ -74,7 +74,7 @@ pub(super) fn follow(talk: &mut Conversation, geometry: Geometry) -> Result<(Are
         "cannot reach the peer's Unix socket (shared memory needs one host and network namespace)",
     )?;
     talk.send(&())?;
-    talk.receive::<()>()?;
+    talk.hear::<()>().await?;
 
     let receive =
         || socket::receive(&socket).context(ErrorKind::Connect, "the peer sent no memory");

@@ -22,14 +22,16 @@ use super::{DrivenLink, LinkSpec};
 use crate::{Conversation, Result};
 
 /// Sets up a link with the process at the other end of `talk`, which must do the same.
-pub fn establish(talk: &mut Conversation, spec: &LinkSpec) -> Result<Box<dyn DrivenLink>> {
-    let link = open(talk, spec).inspect_err(|error| talk.refuse(error))?;
+pub async fn establish(talk: &mut Conversation, spec: &LinkSpec) -> Result<Box<dyn DrivenLink>> {
+    let link = open(talk, spec).await.inspect_err(|error| talk.refuse(error))?;
     Ok(Box::new(link))
 }
 
-fn open(talk: &mut Conversation, spec: &LinkSpec) -> Result<ShmLink> {
+async fn open(talk: &mut Conversation, spec: &LinkSpec) -> Result<ShmLink> {
     let seed = handshake::random()?;
-    let meet = if spec.leads { handshake::lead } else { handshake::follow };
-    let (arena, socket) = meet(talk, spec.geometry)?;
+    let (arena, socket) = match spec.leads {
+        true => handshake::lead(talk, spec.geometry).await?,
+        false => handshake::follow(talk, spec.geometry).await?,
+    };
     Ok(ShmLink::new(arena, socket, spec.geometry, seed))
 }

@@ -4,8 +4,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
+use rustix::event::PollFlags;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
@@ -16,6 +15,7 @@ use super::opening::{Dial, Door, Token, bind_source, with_port};
 use super::probe;
 use crate::link::{DrivenLink, LinkSpec};
 use crate::settings::LaneChoice;
+use crate::task::ready;
 use crate::{Context, Conversation, Error, ErrorKind, Result};
 
 /// The peer has just answered by another path, and its kernel accepts without its help. A lane
@@ -39,22 +39,22 @@ enum Opening {
 }
 
 /// Sets up a link to the other end of `talk`, which must be doing the same.
-pub fn establish(talk: &mut Conversation, spec: &LinkSpec) -> Result<Box<dyn DrivenLink>> {
-    let link = negotiate(talk, spec).inspect_err(|error| talk.refuse(error))?;
+pub async fn establish(talk: &mut Conversation, spec: &LinkSpec) -> Result<Box<dyn DrivenLink>> {
+    let link = negotiate(talk, spec).await.inspect_err(|error| talk.refuse(error))?;
     Ok(Box::new(link))
 }
 
-fn negotiate(talk: &mut Conversation, spec: &LinkSpec) -> Result<TcpLink> {
+async fn negotiate(talk: &mut Conversation, spec: &LinkSpec) -> Result<TcpLink> {
     let (local, peer) = (talk.local(), talk.peer());
     let mut token = Token::default();
     getrandom(&mut token, GetRandomFlags::empty())
         .context(ErrorKind::System, "cannot get random bytes")?;
     let ours = Offer { lanes: spec.settings.lanes.resolve(local.ip(), peer.ip()), token };
-    let theirs = talk.exchange(&ours)?;
+    let theirs = talk.trade(&ours).await?;
     let (our_ports, their_ports) =
         (ours.lanes.agree(&theirs.lanes), theirs.lanes.agree(&ours.lanes));
     let (roles, probed) = match ours.lanes.is_auto_with(&theirs.lanes) {
-        true => probe::choose_lanes(talk, spec.leads, our_ports.len())?,
+        true => probe::choose_lanes(talk, spec.leads, our_ports.len()).await?,
         false => (Role::plan(&our_ports, &their_ports, spec.leads), Vec::new()),
     };
     let ends = Ends { local, peer, our_token: ours.token, their_token: theirs.token };
@@ -62,8 +62,8 @@ fn negotiate(talk: &mut Conversation, spec: &LinkSpec) -> Result<TcpLink> {
     let mut openings: Vec<_> = probed.into_iter().map(Opening::Open).collect();
     openings.resize_with(roles.len(), || Opening::Wanted);
     let mut setup = Setup { talk, ends: &ends, roles: &roles, openings, peer_is_ready: false };
-    setup.dial_all()?;
-    setup.wait_for_all()?;
+    setup.dial_all().await?;
+    setup.wait_for_all().await?;
     let Setup { openings, peer_is_ready, .. } = setup;
     let sockets = openings.into_iter().filter_map(|opening| match opening {
         Opening::Open(socket) => Some(socket),
@@ -72,7 +72,7 @@ fn negotiate(talk: &mut Conversation, spec: &LinkSpec) -> Result<TcpLink> {
     let link = TcpLink::new(spec, ends, &roles, sockets)?;
     talk.send(&())?;
     if !peer_is_ready {
-        talk.receive::<()>()?;
+        talk.hear::<()>().await?;
     }
     Ok(link)
 }
@@ -87,13 +87,13 @@ struct Setup<'a> {
 
 impl Setup<'_> {
     /// Trades doors and dials them, again for each connection whose pair of ports was taken.
-    fn dial_all(&mut self) -> Result<()> {
+    async fn dial_all(&mut self) -> Result<()> {
         let mut unlucky = self.roles[0];
         for _ in 0..MOST_DOORS {
             let doors = self.open_doors()?;
-            let doors: Vec<u16> = self.trade(doors)?;
+            let doors: Vec<u16> = self.trade(doors).await?;
             let taken = self.dial(&doors)?;
-            for (index, taken) in self.trade(taken)?.into_iter().enumerate() {
+            for (index, taken) in self.trade(taken).await?.into_iter().enumerate() {
                 if taken && !self.roles[index].dials {
                     self.openings[index] = Opening::Wanted;
                 }
@@ -108,8 +108,11 @@ impl Setup<'_> {
     }
 
     /// Exchanges a value for each connection.
-    fn trade<T: Serialize + for<'de> Deserialize<'de>>(&mut self, ours: Vec<T>) -> Result<Vec<T>> {
-        let theirs = self.talk.exchange(&ours)?;
+    async fn trade<T: Serialize + for<'de> Deserialize<'de>>(
+        &mut self,
+        ours: Vec<T>,
+    ) -> Result<Vec<T>> {
+        let theirs = self.talk.trade(&ours).await?;
         if theirs.len() != ours.len() {
             let message = format!("{} counts other TCP lanes than were agreed", self.ends.peer);
             return Err(Error::new(ErrorKind::Protocol, message));
@@ -156,7 +159,7 @@ impl Setup<'_> {
         Ok(taken)
     }
 
-    fn wait_for_all(&mut self) -> Result<()> {
+    async fn wait_for_all(&mut self) -> Result<()> {
         let dial_deadline = self.talk.deadline().min(Instant::now() + DIAL_TIMEOUT);
         loop {
             self.advance()?;
@@ -165,14 +168,13 @@ impl Setup<'_> {
             let awaited = find(|opening| matches!(opening, Opening::Awaited(_)));
             let Some(late) = dialing.or(awaited) else { return Ok(()) };
             let deadline = if dialing.is_some() { dial_deadline } else { self.talk.deadline() };
-            let left = deadline.saturating_duration_since(Instant::now());
-            if left.is_zero() {
+            if Instant::now() >= deadline {
                 let cause = "nothing got through; check the firewalls and routes on its path";
                 let action = self.cannot_open(self.roles[late]);
                 return Err(Error::new(ErrorKind::Connect, cause).during(action));
             }
-            if self.sleep(left)? {
-                self.talk.receive::<()>()?;
+            if self.sleep(deadline).await {
+                self.talk.hear::<()>().await?;
                 self.peer_is_ready = true;
             }
         }
@@ -196,26 +198,22 @@ impl Setup<'_> {
     }
 
     /// Waits for a connection to move. Returns whether the peer has something to say.
-    fn sleep(&self, limit: Duration) -> Result<bool> {
+    async fn sleep(&self, until: Instant) -> bool {
         let mut watched = Vec::new();
         for opening in &self.openings {
             match opening {
-                Opening::Dialing(dial) => watched.push(PollFd::new(dial, PollFlags::OUT)),
-                Opening::Awaited(door) => watched.extend(
-                    door.descriptors().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)),
-                ),
+                Opening::Dialing(dial) => watched.push((dial.as_fd(), PollFlags::OUT)),
+                Opening::Awaited(door) => {
+                    watched.extend(door.descriptors().map(|file| (file, PollFlags::IN)));
+                }
                 Opening::Wanted | Opening::Open(_) => {}
             }
         }
         let talk = watched.len();
         if !self.peer_is_ready {
-            watched.push(PollFd::from_borrowed_fd(self.talk.stream().as_fd(), PollFlags::IN));
+            watched.push((self.talk.stream().as_fd(), PollFlags::IN));
         }
-        match poll(&mut watched, Timespec::try_from(limit).ok().as_ref()) {
-            Err(Errno::INTR) => return Ok(false),
-            result => result.context(ErrorKind::System, "cannot wait for TCP lanes")?,
-        };
-        Ok(watched.get(talk).is_some_and(|talk| !talk.revents().is_empty()))
+        ready(&watched, Some(until)).await.get(talk) == Some(&true)
     }
 
     fn cannot_open(&self, role: Role) -> String {

@@ -12,7 +12,7 @@ pub(super) fn check(_: &[Port], _: &RdmaSettings) -> Result<()> {
     Err(not_built())
 }
 
-pub(super) fn establish(_: &mut Conversation, _: &LinkSpec) -> Result<Box<dyn DrivenLink>> {
+pub(super) async fn establish(_: &mut Conversation, _: &LinkSpec) -> Result<Box<dyn DrivenLink>> {
     Err(not_built())
 }
 
@@ -20,7 +20,7 @@ pub(crate) fn revoke(_: RegionId) -> bool {
     true
 }
 
-pub(in crate::link) fn examine_paths(
+pub(in crate::link) async fn examine_paths(
     _: &mut Conversation,
     _: &LinkSpec,
     _: &Terms,

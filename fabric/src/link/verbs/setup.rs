@@ -15,6 +15,7 @@ pub(in crate::link) use self::probe::examine_paths;
 use super::inventory::{self, Port};
 use crate::link::{DrivenLink, LinkSpec};
 use crate::settings::{LaneChoice, RdmaSettings};
+use crate::task::readable;
 use crate::{Conversation, Error, ErrorKind, Result};
 
 /// How long a path may take to answer its test packet. With the default timeout a QP would go on
@@ -30,26 +31,34 @@ pub(super) fn check(ports: &[Port], rdma: &RdmaSettings) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn establish(talk: &mut Conversation, spec: &LinkSpec) -> Result<Box<dyn DrivenLink>> {
-    let rails = agree_on_rails(talk, spec)?;
+pub(super) async fn establish(
+    talk: &mut Conversation,
+    spec: &LinkSpec,
+) -> Result<Box<dyn DrivenLink>> {
+    let rails = agree_on_rails(talk, spec).await?;
+    let lanes = agree_on_lanes(talk, spec, rails).await?;
     let pending = Pending::new(Plan {
         geometry: spec.geometry,
         leads: spec.leads,
-        lanes: agree_on_lanes(talk, spec, rails)?,
+        lanes,
         split_threshold_bytes: spec.settings.split_threshold_bytes,
         settings: qp_settings(&spec.settings.rdma),
         protection: spec.protection,
         memory: &glue::ProcessMemory,
     })?;
-    let card = talk.exchange(pending.card())?;
+    let card = talk.trade(pending.card()).await?;
     let mut link = pending.connect(&card)?;
 
     // Both ends are connected before either tests, and both have tested before either sends.
-    talk.exchange(&())?;
+    talk.trade(&()).await?;
     let now = Instant::now();
     // Half of the time is kept, so that the peer hears which lane is dead rather than timing out.
-    link.try_lanes(now + TRIAL.min(talk.deadline().saturating_duration_since(now) / 2))?;
-    talk.exchange(&())?;
+    let deadline = now + TRIAL.min(talk.deadline().saturating_duration_since(now) / 2);
+    link.start_trial();
+    while !link.has_passed_trial(Instant::now() >= deadline)? {
+        readable(&[link.descriptor()], Some(deadline)).await;
+    }
+    talk.trade(&()).await?;
     Ok(Box::new(link))
 }
 
@@ -58,15 +67,15 @@ fn qp_settings(rdma: &RdmaSettings) -> QpSettings {
     QpSettings { traffic_class, service_level, timeout, retry_count }
 }
 
-fn agree_on_rails(talk: &mut Conversation, spec: &LinkSpec) -> Result<Vec<Rail>> {
+async fn agree_on_rails(talk: &mut Conversation, spec: &LinkSpec) -> Result<Vec<Rail>> {
     let rdma = &spec.settings.rdma;
     let offer = Offer::new(&inventory::ports(), &rdma.devices, rdma.gid_index, talk.local().ip())?;
-    Ok(offer.rails(&talk.exchange(&offer)?, spec.leads)?)
+    Ok(offer.rails(&talk.trade(&offer).await?, spec.leads)?)
 }
 
 /// Each rail has the ports that are set for its two addresses. Lanes that are only counted, with no
 /// ports, are shared out among the rails.
-fn agree_on_lanes(
+async fn agree_on_lanes(
     talk: &mut Conversation,
     spec: &LinkSpec,
     rails: Vec<Rail>,
@@ -76,20 +85,21 @@ fn agree_on_lanes(
         spec.settings.lanes.resolve(local, rail.remote.address().unwrap_or(talk.peer().ip()))
     };
     let ours: Vec<LaneChoice> = rails.iter().map(choose).collect();
-    let theirs = talk.exchange(&ours)?;
+    let theirs = talk.trade(&ours).await?;
     if theirs.len() != ours.len() {
         return Err(Error::new(ErrorKind::Protocol, format!("{} counts other rails", talk.peer())));
     }
-    let plans = rails.into_iter().enumerate().map(|(index, rail)| {
+    let mut plans = Vec::new();
+    for (index, rail) in rails.into_iter().enumerate() {
         let mut source_ports = ours[index].agree(&theirs[index]);
         if ours[index].ports.is_empty() && theirs[index].ports.is_empty() {
             let share = (index..source_ports.len()).step_by(ours.len()).count();
             source_ports.truncate(share.max(1));
         }
         if ours[index].is_auto_with(&theirs[index]) {
-            source_ports = probe::choose_ports(talk, spec, &rail, source_ports.len())?;
+            source_ports = probe::choose_ports(talk, spec, &rail, source_ports.len()).await?;
         }
-        Ok(LanePlan { rail, source_ports })
-    });
-    plans.collect()
+        plans.push(LanePlan { rail, source_ports });
+    }
+    Ok(plans)
 }

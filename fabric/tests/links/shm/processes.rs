@@ -7,6 +7,7 @@ use std::{iter, thread};
 
 use outrigger_core::link::{Access, Geometry, LinkError, Route};
 use outrigger_fabric::link::{LinkSpec, shm};
+use outrigger_fabric::task::block_on;
 use outrigger_fabric::{Conversation, ErrorKind, Result};
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 
@@ -16,10 +17,10 @@ use crate::suite::waiting::{fall_asleep, is_readable, sleep_until};
 use crate::suite::*;
 
 fn establish(talk: &mut Conversation, leads: bool, geometry: Geometry) -> Result<End> {
-    shm::establish(
+    block_on(shm::establish(
         talk,
         &LinkSpec { geometry, leads, settings: Default::default(), protection: Default::default() },
-    )
+    ))
 }
 
 /// Runs `body` in a child, which exits with 0 unless it panics. Only for tests that run [`alone`].

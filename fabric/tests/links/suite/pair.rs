@@ -13,12 +13,12 @@ use outrigger_core::wire::{Header, Le64};
 use outrigger_fabric::link::{DrivenLink, LinkSpec};
 use outrigger_fabric::memory::Region;
 use outrigger_fabric::settings::Settings;
+use outrigger_fabric::task::block_on;
 use outrigger_fabric::{Conversation, Result};
 
 pub type End = Box<dyn DrivenLink>;
 pub type Ends = [End; 2];
 pub type MakePair = fn(Geometry, Settings) -> Ends;
-pub type Establish = fn(&mut Conversation, &LinkSpec) -> Result<End>;
 
 /// Long enough for a loaded machine or an emulated one.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -49,7 +49,12 @@ pub fn conversations(address: IpAddr) -> [Conversation; 2] {
 }
 
 /// Sets up both ends, each on a thread that then exits, and checks that the talk is still usable.
-pub fn connect(establish: Establish, at: IpAddr, geometry: Geometry, settings: Settings) -> Ends {
+pub fn connect(
+    establish: impl AsyncFn(&mut Conversation, &LinkSpec) -> Result<End> + Copy + Send + 'static,
+    at: IpAddr,
+    geometry: Geometry,
+    settings: Settings,
+) -> Ends {
     let settings = Arc::new(settings);
     let [first, second] = conversations(at);
     let threads = [(first, true), (second, false)].map(|(mut talk, leads)| {
@@ -60,8 +65,8 @@ pub fn connect(establish: Establish, at: IpAddr, geometry: Geometry, settings: S
             protection: Default::default(),
         };
         thread::spawn(move || {
-            let link = establish(&mut talk, &spec).unwrap();
-            assert_eq!(talk.exchange(&leads), Ok(!leads));
+            let link = block_on(establish(&mut talk, &spec)).unwrap();
+            assert_eq!(block_on(talk.trade(&leads)), Ok(!leads));
             link
         })
     });

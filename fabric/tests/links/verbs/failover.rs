@@ -10,6 +10,7 @@ use outrigger_core::link::{Access, Grant, Route};
 use outrigger_core::memory::View;
 use outrigger_fabric::link::LinkSpec;
 use outrigger_fabric::memory::{Region, Registration};
+use outrigger_fabric::task::block_on;
 use outrigger_fabric::{Conversation, Result};
 
 use super::*;
@@ -37,7 +38,7 @@ fn establish(port: u16, lanes: &str, patience: std::time::Duration) -> Result<En
     settings.lanes = LanePolicy::with_port_file(lanes).unwrap();
     let (settings, protection) = (Arc::new(settings), Default::default());
     let spec = LinkSpec { geometry: usual(), leads, settings, protection };
-    verbs::establish(&mut Conversation::new(stream, Instant::now() + patience)?, &spec)
+    block_on(verbs::establish(&mut Conversation::new(stream, Instant::now() + patience)?, &spec))
 }
 
 /// While it lives, this guest drops some packets, such as those from one source port.

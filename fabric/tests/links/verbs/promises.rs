@@ -8,6 +8,7 @@ use outrigger_core::link::{Access, Route};
 use outrigger_fabric::link::LinkSpec;
 use outrigger_fabric::link::verbs::Protection;
 use outrigger_fabric::memory::{Region, Registration};
+use outrigger_fabric::task::block_on;
 use outrigger_fabric::{ErrorKind, Result};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
@@ -24,7 +25,7 @@ fn attempt(ends: [(Settings, Protection); 2]) -> [Result<End>; 2] {
         leads = !leads;
         let spec = LinkSpec { geometry: usual(), leads, settings: Arc::new(settings), protection };
         let mut talk = talks.next().unwrap();
-        thread::spawn(move || verbs::establish(&mut talk, &spec))
+        thread::spawn(move || block_on(verbs::establish(&mut talk, &spec)))
     });
     threads.map(|thread| thread.join().unwrap())
 }

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use outrigger_core::wire::Le64;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::net::SendFlags;
 use socket2::Socket;
 
@@ -13,6 +13,7 @@ use super::Echo;
 use crate::connect::random;
 use crate::link::tcp::opening::{Door, Hello, Token, is_exhaustion};
 use crate::link::tcp::socket::{discard_stamped, stamp_arrivals};
+use crate::task::ready;
 use crate::{Context, Conversation, ErrorKind, Result};
 
 const ACTION: &str = "cannot accept connections to probe with";
@@ -32,7 +33,7 @@ enum Flow {
 
 impl Inlet {
     /// Returns when the peer has something to say, or the talk's time is up.
-    pub fn receive(talk: &mut Conversation, flows: usize) -> Result<Self> {
+    pub async fn receive(talk: &mut Conversation, flows: usize) -> Result<Self> {
         let token: Token = random()?.to_le_bytes();
         let open = |flow| Door::open(talk.local(), Hello::new(&token, flow, 0));
         let doors = (0..flows).map(open).collect::<io::Result<Vec<_>>>();
@@ -40,8 +41,8 @@ impl Inlet {
         talk.send(&(token, doors.iter().map(Door::port).collect::<Vec<_>>()))?;
         let mut flows: Vec<_> = doors.into_iter().map(Flow::Awaited).collect();
         let mut scratch = vec![0; READ_BYTES];
-        while let Some(ready) = wait(&flows, talk) {
-            for index in ready {
+        while let Some(stirred) = wait(&flows, talk).await {
+            for index in stirred {
                 match flows[index].advance(&mut scratch) {
                     Err(error) if is_exhaustion(&error) => {
                         return Err(error).context(ErrorKind::System, ACTION);
@@ -65,7 +66,7 @@ impl Inlet {
 }
 
 /// The flows that have news. `None` when it is time to stop.
-fn wait(flows: &[Flow], talk: &Conversation) -> Option<Vec<usize>> {
+async fn wait(flows: &[Flow], talk: &Conversation) -> Option<Vec<usize>> {
     let mut files: Vec<(usize, BorrowedFd<'_>)> = Vec::new();
     for (index, flow) in flows.iter().enumerate() {
         match flow {
@@ -75,13 +76,11 @@ fn wait(flows: &[Flow], talk: &Conversation) -> Option<Vec<usize>> {
         }
     }
     let all = files.iter().map(|&(_, file)| file).chain([talk.stream().as_fd()]);
-    let mut watched: Vec<_> =
-        all.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)).collect();
-    let left = talk.deadline().checked_duration_since(Instant::now())?;
-    // If the wait is cut short, the caller waits again.
-    let _ = poll(&mut watched, Timespec::try_from(left).ok().as_ref());
-    let ready = files.iter().zip(&watched).filter(|(_, file)| !file.revents().is_empty());
-    watched[files.len()].revents().is_empty().then(|| ready.map(|(&(index, _), _)| index).collect())
+    let watched: Vec<_> = all.map(|file| (file, PollFlags::IN)).collect();
+    talk.deadline().checked_duration_since(Instant::now())?;
+    let are_ready = ready(&watched, Some(talk.deadline())).await;
+    let stirred = files.iter().zip(&are_ready).filter(|&(_, &is_ready)| is_ready);
+    (!are_ready[files.len()]).then(|| stirred.map(|(&(index, _), _)| index).collect())
 }
 
 impl Flow {

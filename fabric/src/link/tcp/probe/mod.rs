@@ -34,38 +34,38 @@ impl Medium for Connections {
     type Outlet = Outlet;
     type Inlet = Inlet;
 
-    fn open(&self, talk: &mut Conversation, ports: &[u16]) -> Result<Outlet> {
-        Outlet::open(talk, ports)
+    async fn open(&self, talk: &mut Conversation, ports: &[u16]) -> Result<Outlet> {
+        Outlet::open(talk, ports).await
     }
 
-    fn receive(&self, talk: &mut Conversation, flows: usize) -> Result<Inlet> {
-        Inlet::receive(talk, flows)
+    async fn receive(&self, talk: &mut Conversation, flows: usize) -> Result<Inlet> {
+        Inlet::receive(talk, flows).await
     }
 }
 
 /// Probes the paths to the other end of `talk`, which must be doing the same.
-pub(crate) fn examine_paths(
+pub(crate) async fn examine_paths(
     talk: &mut Conversation,
     leads: bool,
     terms: &Terms,
 ) -> Result<Finding> {
     let ends = (talk.local().ip(), talk.peer().ip(), Transport::Tcp);
-    paths::examine(talk, leads, &Connections, ends, terms)
+    paths::examine(talk, leads, &Connections, ends, terms).await
 }
 
 /// The connections of at most `most` lanes, each with its socket if the probe has opened it.
-pub(super) fn choose_lanes(
+pub(super) async fn choose_lanes(
     talk: &mut Conversation,
     leads: bool,
     most: usize,
 ) -> Result<(Vec<Role>, Vec<Socket>)> {
-    let (ours, theirs, mut outlet, mut inlet) = match auto::choose(talk, leads, &Connections, most)?
-    {
-        Lanes::Picked { ours, theirs, outlet, inlet } => (ours, theirs, outlet, inlet),
-        Lanes::Unpinned(lanes) => {
-            return Ok((Role::plan(&vec![None; lanes], &vec![None; lanes], leads), Vec::new()));
-        }
-    };
+    let (ours, theirs, mut outlet, mut inlet) =
+        match auto::choose(talk, leads, &Connections, most).await? {
+            Lanes::Picked { ours, theirs, outlet, inlet } => (ours, theirs, outlet, inlet),
+            Lanes::Unpinned(lanes) => {
+                return Ok((Role::plan(&vec![None; lanes], &vec![None; lanes], leads), Vec::new()));
+            }
+        };
     let ports = |picks: &[Pick]| picks.iter().map(|pick| Some(pick.port)).collect::<Vec<_>>();
     let roles = Role::plan(&ports(&ours), &ports(&theirs), leads);
     let take = |role: &Role| match role.dials {

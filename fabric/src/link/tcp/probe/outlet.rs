@@ -2,17 +2,19 @@
 
 use std::io::{self, Read};
 use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use outrigger_core::lanes::Nanos;
 use outrigger_core::paths::Wire;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 use socket2::Socket;
 
 use super::Echo;
 use crate::link::tcp::opening::{Dial, Hello, Token, bind_source, is_exhaustion, with_port};
+use crate::task::ready;
 use crate::{Context, Conversation, ErrorKind, Result};
 
 /// Receive queues have interrupts of their own, which a NIC may put off for about this long.
@@ -49,9 +51,9 @@ struct Flow {
 }
 
 impl Outlet {
-    pub fn open(talk: &mut Conversation, ports: &[u16]) -> Result<Self> {
+    pub async fn open(talk: &mut Conversation, ports: &[u16]) -> Result<Self> {
         const ACTION: &str = "cannot open connections to probe with";
-        let (token, doors): (Token, Vec<u16>) = talk.receive()?;
+        let (token, doors): (Token, Vec<u16>) = talk.hear().await?;
         let mut usual_control = None;
         let mut dial = |flow: usize, source: SocketAddr| {
             let door = doors.get(flow).ok_or(io::ErrorKind::NotFound)?;
@@ -143,14 +145,14 @@ impl Flow {
         Ok(())
     }
 
-    fn interest(&self) -> Option<PollFd<'_>> {
+    fn interest(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
         match &self.state {
-            State::Dialing(dial) => Some(PollFd::new(dial, PollFlags::OUT)),
+            State::Dialing(dial) => Some((dial.as_fd(), PollFlags::OUT)),
             State::Open(socket) if self.written_bytes < self.given_bytes => {
-                Some(PollFd::new(socket, PollFlags::IN | PollFlags::OUT))
+                Some((socket.as_fd(), PollFlags::IN | PollFlags::OUT))
             }
             State::Open(socket) if self.arrived_bytes < self.given_bytes => {
-                Some(PollFd::new(socket, PollFlags::IN))
+                Some((socket.as_fd(), PollFlags::IN))
             }
             State::Open(_) | State::Dead => None,
         }
@@ -183,18 +185,15 @@ impl Wire for Outlet {
         self.flows[flow].arrived_at
     }
 
-    fn wait(&mut self, until: Nanos) -> bool {
+    async fn wait(&mut self, until: Nanos) -> bool {
         let interests = self.flows.iter().enumerate();
         let (flows, mut watched): (Vec<_>, Vec<_>) =
             interests.filter_map(|(index, flow)| Some((index, flow.interest()?))).unzip();
-        watched.push(PollFd::new(&self.talk, PollFlags::IN));
-        let left = Timespec::try_from(Duration::from_nanos(until.saturating_sub(self.now())));
-        // If the wait is cut short, the caller waits again.
-        let _ = poll(&mut watched, left.ok().as_ref());
-        let ready: Vec<_> = watched.iter().map(|file| !file.revents().is_empty()).collect();
-        for (&flow, _) in flows.iter().zip(&ready).filter(|&(_, &is_ready)| is_ready) {
+        watched.push((self.talk.as_fd(), PollFlags::IN));
+        let are_ready = ready(&watched, Some(self.opened + Duration::from_nanos(until))).await;
+        for (&flow, _) in flows.iter().zip(&are_ready).filter(|&(_, &is_ready)| is_ready) {
             self.flows[flow].advance(&self.filler, true);
         }
-        !ready[flows.len()]
+        !are_ready[flows.len()]
     }
 }

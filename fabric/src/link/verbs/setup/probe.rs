@@ -8,12 +8,12 @@ use outrigger_core::lanes::Nanos;
 use outrigger_core::paths::Wire;
 use outrigger_verbs::link::Flows;
 use outrigger_verbs::rail::Rail;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{agree_on_rails, glue, qp_settings};
 use crate::link::{LinkSpec, Transport};
 use crate::paths::auto::{self, Lanes};
 use crate::paths::{self, Finding, Medium, Terms};
+use crate::task::readable;
 use crate::{Context, Conversation, Error, ErrorKind, Result};
 
 /// A NIC serves its QPs in turn, and not in the order of their doorbells.
@@ -33,12 +33,12 @@ struct Outlet {
 }
 
 impl QueuePairs<'_> {
-    fn connect(&self, talk: &mut Conversation, ports: &[Option<u16>]) -> Result<Flows> {
+    async fn connect(&self, talk: &mut Conversation, ports: &[Option<u16>]) -> Result<Flows> {
         let LinkSpec { protection, settings, .. } = self.spec;
         let mut flows = Flows::new(self.rail, ports.len(), *protection, &glue::ProcessMemory)?;
-        let card = talk.exchange(&flows.card())?;
+        let card = talk.trade(&flows.card()).await?;
         flows.connect(&card, ports, qp_settings(&settings.rdma))?;
-        talk.exchange(&())?;
+        talk.trade(&()).await?;
         Ok(flows)
     }
 }
@@ -47,15 +47,16 @@ impl Medium for QueuePairs<'_> {
     type Outlet = Outlet;
     type Inlet = Flows;
 
-    fn open(&self, talk: &mut Conversation, ports: &[u16]) -> Result<Outlet> {
-        let flows = self.connect(talk, &ports.iter().copied().map(Some).collect::<Vec<_>>())?;
+    async fn open(&self, talk: &mut Conversation, ports: &[u16]) -> Result<Outlet> {
+        let flows =
+            self.connect(talk, &ports.iter().copied().map(Some).collect::<Vec<_>>()).await?;
         let talk = talk.stream().try_clone();
         Ok(Outlet { flows, talk: talk.context(ErrorKind::System, "cannot watch a connection")? })
     }
 
     /// The NIC does the rest.
-    fn receive(&self, talk: &mut Conversation, flows: usize) -> Result<Flows> {
-        self.connect(talk, &vec![None; flows])
+    async fn receive(&self, talk: &mut Conversation, flows: usize) -> Result<Flows> {
+        self.connect(talk, &vec![None; flows]).await
     }
 }
 
@@ -84,7 +85,7 @@ impl Wire for Outlet {
         self.flows.answered_at(flow)
     }
 
-    fn wait(&mut self, until: Nanos) -> bool {
+    async fn wait(&mut self, until: Nanos) -> bool {
         let start = Instant::now();
         while start.elapsed() < SPIN {
             if self.flows.poll() {
@@ -95,39 +96,38 @@ impl Wire for Outlet {
         if self.flows.poll() || !is_armed {
             return is_armed;
         }
-        let mut watched = [self.talk.as_fd(), self.flows.descriptor()]
-            .map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
-        let left = Timespec::try_from(Duration::from_nanos(until.saturating_sub(self.now())));
-        // If the wait is cut short, the caller waits again.
-        let _ = poll(&mut watched, left.ok().as_ref());
-        let is_there = watched[0].revents().is_empty();
+        let until = Instant::now() + Duration::from_nanos(until.saturating_sub(self.now()));
+        let watched = [self.talk.as_fd(), self.flows.descriptor()];
+        let is_there = readable(&watched, Some(until)).await != Some(0);
         self.flows.poll();
         is_there
     }
 }
 
 /// Probes each rail to the other end of `talk`, which must be doing the same.
-pub(in crate::link) fn examine_paths(
+pub(in crate::link) async fn examine_paths(
     talk: &mut Conversation,
     spec: &LinkSpec,
     terms: &Terms,
 ) -> Result<Vec<Finding>> {
     outrigger_verbs::flow::label_for(*terms.ports.start())?;
-    let rails = agree_on_rails(talk, spec)?;
+    let rails = agree_on_rails(talk, spec).await?;
     let terms = terms.shared_by(rails.len() as u32);
-    let examine = |rail: &Rail| {
+    let mut findings = Vec::new();
+    for rail in &rails {
         let Some((source, destination)) = rail.pinnable_addresses() else {
             let message = format!("{} has no source ports to choose among", rail.local);
             return Err(Error::new(ErrorKind::Config, message));
         };
         let ends = (source, destination, Transport::Verbs);
-        paths::examine(talk, spec.leads, &QueuePairs { spec, rail }, ends, &terms)
-    };
-    rails.iter().map(examine).collect()
+        let medium = QueuePairs { spec, rail };
+        findings.push(paths::examine(talk, spec.leads, &medium, ends, &terms).await?);
+    }
+    Ok(findings)
 }
 
 /// This end's source port for each of at most `most` lanes on `rail`.
-pub(super) fn choose_ports(
+pub(super) async fn choose_ports(
     talk: &mut Conversation,
     spec: &LinkSpec,
     rail: &Rail,
@@ -136,7 +136,7 @@ pub(super) fn choose_ports(
     if most == 1 || rail.pinnable_addresses().is_none() {
         return Ok(vec![None]);
     }
-    Ok(match auto::choose(talk, spec.leads, &QueuePairs { spec, rail }, most)? {
+    Ok(match auto::choose(talk, spec.leads, &QueuePairs { spec, rail }, most).await? {
         Lanes::Unpinned(lanes) => vec![None; lanes],
         Lanes::Picked { ours, .. } => ours.iter().map(|pick| Some(pick.port)).collect(),
     })
