@@ -7,12 +7,15 @@ use outrigger_core::wire::{MAGIC, VERSION};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::task::{block_on, readable};
 use crate::{Context, Error, ErrorKind, Result};
 
 const PREFIX_BYTES: usize = 10;
+
+/// How long the end of a talk may lag behind that of the peer's other sockets.
+const CLOSING: Duration = Duration::from_millis(100);
 
 /// Set-up talk over TCP, all of it within one deadline.
 ///
@@ -29,6 +32,8 @@ pub struct Conversation {
     incoming: Vec<u8>,
     /// How much of that has come.
     arrived: usize,
+    /// Whether the other side has said why it gives up.
+    is_refused: bool,
 }
 
 impl Conversation {
@@ -46,7 +51,8 @@ impl Conversation {
         };
         let limit_bytes = Self::DEFAULT_LIMIT_BYTES;
         let (local, peer) = (plain(local), plain(peer));
-        Ok(Self { stream, local, peer, deadline, limit_bytes, incoming: Vec::new(), arrived: 0 })
+        let (incoming, arrived, is_refused) = Default::default();
+        Ok(Self { stream, local, peer, deadline, limit_bytes, incoming, arrived, is_refused })
     }
 
     /// This end's address, never IPv4-mapped.
@@ -90,6 +96,30 @@ impl Conversation {
         let _ = self.write::<()>(&Err(error));
     }
 
+    /// Passes on the `outcome` of a link's set-up, and tells the other side if it is a failure.
+    ///
+    /// A peer that leaves half-way also closes the sockets that it had offered. That looks like a
+    /// fault of the network, and is reported as the loss of the peer that it is.
+    pub(crate) async fn conclude<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        let error = match outcome {
+            Ok(value) => return Ok(value),
+            Err(error) => error,
+        };
+        // First, so that the other side hears the cause even when that is the deadline.
+        self.deadline = Instant::now() + CLOSING;
+        self.refuse(&error);
+        while error.kind() == ErrorKind::Connect && !self.is_refused {
+            match self.hear::<IgnoredAny>().await {
+                Ok(_) => {}
+                Err(end) if end.kind() == ErrorKind::PeerLost && !self.is_refused => {
+                    return Err(end);
+                }
+                Err(_) => break,
+            }
+        }
+        Err(error)
+    }
+
     /// Blocks until it has received a value.
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
         block_on(self.hear())
@@ -120,6 +150,7 @@ impl Conversation {
         self.arrived = 0;
         serde_json::from_slice::<Result<T>>(&std::mem::take(&mut self.incoming)[PREFIX_BYTES..])
             .map_err(|error| self.broke(&format!("sent a malformed message ({error})")))?
+            .inspect_err(|_| self.is_refused = true)
             .map(Some)
     }
 

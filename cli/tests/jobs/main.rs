@@ -12,6 +12,7 @@ mod registered;
 mod reproducible;
 mod requests;
 mod subgroups;
+mod threadless;
 mod transfers;
 #[path = "../support/waiting.rs"]
 mod waiting;

@@ -60,6 +60,9 @@ fn random_world(rng: &mut Rng) -> World {
         world = (0..rng.usize(1..=2)).fold(world, |world, _| world.daemon(threads, 2 << 20));
         world = world.set("OUTRIGGER_OFFLOAD_THRESHOLD", [0, 0, 1000][rng.usize(..3)]);
     }
+    if rng.u8(..4) == 0 {
+        world = world.without_threads_on(rng.usize(..2)..usize::MAX);
+    }
     world
 }
 

@@ -1,5 +1,6 @@
 //! Starts a job.
 
+use std::ops::Range;
 use std::sync::{Barrier, Mutex};
 use std::time::Duration;
 
@@ -14,11 +15,14 @@ pub struct World {
     /// Each daemon's threads and staging bytes. The ranks take the daemons in turn.
     daemons: Vec<(u32, u64)>,
     has_progress_thread: bool,
+    /// The ranks that have no thread at all.
+    threadless: Range<usize>,
 }
 
 impl World {
     pub fn new(ranks: usize) -> Self {
-        Self { ranks, variables: Vec::new(), daemons: Vec::new(), has_progress_thread: true }
+        let (variables, daemons, threadless) = Default::default();
+        Self { ranks, variables, daemons, has_progress_thread: true, threadless }
     }
 
     /// On the host and offloaded, over shared memory and over TCP, where the daemon is unmapped.
@@ -45,14 +49,47 @@ impl World {
         Self { has_progress_thread: false, ..self }
     }
 
+    pub fn without_threads(self) -> Self {
+        self.without_threads_on(0..usize::MAX)
+    }
+
+    pub fn without_threads_on(self, threadless: Range<usize>) -> Self {
+        Self { threadless, ..self }
+    }
+
+    /// Gives `test` every rank at once.
+    pub fn run_together(&self, test: impl FnOnce(&[Communicator])) {
+        let servers = self.servers();
+        let ranks = self.run_on(&servers, |communicator| communicator);
+        test(&ranks);
+        // Each waits for its neighbour as it leaves.
+        std::thread::scope(|scope| {
+            for rank in ranks {
+                scope.spawn(move || drop(rank));
+            }
+        });
+    }
+
     /// Runs `rank` on every rank, and returns what each gave.
     pub fn run<T: Send>(&self, rank: impl Fn(Communicator) -> T + Sync) -> Vec<T> {
-        let servers: Vec<Server> = self.daemons.iter().map(|&daemon| self.serve(daemon)).collect();
+        self.run_on(&self.servers(), rank)
+    }
+
+    fn servers(&self) -> Vec<Server> {
+        self.daemons.iter().map(|&daemon| self.serve(daemon)).collect()
+    }
+
+    fn run_on<T: Send>(
+        &self,
+        servers: &[Server],
+        rank: impl Fn(Communicator) -> T + Sync,
+    ) -> Vec<T> {
         let (cards, dealt) = (Mutex::new(vec![Vec::new(); self.ranks]), Barrier::new(self.ranks));
         let have_joined = Barrier::new(self.ranks);
         let join = |index: usize| {
+            let builder = self.builder(servers.get(index % servers.len().max(1)));
             let joined =
-                self.builder(servers.get(index % servers.len().max(1))).connect_by(index, |card| {
+                builder.threads(!self.threadless.contains(&index)).connect_by(index, |card| {
                     cards.lock().unwrap()[index] = card.to_vec();
                     dealt.wait();
                     Ok::<_, String>(cards.lock().unwrap().clone())

@@ -23,8 +23,8 @@ use crate::{Conversation, Result};
 
 /// Sets up a link with the process at the other end of `talk`, which must do the same.
 pub async fn establish(talk: &mut Conversation, spec: &LinkSpec) -> Result<Box<dyn DrivenLink>> {
-    let link = open(talk, spec).await.inspect_err(|error| talk.refuse(error))?;
-    Ok(Box::new(link))
+    let opened = open(talk, spec).await;
+    Ok(Box::new(talk.conclude(opened).await?))
 }
 
 async fn open(talk: &mut Conversation, spec: &LinkSpec) -> Result<ShmLink> {

@@ -40,8 +40,8 @@ enum Opening {
 
 /// Sets up a link to the other end of `talk`, which must be doing the same.
 pub async fn establish(talk: &mut Conversation, spec: &LinkSpec) -> Result<Box<dyn DrivenLink>> {
-    let link = negotiate(talk, spec).await.inspect_err(|error| talk.refuse(error))?;
-    Ok(Box::new(link))
+    let opened = negotiate(talk, spec).await;
+    Ok(Box::new(talk.conclude(opened).await?))
 }
 
 async fn negotiate(talk: &mut Conversation, spec: &LinkSpec) -> Result<TcpLink> {

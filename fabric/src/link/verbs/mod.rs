@@ -36,5 +36,6 @@ pub fn availability(settings: &Settings) -> Availability {
 
 /// Sets up a link with the other end of `talk`, which does the same.
 pub async fn establish(talk: &mut Conversation, spec: &LinkSpec) -> Result<Box<dyn DrivenLink>> {
-    setup::establish(talk, spec).await.inspect_err(|error| talk.refuse(error))
+    let opened = setup::establish(talk, spec).await;
+    talk.conclude(opened).await
 }
