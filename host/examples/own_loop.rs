@@ -1,7 +1,5 @@
 //! The program's own epoll loop does all the work, by a descriptor and a deadline, with no executor
-//! and no progress thread. Run it under `outrigger run -n 4 [--dpu] --`.
-
-mod threads;
+//! and no thread at all. Run it under `outrigger run -n 4 [--dpu] --`.
 
 use std::error::Error;
 use std::mem::MaybeUninit;
@@ -12,33 +10,31 @@ use outrigger::{Communicator, Operation, ReduceOp};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
-
-use self::threads::Thread;
+use rustix::time::{ClockId, clock_gettime};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 fn main() -> Result<()> {
-    let world = Communicator::builder().progress_thread(false).connect()?;
+    let world = Communicator::builder().threads(false).connect()?;
     // The program's other descriptors would go in the same set.
     let events = epoll::create(CreateFlags::CLOEXEC)?;
     epoll::add(&events, &world, EventData::new_u64(0), EventFlags::IN)?;
 
-    // The first calls connect their links, on threads that then end. After that no other thread runs.
-    for _ in 0..2000 {
-        let before = threads::others()?;
-        let sums = sum(&world, &events, vec![1; 1 << 18])?;
+    for count in [1, 1 << 10, 1 << 18] {
+        let sums = sum(&world, &events, vec![1; count])?;
         assert!(sums.iter().all(|&sum| sum as usize == world.size()));
-        let were_asleep = threads::others()? == before && before.iter().all(Thread::is_on_call);
-        if sum(&world, &events, vec![u32::from(!were_asleep)])? == [0] {
-            let (rank, is_offloaded) = (world.rank(), world.is_offloaded());
-            let names = Vec::from_iter(before.iter().map(|thread| &thread.name));
-            println!(
-                "rank {rank} has the right sums, offloaded: {is_offloaded}; asleep: {names:?}"
-            );
-            return Ok(());
-        }
     }
-    Err("another thread ran during every call".into())
+
+    let (rank, is_offloaded) = (world.rank(), world.is_offloaded());
+    drop(world);
+    assert!(has_run_alone(), "another thread has run");
+    println!("rank {rank} has the right sums with no thread, offloaded: {is_offloaded}");
+    Ok(())
+}
+
+/// A process's CPU time includes that of threads which have ended.
+fn has_run_alone() -> bool {
+    clock_gettime(ClockId::ProcessCPUTime) <= clock_gettime(ClockId::ThreadCPUTime)
 }
 
 fn sum(world: &Communicator, events: &OwnedFd, values: Vec<u32>) -> Result<Vec<u32>> {

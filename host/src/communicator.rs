@@ -91,8 +91,9 @@ impl Communicator {
         Persistent::new(&self.handle, operation, data)
     }
 
-    /// Does the work that is ready, for a program without a [progress thread](Builder::progress_thread).
-    /// Call it again when the communicator's [descriptor](AsFd) is readable, or at the time returned.
+    /// Does the work that is ready, for a program without a [progress thread](Builder::progress_thread)
+    /// or [any](Builder::threads). Call it again when the communicator's [descriptor](AsFd) is
+    /// readable, or at the time returned.
     pub fn progress(&self) -> Option<Instant> {
         self.handle.progress()
     }

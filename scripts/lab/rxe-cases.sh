@@ -245,6 +245,16 @@ c_programs_use_registered_memory_in_place() {
     c_test "$OFFLOAD=10.77.0.@"
 }
 
+# The example checks its own sums, and that no thread has run.
+a_program_needs_no_thread() {
+    local variables
+    need_daemons
+    for variables in OUTRIGGER_LANES=auto "$OFFLOAD=10.77.0.@"; do
+        start_program "1 2" "$SMALL OUTRIGGER_TRANSPORT=verbs $variables" own_loop
+        { finish rank0 && finish rank1; } || fail "own_loop, with '$variables'"
+    done
+}
+
 a_port_between_daemons_is_dropped() {
     need_daemons
     drop_midway 2 62101
@@ -353,6 +363,7 @@ export RXE_CASES=(
     a_daemon_reads_and_writes_its_host
     every_collective_offloaded
     c_programs_use_registered_memory_in_place
+    a_program_needs_no_thread
     a_port_between_daemons_is_dropped
     a_killed_rank_is_named
     a_cut_link_is_named_with_its_lane

@@ -35,6 +35,10 @@
 // For `outrigger_options_t.flags`: `local_rank` is set.
 #define OUTRIGGER_HAS_LOCAL_RANK 2
 
+// For `outrigger_options_t.flags`: no thread at all. Peers too are answered only inside a wait or
+// `outrigger_comm_progress()`.
+#define OUTRIGGER_NO_THREADS 4
+
 // For `outrigger_comm_split()`: this rank joins no group.
 #define OUTRIGGER_NO_COLOR -1
 

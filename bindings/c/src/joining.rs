@@ -15,6 +15,9 @@ use crate::status::{invalid, outrigger_status_t, shielded};
 pub const OUTRIGGER_NO_PROGRESS_THREAD: u32 = 1;
 /// For `outrigger_options_t.flags`: `local_rank` is set.
 pub const OUTRIGGER_HAS_LOCAL_RANK: u32 = 2;
+/// For `outrigger_options_t.flags`: no thread at all. Peers too are answered only inside a wait or
+/// `outrigger_comm_progress()`.
+pub const OUTRIGGER_NO_THREADS: u32 = 4;
 
 /// How to set up a communicator. A null pointer to these means all the defaults.
 #[derive(Clone, Copy)]
@@ -151,11 +154,14 @@ unsafe fn read_options(options: *const outrigger_options_t) -> Result<(Builder, 
     // SAFETY: the pointer is valid.
     let outrigger_options_t { flags, local_rank, mut settings, .. } =
         unsafe { read_struct(options, "options") }?;
-    if flags & !(OUTRIGGER_NO_PROGRESS_THREAD | OUTRIGGER_HAS_LOCAL_RANK) != 0 {
+    let own_loop = OUTRIGGER_NO_PROGRESS_THREAD | OUTRIGGER_NO_THREADS;
+    if flags & !(own_loop | OUTRIGGER_HAS_LOCAL_RANK) != 0 {
         return Err(invalid(format_args!("options->flags of {flags:#x} has unknown bits")));
     }
-    let has_progress_thread = flags & OUTRIGGER_NO_PROGRESS_THREAD == 0;
-    let mut builder = Builder::default().progress_thread(has_progress_thread);
+    let has_progress_thread = flags & own_loop == 0;
+    let mut builder = Builder::default()
+        .progress_thread(has_progress_thread)
+        .threads(flags & OUTRIGGER_NO_THREADS == 0);
     if flags & OUTRIGGER_HAS_LOCAL_RANK != 0 {
         builder = builder.local_rank(local_rank as usize);
     }

@@ -38,7 +38,7 @@ void try_collectives(int32_t *memory, size_t count, int variant);
 void test_collectives(void), test_arithmetic(void), test_transfers(void);
 void test_version(void), test_nulls(void), test_arguments(void), test_growth(void);
 void test_joining(void), test_split(void), test_signals(void);
-void test_requests(void), test_own_loop(void), test_threads(void);
+void test_requests(void), test_own_loop(void), test_no_threads(void), test_threads(void);
 void test_memory(void), test_rdma(void);
 void test_mismatch(void), test_abort(void), test_withholding(void), test_death(void);
 

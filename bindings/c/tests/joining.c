@@ -47,7 +47,7 @@ void test_joining(void) {
     REFUSED("no rank 2", outrigger_comm_init(2, 2, give_up, &code, NULL, &comm));
     REFUSED("size is 0", outrigger_comm_init(0, 0, give_up, &code, NULL, &comm));
     REFUSED("size is 4294967295", outrigger_comm_init(0, -1, give_up, &code, NULL, &comm));
-    REFUSED("unknown bits", outrigger_comm_init(0, 1, give_up, &code, &OPTIONS(.flags = 4), &comm));
+    REFUSED("unknown bits", outrigger_comm_init(0, 1, give_up, &code, &OPTIONS(.flags = 64), &comm));
     bad[0] = "OUTRIGGER_TIMEOUT";
     REFUSED("VARIABLE=VALUE", outrigger_comm_init(0, 1, give_up, &code, &OPTIONS(.settings = bad), &comm));
 }

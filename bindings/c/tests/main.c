@@ -14,8 +14,8 @@ static const struct {
 } tests[] = {
     TEST(version),  TEST(collectives), TEST(arithmetic), TEST(transfers),   TEST(nulls),
     TEST(arguments), TEST(growth),     TEST(joining),    TEST(split),       TEST(signals),
-    TEST(requests), TEST(own_loop),    TEST(threads),    TEST(memory),      TEST(rdma),
-    TEST(mismatch), TEST(abort),       TEST(withholding),
+    TEST(requests), TEST(own_loop),    TEST(no_threads), TEST(threads),     TEST(memory),
+    TEST(rdma),     TEST(mismatch),    TEST(abort),      TEST(withholding),
     /* Last, since a rank does not come back from it. */
     TEST(death),
 };

@@ -1,6 +1,7 @@
 /* A request's life, and who drives it. */
 #include <poll.h>
 #include <pthread.h>
+#include <sys/stat.h>
 
 #include "check.h"
 
@@ -85,9 +86,8 @@ static bool progress_and_sleep(outrigger_comm_t *comm, outrigger_request_t *requ
     return poll(&descriptor, 1, timeout_ms) == 0 && timeout_ms == most_ms;
 }
 
-void test_own_loop(void) {
+static void run_in_own_loop(outrigger_comm_t *comm) {
     static int32_t data[COUNT];
-    outrigger_comm_t *comm = twin(&OPTIONS(.flags = OUTRIGGER_NO_PROGRESS_THREAD));
     outrigger_request_t *request;
     OK(outrigger_request_init(comm, &SUM_IN_PLACE(data, COUNT), &request));
     fill(data, 2);
@@ -103,6 +103,26 @@ void test_own_loop(void) {
     OK(outrigger_request_test(request));
     expect(data, 2 * size);
     OK(outrigger_request_destroy(request));
+}
+
+static int count_threads(void) {
+    struct stat tasks;
+    CHECK(stat("/proc/self/task", &tasks) == 0);
+    return (int)tasks.st_nlink - 2;
+}
+
+void test_own_loop(void) {
+    outrigger_comm_t *comm = twin(&OPTIONS(.flags = OUTRIGGER_NO_PROGRESS_THREAD));
+    run_in_own_loop(comm);
+    OK(outrigger_comm_destroy(comm));
+}
+
+void test_no_threads(void) {
+    /* Those of `world`, of which some may still be ending. */
+    int before = count_threads();
+    outrigger_comm_t *comm = twin(&OPTIONS(.flags = OUTRIGGER_NO_THREADS));
+    run_in_own_loop(comm);
+    for (int tries = 0; count_threads() > before; tries++) CHECK(tries < 1000 && !poll(NULL, 0, 10));
     OK(outrigger_comm_destroy(comm));
 }
 

@@ -2,15 +2,17 @@
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
+use std::time::Instant;
 
 use outrigger_fabric::link::tcp;
 use outrigger_fabric::settings::{LanePolicy, Settings};
-use outrigger_fabric::task::block_on;
+use outrigger_fabric::task::{Crew, Mailbox, block_on};
 use outrigger_fabric::{Conversation, ErrorKind, Result};
 use serde_json::{Value, json};
 
-use crate::rig::{AnyLink, LOOPBACK, PATIENCE, conversations, exchange, pair, spec};
+use crate::rig::{AnyLink, End, LOOPBACK, PATIENCE, conversations, exchange, pair, spec};
 
 fn auto() -> Settings {
     let mut settings = Settings::default();
@@ -35,6 +37,18 @@ fn one_end_is_enough_to_ask_for_it() {
     let [ours, theirs] = ends.each_ref().map(|end| end.sent_bytes().len());
     assert!(ours == theirs && ours <= 8);
     exchange(&mut ends, 100);
+}
+
+#[test]
+fn both_ends_can_probe_on_one_thread() {
+    let (crew, links) = (Crew::without_threads().unwrap(), Arc::new(Mailbox::new(2).unwrap()));
+    for (mut talk, leads) in conversations(LOOPBACK, PATIENCE).into_iter().zip([true, false]) {
+        let links = Arc::clone(&links);
+        let open = async move { links.post(tcp::establish(&mut talk, &spec(auto(), leads)).await) };
+        crew.spawn("end", open).unwrap();
+    }
+    let next = |()| crew.run(links.next(Instant::now() + PATIENCE)).expect("it hangs").unwrap();
+    exchange(&mut [(); 2].map(next).map(End::new), 100);
 }
 
 #[test]

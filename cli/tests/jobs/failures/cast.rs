@@ -25,6 +25,7 @@ pub const LARGE: usize = 1 << 19;
 pub struct Kind {
     pub transport: Transport,
     pub is_offloaded: bool,
+    pub has_threads: bool,
 }
 
 /// Every kind of job. Each puppet runs the test that started it, and gets no further than this.
@@ -33,8 +34,16 @@ pub fn kinds() -> [Kind; 4] {
         puppet::obey();
     }
     let (shm, tcp) = (Transport::Shm, Transport::Tcp);
-    [(shm, false), (tcp, false), (shm, true), (tcp, true)]
-        .map(|(transport, is_offloaded)| Kind { transport, is_offloaded })
+    [(shm, false), (tcp, false), (shm, true), (tcp, true)].map(|(transport, is_offloaded)| Kind {
+        transport,
+        is_offloaded,
+        has_threads: true,
+    })
+}
+
+/// The same, with ranks that have no threads.
+pub fn threadless_kinds() -> [Kind; 4] {
+    kinds().map(|kind| Kind { has_threads: false, ..kind })
 }
 
 pub struct Process {
@@ -139,7 +148,9 @@ impl Cast {
         let addresses = Vec::from_iter(daemons.iter().map(|daemon| daemon.ask(Order::Serve)));
         let ranks = (0..ranks).map(|rank| Process::start(kind, addresses.get(rank % 2).copied()));
         let cast = Self { ranks: ranks.collect(), daemons };
-        cast.ranks.iter().zip(0..).for_each(|(process, rank)| process.tell(&Order::Join(rank)));
+        for (process, rank) in cast.ranks.iter().zip(0..) {
+            process.tell(&Order::Join { rank, has_threads: kind.has_threads });
+        }
         let cards: Vec<Vec<u8>> = cast.ranks.iter().map(|rank| rank.hear().unwrap()).collect();
         cast.all(&cards);
         cast.all(&Order::Sum(LARGE));

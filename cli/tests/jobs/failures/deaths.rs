@@ -6,12 +6,13 @@ use outrigger::ErrorKind;
 use rustix::process::Signal;
 
 use super::assert_error;
-use super::cast::{Cast, LARGE, kinds, timed};
+use super::cast::{Cast, LARGE, kinds, threadless_kinds, timed};
 use super::puppet::Order;
 
 #[test]
 fn every_rank_names_a_killed_one_and_the_survivors_shrink() {
-    for (kind, dead) in kinds().into_iter().zip([0, 2, 2, 0]) {
+    for (kind, dead) in kinds().into_iter().chain(threadless_kinds()).zip([0, 2, 2, 0, 2, 0, 0, 2])
+    {
         let mut cast = Cast::new(kind, 5);
         cast.tell_all(&Order::SumForever(LARGE));
         let victim = cast.ranks.remove(dead);
@@ -36,7 +37,7 @@ fn every_rank_names_a_killed_one_and_the_survivors_shrink() {
 
 #[test]
 fn every_rank_names_a_killed_daemon() {
-    for kind in kinds().into_iter().filter(|kind| kind.is_offloaded) {
+    for kind in kinds().into_iter().chain(threadless_kinds()).filter(|kind| kind.is_offloaded) {
         let cast = Cast::new(kind, 3);
         cast.tell_all(&Order::SumForever(LARGE));
         cast.daemons[1].signal(Signal::KILL);

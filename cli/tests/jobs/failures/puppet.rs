@@ -20,7 +20,10 @@ pub enum Order {
     /// Be a daemon: its address.
     Serve,
     /// Join as this rank. Its card comes first, and all the cards are sent back.
-    Join(usize),
+    Join {
+        rank: usize,
+        has_threads: bool,
+    },
     SetTimeout(Duration),
     /// An allreduce of this many elements, whose sums are checked.
     Sum(usize),
@@ -107,9 +110,10 @@ impl Puppet {
                 let server = Server::start(&options, Settings::from_env()?)?;
                 return answer(self.server.insert(server).address());
             }
-            Order::Join(rank) => {
+            Order::Join { rank, has_threads } => {
                 let exchange = |card: &[u8]| answer(card).map(|()| hear());
-                self.world = Some(Communicator::builder().connect_by(rank, exchange)?);
+                let builder = Communicator::builder().threads(has_threads);
+                self.world = Some(builder.connect_by(rank, exchange)?);
             }
             Order::SetTimeout(timeout) => self.world().set_timeout(timeout),
             Order::Sum(count) => sum(self.world(), count)?,

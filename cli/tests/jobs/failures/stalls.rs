@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use super::assert_error;
-use super::cast::{Cast, LARGE, kinds, timed};
+use super::cast::{Cast, LARGE, Process, kinds, threadless_kinds, timed};
 use super::puppet::Order;
 use crate::world::World;
 
@@ -42,6 +42,27 @@ fn a_stopped_rank_and_an_absent_one_are_named_after_a_quiet_wait() {
         for part in ["collective 1: allreduce(count 524288, u32, sum)", &lane, "failed: "] {
             assert!(dump.contains(part), "no {part:?} in {dump}");
         }
+    }
+}
+
+#[test]
+fn a_busy_rank_with_no_threads_is_named_and_has_time_to_join_the_survivors() {
+    let cast = Cast::new(threadless_kinds()[0], 3);
+    let (waiters, absent) = (&cast.ranks[..2], &cast.ranks[2]);
+    waiters[0].ask::<()>(Order::SetTimeout(TIMEOUT));
+    waiters.iter().for_each(|rank| rank.tell(&Order::Sum(1)));
+    for error in waiters.iter().map(Process::error) {
+        assert_error(&error, ErrorKind::Timeout, &["not calling progress", "last sequence 1"]);
+        assert_eq!(error.ranks(), [2], "{error}");
+    }
+
+    waiters.iter().for_each(|rank| rank.tell(&Order::Shrink));
+    // Longer than a rank with threads may be silent.
+    std::thread::sleep(Duration::from_millis(3500));
+    absent.ask::<()>(Order::Abort);
+    absent.tell(&Order::Shrink);
+    for rank in &cast.ranks {
+        assert_eq!(rank.hear::<Vec<usize>>().unwrap(), [0, 1, 2]);
     }
 }
 
