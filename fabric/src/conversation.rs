@@ -1,6 +1,6 @@
 use std::io::{self, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
 
 use outrigger_core::wire::{MAGIC, VERSION};
@@ -9,6 +9,7 @@ use rustix::net::{RecvFlags, recv};
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
+use crate::connect::Uninherited;
 use crate::task::{block_on, readable};
 use crate::{Context, Error, ErrorKind, Result};
 
@@ -23,6 +24,8 @@ const CLOSING: Duration = Duration::from_millis(100);
 /// holds either a value or the error that made the other side give up.
 #[derive(Debug)]
 pub struct Conversation {
+    /// Before `stream`, so that it is dropped while that is open.
+    uninherited: Option<Uninherited<()>>,
     stream: TcpStream,
     local: SocketAddr,
     peer: SocketAddr,
@@ -51,8 +54,24 @@ impl Conversation {
         };
         let limit_bytes = Self::DEFAULT_LIMIT_BYTES;
         let (local, peer) = (plain(local), plain(peer));
-        let (incoming, arrived, is_refused) = Default::default();
-        Ok(Self { stream, local, peer, deadline, limit_bytes, incoming, arrived, is_refused })
+        let (uninherited, incoming, arrived, is_refused) = Default::default();
+        Ok(Self {
+            uninherited,
+            stream,
+            local,
+            peer,
+            deadline,
+            limit_bytes,
+            incoming,
+            arrived,
+            is_refused,
+        })
+    }
+
+    /// Keeps the socket out of forked children, which would hide its closing from the peer.
+    pub fn uninherited(mut self) -> Self {
+        self.uninherited.get_or_insert_with(|| Uninherited::new(self.stream.as_raw_fd(), ()));
+        self
     }
 
     /// This end's address, never IPv4-mapped.

@@ -12,7 +12,7 @@ use outrigger::{Communicator, ErrorKind, Operation, Owned, ReduceOp, Request};
 use outrigger_fabric::driver::sleep;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-use crate::world::World;
+use crate::world::{World, drop_together};
 
 const AGES: Duration = Duration::from_secs(30);
 
@@ -50,8 +50,10 @@ impl<'a> Reactor<'a> {
     }
 
     fn run_until(&mut self, is_over: impl Fn() -> bool) {
+        let started = Instant::now();
         while !is_over() {
             assert!(self.turn(AGES), "the descriptor missed an event");
+            assert!(started.elapsed() < 2 * AGES, "it goes round in vain");
         }
     }
 
@@ -111,6 +113,40 @@ fn a_rank_may_be_away_for_longer_than_a_link_may_take() {
         assert_eq!(early.unwrap_or_else(start).wait().unwrap(), [rank.max(peer) as u8]);
         world.barrier().unwrap();
     });
+}
+
+#[test]
+fn a_link_that_stood_still_while_its_rank_was_away_is_no_timeout() {
+    const TIMEOUT: Duration = Duration::from_secs(1);
+    World::new(2).without_threads_on(0..1).run(|world| {
+        if world.rank() == 0 {
+            world.set_timeout(TIMEOUT);
+            let request = world.start(&Operation::receive(1, 0), vec![0u8]);
+            world.progress();
+            thread::sleep(TIMEOUT);
+            world.progress();
+            assert_eq!(request.wait().unwrap(), [9]);
+        } else {
+            world.send(&[9u8], 0, 0).unwrap();
+        }
+    });
+}
+
+#[test]
+fn the_ring_closes_past_ranks_that_are_away() {
+    // Of 12 ranks, every third stays. No two of those are neighbours at first.
+    let ranks = World::new(12).without_threads().run(|world| world);
+    let (stayers, leavers): (Vec<_>, Vec<_>) = ranks.into_iter().partition(|it| it.rank() % 3 == 0);
+    drop_together(leavers);
+    let (mut ranks, away): (Vec<_>, Vec<_>) =
+        stayers.into_iter().partition(|it| it.rank() % 2 == 0);
+    let have_heard = |ranks: &[Communicator]| ranks.iter().all(|rank| rank.failure().is_some());
+    ranks[0].abort("the test says so");
+    Reactor::new(&ranks).run_until(|| have_heard(&ranks));
+    ranks.extend(away);
+    assert!(!have_heard(&ranks));
+    Reactor::new(&ranks).run_until(|| have_heard(&ranks));
+    drop_together(ranks);
 }
 
 #[test]

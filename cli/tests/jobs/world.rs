@@ -62,12 +62,7 @@ impl World {
         let servers = self.servers();
         let ranks = self.run_on(&servers, |communicator| communicator);
         test(&ranks);
-        // Each waits for its neighbour as it leaves.
-        std::thread::scope(|scope| {
-            for rank in ranks {
-                scope.spawn(move || drop(rank));
-            }
-        });
+        drop_together(ranks);
     }
 
     /// Runs `rank` on every rank, and returns what each gave.
@@ -130,4 +125,13 @@ impl World {
         };
         Server::start(&options, Settings::from_lookup(lookup).unwrap()).unwrap()
     }
+}
+
+/// Each waits for its neighbour as it leaves.
+pub fn drop_together(ranks: Vec<Communicator>) {
+    std::thread::scope(|scope| {
+        for rank in ranks {
+            scope.spawn(move || drop(rank));
+        }
+    });
 }

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use outrigger_core::Rank;
 use outrigger_core::link::Geometry;
@@ -67,11 +67,9 @@ impl Membership {
         self.contacts.get(rank as usize).is_some_and(|contact| contact.is_threadless)
     }
 
-    /// When to give up a talk with `peer` after start-up. An end with no threads is silent for as
-    /// long as its program is busy, so then only a call's own timeout can tell that it is stuck.
-    pub(crate) fn deadline(&self, peer: Rank, patience: Duration) -> Instant {
-        let may_be_away = self.is_threadless(peer) || self.is_threadless(self.rank);
-        if may_be_away { never() } else { Instant::now() + patience }
+    /// Whether a talk with `peer` stands still for as long as one end's program is busy.
+    pub(crate) fn may_be_away(&self, peer: Rank) -> bool {
+        self.is_threadless(peer) || self.is_threadless(self.rank)
     }
 
     /// A rank and its host, as messages name them.
@@ -190,12 +188,15 @@ impl Shared {
         }
     }
 
+    /// With an end that may be away, only the timeout of the call that needs the link can tell that
+    /// it is stuck. But the ring is opened at start-up, when nobody is away and there is no call.
     fn deadline(&self, (peer, channel): Slot) -> Instant {
-        let (patience, size) = (self.settings.connect_timeout, self.member.contacts.len());
-        let distance = peer.abs_diff(self.member.rank) as usize;
-        // The ring is opened at start-up, when no rank is away and no call has a timeout.
+        let (distance, size) = (peer.abs_diff(self.member.rank), self.member.contacts.len() as u32);
         let is_ring = channel == Channel::Collective && (distance == 1 || distance + 1 == size);
-        if is_ring { Instant::now() + patience } else { self.member.deadline(peer, patience) }
+        match self.member.may_be_away(peer) && !is_ring {
+            true => never(),
+            false => Instant::now() + self.settings.connect_timeout,
+        }
     }
 
     fn next_to_dial(&self) -> Option<Slot> {

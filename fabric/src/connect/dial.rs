@@ -224,8 +224,8 @@ impl<'a> Dial<'a> {
         // A greeting comes in one packet, so a part of one is not worth a long wait.
         let is_whole = arrival != Arrival::Incomplete;
         let deadline = if is_whole { self.deadline } else { Instant::now() + STAGGER };
-        let mut talk =
-            Conversation::new(stream, deadline).map_err(|error| (Miss::HungUp, error))?;
+        let talk = Conversation::new(stream, deadline).map_err(|error| (Miss::HungUp, error))?;
+        let mut talk = talk.uninherited();
         talk.set_limit(handshake::LIMIT_BYTES);
         let greeting: Greeting = talk.hear().await.map_err(|error| match error.kind() {
             _ if arrival == Arrival::OtherVersion => {

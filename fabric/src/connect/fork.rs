@@ -7,11 +7,10 @@
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
-use std::ops::{Deref, DerefMut};
-use std::os::fd::{AsRawFd, RawFd};
+use std::ops::Deref;
+use std::os::fd::RawFd;
 use std::sync::{Mutex, MutexGuard, Once};
 
-use crate::Conversation;
 use crate::task::lock;
 
 static SOCKETS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
@@ -28,16 +27,9 @@ pub struct Uninherited<T> {
     socket: RawFd,
 }
 
-impl Uninherited<Conversation> {
-    /// Keeps `talk`'s socket to this process.
-    pub fn conversation(talk: Conversation) -> Self {
-        Self::new(talk.stream().as_raw_fd(), talk)
-    }
-}
-
 impl<T> Uninherited<T> {
     /// `owner` must keep `socket` open for as long as it lives.
-    pub(super) fn new(socket: RawFd, owner: T) -> Self {
+    pub fn new(socket: RawFd, owner: T) -> Self {
         static INSTALL: Once = Once::new();
         // SAFETY: the handlers are plain functions, and the child's is async-signal-safe.
         INSTALL.call_once(|| unsafe {
@@ -53,12 +45,6 @@ impl<T> Deref for Uninherited<T> {
 
     fn deref(&self) -> &T {
         &self.owner
-    }
-}
-
-impl<T> DerefMut for Uninherited<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.owner
     }
 }
 

@@ -140,9 +140,8 @@ impl Lobby {
             Err(error) => return self.make_room(error),
         };
         let (since, greeting) = (Instant::now(), Greeting { id: self.id, challenge: random()? });
-        let Ok(mut talk) = Conversation::new(socket.into(), since + PATIENCE) else {
-            return Ok(());
-        };
+        let Ok(talk) = Conversation::new(socket.into(), since + PATIENCE) else { return Ok(()) };
+        let mut talk = talk.uninherited();
         if talk.send(&greeting).is_err() {
             return Ok(());
         }

@@ -17,13 +17,13 @@ pub(crate) mod lobby;
 
 pub use connector::{Channel, Connector, Membership};
 pub use contact::Contact;
-pub use fork::Uninherited;
 pub use geometry::choose_geometry;
 pub use ipnet::IpNet;
 pub use key::{Key, SealedKey};
 pub use session::{SessionPolicy, dial_daemon};
 pub use switchboard::Switchboard;
 
+pub(crate) use fork::Uninherited;
 pub(crate) use key::random;
 pub(crate) use session::dial_daemon_for_status;
 pub(crate) use switchboard::{Errand, Office, Route};

@@ -127,6 +127,24 @@ impl Links {
         }
     }
 
+    /// Waits until the given time for one of the links that were asked for. Returns whether one opened.
+    pub async fn await_link(&mut self, until: Instant) -> Result<bool> {
+        let before = self.all.len();
+        while self.routes.as_flattened().iter().any(|route| matches!(route, Route::Asked)) {
+            self.bell.arm();
+            self.answer_bell()?;
+            if self.all.len() > before {
+                // The new link is not armed, so the driver must not sleep yet.
+                self.bell.ring();
+                return Ok(true);
+            }
+            if readable(&[self.bell.as_fd()], Some(until)).await.is_none() {
+                break;
+            }
+        }
+        Ok(false)
+    }
+
     /// The links between this host and its DPU's workers, or from this worker to its host.
     #[inline]
     pub fn offload_links(&mut self) -> &mut [Box<dyn DrivenLink>] {

@@ -21,7 +21,8 @@ use super::roll_call::{PATIENCE, Status};
 use super::tally::Tally;
 use super::{clip, name_ranks};
 use crate::connect::lobby::ready;
-use crate::connect::{Errand, Membership, Uninherited};
+use crate::connect::{Errand, Membership};
+use crate::session::never;
 use crate::task::{Crew, Mailbox, lock, readable};
 use crate::{Bell, Context, Conversation, Error, ErrorKind, Result};
 
@@ -62,7 +63,7 @@ struct Neighbour {
     side: Side,
     ring: bool,
     standing: Standing,
-    talk: Uninherited<Conversation>,
+    talk: Conversation,
 }
 
 impl Neighbour {
@@ -210,7 +211,6 @@ impl Watch {
     }
 
     fn adopt(&self, rank: Rank, side: Side, ring: bool, talk: Conversation) -> Result<()> {
-        let talk = Uninherited::conversation(talk);
         let mut neighbour = Neighbour { rank, side, ring, standing: Standing::Unheard, talk };
         let mut state = lock(&self.state);
         if self.crew.is_dismissed() {
@@ -276,10 +276,16 @@ impl Watch {
 
     /// Closes the ring over the ranks that have gone, then lets go of the connection `old`.
     async fn mend(self: Arc<Self>, old: u64) {
-        let mut peer = lock(&self.state).ahead;
+        let (mut peer, mut has_waiter) = (lock(&self.state).ahead, false);
         while peer != self.member.rank
-            && self.call(peer, true, self.member.deadline(peer, PATIENCE)).await.is_err()
+            && let Err(error) = self.call(peer, true, Instant::now() + PATIENCE).await
         {
+            // The nearest that may only be busy is still waited for, or the ring could fall in two.
+            if error.kind() == ErrorKind::Timeout && self.member.may_be_away(peer) && !has_waiter {
+                let this = Arc::clone(&self);
+                let wait = async move { drop(this.call(peer, true, never()).await) };
+                has_waiter = self.crew.spawn("mend", wait).is_ok();
+            }
             peer = (peer + 1) % self.size();
             lock(&self.state).ahead = peer;
         }

@@ -1,6 +1,6 @@
 //! `OUTRIGGER_LANES=auto`: a short probe as a link opens, and a lane for each path that it finds.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use outrigger_core::paths::{Prober, Verdict};
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{BothWays, Medium, both_ways, budget};
 use crate::connect::random;
-use crate::task::pause;
+use crate::task::{lock, pause};
 use crate::{Conversation, Result};
 
 /// They miss one of four paths once in 250,000 times, and one of eight once in 76.
@@ -22,8 +22,11 @@ const BYTES: u64 = 256 << 20;
 const MOST_AT_ONCE: usize = 4;
 /// How long a link waits until both its ends may probe.
 const QUEUEING: Duration = Duration::from_secs(5);
+/// A probe that is this old has an end that is away, and no longer counts.
+const STALE: Duration = Duration::from_secs(15);
 
-static PROBING: AtomicUsize = AtomicUsize::new(0);
+/// When each [`Turn`] was taken.
+static PROBING: Mutex<Vec<Instant>> = Mutex::new(Vec::new());
 
 /// A flow that is to be a lane.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -93,18 +96,25 @@ pub(crate) async fn choose<M: Medium>(
 }
 
 /// Leave to probe.
-struct Turn;
+struct Turn(Instant);
 
 impl Turn {
-    fn take() -> Option<Self> {
-        let one_more = |probing| (probing < MOST_AT_ONCE).then_some(probing + 1);
-        PROBING.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).ok().map(|_| Self)
+    fn take(now: Instant) -> Option<Self> {
+        let mut probing = lock(&PROBING);
+        let fresh = probing.iter().filter(|&&since| now < since + STALE).count();
+        (fresh < MOST_AT_ONCE).then(|| {
+            probing.push(now);
+            Self(now)
+        })
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        PROBING.fetch_sub(1, Ordering::Relaxed);
+        let mut probing = lock(&PROBING);
+        if let Some(index) = probing.iter().position(|&since| since == self.0) {
+            probing.swap_remove(index);
+        }
     }
 }
 
@@ -112,7 +122,7 @@ impl Drop for Turn {
 async fn await_turn(talk: &mut Conversation) -> Result<Option<Turn>> {
     let until = Instant::now() + QUEUEING.min(time_left(talk) / 4);
     loop {
-        let (turn, is_late) = (Turn::take(), Instant::now() >= until);
+        let (turn, is_late) = (Turn::take(Instant::now()), Instant::now() >= until);
         let (peer_has_turn, peer_is_late) = talk.trade(&(turn.is_some(), is_late)).await?;
         let turn = turn.filter(|_| peer_has_turn);
         if turn.is_some() || is_late || peer_is_late {
@@ -124,4 +134,19 @@ async fn await_turn(talk: &mut Conversation) -> Result<Option<Turn>> {
 
 fn time_left(talk: &Conversation) -> Duration {
     talk.deadline().saturating_duration_since(Instant::now())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn turns_are_limited_and_end_with_their_probe_or_with_age() {
+        let now = Instant::now();
+        let mut turns = Vec::from_iter((0..10).map_while(|_| Turn::take(now)));
+        assert_eq!(turns.len(), MOST_AT_ONCE);
+        assert!(Turn::take(now + STALE).is_some());
+        turns.pop();
+        assert!(Turn::take(now).is_some());
+    }
 }

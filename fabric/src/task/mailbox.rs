@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use super::{lock, readable};
@@ -13,13 +14,15 @@ use crate::{Bell, Result};
 pub struct Mailbox<T> {
     letters: Mutex<VecDeque<T>>,
     room: usize,
+    is_closed: AtomicBool,
     bell: Bell,
 }
 
 impl<T> Mailbox<T> {
     /// An empty one with `room` for so many letters.
     pub fn new(room: usize) -> Result<Self> {
-        Ok(Self { letters: Mutex::default(), room, bell: Bell::new()? })
+        let (letters, is_closed) = Default::default();
+        Ok(Self { letters, room, is_closed, bell: Bell::new()? })
     }
 
     /// Adds `letter`, or drops it if there is no room.
@@ -41,12 +44,19 @@ impl<T> Mailbox<T> {
         lock(&self.letters).clear();
     }
 
-    /// Waits for a letter, at most until the given time.
+    /// Says that no more letters will come.
+    pub fn close(&self) {
+        self.is_closed.store(true, Ordering::SeqCst);
+        self.bell.ring();
+    }
+
+    /// Waits for a letter, at most until the given time, and not once it is closed.
     pub async fn next(&self, until: Instant) -> Option<T> {
         loop {
             self.bell.arm();
-            if let Some(letter) = self.take() {
-                return Some(letter);
+            let (is_closed, letter) = (self.is_closed.load(Ordering::SeqCst), self.take());
+            if is_closed || letter.is_some() {
+                return letter;
             }
             readable(&[self.bell.as_fd()], Some(until)).await?;
         }

@@ -8,6 +8,8 @@
 mod chores;
 mod crew;
 mod mailbox;
+#[cfg(test)]
+mod tests;
 mod wait;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

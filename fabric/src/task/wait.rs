@@ -26,7 +26,7 @@ impl Wishes {
     /// Valid until the future is polled again or dropped.
     pub fn files(&self) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {
         // SAFETY: the pending future borrows each file, and no combinator here drops a pending
-        // future unless it ends too.
+        // future unless it ends too. The files are only watched: never read, written or closed.
         self.files.iter().map(|&(file, flags)| (unsafe { BorrowedFd::borrow_raw(file) }, flags))
     }
 

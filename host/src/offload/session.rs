@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
 use outrigger_core::link::Geometry;
-use outrigger_fabric::connect::{Uninherited, dial_daemon};
+use outrigger_fabric::connect::dial_daemon;
 use outrigger_fabric::driver::PeerStats;
 use outrigger_fabric::job::Group;
 use outrigger_fabric::link::{self, DrivenLink, LinkSpec};
@@ -48,7 +48,7 @@ pub enum Stance {
 
 /// A session that has its daemon's offer, and waits for the other ranks.
 pub struct Opening {
-    talk: Uninherited<Conversation>,
+    talk: Conversation,
     address: DaemonAddress,
 }
 
@@ -60,8 +60,7 @@ impl Opening {
         }
         let address = settings.daemon(local_rank)?;
         let call = || {
-            let mut talk =
-                Uninherited::conversation(dial_daemon(&address.host, address.port, settings)?);
+            let mut talk = dial_daemon(&address.host, address.port, settings)?;
             keep_alive(&talk)?;
             let offer: Offer = talk.receive().map_err(|error| {
                 error.during(format_args!("cannot use the daemon at {address}"))
@@ -133,7 +132,7 @@ impl Opening {
             error
         })?;
         tracing::info!(rank, ?terms, "offloading to {name}");
-        Ok(Some((Session::watch(talk, Arc::clone(group), name, geometry)?, links)))
+        Ok(Some((Session::watch(talk, group, name, geometry)?, links)))
     }
 }
 
@@ -157,7 +156,7 @@ pub struct Session {
     name: String,
     rank: Rank,
     geometry: Geometry,
-    line: Uninherited<Conversation>,
+    line: Conversation,
     answers: Arc<Answers>,
     watcher: Crew,
 }
@@ -170,8 +169,8 @@ struct Answers {
 
 impl Session {
     fn watch(
-        mut talk: Uninherited<Conversation>,
-        group: Arc<Group>,
+        mut talk: Conversation,
+        group: &Arc<Group>,
         name: String,
         geometry: Geometry,
     ) -> Result<Self> {
@@ -180,21 +179,27 @@ impl Session {
             Arc::new(Answers { floor: Mutex::default(), mailbox: Mailbox::new(KEPT_ANSWERS)? });
         let (rank, watcher) = (group.rank(), group.crew().sibling()?);
         let (daemon, answered, crew) = (name.clone(), Arc::clone(&answers), watcher.clone());
+        // So that the goodbye is never left to this task.
+        let group = Arc::downgrade(group);
         talk.set_deadline(never());
         talk.set_limit(MAX_LIST_BYTES);
         watcher.spawn("dpu", async move {
-            let loss = loop {
+            let news = loop {
                 match talk.hear().await {
-                    Ok(News::Failed(fault)) => {
-                        return drop(report(&group, blame(fault.during(daemon), rank)).await);
-                    }
+                    Ok(News::Failed(fault)) => break Ok(fault),
                     Ok(answer) => answered.mailbox.post(answer),
-                    Err(_) if crew.is_dismissed() => return,
-                    Err(loss) => break loss,
+                    Err(loss) => break Err(loss),
                 }
             };
-            let cause = format!("{daemon} is gone: {loss}");
-            group.report(Error::new(ErrorKind::PeerLost, cause).blaming([rank]));
+            answered.mailbox.close();
+            let Some(group) = group.upgrade().filter(|_| !crew.is_dismissed()) else { return };
+            match news {
+                Ok(fault) => drop(report(&group, blame(fault.during(daemon), rank)).await),
+                Err(loss) => {
+                    let cause = format!("{daemon} is gone: {loss}");
+                    group.report(Error::new(ErrorKind::PeerLost, cause).blaming([rank]));
+                }
+            }
         })?;
         Ok(Self { name, rank, geometry, line, answers, watcher })
     }
@@ -246,15 +251,16 @@ impl Session {
     pub fn hang_up(&mut self) {
         // First, so that it does not take this for the daemon's death.
         self.watcher.dismiss();
+        self.answers.mailbox.close();
         // Fails only if the daemon has closed it already.
         let _ = self.line.stream().shutdown(Shutdown::Both);
     }
 }
 
 /// A second handle on the connection of `talk`.
-fn another_end(talk: &Conversation) -> Result<Uninherited<Conversation>> {
+fn another_end(talk: &Conversation) -> Result<Conversation> {
     let stream = talk.stream().try_clone().context(ErrorKind::System, "cannot keep the session")?;
-    Conversation::new(stream, never()).map(Uninherited::conversation)
+    Conversation::new(stream, never()).map(Conversation::uninherited)
 }
 
 impl Drop for Session {

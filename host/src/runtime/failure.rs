@@ -19,6 +19,9 @@ const FENCE_GRACE: Duration = Duration::from_millis(400);
 /// How long the last frames are given to leave.
 const DRAIN_GRACE: Duration = Duration::from_millis(300);
 
+/// How long a link is given after the timeout, if only this rank's own turns could open it.
+const LINK_GRACE: Duration = Duration::from_secs(1);
+
 impl Driver {
     /// Fails the driver if it is waiting for something that will never come. Returns whether it did.
     pub(super) fn look_for_trouble(&mut self) -> bool {
@@ -48,6 +51,17 @@ impl Driver {
         let waited = self.stalled_since.get_or_insert_with(Instant::now).elapsed();
         if waited < self.timeout {
             return None;
+        }
+        // With no threads, the fault may be that this rank was away.
+        let crew = self.group.crew();
+        if crew.chores().is_some() {
+            match crew.run(self.links.await_link(Instant::now() + LINK_GRACE)) {
+                Ok(false) => {}
+                opened => {
+                    self.stalled_since = None;
+                    return opened.err();
+                }
+            }
         }
         // A host does not see the work that its DPU does alone.
         let client = self.offload.as_ref().filter(|client| client.stall().is_some());

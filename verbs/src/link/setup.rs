@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use outrigger_core::lanes::{Receiver, Sender};
 use outrigger_core::link::Geometry;

@@ -1,0 +1,98 @@
+use std::io::Write;
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use outrigger_core::wire::{MAGIC, VERSION};
+
+use super::{Crew, Mailbox, block_on, pause, readable};
+use crate::{Bell, Conversation};
+
+const AGES: Duration = Duration::from_secs(60);
+
+fn crews() -> [Crew; 2] {
+    [Crew::with_threads().unwrap(), Crew::without_threads().unwrap()]
+}
+
+/// Posts its name when it is dropped.
+struct Witness(Arc<Mailbox<&'static str>>, &'static str);
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        self.0.post(self.1);
+    }
+}
+
+#[test]
+fn a_dismissal_drops_its_own_tasks_and_no_others() {
+    for crew in crews() {
+        let (sibling, dropped) = (crew.sibling().unwrap(), Arc::new(Mailbox::new(3).unwrap()));
+        let start = |crew: &Crew, name| {
+            let witness = Witness(Arc::clone(&dropped), name);
+            let wait = async move {
+                readable(&[], None).await;
+                drop(witness);
+            };
+            crew.spawn(name, wait).unwrap();
+        };
+        let next = || crew.run(dropped.next(Instant::now() + AGES));
+        start(&crew, "own");
+        start(&sibling, "other");
+        crew.run(pause(Duration::from_millis(1)));
+        crew.dismiss();
+        start(&crew, "late");
+        let mut first = [next(), next()];
+        first.sort();
+        assert_eq!((first, dropped.take()), ([Some("late"), Some("own")], None));
+        sibling.dismiss();
+        assert_eq!(next(), Some("other"));
+    }
+}
+
+#[test]
+fn a_task_that_is_always_ready_holds_up_neither_others_nor_its_dismissal() {
+    for crew in crews() {
+        let (bell, news) = (Bell::new().unwrap(), Arc::new(Mailbox::new(2).unwrap()));
+        bell.ring();
+        let witness = Witness(Arc::clone(&news), "busy");
+        let busy = async move {
+            while readable(&[bell.as_fd()], None).await.is_some() {}
+            drop(witness);
+        };
+        crew.spawn("busy", busy).unwrap();
+        let witness = Witness(Arc::clone(&news), "timed");
+        let timed = async move {
+            pause(Duration::from_millis(5)).await;
+            drop(witness);
+        };
+        crew.spawn("timed", timed).unwrap();
+        assert_eq!(crew.run(news.next(Instant::now() + AGES)), Some("timed"));
+        crew.dismiss();
+        assert_eq!(crew.run(news.next(Instant::now() + AGES)), Some("busy"));
+    }
+}
+
+#[test]
+fn a_closed_mailbox_gives_what_it_had_room_for_and_is_not_waited_on() {
+    let (mailbox, until) = (Mailbox::new(2).unwrap(), Instant::now() + AGES);
+    (1..=3).for_each(|letter| mailbox.post(letter));
+    mailbox.close();
+    assert_eq!([(); 3].map(|()| block_on(mailbox.next(until))), [Some(1), Some(2), None]);
+    assert!(Instant::now() < until);
+}
+
+#[test]
+fn a_message_is_taken_in_piece_by_piece_with_no_wait() {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    peer.set_nodelay(true).unwrap();
+    let mut talk = Conversation::new(listener.accept().unwrap().0, Instant::now() + AGES).unwrap();
+    let message =
+        [&MAGIC[..], &VERSION.to_le_bytes(), &8u32.to_le_bytes(), br#"{"Ok":7}"#].concat();
+    for (index, &byte) in message.iter().enumerate().cycle().take(2 * message.len()) {
+        peer.write_all(&[byte]).unwrap();
+        block_on(readable(&[talk.stream().as_fd()], Some(talk.deadline())));
+        assert_eq!(talk.try_receive(), Ok((index + 1 == message.len()).then_some(7)));
+    }
+}
