@@ -3,7 +3,6 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -151,7 +150,6 @@ fn the_ring_closes_past_ranks_that_are_away() {
 
 #[test]
 fn a_rank_that_never_has_to_wait_still_hears_news() {
-    let has_heard = Barrier::new(2);
     World::new(2).without_threads().run(|world| {
         if world.rank() == 1 {
             world.abort("the test says so");
@@ -162,7 +160,6 @@ fn a_rank_that_never_has_to_wait_still_hears_news() {
             assert!(started.elapsed() < AGES, "it never heard");
             world.set_timeout(AGES);
         }
-        has_heard.wait();
     });
 }
 

@@ -13,6 +13,7 @@ use outrigger_fabric::job::{Applicant, Group, Launch};
 use outrigger_fabric::settings::{Settings, host_name};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
+use crate::process::alone;
 use crate::support::*;
 use crate::switchboard::daemon;
 
@@ -144,22 +145,25 @@ fn a_killed_rank_is_named_although_its_forked_child_lives() {
 
 #[test]
 fn a_forked_child_holds_neither_end_of_a_talk_open() {
-    let (daemon, sessions) = daemon("127.0.0.1:0".parse().unwrap(), None, SessionPolicy::default());
-    let dial = || dial_daemon("127.0.0.1", daemon.address().port(), &settings()).unwrap();
-    let [(caller, mut called), (mut other_caller, other_called)] =
-        [(); 2].map(|()| (dial(), sessions.recv().unwrap()));
-    // SAFETY: the child makes only system calls.
-    let child = unsafe { libc::fork() };
-    if child == 0 {
-        // SAFETY: it sleeps until it is killed, or for longer than the talks may last.
-        unsafe { libc::_exit(libc::sleep(150) as i32) };
-    }
-    drop((caller, other_called));
-    let ends = [called.receive::<()>(), other_caller.receive()];
-    let child = Pid::from_raw(child).unwrap();
-    kill_process(child, Signal::KILL).unwrap();
-    waitpid(Some(child), WaitOptions::empty()).unwrap();
-    assert_eq!(ends.map(|end| end.unwrap_err().kind()), [ErrorKind::PeerLost; 2]);
+    alone(|| {
+        let (daemon, sessions) =
+            daemon("127.0.0.1:0".parse().unwrap(), None, SessionPolicy::default());
+        let dial = || dial_daemon("127.0.0.1", daemon.address().port(), &settings()).unwrap();
+        let [(caller, mut called), (mut other_caller, other_called)] =
+            [(); 2].map(|()| (dial(), sessions.recv().unwrap()));
+        // SAFETY: the child makes only system calls.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            // SAFETY: it sleeps until it is killed, or for longer than the talks may last.
+            unsafe { libc::_exit(libc::sleep(150) as i32) };
+        }
+        drop((caller, other_called));
+        let ends = [called.receive::<()>(), other_caller.receive()];
+        let child = Pid::from_raw(child).unwrap();
+        kill_process(child, Signal::KILL).unwrap();
+        waitpid(Some(child), WaitOptions::empty()).unwrap();
+        assert_eq!(ends.map(|end| end.unwrap_err().kind()), [ErrorKind::PeerLost; 2]);
+    });
 }
 
 #[test]
