@@ -12,7 +12,6 @@ use outrigger_core::link::{Access, Grant, LinkError};
 use outrigger_core::wire::offload::{Descriptor, Fetch, HostBuffer, MaybeGrant};
 use outrigger_core::wire::{Fingerprint, FrameKind, Header, Le32, Le64};
 use outrigger_dpu_fw::{Options, Server};
-use outrigger_fabric::task::block_on;
 use outrigger_fabric::Conversation;
 use outrigger_fabric::connect::{Key, dial_daemon};
 use outrigger_fabric::driver::sleep;
@@ -20,6 +19,7 @@ use outrigger_fabric::link::{self, DrivenLink, LinkSpec};
 use outrigger_fabric::memory::Region;
 use outrigger_fabric::session::{News, Offer, Start, Status, Terms};
 use outrigger_fabric::settings::Settings;
+use outrigger_fabric::task::block_on;
 use outrigger_fuzz::{Choices, assert_one_line};
 use socket2::SockRef;
 

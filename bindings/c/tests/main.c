@@ -43,6 +43,8 @@ int allgather_over(const void *src, void *dst, size_t bytes, void *context) {
 outrigger_comm_t *twin(const outrigger_options_t *options) {
     outrigger_comm_t *comm;
     OK(outrigger_comm_init(rank, size, allgather_over, world, options, &comm));
+    /* A failure that the first call causes would otherwise reach a rank that is still joining. */
+    barrier(world);
     return comm;
 }
 
