@@ -262,6 +262,10 @@ impl Membership {
         called.map_err(|error| match (error.kind(), dial.miss()) {
             // It was listening before it gave out its contact.
             (ErrorKind::Connect, Some(Miss::Refused)) => Error::new(ErrorKind::PeerLost, error),
+            // Its port has a new owner. Across a network, the address might just lead elsewhere.
+            (_, Some(Miss::Stranger | Miss::Foreign)) if theirs.machine == ours.machine => {
+                Error::new(ErrorKind::PeerLost, error).during("it has gone")
+            }
             _ => error,
         })
     }

@@ -179,3 +179,15 @@ fn a_sealed_key_opens_only_with_the_secret() {
     let [sealed, plain] = [serde_json::to_string(&sealed), serde_json::to_string(&key)];
     assert!(!sealed.unwrap().contains(&plain.unwrap()));
 }
+
+#[test]
+fn a_peer_whose_port_has_a_new_owner_on_this_machine_is_lost() {
+    let [(caller, _), (stranger, _)] = [(); 2].map(|()| local_daemon(None));
+    let mut peer = json!(stranger.contact(None));
+    peer["id"] = json!(7);
+    let peer: Contact = serde_json::from_value(peer).unwrap();
+    let connector = connector(&caller, Key::random().unwrap(), 0, 0, &[caller.contact(None), peer]);
+    connector.request(1, Channel::Collective);
+    let error = outcome(&connector).err().unwrap();
+    assert_error(&error, ErrorKind::PeerLost, "it has gone");
+}
