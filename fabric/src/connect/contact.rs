@@ -29,6 +29,8 @@ pub struct Contact {
     pub(crate) most_lanes: u32,
     pub(crate) transport: Option<Transport>,
     /// Whether it has no threads, and so answers only while its program gives it turns.
+    /// Left out when false, since every rank gets every contact.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_threadless: bool,
 }
 
