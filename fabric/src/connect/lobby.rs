@@ -15,7 +15,7 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use socket2::{Domain, Socket, Type};
 
-use super::handshake::{self, Arrival, Caller, Greeting};
+use super::handshake::{self, Caller, Greeting};
 use super::{Uninherited, random};
 use crate::task::readable;
 use crate::{Context, Conversation, Error, ErrorKind, Result};
@@ -180,13 +180,11 @@ impl Lobby {
     /// Takes a hello that has arrived whole.
     fn hear(&mut self) -> Option<Result<Caller>> {
         while let Some(ticket) = ready(&self.epoll) {
-            let Some(seat) = self.seats.get(&ticket) else { continue };
-            if handshake::arrival(seat.talk.stream()) == Arrival::Incomplete {
-                continue;
-            }
+            let Some(seat) = self.seats.get_mut(&ticket) else { continue };
+            let Some(heard) = seat.talk.try_receive().transpose() else { continue };
             let Seat { mut talk, greeting, .. } = self.vacate(ticket)?;
             talk.set_deadline(Instant::now() + PATIENCE);
-            match talk.receive() {
+            match heard {
                 Ok(hello) => return Some(Ok(Caller { talk, greeting, hello })),
                 // A caller that tries several addresses hangs up on all but one.
                 Err(error) if error.kind() == ErrorKind::PeerLost => {}
