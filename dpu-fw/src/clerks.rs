@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use crate::lock;
+use outrigger_fabric::task::lock;
 
 const MAX_CLERKS: usize = 16;
 

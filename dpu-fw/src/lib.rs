@@ -17,12 +17,5 @@ mod shard;
 mod staging;
 mod worker;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use command_line::main;
 pub use server::{Options, Server};
-
-/// Locks `mutex`, also after another thread panicked with it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

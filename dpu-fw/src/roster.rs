@@ -5,9 +5,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use outrigger_fabric::session::Totals;
+use outrigger_fabric::task::lock;
 use outrigger_fabric::{Conversation, Error, ErrorKind, Result};
 
-use crate::lock;
 use crate::session::Session;
 
 /// How long a host waits at a full daemon. The job before its own may be just ending.

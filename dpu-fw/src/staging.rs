@@ -14,9 +14,8 @@ use outrigger_core::pool::Pool;
 use outrigger_fabric::connect::Key;
 use outrigger_fabric::memory::Region;
 use outrigger_fabric::session::{Allowance, MIN_STAGING_BYTES as SLOT_BYTES, Usage};
+use outrigger_fabric::task::lock;
 use outrigger_fabric::{Error, ErrorKind, Result};
-
-use crate::lock;
 
 pub struct Staging {
     region: Arc<Region>,

@@ -8,9 +8,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use outrigger_fabric::driver::{Nap, PeerStats, Poller, Waiter, sleep};
+use outrigger_fabric::task::lock;
 use outrigger_fabric::{Bell, Context, Error, ErrorKind, Result};
 
-use crate::lock;
 use crate::pinning::{self, Claim};
 use crate::shard::Shard;
 

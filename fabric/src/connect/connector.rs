@@ -14,9 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Contact, Errand, Key, Office, Route, Switchboard};
 use crate::link::{self, DrivenLink, LinkSpec};
-use crate::session::never;
 use crate::settings::Settings;
-use crate::task::{Crew, lock};
+use crate::task::{Crew, lock, never};
 use crate::{Bell, Conversation, Error, ErrorKind, Result};
 
 /// The most calls that a member makes at once. Calls to it never queue, so this cannot deadlock.

@@ -186,10 +186,11 @@ impl Election<'_> {
             let old_ranks = talk.hear().await?;
             Ok((Roster::receive(&mut talk, 1..=self.watch.size(), self.timeout)?, old_ranks))
         };
-        match decision.await {
+        let decision: Result<_> = decision.await;
+        match decision {
             Ok(decision) => Ok(Some(decision)),
             // An error that blames ranks is the coordinator's verdict. Any other is the talk's own.
-            Err::<_, Error>(error) if error.ranks().is_empty() => Ok(None),
+            Err(error) if error.ranks().is_empty() => Ok(None),
             Err(error) => Err(error),
         }
     }

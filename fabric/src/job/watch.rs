@@ -22,8 +22,7 @@ use super::tally::Tally;
 use super::{clip, name_ranks};
 use crate::connect::lobby::ready;
 use crate::connect::{Errand, Membership};
-use crate::session::never;
-use crate::task::{Crew, Mailbox, lock, readable};
+use crate::task::{Crew, Mailbox, lock, never, readable};
 use crate::{Bell, Context, Conversation, Error, ErrorKind, Result};
 
 /// How long a rank that leaves waits for the ring to close behind it.

@@ -6,12 +6,13 @@
 use std::collections::BTreeMap;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Mutex, MutexGuard, Weak};
 
 use outrigger_core::memory::RegionId;
 
 use super::Region;
 use super::pool::Stock;
+use crate::task::lock;
 
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
 
@@ -38,11 +39,11 @@ impl Process {
     }
 
     pub(super) fn regions(&self) -> MutexGuard<'_, BTreeMap<RegionId, Weak<Region>>> {
-        self.regions.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.regions)
     }
 
     pub(super) fn stock(&self) -> MutexGuard<'_, Stock> {
-        self.stock.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.stock)
     }
 
     #[cold]

@@ -122,17 +122,14 @@ impl Member<'_> {
             }
             for (peer, desk) in &mut desks {
                 desk.set_deadline(deadline);
-                let heard = match rank {
-                    0 => desk.hear().await.map(|found: Vec<Finding>| findings.extend(found)),
-                    _ => {
-                        async {
-                            desk.send(&found)?;
-                            desk.hear().await
-                        }
-                        .await
+                let heard = async {
+                    if rank == 0 {
+                        return desk.hear().await.map(|found: Vec<Finding>| findings.extend(found));
                     }
+                    desk.send(&found)?;
+                    desk.hear().await
                 };
-                heard.map_err(|error| self.lost(*peer, error))?;
+                heard.await.map_err(|error| self.lost(*peer, error))?;
             }
             for (peer, desk) in desks.iter_mut().filter(|_| rank == 0) {
                 desk.send(&()).map_err(|error| self.lost(*peer, error))?;

@@ -14,7 +14,7 @@
 mod status;
 mod terms;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use outrigger_core::Rank;
 use outrigger_core::schedule::{Algorithm, Tuning};
@@ -42,11 +42,6 @@ const PROBE_PERIOD: Duration = Duration::from_secs(5);
 
 /// How long a machine may be silent before its sessions end.
 const SILENCE_LIMIT: Duration = Duration::from_secs(20);
-
-/// A deadline for a session's standing connection, which has none.
-pub fn never() -> Instant {
-    Instant::now() + Duration::from_secs(100 * 365 * 24 * 3600)
-}
 
 /// Has the kernel end `talk` if the other machine vanishes without a word. A process that is only
 /// stopped or busy keeps its connection, since its kernel answers for it.

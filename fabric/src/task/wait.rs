@@ -98,6 +98,11 @@ pub async fn readable(files: &[BorrowedFd<'_>], until: Option<Instant>) -> Optio
     ready(&files, until).await.into_iter().position(|is_ready| is_ready)
 }
 
+/// A deadline for a wait that has none.
+pub fn never() -> Instant {
+    Instant::now() + Duration::from_secs(100 * 365 * 24 * 3600)
+}
+
 /// Waits for `time`.
 pub async fn pause(time: Duration) {
     ready(&[], Some(Instant::now() + time)).await;

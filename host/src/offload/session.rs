@@ -11,11 +11,9 @@ use outrigger_fabric::connect::dial_daemon;
 use outrigger_fabric::driver::PeerStats;
 use outrigger_fabric::job::Group;
 use outrigger_fabric::link::{self, DrivenLink, LinkSpec};
-use outrigger_fabric::session::{
-    MAX_LIST_BYTES, News, Offer, Question, Start, Terms, keep_alive, never,
-};
+use outrigger_fabric::session::{MAX_LIST_BYTES, News, Offer, Question, Start, Terms, keep_alive};
 use outrigger_fabric::settings::{DaemonAddress, Settings};
-use outrigger_fabric::task::{Crew, Mailbox, readable};
+use outrigger_fabric::task::{Crew, Mailbox, never, readable};
 use outrigger_fabric::{Context, Conversation};
 use serde::{Deserialize, Serialize};
 
