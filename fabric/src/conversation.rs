@@ -89,6 +89,13 @@ impl Conversation {
         self.deadline
     }
 
+    /// When to give up on a lane that is given `patience` from now. Half of the talk's time is
+    /// kept, so that the peer hears which lane is dead rather than timing out.
+    pub(crate) fn deadline_for_lane(&self, patience: Duration) -> Instant {
+        let now = Instant::now();
+        now + patience.min(self.deadline.saturating_duration_since(now) / 2)
+    }
+
     /// Moves the deadline.
     pub fn set_deadline(&mut self, deadline: Instant) {
         self.deadline = deadline;
@@ -106,13 +113,14 @@ impl Conversation {
 
     /// Sends a value. It blocks only if the peer has left a socket's worth unread, so a task may call it.
     pub fn send<T: Serialize>(&mut self, value: &T) -> Result<()> {
-        self.write(&Ok(value))
+        self.write(&Ok(value), self.time_left()?)
     }
 
     /// Tells the other side why this one gives up: its next `receive` fails with `error`.
+    /// It does so even after the deadline, which may be the reason.
     pub fn refuse(&mut self, error: &Error) {
         // The caller has an error to report already.
-        let _ = self.write::<()>(&Err(error));
+        let _ = self.write::<()>(&Err(error), self.time_left().unwrap_or(CLOSING));
     }
 
     /// Passes on the `outcome` of a link's set-up, and tells the other side if it is a failure.
@@ -124,16 +132,15 @@ impl Conversation {
             Ok(value) => return Ok(value),
             Err(error) => error,
         };
-        // First, so that the other side hears the cause even when that is the deadline.
         self.deadline = Instant::now() + CLOSING;
         self.refuse(&error);
         while error.kind() == ErrorKind::Connect && !self.is_refused {
             match self.hear::<IgnoredAny>().await {
-                Ok(_) => {}
+                Ok(_) if self.time_left().is_ok() => {}
                 Err(end) if end.kind() == ErrorKind::PeerLost && !self.is_refused => {
                     return Err(end);
                 }
-                Err(_) => break,
+                _ => break,
             }
         }
         Err(error)
@@ -145,13 +152,16 @@ impl Conversation {
     }
 
     /// Receives a value, in a [task](crate::task). A peer that trickles still meets the deadline.
+    ///
+    /// What has come is taken even after the deadline: this end may be the one that is late.
     pub async fn hear<T: DeserializeOwned>(&mut self) -> Result<T> {
         loop {
-            self.time_left()?;
             readable(&[self.stream.as_fd()], Some(self.deadline)).await;
+            let left = self.time_left();
             if let Some(value) = self.try_receive()? {
                 return Ok(value);
             }
+            left?;
         }
     }
 
@@ -206,15 +216,19 @@ impl Conversation {
         Ok(true)
     }
 
-    fn write<T: Serialize>(&mut self, message: &Result<&T, &Error>) -> Result<()> {
+    fn write<T: Serialize>(
+        &mut self,
+        message: &Result<&T, &Error>,
+        mut left: Duration,
+    ) -> Result<()> {
         let mut bytes = [&MAGIC[..], &VERSION.to_le_bytes(), &[0; 4]].concat();
         serde_json::to_writer(&mut bytes, message)
             .context(ErrorKind::System, "cannot encode a message")?;
         let len = (bytes.len() - PREFIX_BYTES) as u32;
         bytes[PREFIX_BYTES - 4..PREFIX_BYTES].copy_from_slice(&len.to_le_bytes());
         let mut rest = &bytes[..];
-        while !rest.is_empty() {
-            let limited = self.stream.set_write_timeout(Some(self.time_left()?));
+        loop {
+            let limited = self.stream.set_write_timeout(Some(left));
             match limited.and_then(|()| self.stream.write(rest)) {
                 Err(error)
                     if matches!(
@@ -223,8 +237,11 @@ impl Conversation {
                     ) => {}
                 written => rest = &rest[self.moved(written)?..],
             }
+            if rest.is_empty() {
+                return Ok(());
+            }
+            left = self.time_left()?;
         }
-        Ok(())
     }
 
     /// The bytes that a read or a write moved, or how the peer was lost.
@@ -247,3 +264,6 @@ impl Conversation {
         Error::new(ErrorKind::Protocol, format_args!("{} {what}", self.peer))
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,13 +1,9 @@
-use std::io::Write;
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outrigger_core::wire::{MAGIC, VERSION};
-
 use super::{Crew, Mailbox, block_on, pause, readable};
-use crate::{Bell, Conversation};
+use crate::Bell;
 
 const AGES: Duration = Duration::from_secs(60);
 
@@ -80,19 +76,4 @@ fn a_closed_mailbox_gives_what_it_had_room_for_and_is_not_waited_on() {
     mailbox.close();
     assert_eq!([(); 3].map(|()| block_on(mailbox.next(until))), [Some(1), Some(2), None]);
     assert!(Instant::now() < until);
-}
-
-#[test]
-fn a_message_is_taken_in_piece_by_piece_with_no_wait() {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-    let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-    peer.set_nodelay(true).unwrap();
-    let mut talk = Conversation::new(listener.accept().unwrap().0, Instant::now() + AGES).unwrap();
-    let message =
-        [&MAGIC[..], &VERSION.to_le_bytes(), &8u32.to_le_bytes(), br#"{"Ok":7}"#].concat();
-    for (index, &byte) in message.iter().enumerate().cycle().take(2 * message.len()) {
-        peer.write_all(&[byte]).unwrap();
-        block_on(readable(&[talk.stream().as_fd()], Some(talk.deadline())));
-        assert_eq!(talk.try_receive(), Ok((index + 1 == message.len()).then_some(7)));
-    }
 }

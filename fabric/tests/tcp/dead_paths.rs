@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use outrigger_fabric::ErrorKind;
 
@@ -38,13 +38,24 @@ fn start_traffic(ends: &mut [End; 2]) {
 #[ignore = "needs root, iproute2 and nftables"]
 fn a_dead_path_fails_at_connect_with_both_addresses_and_the_port() {
     enter_private_network();
-    drop_packets("tcp sport 61102");
-    let settings = [pinned(&[61101, 61102]), unpinned(1)];
-    for result in try_pair(LOOPBACK, settings, Duration::from_secs(4)) {
-        let error = result.err().expect("a lane is dead");
-        let lane = "lane 1 from 127.0.0.1 (source port 61102) to 127.0.0.1: nothing got through";
-        assert!(error.to_string().contains(lane), "{error}");
-        assert_eq!(error.kind(), ErrorKind::Connect);
+    // The second lets the connection open, and then loses its data.
+    for rule in ["tcp sport 61102", "tcp sport 61102 tcp flags & psh != 0"] {
+        heal();
+        drop_packets(rule);
+        // The end that cannot see the fault must hear of it, though its own time ends first.
+        for limits in [[6, 5], [5, 6]] {
+            let mut talks = conversations(LOOPBACK);
+            for (talk, seconds) in talks.iter_mut().zip(limits) {
+                talk.set_deadline(Instant::now() + Duration::from_secs(seconds));
+            }
+            for result in establish(talks, [pinned(&[61101, 61102]), unpinned(1)]) {
+                let error = result.err().expect("a lane is dead");
+                let lane = "lane 1 from 127.0.0.1 (source port 61102) to 127.0.0.1";
+                let cause = format!("{lane}: nothing got through");
+                assert!(error.to_string().contains(&cause), "{rule}, {limits:?}: {error}");
+                assert_eq!(error.kind(), ErrorKind::Connect);
+            }
+        }
     }
 }
 

@@ -54,7 +54,7 @@ fn thirty_two_pinned_lanes_work() {
 fn a_port_that_cannot_be_bound_is_named_at_both_ends() {
     let holder = TcpListener::bind((LOOPBACK, 0)).unwrap();
     let port = holder.local_addr().unwrap().port();
-    for result in try_pair(LOOPBACK, [Settings::default(), pinned(&[61131, port])], PATIENCE) {
+    for result in try_pair(LOOPBACK, [Settings::default(), pinned(&[61131, port])]) {
         let error = result.err().expect("the port is taken");
         let lane = format!("lane 1 from 127.0.0.1 (source port {port}) to 127.0.0.1: cannot bind");
         assert!(error.to_string().contains(&lane), "{error}");

@@ -48,15 +48,19 @@ pub fn spec(settings: Settings, leads: bool) -> LinkSpec {
     LinkSpec { geometry, leads, settings: Arc::new(settings), protection: Default::default() }
 }
 
-pub fn conversations(ip: IpAddr, limit: Duration) -> [Conversation; 2] {
+pub fn conversations(ip: IpAddr) -> [Conversation; 2] {
     let listener = TcpListener::bind((ip, 0)).unwrap();
     let caller = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     let streams = [caller, listener.accept().unwrap().0];
-    streams.map(|stream| Conversation::new(stream, Instant::now() + limit).unwrap())
+    streams.map(|stream| Conversation::new(stream, Instant::now() + PATIENCE).unwrap())
 }
 
-pub fn try_pair(ip: IpAddr, settings: [Settings; 2], limit: Duration) -> [Result<AnyLink>; 2] {
-    let ([mut left, mut right], [ours, theirs]) = (conversations(ip, limit), settings);
+pub fn try_pair(ip: IpAddr, settings: [Settings; 2]) -> [Result<AnyLink>; 2] {
+    establish(conversations(ip), settings)
+}
+
+pub fn establish(talks: [Conversation; 2], settings: [Settings; 2]) -> [Result<AnyLink>; 2] {
+    let ([mut left, mut right], [ours, theirs]) = (talks, settings);
     thread::scope(|scope| {
         let other = scope.spawn(|| block_on(tcp::establish(&mut right, &spec(theirs, false))));
         [block_on(tcp::establish(&mut left, &spec(ours, true))), other.join().unwrap()]
@@ -64,7 +68,7 @@ pub fn try_pair(ip: IpAddr, settings: [Settings; 2], limit: Duration) -> [Result
 }
 
 pub fn pair(ip: IpAddr, settings: [Settings; 2]) -> [End; 2] {
-    try_pair(ip, settings, PATIENCE).map(|link| End::new(link.unwrap()))
+    try_pair(ip, settings).map(|link| End::new(link.unwrap()))
 }
 
 /// The payload of frame `number`. Lengths vary, from none to a segment.

@@ -53,7 +53,7 @@ fn put(grant: &Grant, offset: u64, len: usize) -> Prefix {
 
 /// Starts a real end, and swaps offers with it. Returns its token too.
 fn begin(settings: Settings, leads: bool) -> (JoinHandle<Result<AnyLink>>, Conversation, Vec<u8>) {
-    let [mut theirs, mut talk] = conversations(LOOPBACK, PATIENCE);
+    let [mut theirs, mut talk] = conversations(LOOPBACK);
     let real = thread::spawn(move || block_on(tcp::establish(&mut theirs, &spec(settings, leads))));
     let lanes = json!({"source": "default", "line": null, "qps": 1, "ports": []});
     let offer: Value =

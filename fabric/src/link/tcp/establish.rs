@@ -160,14 +160,16 @@ impl Setup<'_> {
     }
 
     async fn wait_for_all(&mut self) -> Result<()> {
-        let dial_deadline = self.talk.deadline().min(Instant::now() + DIAL_TIMEOUT);
+        let dial_deadline = self.talk.deadline_for_lane(DIAL_TIMEOUT);
+        // A peer that is slow to greet is not at fault until it says that it has.
+        let mut door_deadline = self.talk.deadline();
         loop {
             self.advance()?;
             let find = |wanted: fn(&Opening) -> bool| self.openings.iter().position(wanted);
             let dialing = find(|opening| matches!(opening, Opening::Dialing(_)));
             let awaited = find(|opening| matches!(opening, Opening::Awaited(_)));
             let Some(late) = dialing.or(awaited) else { return Ok(()) };
-            let deadline = if dialing.is_some() { dial_deadline } else { self.talk.deadline() };
+            let deadline = if dialing.is_some() { dial_deadline } else { door_deadline };
             if Instant::now() >= deadline {
                 let cause = "nothing got through; check the firewalls and routes on its path";
                 let action = self.cannot_open(self.roles[late]);
@@ -176,6 +178,7 @@ impl Setup<'_> {
             if self.sleep(deadline).await {
                 self.talk.hear::<()>().await?;
                 self.peer_is_ready = true;
+                door_deadline = self.talk.deadline_for_lane(DIAL_TIMEOUT);
             }
         }
     }

@@ -51,9 +51,7 @@ pub(super) async fn establish(
 
     // Both ends are connected before either tests, and both have tested before either sends.
     talk.trade(&()).await?;
-    let now = Instant::now();
-    // Half of the time is kept, so that the peer hears which lane is dead rather than timing out.
-    let deadline = now + TRIAL.min(talk.deadline().saturating_duration_since(now) / 2);
+    let deadline = talk.deadline_for_lane(TRIAL);
     link.start_trial();
     while !link.has_passed_trial(Instant::now() >= deadline)? {
         readable(&[link.descriptor()], Some(deadline)).await;
