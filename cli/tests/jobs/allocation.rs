@@ -18,7 +18,8 @@ static ALLOCATOR: Watched =
 
 #[test]
 fn warm_collectives_do_not_allocate() {
-    for world in World::of_every_kind(3) {
+    let worlds = World::of_every_kind(3);
+    for world in worlds.clone().into_iter().chain(worlds.map(World::without_threads)) {
         // With no other thread to drive the engine, this one's count covers all of it.
         world.without_progress_thread().run(|communicator| {
             let before = ALLOCATIONS.get();
@@ -35,11 +36,15 @@ fn warm_collectives_do_not_allocate() {
                 communicator.allgatherv(&mut private, &blocks).unwrap();
                 communicator.broadcast(&mut pooled, 1).unwrap();
                 persistent.start().and_then(|()| persistent.wait()).unwrap();
+                communicator.barrier().unwrap();
             };
             (0..2).for_each(|_| round());
             let warm = ALLOCATIONS.get();
             (0..5).for_each(|_| round());
-            assert_eq!(ALLOCATIONS.get() - warm, 0);
+            let allocations = ALLOCATIONS.get() - warm;
+            // A rank with no threads would count what it takes to hear another's goodbye.
+            communicator.barrier().unwrap();
+            assert_eq!(allocations, 0);
         });
     }
 }
