@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use outrigger_core::Rank;
+use outrigger_core::engine::Channel;
 use outrigger_core::link::Geometry;
-use serde::{Deserialize, Serialize};
 
 use super::{Contact, Errand, Key, Office, Route, Switchboard};
 use crate::link::{self, DrivenLink, LinkSpec};
@@ -20,15 +20,6 @@ use crate::{Bell, Conversation, Error, ErrorKind, Result};
 
 /// The most calls that a member makes at once. Calls to it never queue, so this cannot deadlock.
 const MAX_DIALLERS: usize = 8;
-
-/// Which of the two links to a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Channel {
-    /// The one for collectives.
-    Collective,
-    /// The one for tagged send and receive.
-    Tagged,
-}
 
 /// A place in a job. All but `rank` and `protection` is the same for every member.
 #[derive(Clone, Debug)]

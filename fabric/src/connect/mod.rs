@@ -15,7 +15,7 @@ pub(crate) mod dial;
 pub(crate) mod handshake;
 pub(crate) mod lobby;
 
-pub use connector::{Channel, Connector, Membership};
+pub use connector::{Connector, Membership};
 pub use contact::Contact;
 pub use geometry::choose_geometry;
 pub use ipnet::IpNet;

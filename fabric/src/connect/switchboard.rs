@@ -7,13 +7,14 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
+use outrigger_core::engine::Channel;
 use serde::{Deserialize, Serialize};
 
 use super::contact::best_first;
 use super::dial::{Dial, Miss};
 use super::handshake::{Caller, encode};
 use super::lobby::{Door, Lobby};
-use super::{Channel, Contact, Key, Membership, SessionPolicy};
+use super::{Contact, Key, Membership, SessionPolicy};
 use crate::settings::{Settings, interface_addresses};
 use crate::task::{Crew, lock};
 use crate::{Context, Conversation, Error, ErrorKind, Result};
@@ -36,7 +37,7 @@ pub(super) enum Purpose {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Errand {
     /// A link.
-    Link(Channel),
+    Link(#[serde(with = "ChannelName")] Channel),
     /// A standing control connection. `ring` if the one called is the next rank that remains.
     Watch { ring: bool },
     /// How far it has come.
@@ -47,6 +48,14 @@ pub(crate) enum Errand {
     Probe,
     /// To hand in what its probes find.
     Findings,
+}
+
+/// Core does not depend on serde.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Channel")]
+enum ChannelName {
+    Collective,
+    Tagged,
 }
 
 /// The part of a member that deals with an errand.

@@ -12,7 +12,7 @@ use outrigger_core::memory::{RegionId, Span, View};
 use serde::{Deserialize, Serialize};
 
 use super::{Nap, Poller};
-use crate::connect::{self, Connector};
+use crate::connect::Connector;
 use crate::job::Group;
 use crate::link::{DrivenLink, LinkStats, Transport};
 use crate::memory::{self, Region};
@@ -287,10 +287,6 @@ impl Links {
             self.routes.get_mut(peer as usize).map(|routes| &mut routes[channel as usize])
         {
             *route = Route::Asked;
-            let channel = match channel {
-                Channel::Collective => connect::Channel::Collective,
-                Channel::Tagged => connect::Channel::Tagged,
-            };
             self.source.connector().request(peer, channel);
         }
     }

@@ -7,8 +7,9 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
+use outrigger_core::engine::Channel;
 use outrigger_fabric::ErrorKind;
-use outrigger_fabric::connect::{Channel, SessionPolicy, dial_daemon};
+use outrigger_fabric::connect::{SessionPolicy, dial_daemon};
 use outrigger_fabric::job::{Applicant, Group, Launch};
 use outrigger_fabric::settings::{Settings, host_name};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};

@@ -8,8 +8,9 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::process::{self, Command};
 use std::thread;
 
+use outrigger_core::engine::Channel;
 use outrigger_fabric::ErrorKind;
-use outrigger_fabric::connect::{Channel, Key, SessionPolicy, Switchboard, dial_daemon};
+use outrigger_fabric::connect::{Key, SessionPolicy, Switchboard, dial_daemon};
 use outrigger_fabric::job::{Group, Launch};
 use outrigger_fabric::link::Transport;
 use outrigger_fabric::settings::Settings;

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
-use outrigger_fabric::connect::Channel;
+use outrigger_core::engine::Channel;
 use outrigger_fabric::job::{Applicant, Group};
 use outrigger_fabric::link::Transport;
 use outrigger_fabric::{Error, ErrorKind};

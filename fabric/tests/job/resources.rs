@@ -5,8 +5,8 @@ use std::net::TcpListener;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use outrigger_core::engine::Channel;
 use outrigger_fabric::ErrorKind;
-use outrigger_fabric::connect::Channel;
 use outrigger_fabric::job::Group;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 

@@ -7,10 +7,10 @@ use std::sync::mpsc::{Receiver, channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use outrigger_core::engine::Channel;
 use outrigger_core::wire::{MAGIC, VERSION};
 use outrigger_fabric::connect::{
-    Channel, Connector, Contact, Key, Membership, SessionPolicy, Switchboard, choose_geometry,
-    dial_daemon,
+    Connector, Contact, Key, Membership, SessionPolicy, Switchboard, choose_geometry, dial_daemon,
 };
 use outrigger_fabric::link::DrivenLink;
 use outrigger_fabric::{Bell, Conversation, ErrorKind, Result};
