@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outrigger_core::Rank;
+use outrigger_core::config::Quoted;
 use outrigger_fabric::job::Launch;
 use outrigger_fabric::settings::Settings;
 
@@ -22,8 +23,8 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// Gives one of the variables in `docs/settings.md` a value for this communicator alone. As in the
-    /// environment, a name that Outrigger does not know has no effect.
+    /// Gives one of the variables in `docs/settings.md` a value for this communicator alone. A name
+    /// that no communicator reads makes connecting fail, as a bad value does.
     pub fn set(mut self, variable: &str, value: impl Into<OsString>) -> Self {
         self.overrides.insert(variable.into(), value.into());
         self
@@ -119,6 +120,11 @@ impl Builder {
     }
 
     fn settings(&self) -> Result<Arc<Settings>> {
+        let is_unknown = |name: &&String| !Settings::reads(name) && !Launch::reads(name);
+        if let Some(name) = self.overrides.keys().find(is_unknown) {
+            let cause = format!("{} is not a setting of a communicator", Quoted(name));
+            return Err(Error::new(ErrorKind::Config, cause));
+        }
         Settings::from_lookup(|name| self.lookup(name)).map(Arc::new)
     }
 

@@ -39,6 +39,9 @@ void test_joining(void) {
     FAILS(OUTRIGGER_ERR_CONFIG, "OUTRIGGER_TIMEOUT",
           outrigger_comm_init(rank, size, allgather_over, world, &OPTIONS(.settings = bad), &comm));
     CHECK(comm == NULL);
+    bad[0] = rank == 1 ? "OUTRIGGER_TIMOUT=5" : NULL;
+    FAILS(OUTRIGGER_ERR_CONFIG, "OUTRIGGER_TIMOUT",
+          outrigger_comm_init(rank, size, allgather_over, world, &OPTIONS(.settings = bad), &comm));
 
     int code = 42, success = 0;
     FAILS(OUTRIGGER_ERR_CONNECT, "returned 42", outrigger_comm_init(0, 2, give_up, &code, &options, &comm));

@@ -1,6 +1,10 @@
 //! Calls that are refused name the cause, and leave the communicator working.
 
-use outrigger::{Blocks, Buffer, ErrorKind, MAX_IN_FLIGHT, Operation, ReduceOp, Result};
+use std::collections::BTreeSet;
+
+use outrigger::{
+    Blocks, Buffer, Communicator, ErrorKind, MAX_IN_FLIGHT, Operation, ReduceOp, Result,
+};
 
 use crate::world::World;
 
@@ -106,5 +110,32 @@ fn calls_past_the_limit_are_refused_and_those_within_it_complete() {
                 assert_eq!(request.wait().unwrap(), [tag]);
             }
         });
+    }
+}
+
+#[test]
+fn a_builder_takes_the_documented_settings_and_no_others() {
+    let connect = |name: &str| {
+        // An empty value counts as unset, so only the name is judged.
+        let builder = Communicator::builder().set(name, "").set("OUTRIGGER_ADDR", "127.0.0.1");
+        builder.connect_by(0, |card| Ok::<_, String>(vec![card.to_vec()]))
+    };
+    let refused =
+        ["OUTRIGGER_LOG", "DPU_DATA_BUFFER_SIZE", "OUTRIGGER_TIMOUT", "outrigger_algo", ""];
+    let quoted = include_str!("../../../docs/settings.md").split('`').skip(1).step_by(2);
+    let documented: BTreeSet<_> = quoted
+        .filter(|word| {
+            word.starts_with(char::is_uppercase) && word.trim_end_matches('_').contains('_')
+        })
+        .collect();
+    assert!(documented.contains("OUTRIGGER_TIMEOUT") && documented.contains("SLURM_PROCID"));
+    for name in documented.into_iter().filter(|name| !refused.contains(name)) {
+        connect(name).unwrap();
+    }
+    for name in refused {
+        let error = connect(name).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Config);
+        let cause = format!("`{name}` is not a setting of a communicator");
+        assert!(error.to_string().ends_with(&cause), "{error}");
     }
 }

@@ -54,6 +54,15 @@ const LAUNCHERS: [Launcher; 4] = [
     },
 ];
 
+/// What is read whichever launcher it is.
+const COMMON_VARIABLES: [&str; 5] = [
+    "OUTRIGGER_JOB_ID",
+    "OUTRIGGER_ROOT",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "TORCHELASTIC_USE_AGENT_STORE",
+];
+
 /// A process's place in a job, and where the job meets.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -88,12 +97,21 @@ impl Launch {
         Self::from_lookup(settings, |name| std::env::var_os(name))
     }
 
+    /// Whether `variable` is one of those that a launch is read from.
+    pub fn reads(variable: &str) -> bool {
+        let sets_it = |&Launcher { rank, size, local_rank, local_size, job_id }: &Launcher| {
+            [&[rank, size, local_rank], local_size, job_id].iter().any(|it| it.contains(&variable))
+        };
+        COMMON_VARIABLES.contains(&variable) || LAUNCHERS.iter().any(sets_it)
+    }
+
     /// Reads the variables that `lookup` gives.
     pub fn from_lookup(
         settings: &Settings,
         lookup: impl Fn(&str) -> Option<OsString>,
     ) -> Result<Self> {
         let text = |name: &str| {
+            debug_assert!(Self::reads(name), "{name} is not listed");
             let value = lookup(name)?.to_string_lossy().trim().to_owned();
             (!value.is_empty()).then_some(value)
         };

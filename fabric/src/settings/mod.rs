@@ -3,6 +3,7 @@
 mod file;
 mod interfaces;
 mod lanes;
+mod names;
 mod offload;
 mod rdma;
 mod secret;
@@ -95,6 +96,11 @@ impl Settings {
     /// Reads the variables that `lookup` gives, and the files that they name.
     pub fn from_lookup(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         Self::read(Variables(&lookup))
+    }
+
+    /// Whether `variable` is one of those that settings are read from.
+    pub fn reads(variable: &str) -> bool {
+        names::NAMES.contains(&variable)
     }
 
     fn read(variables: Variables<'_>) -> Result<Self> {

@@ -1,3 +1,5 @@
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
 
@@ -17,6 +19,17 @@ fn file_with(directory: &TempDir, content: &str) -> String {
     let path = directory.path().join("a file");
     fs::write(&path, content).unwrap();
     path.into_os_string().into_string().unwrap()
+}
+
+#[test]
+fn the_listed_names_are_those_that_are_read() {
+    let asked = RefCell::new(BTreeSet::new());
+    let lookup = |name: &str| {
+        asked.borrow_mut().insert(name.to_owned());
+        (name == "OUTRIGGER_ETC").then(|| "/nonexistent".into())
+    };
+    Settings::from_lookup(lookup).unwrap();
+    assert_eq!(Vec::from_iter(asked.into_inner()), names::NAMES);
 }
 
 #[test]
