@@ -37,6 +37,7 @@ pub struct Conversation {
     arrived: usize,
     /// Whether the other side has said why it gives up.
     is_refused: bool,
+    has_other_version: bool,
 }
 
 impl Conversation {
@@ -54,7 +55,7 @@ impl Conversation {
         };
         let limit_bytes = Self::DEFAULT_LIMIT_BYTES;
         let (local, peer) = (plain(local), plain(peer));
-        let (uninherited, incoming, arrived, is_refused) = Default::default();
+        let (uninherited, incoming, arrived, is_refused, has_other_version) = Default::default();
         Ok(Self {
             uninherited,
             stream,
@@ -65,6 +66,7 @@ impl Conversation {
             incoming,
             arrived,
             is_refused,
+            has_other_version,
         })
     }
 
@@ -173,7 +175,11 @@ impl Conversation {
 
     /// Takes in what has come of the next message, and no more. Returns its value once it is whole.
     pub fn try_receive<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
-        if !self.fill(PREFIX_BYTES)? || !self.fill(PREFIX_BYTES + self.announced_len()?)? {
+        if !self.fill(PREFIX_BYTES)? {
+            return Ok(None);
+        }
+        let len = self.announced_len()?;
+        if !self.fill(PREFIX_BYTES + len)? {
             return Ok(None);
         }
         self.arrived = 0;
@@ -183,7 +189,12 @@ impl Conversation {
             .map(Some)
     }
 
-    fn announced_len(&self) -> Result<usize> {
+    /// Whether a message could not be received because it is of another wire version.
+    pub(crate) fn has_other_version(&self) -> bool {
+        self.has_other_version
+    }
+
+    fn announced_len(&mut self) -> Result<usize> {
         let prefix: [u8; PREFIX_BYTES] = std::array::from_fn(|index| self.incoming[index]);
         let [magic @ .., v0, v1, l0, l1, l2, l3] = prefix;
         if magic != MAGIC {
@@ -191,6 +202,7 @@ impl Conversation {
         }
         let version = u16::from_le_bytes([v0, v1]);
         if version != VERSION {
+            self.has_other_version = true;
             return Err(
                 self.broke(&format!("speaks wire version {version}, and this build {VERSION}"))
             );

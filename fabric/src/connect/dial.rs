@@ -13,7 +13,7 @@ use serde_json::value::RawValue;
 use socket2::{Domain, Socket, Type};
 
 use super::Key;
-use super::handshake::{self, Arrival, Greeting};
+use super::handshake::{self, Greeting};
 use crate::task::readable;
 use crate::{Context, Conversation, Error, ErrorKind, Result};
 
@@ -220,15 +220,13 @@ impl<'a> Dial<'a> {
         if let Ok(Some(error)) = stream.take_error() {
             return Err(classify(target, &error));
         }
-        let arrival = handshake::arrival(&stream);
         // A greeting comes in one packet, so a part of one is not worth a long wait.
-        let is_whole = arrival != Arrival::Incomplete;
-        let deadline = if is_whole { self.deadline } else { Instant::now() + STAGGER };
+        let deadline = Instant::now() + STAGGER;
         let talk = Conversation::new(stream, deadline).map_err(|error| (Miss::HungUp, error))?;
         let mut talk = talk.uninherited();
         talk.set_limit(handshake::LIMIT_BYTES);
         let greeting: Greeting = talk.hear().await.map_err(|error| match error.kind() {
-            _ if arrival == Arrival::OtherVersion => {
+            _ if talk.has_other_version() => {
                 talk.refuse(&error);
                 (Miss::OtherVersion, error)
             }

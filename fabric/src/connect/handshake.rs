@@ -9,12 +9,6 @@
 //! A caller sends nothing to another program, and no proof to a listener with the wrong id. A
 //! listener proves nothing to a caller that has not proved itself.
 
-use std::net::TcpStream;
-
-use outrigger_core::wire::{MAGIC, VERSION};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
-use rustix::net::{RecvFlags, recv};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
@@ -112,44 +106,4 @@ impl Caller {
     pub fn put_off(mut self) -> Result<()> {
         self.talk.send(&Reply::NotYet)
     }
-}
-
-/// What the next `receive` on a stream would find.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Arrival {
-    /// Less than a whole message: it would block.
-    Incomplete,
-    /// A whole message, or enough to refuse one.
-    Ready,
-    /// A message of another wire version.
-    OtherVersion,
-}
-
-/// Looks at a handshake's next message without reading it.
-pub fn arrival(stream: &TcpStream) -> Arrival {
-    const PREFIX_BYTES: usize = 10;
-    let mut prefix = [0; PREFIX_BYTES];
-    let peeked = match recv(stream, &mut prefix, RecvFlags::PEEK | RecvFlags::DONTWAIT) {
-        Err(Errno::AGAIN | Errno::INTR) => return Arrival::Incomplete,
-        Ok((0, _)) | Err(_) => return Arrival::Ready,
-        Ok((peeked, _)) => peeked,
-    };
-    let [magic @ .., v0, v1, l0, l1, l2, l3] = prefix;
-    let len = u32::from_le_bytes([l0, l1, l2, l3]) as usize;
-    let queued = rustix::io::ioctl_fionread(stream).unwrap_or(0) as usize;
-    let unfinished = || if has_hung_up(stream) { Arrival::Ready } else { Arrival::Incomplete };
-    if peeked < PREFIX_BYTES {
-        unfinished()
-    } else if magic == MAGIC && u16::from_le_bytes([v0, v1]) != VERSION {
-        Arrival::OtherVersion
-    } else if magic != MAGIC || len > LIMIT_BYTES || queued >= PREFIX_BYTES + len {
-        Arrival::Ready
-    } else {
-        unfinished()
-    }
-}
-
-/// Whether all that will ever come has come, so that a read cannot block.
-fn has_hung_up(stream: &TcpStream) -> bool {
-    poll(&mut [PollFd::new(stream, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)
 }

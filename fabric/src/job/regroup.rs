@@ -20,7 +20,6 @@ use super::rendezvous::reserve_descriptors;
 use super::roll_call::{ASKERS, Answer, PATIENCE, census};
 use super::watch::{Applications, Watch};
 use crate::connect::Errand;
-use crate::connect::handshake::{Arrival, arrival};
 use crate::task::{lock, readable};
 use crate::{Conversation, Error, ErrorKind, Result};
 
@@ -110,7 +109,7 @@ impl Election<'_> {
         let is_patient = self.started.elapsed() < self.timeout / 2;
         let (mut unasked, mut waiting_for) = (0..self.watch.size(), Vec::new());
         // An applicant has nothing more to say, so anything to read means that it has hung up.
-        self.applicants.retain(|_, (talk, _)| arrival(talk.stream()) == Arrival::Incomplete);
+        self.applicants.retain(|_, (talk, _)| talk.try_receive::<()>() == Ok(None));
         // Most ranks find their coordinator at the first try.
         let mut batch = 1;
         loop {
