@@ -91,11 +91,15 @@ impl Conversation {
         self.deadline
     }
 
+    /// How long it is until then.
+    pub(crate) fn time_left(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now())
+    }
+
     /// When to give up on a lane that is given `patience` from now. Half of the talk's time is
     /// kept, so that the peer hears which lane is dead rather than timing out.
     pub(crate) fn deadline_for_lane(&self, patience: Duration) -> Instant {
-        let now = Instant::now();
-        now + patience.min(self.deadline.saturating_duration_since(now) / 2)
+        Instant::now() + patience.min(self.time_left() / 2)
     }
 
     /// Moves the deadline.
@@ -115,14 +119,14 @@ impl Conversation {
 
     /// Sends a value. It blocks only if the peer has left a socket's worth unread, so a task may call it.
     pub fn send<T: Serialize>(&mut self, value: &T) -> Result<()> {
-        self.write(&Ok(value), self.time_left()?)
+        self.write(&Ok(value), self.check_time()?)
     }
 
     /// Tells the other side why this one gives up: its next `receive` fails with `error`.
     /// It does so even after the deadline, which may be the reason.
     pub fn refuse(&mut self, error: &Error) {
         // The caller has an error to report already.
-        let _ = self.write::<()>(&Err(error), self.time_left().unwrap_or(CLOSING));
+        let _ = self.write::<()>(&Err(error), self.check_time().unwrap_or(CLOSING));
     }
 
     /// Passes on the `outcome` of a link's set-up, and tells the other side if it is a failure.
@@ -138,7 +142,7 @@ impl Conversation {
         self.refuse(&error);
         while error.kind() == ErrorKind::Connect && !self.is_refused {
             match self.hear::<IgnoredAny>().await {
-                Ok(_) if self.time_left().is_ok() => {}
+                Ok(_) if self.check_time().is_ok() => {}
                 Err(end) if end.kind() == ErrorKind::PeerLost && !self.is_refused => {
                     return Err(end);
                 }
@@ -159,7 +163,7 @@ impl Conversation {
     pub async fn hear<T: DeserializeOwned>(&mut self) -> Result<T> {
         loop {
             readable(&[self.stream.as_fd()], Some(self.deadline)).await;
-            let left = self.time_left();
+            let left = self.check_time();
             if let Some(value) = self.try_receive()? {
                 return Ok(value);
             }
@@ -252,7 +256,7 @@ impl Conversation {
             if rest.is_empty() {
                 return Ok(());
             }
-            left = self.time_left()?;
+            left = self.check_time()?;
         }
     }
 
@@ -265,8 +269,9 @@ impl Conversation {
         }
     }
 
-    fn time_left(&self) -> Result<Duration> {
-        let left = self.deadline.saturating_duration_since(Instant::now());
+    /// The time that is left, if any is.
+    fn check_time(&self) -> Result<Duration> {
+        let left = self.time_left();
         let late =
             || Error::new(ErrorKind::Timeout, format!("{} did not answer in time", self.peer));
         if left.is_zero() { Err(late()) } else { Ok(left) }

@@ -66,7 +66,7 @@ pub(crate) async fn choose<M: Medium>(
     };
     let first = LOWEST_PORT + seed as u16 % (u16::MAX - LOWEST_PORT - CANDIDATES);
     let ports: Vec<_> = (first..first + CANDIDATES).collect();
-    let (time, deadline) = (TIME.min(time_left(talk) / 4), talk.deadline());
+    let (time, deadline) = (TIME.min(talk.time_left() / 4), talk.deadline());
     let BothWays { ours, theirs, outlet, inlet } =
         both_ways(talk, leads, medium, &ports, async |wire| {
             let (start, mut prober) =
@@ -120,7 +120,7 @@ impl Drop for Turn {
 
 /// Neither end keeps its turn while it waits for the other's, so a ring of links cannot deadlock.
 async fn await_turn(talk: &mut Conversation) -> Result<Option<Turn>> {
-    let until = Instant::now() + QUEUEING.min(time_left(talk) / 4);
+    let until = Instant::now() + QUEUEING.min(talk.time_left() / 4);
     loop {
         let (turn, is_late) = (Turn::take(Instant::now()), Instant::now() >= until);
         let (peer_has_turn, peer_is_late) = talk.trade(&(turn.is_some(), is_late)).await?;
@@ -130,10 +130,6 @@ async fn await_turn(talk: &mut Conversation) -> Result<Option<Turn>> {
         }
         pause(Duration::from_millis(20 + random()? as u64 % 60)).await;
     }
-}
-
-fn time_left(talk: &Conversation) -> Duration {
-    talk.deadline().saturating_duration_since(Instant::now())
 }
 
 #[cfg(test)]
