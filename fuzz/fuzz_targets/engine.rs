@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use outrigger_core::engine::{Engine, Place};
+use outrigger_core::engine::{Engine, Fault, Place};
 use outrigger_fuzz::{Peers, settles};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -15,7 +15,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let command = peers.command(place);
         // SAFETY: the peers keep the buffers and the tables for longer than the engine lives.
         let _ = unsafe { engine.submit(token, &command, &mut peers) };
-        settles(|| engine.poll(&mut peers))
+        let probes = token == 1;
+        settles(|| Ok::<_, Fault>(engine.poll(&mut peers)? | (probes && engine.probe(&mut peers)?)))
     });
     peers.arena.check_guards();
 });

@@ -157,7 +157,9 @@ impl<'a> Peers<'a> {
             return self.offload_frame();
         }
         let choices = &mut self.choices;
-        let kind = FrameKind::from_code(choices.byte() % 6)?;
+        use FrameKind::{Advert, Announce, Data, Inquiry, Offer, Ready, Tagged};
+        let kinds = [Data, Announce, Advert, Ready, Tagged, Inquiry, Offer];
+        let kind = *kinds.get(usize::from(choices.byte() % 8).checked_sub(1)?)?;
         let header = Header {
             kind: kind as u8,
             sequence: Le32::new(choices.number() as u32),

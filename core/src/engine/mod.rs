@@ -201,6 +201,18 @@ impl Engine {
         Ok(moved)
     }
 
+    /// Looks for [unmet sends](Engine::unmet_sends). For as long as they are wanted, call it after
+    /// each poll, which may have opened a link. What it returns means the same.
+    pub fn probe(&mut self, transport: &mut impl Transport) -> Result<bool, Fault> {
+        self.tagged.probe(self.config.ranks(), transport)
+    }
+
+    /// The rank and tag of the sends to this rank that are known to have no receive, oldest first.
+    /// To receive from any rank, wait for one with the tag and submit the receive that meets it.
+    pub fn unmet_sends(&self) -> &[(Rank, u64)] {
+        self.tagged.unmet_sends()
+    }
+
     /// Takes the token of a finished command.
     #[inline]
     pub fn completed(&mut self) -> Option<Token> {

@@ -35,6 +35,12 @@ pub unsafe trait Transport {
     /// The link to `peer`, or `None` while it is being connected. Once given, it stays.
     fn link(&mut self, peer: Rank, channel: Channel) -> Option<&mut Self::Link>;
 
+    /// Whether [`Transport::link`] would give that link without connecting it first. A link that
+    /// one end asks for must open at both.
+    fn is_open(&self, _peer: Rank, _: Channel) -> bool {
+        true
+    }
+
     /// Where a span of a region is in this process, if it is. Private spans are never asked about.
     fn address(&mut self, span: Span) -> Option<*mut u8>;
 

@@ -31,6 +31,10 @@ named_enum! {
         Store = 10 => "store",
         /// A table of blocks for the descriptor before it.
         Extents = 11 => "extents",
+        /// The sender wants an offer of each send to it from now on.
+        Inquiry = 12 => "inquiry",
+        /// A send is posted. The value is its tag.
+        Offer = 13 => "offer",
     }
 }
 

@@ -52,6 +52,7 @@ const EVENTS: &[&str] = &[
     "loan",
     "lost link",
     "mismatch",
+    "offer",
     "one-sided read",
     "one-sided write",
     "outage",

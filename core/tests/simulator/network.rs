@@ -103,7 +103,8 @@ impl<'a> Network<'a> {
         self.wires[wire].close(&mut self.agenda);
     }
 
-    /// After a job that went well, only announcements to a rank that has left may remain.
+    /// After a job that went well, only inquiries, and announcements to a rank that has left,
+    /// may remain.
     pub fn check_all_is_returned(&mut self) {
         for (&(node, ..), &(wire, end)) in &self.ends {
             let (has_left, wire) =
@@ -111,7 +112,11 @@ impl<'a> Network<'a> {
             assert!(!wire.has_open_windows(), "a grant to or from node {node} was not revoked");
             while let Ok(Some(frame)) = wire.peek(end) {
                 let is_announcement = frame.header.kind == FrameKind::Announce as u8;
-                assert!(is_announcement && has_left, "node {node} did not release a slot");
+                let is_inquiry = frame.header.kind == FrameKind::Inquiry as u8;
+                assert!(
+                    is_announcement && has_left || is_inquiry,
+                    "node {node} did not release a slot"
+                );
                 wire.release(end, &mut self.agenda).unwrap();
             }
         }

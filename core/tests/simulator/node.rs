@@ -16,6 +16,7 @@ enum Role {
 pub struct Node {
     role: Role,
     pub scratch: Memory,
+    pub is_probing: bool,
 }
 
 impl Node {
@@ -30,7 +31,7 @@ impl Node {
             0 => Role::Host(engine, Client::new(job.geometry, job.workers, port)),
             _ => Role::Worker(Proxy::new(engine, team as u16 - 1)),
         };
-        Self { role, scratch }
+        Self { role, scratch, is_probing: false }
     }
 
     pub fn engine(&self) -> &Engine {
@@ -64,7 +65,7 @@ impl Node {
             // SAFETY: what a port maps lasts as long as the world.
             Role::Worker(proxy) => return unsafe { proxy.poll(port, drop) },
         };
-        let moved = engine.poll(port)?;
+        let moved = engine.poll(port)? | (self.is_probing && engine.probe(port)?);
         completed.extend(std::iter::from_fn(|| engine.completed()));
         let is_left_alone = !client.needs_host() && !client.is_serving();
         let served = client.poll(port, |token| completed.push(token)).map_err(Fault::Host)?;

@@ -75,6 +75,10 @@ unsafe impl Transport for Port<'_, '_> {
         self.network.end(self.route).map(|_| self)
     }
 
+    fn is_open(&self, peer: Rank, channel: Channel) -> bool {
+        self.network.end((self.node, self.network.teammate(self.node, peer), channel)).is_some()
+    }
+
     fn address(&mut self, span: Span) -> Option<*mut u8> {
         (span.region == SHARED).then(|| address_of(span))
     }
@@ -116,6 +120,7 @@ unsafe impl Link for Port<'_, '_> {
         match FrameKind::from_code(frame.header.kind).unwrap() {
             FrameKind::Extents => network.agenda.count("table"),
             FrameKind::Fetched => network.agenda.count("fetch"),
+            FrameKind::Offer => network.agenda.count("offer"),
             FrameKind::Store => network.agenda.count("store"),
             _ => {}
         }

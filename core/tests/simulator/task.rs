@@ -75,6 +75,11 @@ impl Task {
         self
     }
 
+    /// Whether it is a receive that is posted only once a probe has found its send.
+    pub fn is_probed(&self) -> bool {
+        self.call.collective == Receive && self.salt.is_multiple_of(3)
+    }
+
     pub fn may_be_in_place(&self) -> bool {
         self.skewed.is_none() && !self.call.collective.is_tagged()
     }

@@ -86,6 +86,7 @@ impl<'a> World<'a> {
         if let Err(fault) = polled {
             return self.fail(rank, fault);
         }
+        self.check_unmet_sends(rank);
         let leaves =
             self.scenario.job.leaves && !matches!(self.scenario.trouble, Trouble::Mistake(..));
         if leaves && self.has_finished(rank) && self.network.is_drained(rank) {
@@ -120,11 +121,17 @@ impl<'a> World<'a> {
         else {
             return;
         };
+        let host = &mut self.nodes[rank as usize];
+        host.is_probing = tasks[rank as usize].is_some_and(|task| {
+            task.is_probed() && !host.engine().unmet_sends().contains(&(task.call.root, task.tag))
+        });
+        if host.is_probing {
+            return;
+        }
         self.network.agenda.wake(Actor::Node(rank as usize));
         let Some(task) = &tasks[rank as usize] else { return caller.calls.push(None) };
         let operands = Operands::new(task, rank, job.ranks(), &mut self.network.agenda.dice);
-        let (host, port) =
-            (&mut self.nodes[rank as usize], &mut Port::new(&mut self.network, rank as usize));
+        let port = &mut Port::new(&mut self.network, rank as usize);
         // SAFETY: the operands last as long as the world.
         let completions = unsafe { host.submit(index as u64, &operands.command, port) };
         caller.calls.push(Some((operands, completions)));
@@ -153,6 +160,27 @@ impl<'a> World<'a> {
             let is_early = self.callers[from as usize].calls.len() <= index;
             let is_barrier = ours.call.collective == Collective::Barrier;
             assert!(!(is_barrier && is_early), "rank {rank} left a barrier before {from} came");
+        }
+    }
+
+    /// A receive from any rank would wait for ever on a send that some other receive has met.
+    fn check_unmet_sends(&self, rank: Rank) {
+        let made = |by: Rank, collective, peer, tag| {
+            let calls = &self.scenario.calls[..self.callers[by as usize].calls.len()];
+            let tasks = calls.iter().filter_map(|tasks| tasks[by as usize]);
+            tasks
+                .filter(|it| (it.call.collective, it.call.root, it.tag) == (collective, peer, tag))
+                .count()
+        };
+        let unmet = self.nodes[rank as usize].engine().unmet_sends();
+        for &(from, tag) in unmet {
+            let listed = unmet.iter().filter(|&&send| send == (from, tag)).count();
+            let met = made(rank, Collective::Receive, from, tag);
+            let sent = made(from, Collective::Send, rank, tag);
+            assert!(
+                met + listed <= sent,
+                "rank {rank} lists a send that rank {from} does not have"
+            );
         }
     }
 

@@ -108,6 +108,7 @@ impl Tagged {
         }
         let receive = &mut self.receives[index];
         receive.transfer.moved += len;
+        receive.transfer.is_told = true;
         receive.has_arrived = receive.transfer.moved == transfer.data.span.len;
         Ok(true)
     }

@@ -5,6 +5,7 @@
 //! its receive is posted.
 
 mod inbound;
+mod offers;
 mod outbound;
 
 use alloc::collections::VecDeque;
@@ -13,6 +14,7 @@ use alloc::vec::Vec;
 use heapless::Deque;
 
 use self::inbound::Receive;
+use self::offers::Offers;
 use self::outbound::{Ready, Send};
 use super::agreement::{blank_header, check_communicator};
 use super::layout::Layout;
@@ -37,6 +39,8 @@ struct Transfer {
     data: View,
     /// The bytes that have been handed to the link, or taken from it.
     moved: u64,
+    /// Whether the send's offer, or its first segment, has been handed over or taken.
+    is_told: bool,
 }
 
 impl Transfer {
@@ -54,6 +58,7 @@ pub struct Tagged {
     receives: Vec<Receive>,
     /// Receives of peers that no send has met yet, oldest first.
     unmet: VecDeque<Ready>,
+    offers: Offers,
     /// The stores of staged receives, oldest first, each with its receive's id.
     stores: Deque<(u32, Ticket), STAGED_SEGMENTS>,
     stores_started: usize,
@@ -73,6 +78,7 @@ impl Tagged {
             sends: Vec::new(),
             receives: Vec::new(),
             unmet: VecDeque::new(),
+            offers: Offers::default(),
             stores: Deque::new(),
             stores_started: 0,
             next_id: config.calls_before as u32,
@@ -99,10 +105,11 @@ impl Tagged {
             _ if is_send => layout.input.view,
             _ => layout.output.view,
         };
-        let transfer = Transfer { token, tag, call, place, data, moved: 0 };
+        let mut transfer = Transfer { token, tag, call, place, data, moved: 0, is_told: false };
         if is_send {
             self.post_send(transfer);
         } else {
+            transfer.is_told = self.offers.meet(&transfer);
             self.receives.push(Receive::new(transfer, self.next_id));
             self.next_id = self.next_id.wrapping_add(1);
         }
@@ -124,6 +131,7 @@ impl Tagged {
         for index in 0..self.peers.len() {
             self.listen(self.peers[index], transport)?;
         }
+        self.offer_sends(transport)?;
         self.advance_sends(transport, completed)?;
         self.finish_receives(transport, completed)?;
         Ok(self.moved)
@@ -139,25 +147,41 @@ impl Tagged {
     fn listen(&mut self, peer: Rank, transport: &mut impl Transport) -> Result<(), Fault> {
         let mut bytes = 0;
         while bytes < self.segment_bytes
-            && (self.receives.iter().any(|receive| receive.awaits(peer))
-                || self.sends.iter().any(|send| send.awaits(peer)))
+            && self.is_owed_by(peer)
+            && let Some(len) = self.take_frame(peer, transport)?
         {
-            let Some(link) = transport.link(peer, Channel::Tagged) else { break };
-            let Some(frame) = link.peek().map_err(Fault::on(peer))? else { break };
-            check_communicator(peer, &frame.header, &self.blank)?;
-            match FrameKind::from_code(frame.header.kind) {
-                Some(FrameKind::Ready) => self.take_ready(peer, &frame)?,
-                Some(FrameKind::Tagged) if self.take_data(peer, &frame, transport)? => {}
-                Some(FrameKind::Tagged) => break,
-                _ => return Err(Fault::protocol(peer, "a frame that is no part of a transfer")),
-            }
-            transport
-                .link(peer, Channel::Tagged)
-                .map_or(Ok(()), Link::release)
-                .map_err(Fault::on(peer))?;
-            (self.moved, bytes) = (true, bytes + frame.len as u64);
+            bytes += len;
         }
         Ok(())
+    }
+
+    fn is_owed_by(&self, peer: Rank) -> bool {
+        self.receives.iter().any(|receive| receive.awaits(peer))
+            || self.sends.iter().any(|send| send.awaits(peer))
+    }
+
+    /// Takes the next frame from `peer` if it can, and returns its length.
+    #[inline]
+    fn take_frame(
+        &mut self,
+        peer: Rank,
+        transport: &mut impl Transport,
+    ) -> Result<Option<u64>, Fault> {
+        let Some(link) = transport.link(peer, Channel::Tagged) else { return Ok(None) };
+        let Some(frame) = link.peek().map_err(Fault::on(peer))? else { return Ok(None) };
+        check_communicator(peer, &frame.header, &self.blank)?;
+        match FrameKind::from_code(frame.header.kind) {
+            Some(FrameKind::Ready) => self.take_ready(peer, &frame)?,
+            Some(FrameKind::Tagged) if self.take_data(peer, &frame, transport)? => {}
+            Some(FrameKind::Tagged) => return Ok(None),
+            Some(FrameKind::Inquiry) => self.take_inquiry(peer)?,
+            Some(FrameKind::Offer) => self.take_offer(peer, frame.header.value.get())?,
+            _ => return Err(Fault::protocol(peer, "a frame that is no part of a transfer")),
+        }
+        let link = transport.link(peer, Channel::Tagged);
+        link.map_or(Ok(()), Link::release).map_err(Fault::on(peer))?;
+        self.moved = true;
+        Ok(Some(frame.len as u64))
     }
 
     /// The header of a frame about the receive `id`.

@@ -206,6 +206,7 @@ impl Tagged {
         send.unfinished.push_back(ticket).map_err(|_| Fault::OutOfBounds)?;
         send.fetches.pop_front();
         send.transfer.moved += len;
+        send.transfer.is_told = true;
         send.is_sent = send.transfer.moved == total;
         self.moved = true;
         Ok(true)
