@@ -306,6 +306,12 @@ unsafe impl engine::Transport for Links {
     }
 
     #[inline]
+    fn is_open(&self, peer: Rank, channel: Channel) -> bool {
+        let routes = self.routes.get(peer as usize);
+        routes.is_some_and(|routes| matches!(routes[channel as usize], Route::Open(_)))
+    }
+
+    #[inline]
     fn address(&mut self, span: Span) -> Option<*mut u8> {
         if self.last_region.span.region != span.region {
             self.last_region = self.find_region(span.region)?;

@@ -121,6 +121,11 @@ impl Group {
         self.watch.news().departed
     }
 
+    /// Whether every other rank is known to have gone.
+    pub fn is_last(&self) -> bool {
+        self.watch.is_last()
+    }
+
     /// Finds out, within a few seconds, why call number `sequence` has `waited` in vain. Calls count
     /// from 1: a rank that has noted fewer than `sequence` has not made it.
     ///

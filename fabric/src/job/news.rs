@@ -5,6 +5,22 @@ use serde::{Deserialize, Serialize};
 
 use crate::Error;
 
+/// A message to a neighbour.
+#[derive(Serialize, Deserialize)]
+pub struct Bulletin {
+    pub news: News,
+    /// Present if the sender is leaving: the rank ahead of it.
+    pub goodbye: Option<Ahead>,
+}
+
+/// The next rank round the ring that is thought to remain.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Ahead {
+    pub rank: Rank,
+    /// Whether some rank before it was passed over for not answering, and so may remain too.
+    pub has_doubt: bool,
+}
+
 /// All that a rank knows of the group's fate.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct News {

@@ -14,9 +14,8 @@ use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use serde::{Deserialize, Serialize};
 
-use super::news::News;
+use super::news::{Ahead, Bulletin, News};
 use super::roll_call::{PATIENCE, Status};
 use super::tally::Tally;
 use super::{clip, name_ranks};
@@ -34,13 +33,6 @@ const MOST_BULLETINS: usize = 4096;
 
 /// The calls of ranks that want a place among the survivors.
 pub type Applications = Mailbox<(Rank, Conversation)>;
-
-#[derive(Serialize, Deserialize)]
-struct Bulletin {
-    news: News,
-    /// Present if the sender is leaving: the rank ahead of it.
-    goodbye: Option<Rank>,
-}
 
 /// Who made a connection, and so where the neighbour is.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -77,8 +69,7 @@ struct State {
     tokens: u64,
     /// The connections that start-up still waits for.
     awaited: BTreeSet<(Rank, Side)>,
-    /// The next rank that is thought to remain.
-    ahead: Rank,
+    ahead: Ahead,
     leaving: bool,
 }
 
@@ -105,7 +96,8 @@ impl Watch {
         };
         let awaited = steps(size).flat_map(both).collect();
         let calls = Tally::new(&member.contacts[rank as usize])?;
-        let state = State { awaited, ahead: (rank + 1) % size, ..State::default() };
+        let ahead = Ahead { rank: (rank + 1) % size, has_doubt: false };
+        let state = State { awaited, ahead, ..State::default() };
         Ok(Arc::new(Self {
             member,
             crew,
@@ -126,6 +118,12 @@ impl Watch {
 
     pub fn news(&self) -> News {
         lock(&self.news).clone()
+    }
+
+    /// Whether every other rank is known to have gone.
+    pub fn is_last(&self) -> bool {
+        let Ahead { rank, has_doubt } = lock(&self.state).ahead;
+        rank == self.member.rank && !has_doubt
     }
 
     pub fn report(&self, error: Error) {
@@ -253,17 +251,26 @@ impl Watch {
             Err(cause) => {
                 self.hang_up(state, token);
                 let failure = (!may_hang_up).then(|| self.obituary(rank, &cause));
-                (News { failure, ..News::default() }, Some(rank + 1))
+                let ahead = Ahead { rank: rank + 1, has_doubt: false };
+                (News { failure, ..News::default() }, Some(ahead))
             }
         };
         self.learn(state, news);
         if let Some(ahead) = ahead.filter(|_| must_mend) {
-            state.ahead = ahead % self.size();
+            self.look_ahead(state, ahead);
             if !state.leaving
                 && let Err(error) = self.crew.spawn("mend", Arc::clone(self).mend(token))
             {
                 tracing::warn!("news of a failure may not reach this rank: {error}");
             }
+        }
+    }
+
+    fn look_ahead(&self, state: &mut State, Ahead { rank, has_doubt }: Ahead) {
+        state.ahead.rank = rank % self.size();
+        state.ahead.has_doubt |= has_doubt;
+        if state.ahead.rank == self.member.rank {
+            self.bell.ring();
         }
     }
 
@@ -275,7 +282,7 @@ impl Watch {
 
     /// Closes the ring over the ranks that have gone, then lets go of the connection `old`.
     async fn mend(self: Arc<Self>, old: u64) {
-        let (mut peer, mut has_waiter) = (lock(&self.state).ahead, false);
+        let (mut peer, mut has_waiter) = (lock(&self.state).ahead.rank, false);
         while peer != self.member.rank
             && let Err(error) = self.call(peer, true, Instant::now() + PATIENCE).await
         {
@@ -286,7 +293,8 @@ impl Watch {
                 has_waiter = self.crew.spawn("mend", wait).is_ok();
             }
             peer = (peer + 1) % self.size();
-            lock(&self.state).ahead = peer;
+            let has_doubt = error.kind() != ErrorKind::PeerLost;
+            self.look_ahead(&mut lock(&self.state), Ahead { rank: peer, has_doubt });
         }
         self.hang_up(&mut lock(&self.state), old);
     }
