@@ -108,4 +108,11 @@ impl Communicator {
     pub fn receive(&self, data: &mut (impl Data + ?Sized), from: usize, tag: u64) -> Result<()> {
         self.run(&Operation::receive(from, tag), data)
     }
+
+    /// Fills `data` from the first [send](Communicator::send) with `tag` that no earlier receive
+    /// takes, whichever rank makes it. Returns that rank.
+    pub fn receive_any(&self, data: &mut (impl Data + ?Sized), tag: u64) -> Result<usize> {
+        let source = self.run_borrowed(&Operation::receive_any(tag), data)?;
+        Ok(source.expect("a receive from any rank succeeds only once it has a source") as usize)
+    }
 }

@@ -9,7 +9,7 @@ use outrigger_fabric::job::Group;
 use outrigger_fabric::settings::Settings;
 
 use crate::joining::Origin;
-use crate::runtime::Handle;
+use crate::runtime::{Handle, Source};
 use crate::{
     Borrowed, Builder, Error, ErrorKind, Operation, Owned, Persistent, Request, Result, Stats,
     WorkerStats,
@@ -55,7 +55,16 @@ impl Communicator {
 
     /// Makes a call and blocks until it has ended, doing the work on this thread.
     #[inline]
-    pub fn run(&self, operation: &Operation, mut data: impl Borrowed) -> Result<()> {
+    pub fn run(&self, operation: &Operation, data: impl Borrowed) -> Result<()> {
+        self.run_borrowed(operation, data).map(drop)
+    }
+
+    #[inline]
+    pub(crate) fn run_borrowed(
+        &self,
+        operation: &Operation,
+        mut data: impl Borrowed,
+    ) -> Result<Source> {
         // SAFETY: the data is borrowed until this returns.
         unsafe { self.handle.run(operation, &data.describe()) }.map_err(|outcome| {
             if outcome.must_withhold {

@@ -12,6 +12,8 @@ pub struct Operation {
     /// The root, or the peer of a transfer.
     pub(crate) root: usize,
     pub(crate) tag: u64,
+    /// Whether it is a receive with no peer.
+    pub(crate) is_from_any: bool,
     /// Of the input, then of the output.
     pub(crate) blocks: [Option<Blocks>; 2],
 }
@@ -19,7 +21,7 @@ pub struct Operation {
 impl Operation {
     #[inline]
     const fn new(collective: Collective, op: ReduceOp, root: usize) -> Self {
-        Self { collective, op, root, tag: 0, blocks: [None, None] }
+        Self { collective, op, root, tag: 0, is_from_any: false, blocks: [None, None] }
     }
 
     #[inline]
@@ -116,5 +118,10 @@ impl Operation {
     /// A receive from the rank `from`.
     pub fn receive(from: usize, tag: u64) -> Self {
         Self { tag, ..Self::moving(Collective::Receive, from) }
+    }
+
+    /// A receive from any rank. [`Request::source`](crate::Request::source) tells which it was.
+    pub fn receive_any(tag: u64) -> Self {
+        Self { is_from_any: true, ..Self::receive(0, tag) }
     }
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::FusedFuture;
 
-use crate::runtime::{CallId, Driver, Handle, Outcome, Status};
+use crate::runtime::{CallId, Driver, Handle, Outcome, Source, Status};
 use crate::{Error, ErrorKind, Operation, Owned};
 
 /// A call in flight. It runs whether or not it is polled, and gives its data back at the end.
@@ -21,6 +21,8 @@ pub struct Request<D: Owned> {
     handle: Arc<Handle>,
     /// The data and its call, or why that never began. `None` once the result is taken.
     held: Option<(D, Result<CallId, Error>)>,
+    /// Set as the result is taken.
+    source: Source,
 }
 
 impl<D: Owned> Request<D> {
@@ -53,7 +55,7 @@ impl<D: Owned> Request<D> {
         // SAFETY: owned data stays in place when it moves. The request keeps it until the call has
         // ended, or hands it to the driver, or is forgotten and leaks it.
         let call = unsafe { driver.submit(operation, data.describe()) };
-        Self { handle: Arc::clone(handle), held: Some((data, call)) }
+        Self { handle: Arc::clone(handle), held: Some((data, call)), source: None }
     }
 
     /// Whether the call has ended, so that [`Request::wait`] would return at once.
@@ -71,6 +73,16 @@ impl<D: Owned> Request<D> {
         self.wait_until(None);
         let ended = self.end(&mut Arc::clone(&self.handle).lock().driver);
         ended.unwrap_or_else(|| Err(Failed::spent()))
+    }
+
+    /// The rank that a [receive from any](Operation::receive_any) got its data from, once it has
+    /// succeeded. Ask after [`Request::wait_for`], or after awaiting `&mut` the request.
+    pub fn source(&self) -> Option<usize> {
+        let untaken = |id| {
+            let calls = &self.handle.lock().driver.calls;
+            calls.source(id).filter(|_| calls.status(id) == Status::Succeeded)
+        };
+        self.running().map_or(self.source, untaken).map(|rank| rank as usize)
     }
 
     fn wait_until(&self, deadline: Option<Instant>) -> bool {
@@ -94,7 +106,10 @@ impl<D: Owned> Request<D> {
         };
         let (mut data, _) = self.held.take()?;
         Some(match outcome {
-            Ok(()) => Ok(data),
+            Ok(source) => {
+                self.source = source;
+                Ok(data)
+            }
             Err(Outcome { error, must_withhold }) => {
                 let is_whole = !(must_withhold && data.withhold());
                 Err(Failed { error, data: Some(data), is_whole })

@@ -3,6 +3,7 @@
 mod allocation;
 #[path = "../../../fabric/tests/support/allocator.rs"]
 mod allocator;
+mod any_source;
 mod arguments;
 mod failures;
 mod huge;

@@ -2,11 +2,16 @@
 
 use std::task::Waker;
 
+use outrigger_core::Rank;
+
 use super::command::Tables;
 use crate::data::sealed::Operands;
 
 /// Names a call until its outcome is taken.
 pub type CallId = usize;
+
+/// The rank whose send a receive from any rank has met.
+pub type Source = Option<Rank>;
 
 /// The data of a call whose request was dropped.
 pub type Orphan = Box<dyn Operands + Send>;
@@ -26,6 +31,7 @@ struct Entry {
     status: Status,
     /// Its place among the collectives, unless it is a transfer.
     number: Option<u64>,
+    source: Source,
     waker: Option<Waker>,
     orphan: Option<Orphan>,
     tables: Tables,
@@ -78,6 +84,7 @@ impl Calls {
         if let Some(id) = self.free.pop() {
             let entry = &mut self.entries[id];
             (entry.status, entry.number) = (Status::Running(completions), number);
+            entry.source = None;
             self.running += 1;
         }
     }
@@ -96,6 +103,15 @@ impl Calls {
     #[inline]
     pub fn status(&self, id: CallId) -> Status {
         self.entries[id].status
+    }
+
+    #[inline]
+    pub fn source(&self, id: CallId) -> Source {
+        self.entries[id].source
+    }
+
+    pub fn set_source(&mut self, id: CallId, rank: Rank) {
+        self.entries[id].source = Some(rank);
     }
 
     #[inline]

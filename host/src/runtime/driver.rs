@@ -5,16 +5,18 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outrigger_core::engine::{Engine, MAX_IN_FLIGHT, Place, Refusal};
+use outrigger_core::call::Collective;
+use outrigger_core::engine::{Command, Engine, MAX_IN_FLIGHT, Place, Refusal};
 use outrigger_fabric::driver::{Links, Nap, Ticker};
 use outrigger_fabric::job::Group;
 use outrigger_fabric::memory::Region;
 
-use super::calls::{CallId, Calls, Status};
+use super::calls::{CallId, Calls, Source, Status};
 use super::command;
+use super::held::{Held, HeldReceive};
 use crate::data::Described;
 use crate::offload::Client;
-use crate::{Error, Operation, Result};
+use crate::{Error, ErrorKind, Operation, Result};
 
 /// How long a caller that is doing the work itself looks for more before it sleeps.
 const PATIENCE: Duration = Duration::from_micros(500);
@@ -24,6 +26,7 @@ pub struct Driver {
     pub links: Links,
     pub offload: Option<Client>,
     pub calls: Calls,
+    pub(super) held: Held,
     pub(super) group: Arc<Group>,
     /// Paces the chores of a group that has no threads, for a driver that is too busy to rest.
     ticker: Option<Ticker>,
@@ -58,8 +61,8 @@ impl Driver {
         let scratch = Region::local(config.scratch_bytes())?;
         // SAFETY: the region is this driver's alone, and outlives its links.
         let engine = unsafe { Engine::new(config, scratch.view()) };
-        let engine = engine
-            .ok_or_else(|| Error::new(crate::ErrorKind::System, "the scratch region is short"))?;
+        let engine =
+            engine.ok_or_else(|| Error::new(ErrorKind::System, "the scratch region is short"))?;
         let chores = group.crew().chores();
         chores.map(|chores| links.poller().add(chores)).transpose()?;
         let (calls, ticker) = (Calls::default(), chores.map(|_| Ticker::default()));
@@ -68,6 +71,7 @@ impl Driver {
             links,
             offload,
             calls,
+            held: Held::default(),
             group,
             ticker,
             timeout,
@@ -87,9 +91,15 @@ impl Driver {
     #[inline]
     pub fn needs_driving(&self) -> bool {
         self.is_busy()
-            && (self.engine.in_flight() > 0
+            && (self.waits_on_peers()
                 || self.calls.has_wakers()
                 || self.offload.as_ref().is_some_and(Client::needs_host))
+    }
+
+    /// Whether some call needs this host's own links to its peers.
+    #[inline]
+    fn waits_on_peers(&self) -> bool {
+        self.engine.in_flight() > 0 || !self.held.is_empty()
     }
 
     /// Says what [`Driver::submit`] would refuse.
@@ -115,28 +125,70 @@ impl Driver {
         self.sweep();
         let (id, tables) = self.calls.next();
         let mut command = command::build(operation, data, self.engine.config(), tables)?;
-        let client = self.offload.as_mut().filter(|client| client.wants(&command.call));
-        if client.is_some() {
+        if self.offload.as_ref().is_some_and(|client| client.wants(&command.call)) {
             (command.call.offloaded, command.place) = (true, Place::Elsewhere);
         }
-        // SAFETY: the caller keeps the data, and the call's entry keeps its tables.
-        unsafe { self.engine.submit(id as u64, &command, &mut self.links) }
-            .map_err(|refusal| command::refused(operation, refusal))?;
+        let must_hold = operation.collective == Collective::Receive
+            && (operation.is_from_any || self.held.has_tag(operation.tag));
+        let accepted = match must_hold {
+            true => self.hold(id, &command, operation.is_from_any),
+            // SAFETY: the caller keeps the data, and the call's entry keeps its tables.
+            false => unsafe { self.post(id, &command) },
+        };
+        accepted.map_err(|refusal| command::refused(operation, refusal))?;
         let number = (!command.call.collective.is_tagged()).then(|| self.engine.submitted());
-        self.calls.begin(1 + u8::from(client.is_some()), number);
-        if let Some(client) = client {
-            // SAFETY: as above, and the engine has checked the command.
-            unsafe { client.submit(id, &command, &self.engine, &mut self.links) };
-        }
+        self.calls.begin(1 + u8::from(command.call.offloaded), number);
         self.group.note_call(self.engine.submitted());
         Ok(id)
     }
 
+    /// Gives a command to the engine, and to the DPU if it is offloaded.
+    ///
+    /// # Safety
+    ///
+    /// Its memory must stay valid, and be left alone, until the call has ended.
+    #[inline(always)]
+    unsafe fn post(&mut self, id: CallId, command: &Command) -> Result<(), Refusal> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.engine.submit(id as u64, command, &mut self.links) }?;
+        if let Some(client) = self.offload.as_mut().filter(|_| command.call.offloaded) {
+            // SAFETY: as above, and the engine has checked the command.
+            unsafe { client.submit(id, command, &self.engine, &mut self.links) };
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn hold(&mut self, id: CallId, receive: &Command, is_from_any: bool) -> Result<(), Refusal> {
+        // SAFETY: a receive has no tables.
+        unsafe { self.engine.check(receive, &mut self.links) }?;
+        self.held.push(id, *receive, is_from_any);
+        Ok(())
+    }
+
+    /// Posts the held receives whose senders are now known. Returns whether anything moved.
+    #[cold]
+    fn post_held(&mut self) -> Result<bool> {
+        let mut moved = self.engine.probe(&mut self.links)?;
+        while let Some(released) = self.held.release(self.engine.unmet_sends()) {
+            let HeldReceive { id, command, is_from_any, .. } = released;
+            // SAFETY: the call has not ended, so whoever submitted it still keeps the data.
+            unsafe { self.post(id, &command) }.map_err(|refusal| {
+                Error::new(ErrorKind::System, refusal).during("a held receive was refused")
+            })?;
+            if is_from_any {
+                self.calls.set_source(id, command.call.root);
+            }
+            moved = true;
+        }
+        Ok(moved)
+    }
+
     /// The outcome of a call that has ended, which forgets the call.
     #[inline]
-    pub fn take(&mut self, id: CallId) -> Option<Result<(), Outcome>> {
+    pub fn take(&mut self, id: CallId) -> Option<Result<Source, Outcome>> {
         let outcome = match (self.calls.status(id), &self.failure) {
-            (Status::Succeeded, _) => Ok(()),
+            (Status::Succeeded, _) => Ok(self.calls.source(id)),
             (Status::Failed, Some(Failure { error, is_fenced })) => {
                 Err(Outcome { error: error.clone(), must_withhold: !is_fenced })
             }
@@ -167,6 +219,7 @@ impl Driver {
         while let Some(token) = self.engine.completed() {
             self.calls.complete(token as CallId);
         }
+        moved |= !self.held.is_empty() && self.post_held()?;
         if let Some(client) = &mut self.offload {
             moved |= client.poll(&mut self.links, |id| self.calls.complete(id))?;
         }
@@ -206,7 +259,7 @@ impl Driver {
     #[inline]
     pub fn patience(&self) -> Duration {
         match &self.offload {
-            Some(client) if self.engine.in_flight() == 0 => client.patience(),
+            Some(client) if !self.waits_on_peers() => client.patience(),
             _ => PATIENCE,
         }
     }
@@ -214,7 +267,7 @@ impl Driver {
     /// Returns whether a nap is possible. While a DPU has the work, peers only announce their calls.
     pub fn arm_for_nap(&mut self, nap: &mut Nap) -> bool {
         // A nap is deaf to chores.
-        self.ticker.is_none() && self.links.arm_for_nap(nap, self.engine.in_flight() > 0)
+        self.ticker.is_none() && self.links.arm_for_nap(nap, self.waits_on_peers())
     }
 
     /// Gets ready to sleep on the links' poller. Returns when to wake at the latest, or `None` if

@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
-use outrigger_core::engine::Stall;
+use outrigger_core::call::Call;
+use outrigger_core::engine::{Command, Stall};
 use outrigger_fabric::job::Group;
 use outrigger_fabric::task::pause;
 
@@ -35,6 +36,11 @@ impl Driver {
 
     /// Transfers, and the collectives that the rank did make, can still end well without it.
     fn desertion(&self) -> Option<Error> {
+        if !self.held.is_empty() && self.group.is_last() {
+            let (rank, held) = (self.engine.config().rank(), self.describe_held()?);
+            let cause = format!("rank {rank} waits for {held}, but every other rank has left");
+            return Some(Error::new(ErrorKind::PeerLost, cause));
+        }
         let (rank, calls) = self.group.departed()?;
         let number = self.calls.oldest_collective().filter(|&number| number > calls)?;
         let cause = format!(
@@ -84,6 +90,10 @@ impl Driver {
             );
             return Error::new(ErrorKind::Timeout, cause).blaming(peer);
         }
+        if let (None, Some(held)) = (oldest, self.describe_held()) {
+            let cause = format!("rank {rank} waited {waited:.1?} for {held}");
+            return Error::new(ErrorKind::Timeout, cause);
+        }
         // Ranks that wait in the same call as this one are not behind, whatever it has queued since.
         let error = self.group.roll_call(oldest.unwrap_or(self.engine.submitted()), waited);
         let stall = stall.filter(|stall| !stall.call.collective.is_tagged());
@@ -104,6 +114,11 @@ impl Driver {
         let link =
             links.iter().find(|link| (link.rank, link.is_tagged) == (peer as usize, is_tagged));
         link.map_or("a link that has not opened".into(), |it| name_lanes(it.transport, &it.link))
+    }
+
+    fn describe_held(&self) -> Option<String> {
+        let Command { call: Call { count, dtype, .. }, tag, .. } = self.held.oldest()?;
+        Some(format!("any rank to send {count} of {dtype} with tag {tag}"))
     }
 
     fn describe_offloaded(&mut self) -> Option<String> {
@@ -168,6 +183,7 @@ impl Driver {
         if let Some(Stall { call, peer: Some(peer), .. }) = self.engine.stall() {
             lines.push(format!("waiting for rank {peer} in {call}"));
         }
+        lines.extend(self.describe_held().map(|held| format!("waiting for {held}")));
         lines.extend(self.offload.as_ref().and_then(|client| client.stall()));
 
         let mut list_lanes = |to: String, transport: Transport, link: LinkStats| {

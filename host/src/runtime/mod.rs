@@ -9,6 +9,7 @@ mod calls;
 mod command;
 mod driver;
 mod failure;
+mod held;
 
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -20,7 +21,7 @@ use outrigger_fabric::Bell;
 use outrigger_fabric::driver::{Nap, Poller, Waiter, sleep};
 
 pub use background::Handle;
-pub use calls::{CallId, Status};
+pub use calls::{CallId, Source, Status};
 pub use driver::{Driver, Outcome};
 pub use failure::report;
 
@@ -90,14 +91,14 @@ impl Runtime {
     ///
     /// `data` must stay valid, and be left alone, until this returns.
     #[allow(unsafe_code)]
-    pub unsafe fn run(&self, operation: &Operation, data: &Described) -> Result<(), Outcome> {
+    pub unsafe fn run(&self, operation: &Operation, data: &Described) -> Result<Source, Outcome> {
         let mut state = self.lock();
         // SAFETY: the wait below has no deadline, so the call has ended when this returns.
         let id = unsafe { state.driver.submit(operation, *data) };
         let id = id.map_err(|error| Outcome { error, must_withhold: false })?;
         let has_ended = |driver: &Driver| !matches!(driver.calls.status(id), Status::Running(_));
         let mut state = self.wait(state, None, has_ended);
-        state.driver.take(id).unwrap_or(Ok(()))
+        state.driver.take(id).unwrap_or(Ok(None))
     }
 
     /// Waits until `is_over` or `deadline`, driving unless another caller is.

@@ -1,0 +1,170 @@
+//! Receives from any rank.
+
+use std::sync::Barrier;
+use std::time::Duration;
+
+use outrigger::{Buffer, ErrorKind, MAX_IN_FLIGHT, Operation};
+
+use crate::world::World;
+
+fn worlds(ranks: usize) -> impl Iterator<Item = World> {
+    let [shm, tcp, mapped, served] = World::of_every_kind(ranks);
+    [shm.clone().without_threads(), served.clone().without_threads(), shm, tcp, mapped, served]
+        .into_iter()
+}
+
+#[test]
+fn a_server_gets_each_workers_messages_in_order_while_workers_come_and_go() {
+    let message = |from: usize, turn: usize, count| vec![(100 * from + turn) as u32; count];
+    for (world, count) in worlds(4).flat_map(|world| [(world.clone(), 1), (world, 70_001)]) {
+        world.run(|world| {
+            let rank = world.rank();
+            for turn in 0..5 * rank {
+                world.send(&message(rank, turn, count), 0, 1).unwrap();
+                let mut reply = [0];
+                if turn % 2 == 1 {
+                    world.receive(&mut reply, 0, 1).unwrap();
+                    assert_eq!(reply, [turn as u64]);
+                }
+            }
+            if rank > 0 {
+                return;
+            }
+            let (mut turns, mut data) = ([0; 4], Buffer::<u32>::zeroed(count).unwrap());
+            for _ in 0..30 {
+                let from = world.receive_any(&mut data, 1).unwrap();
+                assert!(data[..] == message(from, turns[from], count));
+                if turns[from] % 2 == 1 {
+                    world.send(&[turns[from] as u64], from, 1).unwrap();
+                }
+                turns[from] += 1;
+            }
+            assert_eq!(turns, [0, 5, 10, 15]);
+        });
+    }
+}
+
+#[test]
+fn receives_with_one_tag_are_met_in_order_and_hold_up_no_other_tag() {
+    for world in worlds(3) {
+        world.run(|world| {
+            if world.rank() == 1 {
+                world.send(&[0u8], 0, 8).unwrap();
+                world.receive(&mut [0u8], 0, 9).unwrap();
+                (1..=4u8).for_each(|number| world.send(&[number], 0, 7).unwrap());
+            }
+            if world.rank() == 0 {
+                let (named, any) = (Operation::receive(1, 7), Operation::receive_any(7));
+                let requests = [&named, &any, &named, &any].map(|it| world.start(it, vec![0u8]));
+                world.receive(&mut [0u8], 1, 8).unwrap();
+                assert!(requests.iter().all(|it| !it.is_done() && it.source().is_none()));
+                world.send(&[0u8], 1, 9).unwrap();
+                let got = requests.map(|request| {
+                    assert!(request.wait_for(Duration::MAX));
+                    (request.source(), request.wait().unwrap()[0])
+                });
+                assert_eq!(got, [(None, 1), (Some(1), 2), (None, 3), (Some(1), 4)]);
+            }
+        });
+    }
+}
+
+#[test]
+fn it_runs_in_the_background_and_an_awaited_request_keeps_its_source() {
+    for world in World::of_every_kind(3) {
+        let is_sent = Barrier::new(3);
+        world.run(|world| {
+            let start = || world.start(&Operation::receive_any(0), vec![0u8]);
+            let requests = (world.rank() == 1).then(|| (drop(start()), start()));
+            if world.rank() == 2 {
+                [5u8, 6].iter().for_each(|&number| world.send(&[number], 1, 0).unwrap());
+            }
+            is_sent.wait();
+            if let Some(((), mut request)) = requests {
+                assert_eq!(futures::executor::block_on(&mut request).unwrap(), [6]);
+                assert_eq!(request.source(), Some(2));
+            }
+        });
+    }
+}
+
+#[test]
+fn as_many_as_can_be_in_flight_meet_more_sends_than_a_link_holds() {
+    for world in World::of_every_kind(3) {
+        world.run(|world| {
+            let tags = 0..MAX_IN_FLIGHT as u64;
+            if world.rank() == 0 {
+                let start = |tag| world.start(&Operation::receive_any(tag % 512), vec![0u64]);
+                let requests = Vec::from_iter(tags.rev().map(start));
+                let mut got = Vec::from_iter(requests.into_iter().map(|it| it.wait().unwrap()[0]));
+                assert!(got.iter().rev().zip(0..).all(|(got, at)| got % 512 == at % 512));
+                got.sort_unstable();
+                assert!(got.into_iter().eq(0..MAX_IN_FLIGHT as u64));
+            } else {
+                let ours = tags.skip(512 * (world.rank() - 1)).take(512);
+                let start = |tag| world.start(&Operation::send(0, tag % 512), vec![tag]);
+                Vec::from_iter(ours.map(start)).into_iter().for_each(|it| drop(it.wait().unwrap()));
+            }
+        });
+    }
+}
+
+#[test]
+fn a_send_of_another_count_is_named() {
+    for world in World::of_every_kind(3) {
+        let errors = world.run(|world| match world.rank() {
+            0 => world.receive_any(&mut [0u8; 3], 5).err(),
+            2 => world.send(&[0u8; 4], 0, 5).err(),
+            _ => None,
+        });
+        for error in [&errors[0], &errors[2]].map(|error| error.as_ref().unwrap()) {
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::Mismatch, &[0, 2][..]));
+        }
+    }
+}
+
+#[test]
+fn it_fails_once_nobody_is_left_to_send() {
+    for (world, rank) in worlds(4).zip([0, 1, 2, 3, 0, 1]) {
+        world.run(|world| {
+            if world.rank() == rank {
+                let error = world.receive_any(&mut [0u8; 3], 5).unwrap_err();
+                let wanted = "any rank to send 3 of u8 with tag 5";
+                let cause =
+                    format!("rank {rank} waits for {wanted}, but every other rank has left");
+                assert_eq!((error.kind(), error.to_string()), (ErrorKind::PeerLost, cause));
+            }
+        });
+    }
+    World::new(1).run(|world| {
+        let error = world.receive_any(&mut [0u8], 0).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+    });
+}
+
+#[test]
+fn a_rank_that_is_too_busy_to_answer_is_not_taken_to_have_left() {
+    // Rank 0 calls rank 2 when rank 1 leaves, and passes over it after 1.5 s.
+    World::new(3).without_threads_on(2..3).run(|world| match world.rank() {
+        0 => assert_eq!(world.receive_any(&mut [0u8], 0).unwrap(), 2),
+        1 => {}
+        _ => {
+            std::thread::sleep(Duration::from_secs(2));
+            world.send(&[1u8], 0, 0).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_timeout_says_what_was_awaited() {
+    let has_failed = Barrier::new(3);
+    let errors = World::new(3).run(|world| {
+        world.set_timeout(Duration::from_millis(50));
+        let error = (world.rank() == 1).then(|| world.receive_any(&mut [0f32; 3], 5).unwrap_err());
+        has_failed.wait();
+        error
+    });
+    let error = errors[1].as_ref().unwrap();
+    assert_eq!(error.kind(), ErrorKind::Timeout);
+    assert!(error.to_string().ends_with("for any rank to send 3 of f32 with tag 5"), "{error}");
+}

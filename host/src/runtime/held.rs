@@ -1,0 +1,59 @@
+//! Receives that cannot be posted yet.
+//!
+//! A receive from any rank is held until a send shows whose it is, and is then posted like any other,
+//! to the DPU too. Later receives with its tag are held behind it, or they could take its send.
+
+use outrigger_core::Rank;
+use outrigger_core::engine::Command;
+
+use super::calls::CallId;
+
+pub struct HeldReceive {
+    pub id: CallId,
+    /// Its peer is only a stand-in if it is from any rank.
+    pub command: Command,
+    pub is_from_any: bool,
+    /// Whether no earlier one has its tag.
+    is_first: bool,
+}
+
+/// In the order they were made.
+#[derive(Default)]
+pub struct Held(Vec<HeldReceive>);
+
+impl Held {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn has_tag(&self, tag: u64) -> bool {
+        self.0.iter().any(|held| held.command.tag == tag)
+    }
+
+    /// It is always from any rank, once those that can be posted have been.
+    pub fn oldest(&self) -> Option<&Command> {
+        self.0.first().map(|held| &held.command)
+    }
+
+    pub fn push(&mut self, id: CallId, command: Command, is_from_any: bool) {
+        let is_first = !self.has_tag(command.tag);
+        self.0.push(HeldReceive { id, command, is_from_any, is_first });
+    }
+
+    /// Takes the oldest that can be posted, with its peer filled in.
+    pub fn release(&mut self, unmet_sends: &[(Rank, u64)]) -> Option<HeldReceive> {
+        let peer = |held: &HeldReceive| match held.is_from_any {
+            _ if !held.is_first => None,
+            true => unmet_sends.iter().find(|send| send.1 == held.command.tag).map(|send| send.0),
+            false => Some(held.command.call.root),
+        };
+        let (index, peer) = self.0.iter().enumerate().find_map(|(at, it)| Some((at, peer(it)?)))?;
+        let mut released = self.0.remove(index);
+        released.command.call.root = peer;
+        if let Some(next) = self.0.iter_mut().find(|it| it.command.tag == released.command.tag) {
+            next.is_first = true;
+        }
+        Some(released)
+    }
+}
