@@ -207,10 +207,10 @@ impl Engine {
         self.tagged.probe(self.config.ranks(), transport)
     }
 
-    /// The rank and tag of the sends to this rank that are known to have no receive, oldest first.
-    /// To receive from any rank, wait for one with the tag and submit the receive that meets it.
-    pub fn unmet_sends(&self) -> &[(Rank, u64)] {
-        self.tagged.unmet_sends()
+    /// The ranks of the sends with `tag` that are known to have no receive here, oldest first.
+    /// To receive from any rank, wait for one and submit the receive that meets it.
+    pub fn unmet_sends(&self, tag: u64) -> impl Iterator<Item = Rank> {
+        self.tagged.unmet_sends(tag)
     }
 
     /// Takes the token of a finished command.

@@ -105,6 +105,11 @@ impl Bridge for Port<'_, '_> {
 unsafe impl Link for Port<'_, '_> {
     unsafe fn send(&mut self, frame: Outgoing<'_>) -> Result<Sent, LinkError> {
         assert!(frame.payload.len() <= self.network.job.geometry.segment_bytes());
+        // A NIC cannot tell why nobody takes the frame, and only an inquiry goes to a rank that left.
+        let is_inquiry = frame.header.kind == FrameKind::Inquiry as u8;
+        if is_inquiry && self.is_one_sided() && self.open_wire().is_err() {
+            return Err(LinkError::Lane { lane: 0, port: 0, cause: "retries ran out" });
+        }
         let refuses = self.refuses(16);
         let sent = self.open_wire().map(|(wire, end, agenda)| match refuses {
             true => Sent::Refused,

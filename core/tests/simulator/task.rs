@@ -6,6 +6,9 @@ use outrigger_core::reduce::{DataType, ReduceOp};
 
 use crate::chance::{Dice, mix};
 
+/// So few that transfers often share one.
+pub const TAGS: u64 = 2;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Task {
     pub call: Call,
@@ -31,7 +34,7 @@ impl Task {
         let root = if collective.is_rooted() { dice.below(ranks.into()) as Rank } else { 0 };
         Self {
             call: Call::new(collective, dtype, count).with_op(op).with_root(root),
-            tag: dice.below(2),
+            tag: dice.below(TAGS),
             salt: dice.any(),
             most_elements,
             skewed: None,

@@ -14,6 +14,7 @@ use crate::node::Node;
 use crate::operands::Operands;
 use crate::port::Port;
 use crate::scenario::{Scenario, Trouble};
+use crate::task::TAGS;
 
 /// Far more than any scenario needs.
 const MOST_TURNS: u32 = 5_000_000;
@@ -123,7 +124,8 @@ impl<'a> World<'a> {
         };
         let host = &mut self.nodes[rank as usize];
         host.is_probing = tasks[rank as usize].is_some_and(|task| {
-            task.is_probed() && !host.engine().unmet_sends().contains(&(task.call.root, task.tag))
+            let mut senders = host.engine().unmet_sends(task.tag);
+            task.is_probed() && !senders.any(|sender| sender == task.call.root)
         });
         if host.is_probing {
             return;
@@ -172,9 +174,9 @@ impl<'a> World<'a> {
                 .filter(|it| (it.call.collective, it.call.root, it.tag) == (collective, peer, tag))
                 .count()
         };
-        let unmet = self.nodes[rank as usize].engine().unmet_sends();
-        for &(from, tag) in unmet {
-            let listed = unmet.iter().filter(|&&send| send == (from, tag)).count();
+        let unmet = |tag| self.nodes[rank as usize].engine().unmet_sends(tag);
+        for (from, tag) in (0..TAGS).flat_map(|tag| unmet(tag).map(move |from| (from, tag))) {
+            let listed = unmet(tag).filter(|&sender| sender == from).count();
             let met = made(rank, Collective::Receive, from, tag);
             let sent = made(from, Collective::Send, rank, tag);
             assert!(

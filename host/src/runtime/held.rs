@@ -3,8 +3,7 @@
 //! A receive from any rank is held until a send shows whose it is, and is then posted like any other,
 //! to the DPU too. Later receives with its tag are held behind it, or they could take its send.
 
-use outrigger_core::Rank;
-use outrigger_core::engine::Command;
+use outrigger_core::engine::{Command, Engine};
 
 use super::calls::CallId;
 
@@ -27,6 +26,10 @@ impl Held {
         self.0.is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn has_tag(&self, tag: u64) -> bool {
         self.0.iter().any(|held| held.command.tag == tag)
     }
@@ -42,10 +45,10 @@ impl Held {
     }
 
     /// Takes the oldest that can be posted, with its peer filled in.
-    pub fn release(&mut self, unmet_sends: &[(Rank, u64)]) -> Option<HeldReceive> {
+    pub fn release(&mut self, engine: &Engine) -> Option<HeldReceive> {
         let peer = |held: &HeldReceive| match held.is_from_any {
             _ if !held.is_first => None,
-            true => unmet_sends.iter().find(|send| send.1 == held.command.tag).map(|send| send.0),
+            true => engine.unmet_sends(held.command.tag).next(),
             false => Some(held.command.call.root),
         };
         let (index, peer) = self.0.iter().enumerate().find_map(|(at, it)| Some((at, peer(it)?)))?;

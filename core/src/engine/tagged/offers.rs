@@ -4,8 +4,7 @@
 //! before the data. So a job that never probes pays nothing. Every send is first heard of exactly
 //! once, by its offer or by its data, which tells an offer that crossed its receive from an unmet one.
 
-use alloc::collections::BTreeSet;
-use alloc::vec::Vec;
+use alloc::collections::{BTreeMap, BTreeSet};
 
 use super::{Tagged, Transfer};
 use crate::Rank;
@@ -19,21 +18,44 @@ pub struct Offers {
     asked: BTreeSet<Rank>,
     /// The peers that sent one.
     askers: BTreeSet<Rank>,
-    /// The rank and tag of each offer that no receive has met, oldest first.
-    unmet: Vec<(Rank, u64)>,
+    /// The peer of each offer that no receive has met, by its tag and then its arrival.
+    unmet: BTreeMap<(u64, u64), Rank>,
+    /// How many of those each peer has.
+    counts: BTreeMap<Rank, usize>,
+    arrivals: u64,
 }
 
 impl Offers {
     /// Takes the offer that a new `receive` meets. Returns whether there was one.
     pub(super) fn meet(&mut self, receive: &Transfer) -> bool {
-        let index = self.unmet.iter().position(|&offer| offer == (receive.peer(), receive.tag));
-        index.map(|index| self.unmet.remove(index)).is_some()
+        let peer = receive.peer();
+        let Some((&key, _)) = self.with_tag(receive.tag).find(|offer| *offer.1 == peer) else {
+            return false;
+        };
+        self.unmet.remove(&key);
+        self.counts.entry(peer).and_modify(|count| *count -= 1);
+        true
+    }
+
+    fn with_tag(&self, tag: u64) -> impl Iterator<Item = (&(u64, u64), &Rank)> {
+        self.unmet.range((tag, 0)..=(tag, u64::MAX))
+    }
+
+    fn keep(&mut self, peer: Rank, tag: u64) -> Result<(), Fault> {
+        let count = self.counts.entry(peer).or_default();
+        if *count == MAX_IN_FLIGHT {
+            return Err(Fault::protocol(peer, "more sends than can be in flight"));
+        }
+        *count += 1;
+        self.arrivals += 1;
+        self.unmet.insert((tag, self.arrivals), peer);
+        Ok(())
     }
 }
 
 impl Tagged {
-    pub fn unmet_sends(&self) -> &[(Rank, u64)] {
-        &self.offers.unmet
+    pub fn unmet_sends(&self, tag: u64) -> impl Iterator<Item = Rank> {
+        self.offers.with_tag(tag).map(|(_, &peer)| peer)
     }
 
     pub fn probe(&mut self, ranks: u32, transport: &mut impl Transport) -> Result<bool, Fault> {
@@ -44,9 +66,10 @@ impl Tagged {
                 continue;
             }
             match self.ask(peer, transport) {
-                // It may have finished, and the owner hears of a rank that died.
-                Ok(()) | Err(Fault::Link { error: LinkError::Closed, .. }) => {}
-                Err(fault) => return Err(fault),
+                // It may have finished, which a NIC can take for a lane's failure. The owner hears
+                // of a rank that died.
+                Err(Fault::Link { error: LinkError::Closed | LinkError::Lane { .. }, .. }) => {}
+                asked => asked?,
             }
         }
         Ok(self.moved)
@@ -100,14 +123,9 @@ impl Tagged {
 
     pub(super) fn take_offer(&mut self, peer: Rank, tag: u64) -> Result<(), Fault> {
         let mut receives = self.receives.iter_mut().map(|receive| &mut receive.transfer);
-        let unmet = &mut self.offers.unmet;
-        if let Some(receive) = receives.find(|it| (it.peer(), it.tag) == (peer, tag) && !it.is_told)
-        {
-            receive.is_told = true;
-        } else if unmet.iter().filter(|&&(from, _)| from == peer).count() < MAX_IN_FLIGHT {
-            unmet.push((peer, tag));
-        } else {
-            return Err(Fault::protocol(peer, "more sends than can be in flight"));
+        match receives.find(|it| (it.peer(), it.tag) == (peer, tag) && !it.is_told) {
+            Some(receive) => receive.is_told = true,
+            None => self.offers.keep(peer, tag)?,
         }
         Ok(())
     }
