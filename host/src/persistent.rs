@@ -16,12 +16,20 @@ pub struct Persistent<D: Owned> {
     /// At most one of these two is set: neither, after a failure that withheld the data.
     data: Option<D>,
     request: Option<Request<D>>,
+    /// Of the last request that was waited for.
+    source: Option<usize>,
 }
 
 impl<D: Owned> Persistent<D> {
     pub(crate) fn new(handle: &Arc<Handle>, operation: Operation, mut data: D) -> Result<Self> {
         handle.lock().driver.check(&operation, data.describe())?;
-        Ok(Self { handle: Arc::clone(handle), operation, data: Some(data), request: None })
+        Ok(Self {
+            handle: Arc::clone(handle),
+            operation,
+            data: Some(data),
+            request: None,
+            source: None,
+        })
     }
 
     /// The data, unless the call is running or a failure has withheld it.
@@ -56,7 +64,13 @@ impl<D: Owned> Persistent<D> {
 
     /// Blocks until the call has ended, if it is running.
     pub fn wait(&mut self) -> Result<()> {
-        self.request.take().map_or(Ok(()), |request| self.keep(request.wait()))
+        let result = self.request.as_mut().map(Request::wait_in_place);
+        result.map_or(Ok(()), |result| self.keep(result))
+    }
+
+    /// [`Request::source`], for the latest start.
+    pub fn source(&self) -> Option<usize> {
+        self.request.as_ref().map_or(self.source, Request::source)
     }
 
     /// Waits for the call, and gives the data back for good.
@@ -71,7 +85,7 @@ impl<D: Owned> Persistent<D> {
             Ok(data) => (Ok(()), Some(data)),
             Err((error, data)) => (Err(error), data),
         };
-        (self.data, self.request) = (data, None);
+        (self.data, self.source) = (data, self.request.take().and_then(|request| request.source()));
         outcome
     }
 }

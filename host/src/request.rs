@@ -70,6 +70,10 @@ impl<D: Owned> Request<D> {
 
     /// Blocks until the call has ended, doing its work on this thread.
     pub fn wait(mut self) -> Result<D, Failed<D>> {
+        self.wait_in_place()
+    }
+
+    pub(crate) fn wait_in_place(&mut self) -> Result<D, Failed<D>> {
         self.wait_until(None);
         let ended = self.end(&mut Arc::clone(&self.handle).lock().driver);
         ended.unwrap_or_else(|| Err(Failed::spent()))

@@ -89,6 +89,30 @@ fn it_runs_in_the_background_and_an_awaited_request_keeps_its_source() {
 }
 
 #[test]
+fn a_persistent_one_has_the_source_of_its_latest_start() {
+    World::new(3).run(|world| {
+        let mut receive = world.persistent(Operation::receive_any(0), vec![0u8]).unwrap();
+        for sender in [2, 1, 2] {
+            if world.rank() == 0 {
+                receive.start().unwrap();
+                assert_eq!(receive.source(), None);
+            }
+            world.barrier().unwrap();
+            match world.rank() {
+                0 if sender == 1 => futures::executor::block_on(&mut receive).unwrap(),
+                0 => receive.wait().unwrap(),
+                rank if rank == sender => world.send(&[rank as u8], 0, 0).unwrap(),
+                _ => {}
+            }
+            if world.rank() == 0 {
+                assert_eq!(receive.source(), Some(sender));
+                assert_eq!(receive.data().unwrap(), &[sender as u8]);
+            }
+        }
+    });
+}
+
+#[test]
 fn as_many_as_can_be_in_flight_meet_more_sends_than_a_link_holds() {
     for world in World::of_every_kind(3) {
         world.run(|world| {
@@ -139,7 +163,28 @@ fn it_fails_once_nobody_is_left_to_send() {
     World::new(1).run(|world| {
         let error = world.receive_any(&mut [0u8], 0).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+        assert!(error.to_string().ends_with("there is no other rank to receive from"), "{error}");
     });
+}
+
+#[test]
+fn a_spare_one_lets_the_last_message_arrive() {
+    for world in worlds(2) {
+        world.run(|world| {
+            let message = vec![7u8; 3 << 20];
+            if world.rank() == 1 {
+                return world.send(&message, 0, 0).unwrap();
+            }
+            let start = || world.start(&Operation::receive_any(0), vec![0u8; message.len()]);
+            let (first, spare) = (start(), start());
+            // So slowly that the sender has left before its data is all taken.
+            while !first.wait_for(Duration::ZERO) {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            assert!(first.wait().unwrap() == message);
+            assert_eq!(spare.wait().unwrap_err().error().kind(), ErrorKind::PeerLost);
+        });
+    }
 }
 
 #[test]

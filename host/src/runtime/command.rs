@@ -32,8 +32,12 @@ pub fn build(
     let Ok(root) = Rank::try_from(operation.root) else {
         return Err(invalid(operation, format_args!("there is no rank {}", operation.root)));
     };
-    // Any peer will do for the checks.
-    let root = if operation.is_from_any { (config.rank() + 1) % config.ranks() } else { root };
+    let root = match (operation.is_from_any, config.ranks()) {
+        (false, _) => root,
+        (true, 1) => return Err(invalid(operation, "there is no other rank to receive from")),
+        // Any peer will do for the checks.
+        (true, ranks) => (config.rank() + 1) % ranks,
+    };
     let counted = if collective == Collective::Receive { output } else { input };
     let count = counted.len >> dtype.size().trailing_zeros();
     let call = Call::new(collective, dtype, count).with_op(operation.op).with_root(root);

@@ -36,7 +36,7 @@ impl Driver {
 
     /// Transfers, and the collectives that the rank did make, can still end well without it.
     fn desertion(&self) -> Option<Error> {
-        if !self.held.is_empty() && self.group.is_last() {
+        if self.has_only_held_calls() && self.group.is_last() {
             let (rank, held) = (self.engine.config().rank(), self.describe_held()?);
             let cause = format!("rank {rank} waits for {held}, but every other rank has left");
             return Some(Error::new(ErrorKind::PeerLost, cause));
@@ -90,7 +90,7 @@ impl Driver {
             );
             return Error::new(ErrorKind::Timeout, cause).blaming(peer);
         }
-        if let (None, Some(held)) = (oldest, self.describe_held()) {
+        if let Some(held) = self.describe_held().filter(|_| self.has_only_held_calls()) {
             let cause = format!("rank {rank} waited {waited:.1?} for {held}");
             return Error::new(ErrorKind::Timeout, cause);
         }
@@ -114,6 +114,10 @@ impl Driver {
         let link =
             links.iter().find(|link| (link.rank, link.is_tagged) == (peer as usize, is_tagged));
         link.map_or("a link that has not opened".into(), |it| name_lanes(it.transport, &it.link))
+    }
+
+    fn has_only_held_calls(&self) -> bool {
+        !self.held.is_empty() && self.held.len() == self.calls.running()
     }
 
     fn describe_held(&self) -> Option<String> {
