@@ -14,7 +14,8 @@ use crate::memory::Block;
 /// How long a wait goes without a look for Ctrl-C.
 const SIGNAL_POLL: Duration = Duration::from_millis(50);
 
-type Outcome = outrigger::Result<()>;
+/// A receive from any rank has its source.
+type Outcome = outrigger::Result<Option<usize>>;
 
 /// A request of any type of data.
 trait Running: Send {
@@ -37,7 +38,8 @@ impl<D: Owned> Running for Started<D> {
 
     fn poll(&mut self, waker: &Waker) -> Poll<Outcome> {
         let polled = Future::poll(Pin::new(&mut self.0), &mut Context::from_waker(waker));
-        polled.map_ok(drop).map_err(|failed| match (failed.into_parts(), &self.1) {
+        let polled = polled.map_ok(|_| self.0.source());
+        polled.map_err(|failed| match (failed.into_parts(), &self.1) {
             ((error, None), Some(block)) => {
                 block.withhold();
                 error.during("discard the output tensor, which a stopped process may still write")
@@ -111,7 +113,7 @@ impl Call {
     #[pyo3(signature = (seconds = None))]
     fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<bool> {
         if let Ok(State::Ended(outcome)) = self.state.try_lock().as_deref() {
-            return outcome.clone().map(|()| true).map_err(raise);
+            return outcome.clone().map(|_| true).map_err(raise);
         }
         self.maker.check()?;
         let limit = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
@@ -119,7 +121,7 @@ impl Call {
         loop {
             let left = limit.map_or(SIGNAL_POLL, |limit| limit.saturating_sub(started.elapsed()));
             match py.detach(|| lock(&self.state).outcome(left.min(SIGNAL_POLL))) {
-                Some(outcome) => return outcome.map(|()| true).map_err(raise),
+                Some(outcome) => return outcome.map(|_| true).map_err(raise),
                 None if left.is_zero() => return Ok(false),
                 None => py.check_signals()?,
             }
@@ -130,6 +132,12 @@ impl Call {
     fn has_ended(&self) -> PyResult<bool> {
         self.maker.check()?;
         Ok(self.state.try_lock().is_ok_and(|mut state| state.outcome(Duration::ZERO).is_some()))
+    }
+
+    /// The rank that a receive from any rank got its data from, if it has succeeded.
+    fn source(&self, py: Python<'_>) -> PyResult<Option<usize>> {
+        self.maker.check()?;
+        Ok(py.detach(|| lock(&self.state).outcome(Duration::ZERO)?.ok()?))
     }
 
     /// Puts `token` in `completions` once the call has ended, well or badly.

@@ -39,6 +39,7 @@ impl Operation {
             "scatterv" => Inner::scatterv(&inputs, rank),
             "send" => Inner::send(rank, tag.cast_unsigned()),
             "receive" => Inner::receive(rank, tag.cast_unsigned()),
+            "receive_any" => Inner::receive_any(tag.cast_unsigned()),
             _ => return Err(unknown(format!("collective {name}"))),
         }))
     }

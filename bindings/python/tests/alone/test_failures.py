@@ -199,9 +199,10 @@ def test_ctrl_c_interrupts_a_wait(job, where):
     assert seconds < 30
 
 
-def test_any_source_needs_a_group_of_two(job):
-    [error] = job.run(lambda: dist.recv(torch.ones(1)), idle, idle, awaited=1)
-    assert isinstance(error, ValueError) and "needs `src`" in str(error)
+def test_a_receive_from_any_rank_fails_once_all_have_left(job):
+    leave = dist.destroy_process_group
+    [error] = job.run(lambda: dist.recv(torch.ones(1)), leave, leave, awaited=1)
+    assert isinstance(error, outrigger.torch.Error) and "every other rank has left" in str(error)
 
 
 def test_a_pool_tensor_that_a_stopped_peer_may_write_is_refused(job):

@@ -187,6 +187,27 @@ def test_send_and_recv(place, count, rank, size):
             same(tensor, values(sender, count, block=rank))
 
 
+def test_recv_from_any_rank(place, count, rank, size):
+    for receiver in range(size):
+        if rank != receiver:
+            for block in (0, 1):
+                dist.send(place(values(rank, count, block=block)), receiver, tag=3)
+            continue
+        seen = []
+        for turn in range(2 * (size - 1)):
+            tensor = place.blank(count)
+            if turn % 2:
+                sender = dist.recv(tensor, tag=3)
+            else:
+                (work := dist.irecv(tensor, tag=3)).wait()
+                sender = work._source_rank()
+            same(tensor, values(sender, count, block=seen.count(sender)))
+            seen.append(sender)
+        assert sorted(seen) == sorted(2 * [r for r in range(size) if r != rank])
+    # Or a quick rank's send in the next case could meet a receive of this one.
+    dist.barrier()
+
+
 def test_batch_isend_irecv_matches_by_tag(place, count, rank, size):
     ahead, behind = (rank + 1) % size, (rank - 1) % size
     outputs = [place.blank(count) for _ in range(2)]

@@ -255,9 +255,9 @@ class ProcessGroup(dist.ProcessGroup):
         return work
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        if self._planner.size != 2:
-            raise ValueError("outrigger needs `src` for a receive, unless the group has two ranks")
-        return self.recv(tensors, 1 - self._planner.rank, tag)
+        plan = Plan(tensors)
+        plan.in_place(Operation("receive_any", tag=tag), plan.write(_one(tensors)))
+        return self._transfer(plan)
 
     recvAnysource = recv_anysource
 

@@ -69,7 +69,8 @@ class Work(dist.Work):
         """There is no stream to wait on."""
 
     def _source_rank(self) -> int:
-        return self.source
+        found = self._calls[0].source() if self._calls else None
+        return self.source if found is None else found
 
     source_rank = _source_rank
 
