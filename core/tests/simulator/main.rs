@@ -36,7 +36,7 @@ use self::port::Port;
 use self::scenario::Scenario;
 use self::world::World;
 
-const QUICK_SEEDS: Range<u64> = 0..3000;
+const QUICK_SEEDS: Range<u64> = 0..6000;
 
 /// What the quick seeds must run into, or they would pass without testing it.
 const EVENTS: &[&str] = &[
