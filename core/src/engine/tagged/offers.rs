@@ -97,6 +97,9 @@ impl Tagged {
     }
 
     pub(super) fn offer_sends(&mut self, transport: &mut impl Transport) -> Result<(), Fault> {
+        if self.offers.askers.is_empty() {
+            return Ok(());
+        }
         // As with receives, a later send must not overtake a refused one.
         self.peers.clear();
         for index in 0..self.sends.len() {
