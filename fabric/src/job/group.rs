@@ -127,10 +127,10 @@ impl Group {
     }
 
     /// Finds out, within a few seconds, why call number `sequence` has `waited` in vain. Calls count
-    /// from 1: a rank that has noted fewer than `sequence` has not made it.
+    /// from 1: a rank that has noted fewer than `sequence` has not made it. A transfer has no number.
     ///
     /// If the group fails meanwhile, the result is that failure.
-    pub fn roll_call(&self, sequence: u64, waited: Duration) -> Error {
+    pub fn roll_call(&self, sequence: Option<u64>, waited: Duration) -> Error {
         self.crew().run(roll_call::explain(&self.watch, sequence, waited))
     }
 

@@ -70,8 +70,13 @@ async fn ask(watch: &Watch, rank: Rank, patience: Duration) -> Result<Answer> {
     }
 }
 
-/// The error for call number `sequence`, which has `waited` in vain.
-pub async fn explain(watch: &Watch, sequence: u64, waited: Duration) -> Error {
+/// The error for call number `sequence`, or for a transfer, which has `waited` in vain.
+pub async fn explain(watch: &Watch, sequence: Option<u64>, waited: Duration) -> Error {
+    let (call, all_are_well, sequence) = match sequence {
+        Some(sequence) => (format!("call {sequence}"), "has made it", sequence),
+        // No rank is behind for a transfer, however few collectives it has made.
+        None => ("the transfer".to_owned(), "has answered", 0),
+    };
     let (member, size) = (&watch.member, watch.size());
     // Each rank starts in a different place, and the first to finish tells the rest.
     let others: Vec<_> = (1..size).map(|step| (member.rank + step) % size).collect();
@@ -84,10 +89,7 @@ pub async fn explain(watch: &Watch, sequence: u64, waited: Duration) -> Error {
     }
     let timeout = |why: &str| {
         let waited = waited.as_secs_f64();
-        Error::new(
-            ErrorKind::Timeout,
-            format!("call {sequence} timed out after {waited:.1} s: {why}"),
-        )
+        Error::new(ErrorKind::Timeout, format!("{call} timed out after {waited:.1} s: {why}"))
     };
     let answers = match answers {
         Ok(answers) => answers,
@@ -118,7 +120,7 @@ pub async fn explain(watch: &Watch, sequence: u64, waited: Duration) -> Error {
     };
     let (ranks, faults): (Vec<_>, Vec<_>) = answers.iter().filter_map(fault).unzip();
     let mut why = match faults.is_empty() {
-        true => "every rank asked has made it, so a link is stalled".to_owned(),
+        true => format!("every rank asked {all_are_well}, so a link is stalled"),
         false => abridge(faults.into_iter(), "; "),
     };
     if answers.len() < others.len() {

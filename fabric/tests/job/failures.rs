@@ -200,7 +200,7 @@ fn a_roll_call_tells_a_stopped_rank_from_a_late_one() {
     groups.iter().zip([7, 7, 6, 5]).for_each(|(group, calls)| group.note_call(calls));
     groups.pop();
     when_rung(&groups[0], Group::departed);
-    let (error, host) = (groups[0].roll_call(7, Duration::from_secs(2)), host_name());
+    let (error, host) = (groups[0].roll_call(Some(7), Duration::from_secs(2)), host_name());
     let expected = format!(
         "call 7 timed out after 2.0 s: rank 2 on {host} has not made it (last sequence 6); \
          rank 3 on {host} has left (last sequence 5); \
@@ -208,6 +208,9 @@ fn a_roll_call_tells_a_stopped_rank_from_a_late_one() {
     );
     assert_error(&error, ErrorKind::Timeout, &expected);
     assert_eq!(error.ranks(), [2, 3, 4]);
+    let error = groups[0].roll_call(None, Duration::from_secs(2));
+    assert_error(&error, ErrorKind::Timeout, "the transfer timed out after 2.0 s: rank 4 on");
+    assert_eq!(error.ranks(), [4], "no rank is late for a transfer");
     assert_eq!(groups[0].failure(), None);
 }
 

@@ -95,7 +95,7 @@ impl Driver {
             return Error::new(ErrorKind::Timeout, cause);
         }
         // Ranks that wait in the same call as this one are not behind, whatever it has queued since.
-        let error = self.group.roll_call(oldest.unwrap_or(self.engine.submitted()), waited);
+        let error = self.group.roll_call(oldest, waited);
         let stall = stall.filter(|stall| !stall.call.collective.is_tagged());
         let (place, suspect) = match stall {
             Some(Stall { call, number, peer: Some(peer), .. }) => {

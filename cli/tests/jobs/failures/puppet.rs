@@ -35,6 +35,8 @@ pub enum Order {
     StartSend,
     /// Wait for that to fail: the error, and whether the buffer came back.
     AwaitFailure,
+    /// Start a receive from any rank, which no send will meet.
+    StartSpareReceive,
     /// Mark the next 4 MiB that the pool hands out.
     MarkPool,
     /// Whether the marks are whole: `bool`.
@@ -135,6 +137,9 @@ impl Puppet {
                 let is_returned = data.is_some();
                 self.marked.extend(data);
                 return answer((error, is_returned));
+            }
+            Order::StartSpareReceive => {
+                drop(self.world().start(&Operation::receive_any(u64::MAX), vec![0u8]));
             }
             Order::MarkPool => {
                 for _ in 0..64 {

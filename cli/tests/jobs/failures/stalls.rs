@@ -150,6 +150,21 @@ fn a_failed_send_waits_for_the_daemon_that_maps_its_data() {
 }
 
 #[test]
+fn a_transfer_on_a_stopped_daemon_is_not_blamed_on_a_spare_receive() {
+    for kind in kinds().into_iter().filter(|kind| kind.is_offloaded) {
+        let cast = Cast::new(kind, 2);
+        cast.all(&Order::Transfer);
+        cast.daemons[0].signal(Signal::STOP);
+        cast.ranks[0].ask::<()>(Order::StartSpareReceive);
+        cast.ranks[0].ask::<()>(Order::SetTimeout(TIMEOUT));
+        cast.tell_all(&Order::Transfer);
+        let stuck = "rank 0 is stuck in send(count 1, u8, to rank 1)";
+        let parts = [stuck, "waiting for the daemon of rank 0", "the transfer timed out"];
+        assert_error(&cast.errors()[0], ErrorKind::Timeout, &parts);
+    }
+}
+
+#[test]
 #[ignore = "needs root, iproute2 and nftables"]
 fn a_cut_link_is_named_with_its_lane() {
     let run = |line: &str| {
