@@ -31,14 +31,20 @@ start_ranks() {
     start_program "$1" "$2" "outrigger perf $3 --transport ${TRANSPORT:-verbs} --json"
 }
 
+# finish_ranks WHAT: every rank that was started must succeed.
+finish_ranks() {
+    local job
+    for job in "$LAB"/rank?.sh; do
+        finish "$(basename "$job" .sh)" || fail "$1"
+    done
+}
+
 # perf GUESTS VARIABLES ARGUMENTS: runs a job that must succeed, with nothing wrong.
 perf() {
-    local job offloaded=false
+    local offloaded=false
     [[ $3 != *--dpu* ]] || offloaded=true
     start_ranks "$@"
-    for job in "$LAB"/rank?.sh; do
-        finish "$(basename "$job" .sh)" || fail "perf $3"
-    done
+    finish_ranks "perf $3"
     rows ".wrong == 0 and .offloaded == $offloaded and (.offloaded or .transport == \"verbs\")"
 }
 
@@ -233,16 +239,22 @@ every_collective_offloaded() {
     every_collective_on_hosts "$OFFLOAD=10.77.0.@"
 }
 
-# c_test VARIABLES
+# c_test GUESTS TEST: runs one of the C tests on the hosts, and then offloaded.
 c_test() {
-    start_program "1 2" "$SMALL OUTRIGGER_TRANSPORT=verbs $1" "c-tests rdma"
-    { finish rank0 && finish rank1; } || fail "the C test, with '$1'"
+    local variables
+    need_daemons
+    for variables in HCCL_RDMA_QPS_PER_CONNECTION=2 "$OFFLOAD=10.77.0.@"; do
+        start_program "$1" "$SMALL OUTRIGGER_TRANSPORT=verbs $variables" "c-tests $2"
+        finish_ranks "the C test $2, with '$variables'"
+    done
 }
 
 c_programs_use_registered_memory_in_place() {
-    c_test HCCL_RDMA_QPS_PER_CONNECTION=2
-    need_daemons
-    c_test "$OFFLOAD=10.77.0.@"
+    c_test "1 2" rdma
+}
+
+a_rank_receives_from_any_other() {
+    c_test "1 2 2" any_source
 }
 
 # The example checks its own sums, and that no thread has run.
@@ -251,7 +263,7 @@ a_program_needs_no_thread() {
     need_daemons
     for variables in OUTRIGGER_LANES=auto "$OFFLOAD=10.77.0.@"; do
         start_program "1 2" "$SMALL OUTRIGGER_TRANSPORT=verbs $variables" own_loop
-        { finish rank0 && finish rank1; } || fail "own_loop, with '$variables'"
+        finish_ranks "own_loop, with '$variables'"
     done
 }
 
@@ -329,11 +341,8 @@ it_starts_without_libibverbs() {
 
 # auto_picks TRANSPORTS VARIABLES: rank 0 has one peer in its own guest and one in the other.
 auto_picks() {
-    local rank
     TRANSPORT=auto start_ranks "1 1 2" "$2" "allreduce --sizes 8 --iters 1"
-    for rank in 0 1 2; do
-        finish "rank$rank" || fail "rank $rank, choosing its own transports"
-    done
+    finish_ranks "ranks that choose their own transports"
     rows ".wrong == 0 and .transport == \"$1\""
 }
 
@@ -363,6 +372,7 @@ export RXE_CASES=(
     a_daemon_reads_and_writes_its_host
     every_collective_offloaded
     c_programs_use_registered_memory_in_place
+    a_rank_receives_from_any_other
     a_program_needs_no_thread
     a_port_between_daemons_is_dropped
     a_killed_rank_is_named

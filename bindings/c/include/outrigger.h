@@ -46,6 +46,10 @@
 // block for each rank, `dst` is that one, and the single block is at this rank's position in it.
 #define OUTRIGGER_IN_PLACE 1
 
+// For `outrigger_args_t.flags` of a receive: it takes the first send with its tag from any rank, and
+// `root` is not used. `outrigger_request_source` tells which rank that was.
+#define OUTRIGGER_FROM_ANY 2
+
 // Errors are negative, and later versions may add more. `outrigger_last_error()` names the cause.
 enum outrigger_status_t
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
@@ -359,6 +363,10 @@ outrigger_status_t outrigger_request_wait(outrigger_request_t *request);
 
 // The same, but after `milliseconds` it returns `OUTRIGGER_IN_PROGRESS`. Negative is no limit.
 outrigger_status_t outrigger_request_wait_for(outrigger_request_t *request, int32_t milliseconds);
+
+// The rank that a receive with `OUTRIGGER_FROM_ANY` got its data from, once a test or a wait has
+// returned `OUTRIGGER_OK` for its last post. Otherwise -1.
+int outrigger_request_source(const outrigger_request_t *request);
 
 // Frees a request. One that is running is refused: wait for it, or abort its communicator. Null does
 // nothing.

@@ -14,6 +14,10 @@ use crate::status::invalid;
 /// block for each rank, `dst` is that one, and the single block is at this rank's position in it.
 pub const OUTRIGGER_IN_PLACE: u64 = 1;
 
+/// For `outrigger_args_t.flags` of a receive: it takes the first send with its tag from any rank, and
+/// `root` is not used. `outrigger_request_source` tells which rank that was.
+pub const OUTRIGGER_FROM_ANY: u64 = 2;
+
 /// A collective, a send or a receive. Fields that the call does not use on this rank are ignored.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -79,10 +83,14 @@ impl Call {
         world: &Communicator,
     ) -> Result<Self> {
         use Collective::*;
-        if args.flags & !OUTRIGGER_IN_PLACE != 0 {
+        if args.flags & !(OUTRIGGER_IN_PLACE | OUTRIGGER_FROM_ANY) != 0 {
             return Err(invalid(format_args!("flags of {:#x} has unknown bits", args.flags)));
         }
-        let in_place = args.flags != 0 || matches!(collective, Broadcast | Barrier | Receive);
+        if args.flags & OUTRIGGER_FROM_ANY != 0 && collective != Receive {
+            return Err(invalid("OUTRIGGER_FROM_ANY is only for a receive"));
+        }
+        let in_place = args.flags & OUTRIGGER_IN_PLACE != 0
+            || matches!(collective, Broadcast | Barrier | Receive);
         if in_place && collective == Send {
             return Err(invalid("it has only src, and cannot be in place"));
         }
@@ -157,6 +165,9 @@ unsafe fn operation(
         Collective::Scatter => Operation::scatter(root),
         Collective::Scatterv => Operation::scatterv(input()?, root),
         Collective::Send => Operation::send(root, args.tag),
+        Collective::Receive if args.flags & OUTRIGGER_FROM_ANY != 0 => {
+            Operation::receive_any(args.tag)
+        }
         Collective::Receive => Operation::receive(root, args.tag),
         _ => return Err(invalid("the C library does not have it")),
     })

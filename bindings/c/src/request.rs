@@ -1,5 +1,6 @@
 //! Calls: blocking, or as requests that are checked once and posted many times.
 
+use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -139,6 +140,15 @@ pub unsafe extern "C" fn outrigger_request_wait_for(
         Ok(())
     });
     if status == OUTRIGGER_OK && !has_ended { OUTRIGGER_IN_PROGRESS } else { status }
+}
+
+/// The rank that a receive with `OUTRIGGER_FROM_ANY` got its data from, once a test or a wait has
+/// returned `OUTRIGGER_OK` for its last post. Otherwise -1.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn outrigger_request_source(request: *const outrigger_request_t) -> c_int {
+    // SAFETY: the pointer is null or valid.
+    let ended = unsafe { request.as_ref() }.filter(|it| matches!(it.state, State::Ended(Ok(()))));
+    ended.and_then(|it| either!(&it.call, call => call.source())).map_or(-1, |rank| rank as c_int)
 }
 
 /// Frees a request. One that is running is refused: wait for it, or abort its communicator. Null does

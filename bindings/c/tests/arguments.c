@@ -43,6 +43,7 @@ void test_nulls(void) {
     REFUSED("not the start of a registration", outrigger_mem_deregister(NULL));
     CHECK(outrigger_comm_rank(NULL) == -1 && outrigger_comm_size(NULL) == -1);
     CHECK(outrigger_comm_fd(NULL) == -1 && !outrigger_comm_is_offloaded(NULL));
+    CHECK(outrigger_request_source(NULL) == -1);
     OK(outrigger_request_destroy(NULL));
     OK(outrigger_comm_destroy(NULL));
     OK(outrigger_mem_free(NULL));
@@ -71,6 +72,7 @@ void test_arguments(void) {
     WRONG("op is 12", it.op = OUTRIGGER_LXOR + 1);
     WRONG("is for integers", it.dtype = OUTRIGGER_FLOAT32, it.op = OUTRIGGER_BAND);
     WRONG("unknown bits", it.flags = 1ULL << 40);
+    WRONG("only for a receive", it.flags = OUTRIGGER_FROM_ANY);
     WRONG("src is null", it.src = NULL);
     WRONG("dst is null", it.dst = NULL);
     WRONG("src_count of", it.src_count = SIZE_MAX / 4 + 7);

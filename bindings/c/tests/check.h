@@ -35,7 +35,8 @@ void count_ranks(outrigger_comm_t *comm);
 /* Checks every collective in `memory`. Variants 0 to 3 are in place or not, and with gaps or not. */
 void try_collectives(int32_t *memory, size_t count, int variant);
 
-void test_collectives(void), test_arithmetic(void), test_transfers(void);
+void test_collectives(void), test_arithmetic(void);
+void test_transfers(void), test_any_source(void);
 void test_version(void), test_nulls(void), test_arguments(void), test_growth(void);
 void test_joining(void), test_split(void), test_signals(void);
 void test_requests(void), test_own_loop(void), test_no_threads(void), test_threads(void);

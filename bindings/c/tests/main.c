@@ -12,10 +12,10 @@ static const struct {
     const char *name;
     void (*run)(void);
 } tests[] = {
-    TEST(version),  TEST(collectives), TEST(arithmetic), TEST(transfers),   TEST(nulls),
-    TEST(arguments), TEST(growth),     TEST(joining),    TEST(split),       TEST(signals),
-    TEST(requests), TEST(own_loop),    TEST(no_threads), TEST(threads),     TEST(memory),
-    TEST(rdma),     TEST(mismatch),    TEST(abort),      TEST(withholding),
+    TEST(version), TEST(collectives), TEST(arithmetic), TEST(transfers),  TEST(any_source),
+    TEST(nulls),   TEST(arguments),   TEST(growth),     TEST(joining),    TEST(split),
+    TEST(signals), TEST(requests),    TEST(own_loop),   TEST(no_threads), TEST(threads),
+    TEST(memory),  TEST(rdma),        TEST(mismatch),   TEST(abort),      TEST(withholding),
     /* Last, since a rank does not come back from it. */
     TEST(death),
 };
