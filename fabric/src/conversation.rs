@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::connect::Uninherited;
-use crate::task::{block_on, readable};
+use crate::task::{block_on, never, readable};
 use crate::{Context, Error, ErrorKind, Result};
 
 const PREFIX_BYTES: usize = 10;
@@ -53,10 +53,13 @@ impl Conversation {
             ip if ip.is_ipv4() => SocketAddr::new(ip, end.port()),
             _ => end,
         };
+        Ok(Self::between(plain(local), plain(peer), stream, deadline))
+    }
+
+    fn between(local: SocketAddr, peer: SocketAddr, stream: TcpStream, deadline: Instant) -> Self {
         let limit_bytes = Self::DEFAULT_LIMIT_BYTES;
-        let (local, peer) = (plain(local), plain(peer));
         let (uninherited, incoming, arrived, is_refused, has_other_version) = Default::default();
-        Ok(Self {
+        Self {
             uninherited,
             stream,
             local,
@@ -67,13 +70,20 @@ impl Conversation {
             arrived,
             is_refused,
             has_other_version,
-        })
+        }
     }
 
     /// Keeps the socket out of forked children, which would hide its closing from the peer.
-    pub fn uninherited(mut self) -> Self {
+    pub(crate) fn uninherited(mut self) -> Self {
         self.uninherited.get_or_insert_with(|| Uninherited::new(self.stream.as_raw_fd(), ()));
         self
+    }
+
+    /// A second handle on the connection, with no deadline. No forked child inherits it.
+    pub fn duplicate(&self) -> Result<Self> {
+        let stream =
+            self.stream.try_clone().context(ErrorKind::System, "cannot keep a connection")?;
+        Ok(Self::between(self.local, self.peer, stream, never()).uninherited())
     }
 
     /// This end's address, never IPv4-mapped.

@@ -1,12 +1,12 @@
 //! What a session's thread shares with its shards, and with whoever asks for the daemon's status.
 
-use std::net::{IpAddr, Shutdown, TcpStream};
+use std::net::{IpAddr, Shutdown};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use outrigger_core::offload::Event;
 use outrigger_fabric::session::{SessionStatus, Start, Totals};
-use outrigger_fabric::{Context, Conversation, Error, ErrorKind, Result};
+use outrigger_fabric::{Conversation, Error, Result};
 
 use crate::staging::Staging;
 
@@ -17,7 +17,7 @@ pub struct Session {
     id: u64,
     address: IpAddr,
     /// The connection that the session's thread waits on.
-    line: TcpStream,
+    line: Conversation,
     /// The host's name, its rank and the number of ranks.
     member: OnceLock<(String, u32, u32)>,
     seats: OnceLock<Vec<u32>>,
@@ -37,7 +37,7 @@ pub struct Tally {
 
 impl Session {
     pub fn new(id: u64, talk: &Conversation) -> Result<Self> {
-        let line = talk.stream().try_clone().context(ErrorKind::System, "cannot keep a session")?;
+        let line = talk.duplicate()?;
         let (member, seats, fault, is_over, tally) = Default::default();
         Ok(Self { id, address: talk.peer().ip(), line, member, seats, fault, is_over, tally })
     }
@@ -50,7 +50,7 @@ impl Session {
     pub fn fail(&self, fault: Error) -> &Error {
         let first = self.fault.get_or_init(|| fault);
         // The thread can still tell the host why. This fails only if the host has gone.
-        let _ = self.line.shutdown(Shutdown::Read);
+        let _ = self.line.stream().shutdown(Shutdown::Read);
         first
     }
 

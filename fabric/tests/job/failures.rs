@@ -152,13 +152,14 @@ fn a_forked_child_holds_neither_end_of_a_talk_open() {
         let dial = || dial_daemon("127.0.0.1", daemon.address().port(), &settings()).unwrap();
         let [(caller, mut called), (mut other_caller, other_called)] =
             [(); 2].map(|()| (dial(), sessions.recv().unwrap()));
+        let duplicates = [&caller, &other_called].map(|talk| talk.duplicate().unwrap());
         // SAFETY: the child makes only system calls.
         let child = unsafe { libc::fork() };
         if child == 0 {
             // SAFETY: it sleeps until it is killed, or for longer than the talks may last.
             unsafe { libc::_exit(libc::sleep(150) as i32) };
         }
-        drop((caller, other_called));
+        drop((caller, other_called, duplicates));
         let ends = [called.receive::<()>(), other_caller.receive()];
         let child = Pid::from_raw(child).unwrap();
         kill_process(child, Signal::KILL).unwrap();

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
 use outrigger_core::link::Geometry;
+use outrigger_fabric::Conversation;
 use outrigger_fabric::connect::dial_daemon;
 use outrigger_fabric::driver::PeerStats;
 use outrigger_fabric::job::Group;
@@ -14,7 +15,6 @@ use outrigger_fabric::link::{self, DrivenLink, LinkSpec};
 use outrigger_fabric::session::{MAX_LIST_BYTES, News, Offer, Question, Start, Terms, keep_alive};
 use outrigger_fabric::settings::{DaemonAddress, Settings};
 use outrigger_fabric::task::{Crew, Mailbox, never, readable};
-use outrigger_fabric::{Context, Conversation};
 use serde::{Deserialize, Serialize};
 
 use crate::runtime::report;
@@ -172,7 +172,7 @@ impl Session {
         name: String,
         geometry: Geometry,
     ) -> Result<Self> {
-        let line = another_end(&talk)?;
+        let line = talk.duplicate()?;
         let answers =
             Arc::new(Answers { floor: Mutex::default(), mailbox: Mailbox::new(KEPT_ANSWERS)? });
         let (rank, watcher) = (group.rank(), group.crew().sibling()?);
@@ -234,7 +234,7 @@ impl Session {
         question: Question,
         patience: Duration,
     ) -> impl FnOnce() -> Option<News> + use<> {
-        let (line, answers) = (another_end(&self.line), Arc::clone(&self.answers));
+        let (line, answers) = (self.line.duplicate(), Arc::clone(&self.answers));
         let crew = self.watcher.clone();
         move || {
             let (mut line, _floor) = (line.ok()?, answers.floor.lock().ok()?);
@@ -253,12 +253,6 @@ impl Session {
         // Fails only if the daemon has closed it already.
         let _ = self.line.stream().shutdown(Shutdown::Both);
     }
-}
-
-/// A second handle on the connection of `talk`.
-fn another_end(talk: &Conversation) -> Result<Conversation> {
-    let stream = talk.stream().try_clone().context(ErrorKind::System, "cannot keep the session")?;
-    Conversation::new(stream, never()).map(Conversation::uninherited)
 }
 
 impl Drop for Session {

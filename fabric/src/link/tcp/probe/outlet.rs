@@ -1,7 +1,7 @@
 //! The sending ends of a probe's connections.
 
 use std::io::{self, Read};
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -27,7 +27,7 @@ pub(in crate::link::tcp) struct Outlet {
     /// The congestion control that a socket has by default.
     usual_control: Option<Vec<u8>>,
     /// Silent until the probe is over, unless the peer gives up.
-    talk: TcpStream,
+    talk: Conversation,
     opened: Instant,
 }
 
@@ -75,7 +75,7 @@ impl Outlet {
             };
             flows.push(Flow { state, ..Flow::default() });
         }
-        let talk = talk.stream().try_clone().context(ErrorKind::System, ACTION)?;
+        let talk = talk.duplicate()?;
         let filler = vec![0; FILLER_BYTES];
         Ok(Self { flows, filler, usual_control, talk, opened: Instant::now() })
     }
@@ -189,7 +189,7 @@ impl Wire for Outlet {
         let interests = self.flows.iter().enumerate();
         let (flows, mut watched): (Vec<_>, Vec<_>) =
             interests.filter_map(|(index, flow)| Some((index, flow.interest()?))).unzip();
-        watched.push((self.talk.as_fd(), PollFlags::IN));
+        watched.push((self.talk.stream().as_fd(), PollFlags::IN));
         let are_ready = ready(&watched, Some(self.opened + Duration::from_nanos(until))).await;
         for (&flow, _) in flows.iter().zip(&are_ready).filter(|&(_, &is_ready)| is_ready) {
             self.flows[flow].advance(&self.filler, true);

@@ -1,6 +1,5 @@
 //! QPs for a probe of the paths on one rail.
 
-use std::net::TcpStream;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -14,7 +13,7 @@ use crate::link::{LinkSpec, Transport};
 use crate::paths::auto::{self, Lanes};
 use crate::paths::{self, Finding, Medium, Terms};
 use crate::task::readable;
-use crate::{Context, Conversation, Error, ErrorKind, Result};
+use crate::{Conversation, Error, ErrorKind, Result};
 
 /// A NIC serves its QPs in turn, and not in the order of their doorbells.
 const JITTER: Nanos = 10_000;
@@ -29,7 +28,7 @@ struct QueuePairs<'a> {
 struct Outlet {
     flows: Flows,
     /// Silent until the probe is over, unless the peer gives up.
-    talk: TcpStream,
+    talk: Conversation,
 }
 
 impl QueuePairs<'_> {
@@ -50,8 +49,7 @@ impl Medium for QueuePairs<'_> {
     async fn open(&self, talk: &mut Conversation, ports: &[u16]) -> Result<Outlet> {
         let flows =
             self.connect(talk, &ports.iter().copied().map(Some).collect::<Vec<_>>()).await?;
-        let talk = talk.stream().try_clone();
-        Ok(Outlet { flows, talk: talk.context(ErrorKind::System, "cannot watch a connection")? })
+        Ok(Outlet { flows, talk: talk.duplicate()? })
     }
 
     /// The NIC does the rest.
@@ -97,7 +95,7 @@ impl Wire for Outlet {
             return is_armed;
         }
         let until = Instant::now() + Duration::from_nanos(until.saturating_sub(self.now()));
-        let watched = [self.talk.as_fd(), self.flows.descriptor()];
+        let watched = [self.talk.stream().as_fd(), self.flows.descriptor()];
         let is_there = readable(&watched, Some(until)).await != Some(0);
         self.flows.poll();
         is_there
