@@ -225,6 +225,8 @@ pub fn sockets_from(port: u16) -> Vec<Socket> {
 
 /// The warnings that `body` logs on this thread.
 pub fn warnings(body: impl FnOnce()) -> Vec<String> {
+    // With only one subscriber, a thread that has none turns a warning off for all by reaching it first.
+    let _second = tracing::Dispatch::new(Log::default());
     let log = Arc::new(Log::default());
     tracing::subscriber::with_default(log.clone(), body);
     log.0.lock().unwrap().clone()
