@@ -1,5 +1,6 @@
 use alloc::boxed::Box;
 use alloc::vec;
+use alloc::vec::Vec;
 
 use super::striper::Striper;
 use super::{Nanos, Receipt, rebase};
@@ -113,9 +114,7 @@ impl Sender {
     /// Moves the oldest frame that closed `lane` did not deliver to an open one. Call it until it
     /// returns `None`, and only after taking a receipt that the peer made once it had closed `lane`.
     pub fn reassign(&mut self, lane: usize, now: Nanos) -> Option<Assignment> {
-        let number = (self.released..self.next).find(|&number| {
-            !self.has_arrived(number) && self.flights[self.slot(number)].lane == lane
-        })?;
+        let number = self.owed_by(lane).next()?;
         let bytes = self.flights[self.slot(number)].bytes;
         let heir = self.striper.quickest(bytes).filter(|&heir| heir != lane)?;
         self.striper.unload(lane, bytes);
@@ -125,6 +124,20 @@ impl Sender {
     /// Puts `lane` back to work, once its frames have been reassigned.
     pub fn open_lane(&mut self, lane: usize) {
         self.striper.open(lane);
+    }
+
+    /// Puts `lane` back to work, and returns the frames that it must carry again because no lane
+    /// was open to take them. It needs the same receipt as [`Sender::reassign`].
+    pub fn resume_lane(&mut self, lane: usize, now: Nanos) -> Vec<u64> {
+        self.striper.open(lane);
+        self.striper.restart_clock(lane, now);
+        self.owed_by(lane).collect()
+    }
+
+    fn owed_by(&self, lane: usize) -> impl Iterator<Item = u64> {
+        (self.released..self.next).filter(move |&number| {
+            !self.has_arrived(number) && self.flights[self.slot(number)].lane == lane
+        })
     }
 
     #[inline]

@@ -121,6 +121,11 @@ impl Striper {
         self.lanes[lane] = Lane { owed_bytes: self.lanes[lane].owed_bytes, ..Lane::default() };
     }
 
+    /// Keeps the time that a lane was closed out of its rate.
+    pub(super) fn restart_clock(&mut self, lane: usize, now: Nanos) {
+        self.lanes[lane].since = now;
+    }
+
     /// The open lanes, starting after the latest.
     fn in_turn(&self) -> impl Iterator<Item = usize> {
         let first = self.latest + 1;

@@ -65,6 +65,20 @@ fn a_receipt_for_an_unsent_frame_is_refused() {
 }
 
 #[test]
+fn frames_wait_while_no_lane_is_open_and_go_by_the_first_that_returns() {
+    let mut sender = Sender::new(geometry(4), 2, 0);
+    let lanes = [(); 4].map(|()| assign(&mut sender, SEGMENT, false, 0).unwrap().lane);
+    assert_eq!(lanes, [0, 1, 0, 1]);
+    sender.mark_arrived(1, 0);
+    (0..2).for_each(|lane| sender.close_lane(lane));
+    assert_eq!((sender.reassign(0, 0), assign(&mut sender, SEGMENT, false, 0)), (None, None));
+    assert_eq!(sender.resume_lane(1, 0), [3]);
+    let moved = [(); 3].map(|()| sender.reassign(0, 0).map(|moved| (moved.number, moved.lane)));
+    assert_eq!(moved, [Some((0, 1)), Some((2, 1)), None]);
+    assert!(sender.resume_lane(0, 0).is_empty());
+}
+
+#[test]
 fn an_exchange_of_single_frames_needs_no_message_for_credits() {
     let mut receiver = Receiver::new(geometry(1));
     for number in (0..40).step_by(2) {

@@ -4,6 +4,7 @@ use std::net::Ipv6Addr;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use outrigger_core::link::LinkError;
 use outrigger_fabric::ErrorKind;
 
 use crate::rig::*;
@@ -27,6 +28,11 @@ fn drop_packets(matching: &str) {
 
 fn heal() {
     command("nft", "flush chain inet lab paths");
+}
+
+/// The port that accepted the connection from `port`.
+fn door_of(port: u16) -> u16 {
+    sockets_from(port)[0].peer_addr().unwrap().as_socket().unwrap().port()
 }
 
 fn start_traffic(ends: &mut [End; 2]) {
@@ -87,6 +93,70 @@ fn a_stalled_lane_fails_over_and_returns_with_its_path() {
     }
 }
 
+/// Acknowledgements leave from a port that nobody chose, so they can share a dead lane's path.
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn lanes_come_back_though_every_one_of_a_direction_went_silent() {
+    enter_private_network();
+    for (side, dead, ports) in
+        [(0, 0, &[61191, 61192][..]), (1, 1, &[61193, 61194]), (0, 2, &[61195, 61196, 61197])]
+    {
+        let mut settings = [pinned(ports), unpinned(1)];
+        settings.swap(0, side);
+        let mut ends = pair(LOOPBACK, settings);
+        start_traffic(&mut ends);
+        for (lane, &port) in ports.iter().enumerate() {
+            drop_packets(&format!("tcp sport {}", if lane == dead { port } else { door_of(port) }));
+        }
+        let logged = warnings(|| {
+            // The peer is busy elsewhere, for longer than one that has left is waited for.
+            ends[side].quota += 100;
+            run_for(&mut ends[side..=side], Duration::from_secs(4));
+            assert!(!ends[side].link.is_drained());
+            exchange(&mut ends, 100);
+        });
+        for port in ports {
+            let named = |line: &String| line.contains(&format!("(source port {port})"));
+            assert!(logged.iter().any(named), "{logged:?}");
+        }
+        assert!(ends[side].link.stats().lanes[dead].is_down);
+        heal();
+    }
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn a_lane_that_loses_its_data_stalls_though_packets_come_back_on_it() {
+    enter_private_network();
+    let mut ends = pair(LOOPBACK, [pinned(&[61198, 61199]), unpinned(1)]);
+    let far_end = sockets_from(door_of(61198)).remove(0);
+    start_traffic(&mut ends);
+    drop_packets("tcp sport 61198 meta length > 100");
+    let mut empty_receipt = [0; 88];
+    empty_receipt[0] = 3;
+    let deadline = Instant::now() + PATIENCE;
+    while !ends[0].link.stats().lanes[0].is_down {
+        assert!(Instant::now() < deadline, "the lane was never given up");
+        // It fails once the lane is closed.
+        let _ = far_end.send(&empty_receipt);
+        run_for(&mut ends, Duration::from_millis(10));
+    }
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn a_peer_that_leaves_is_missed_though_a_dead_path_hides_one_closing() {
+    enter_private_network();
+    for (stayer, ports) in [(0, [61201, 61202]), (1, [61203, 61204])] {
+        let mut ends = Vec::from(pair(LOOPBACK, [pinned(&ports), unpinned(1)]));
+        for end in ["sport", "dport"] {
+            drop_packets(&format!("tcp {end} {}", ports[0]));
+        }
+        ends.remove(1 - stayer);
+        assert_eq!(try_run(&mut ends, |_| false), Err(LinkError::Closed));
+    }
+}
+
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
 fn two_way_lanes_survive_the_loss_of_all_but_one() {
@@ -110,11 +180,14 @@ fn two_way_lanes_survive_the_loss_of_all_but_one() {
 #[ignore = "needs root, iproute2 and nftables"]
 fn an_outage_of_every_path_is_waited_out() {
     enter_private_network();
-    let mut ends = pair(LOOPBACK, [unpinned(3), unpinned(3)]);
-    start_traffic(&mut ends);
-    drop_packets("meta l4proto tcp");
-    assert_eq!(warnings(|| run_for(&mut ends, Duration::from_millis(1500))), [""; 0]);
-    assert!(!ends[0].link.is_drained());
-    heal();
-    exchange(&mut ends, 100);
+    for first in [unpinned(3), pinned(&[61101, 61102, 61103])] {
+        let mut ends = pair(LOOPBACK, [first, unpinned(3)]);
+        start_traffic(&mut ends);
+        drop_packets("meta l4proto tcp");
+        assert_eq!(warnings(|| run_for(&mut ends, Duration::from_millis(1500))), [""; 0]);
+        assert!(!ends[0].link.is_drained());
+        assert!(ends[0].link.stats().lanes.iter().all(|lane| !lane.is_down));
+        heal();
+        exchange(&mut ends, 100);
+    }
 }

@@ -48,12 +48,24 @@ fn lanes_that_keep_breaking_deliver_each_frame_once() {
 }
 
 #[test]
-fn losing_every_lane_fails_both_ends() {
+fn a_direction_that_loses_every_lane_gets_them_back() {
+    let ports = [61175, 61176];
+    let mut ends = pair(LOOPBACK, [pinned(&ports), unpinned(1)]);
+    for round in 0..3 {
+        ends.iter_mut().for_each(|end| end.quota += 100);
+        run(&mut ends, |ends| ends[1].taken + 90 > ends[0].quota + round * 7);
+        ports.into_iter().for_each(cut);
+        exchange(&mut ends, 0);
+    }
+}
+
+#[test]
+fn losing_every_lane_fails_an_end_whose_peer_does_not_answer() {
     let ports = [61171, 61172];
     let mut ends = pair(LOOPBACK, [pinned(&ports), unpinned(1)]);
     exchange(&mut ends, 10);
     ports.into_iter().for_each(cut);
-    // The second end hears of it and closes its own lanes, which the first is waiting for.
+    // The second end gives up and closes its own lanes, which fails the first.
     for end in ends.chunks_mut(1).rev() {
         assert_eq!(try_run(end, |_| false), Err(LinkError::Closed));
     }

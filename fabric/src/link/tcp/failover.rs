@@ -5,6 +5,9 @@
 //! connection delivered. The connection is then *settled*: its missing frames go by other lanes,
 //! and the end that accepted it opens a new door and names it in one more notice. A door that
 //! nobody comes through counts as one more closed incarnation, and the cycle repeats.
+//!
+//! Notices also run backwards on connections that only bring frames in. So a direction can lose
+//! every lane and get them back.
 
 use std::time::Duration;
 
@@ -12,64 +15,18 @@ use outrigger_core::lanes::{Nanos, StallTimer};
 use outrigger_core::link::LinkError;
 use outrigger_core::stream::{Notice, Record};
 
-use super::connection::{Cause, Connection};
+use super::connection::{Cause, Connection, Role};
 use super::link::TcpLink;
 use super::members;
 use super::opening::{Dial, Door, bind_source, with_port};
 use super::socket::{has_undelivered_bytes, pulse};
+use super::watch::CutOff;
 
 const SECOND: Nanos = 1_000_000_000;
 /// How long a door stays open, and a dial is kept up.
 const ATTEMPT: Nanos = SECOND / 2;
 /// The pause between attempts doubles up to this. A connection that lasts as long starts afresh.
 const LONGEST_PAUSE: Nanos = 8 * SECOND;
-/// How long a link that can no longer send waits in silence for frames that are on their way.
-const LAST_WORDS: Nanos = 2 * SECOND;
-
-/// What a link's failover has to look at, and when.
-#[derive(Default)]
-pub(super) struct Watch {
-    faulty: u64,
-    /// The latest notice about each connection, until it is acted on.
-    heard: Vec<Notice>,
-    due: Option<Nanos>,
-    looked_at: Nanos,
-    /// Why no lane is left to send on, and the bytes received as of when.
-    cut_off: Option<(LinkError, u64, Nanos)>,
-}
-
-impl Watch {
-    pub fn note_fault(&mut self, connection: usize) {
-        self.faulty |= 1 << connection;
-    }
-
-    pub fn faulty(&self) -> u64 {
-        self.faulty
-    }
-
-    pub fn hear(&mut self, notice: Notice, connections: usize) -> Result<(), LinkError> {
-        if usize::from(notice.connection) >= connections {
-            return Err(LinkError::Protocol("a notice names no connection"));
-        }
-        match self.heard.iter_mut().find(|heard| heard.connection == notice.connection) {
-            Some(heard) => *heard = notice.max(*heard),
-            None => self.heard.push(notice),
-        }
-        Ok(())
-    }
-
-    pub fn look_soon(&mut self, now: Nanos) {
-        self.look_by(now + StallTimer::PERIOD);
-    }
-
-    pub fn due(&self) -> Option<Nanos> {
-        self.due
-    }
-
-    fn look_by(&mut self, time: Nanos) {
-        self.due = Some(self.due.map_or(time, |due| due.min(time)));
-    }
-}
 
 /// One connection's part in failover.
 #[derive(Default)]
@@ -112,9 +69,17 @@ impl Recovery {
 impl TcpLink {
     /// Acts on faults, notices and timers.
     pub(super) fn tend(&mut self) -> Result<(), LinkError> {
+        // News first, so that an end that is late does not time out on what has come.
+        self.act_on_news()?;
         if self.watch.due.is_some_and(|due| due <= self.now()) {
             self.look_around()?;
+            self.act_on_news()?;
         }
+        Ok(())
+    }
+
+    #[inline]
+    fn act_on_news(&mut self) -> Result<(), LinkError> {
         while self.watch.faulty != 0 || !self.watch.heard.is_empty() {
             for index in members(self.watch.faulty) {
                 self.retire(index, self.connections[index].recovery.closed + 1)?;
@@ -183,20 +148,27 @@ impl TcpLink {
             true => LinkError::Closed,
             false => LinkError::Lane { lane, port, cause: cause.as_str() },
         };
-        if self.receiving == 0 {
-            return Err(self.watch.cut_off.map_or(error, |(first, ..)| first));
+        let may_return = !self.has_one_lane() && (cause.is_hang_up() || cause == Cause::Stalled);
+        if self.receiving == 0 && !(may_return && self.sending != 0) {
+            return Err(self.watch.cut_off.as_ref().map_or(error, |first| first.error));
         }
-        if self.sending == 0 && self.watch.cut_off.is_none() {
-            let now = self.now();
-            self.watch.cut_off = Some((error, self.received_bytes(), now));
+        // After a stall the peer may take its time, since it is only known to be reachable.
+        if (self.sending == 0 || self.receiving == 0) && cause != Cause::Stalled {
+            let (received, now) = (self.received_bytes(), self.now());
+            let cut_off = self.watch.cut_off.get_or_insert(CutOff::new(error, received, now));
+            cut_off.unexplained |= 1 << lost;
+            cut_off.is_final |= !may_return;
             self.watch.look_soon(now);
         }
         Ok(())
     }
 
-    /// Sends a notice by every lane, since any of them may be dead too.
+    /// Sends a notice by every connection, since any of them may be dead too.
     fn announce(&mut self, about: usize) {
-        for index in members(self.sending) {
+        if self.watch.is_doomed() {
+            return;
+        }
+        for index in members(self.sending | self.receiving) {
             self.connections[index].recovery.notices_due |= 1 << about;
             self.send_receipt(index);
         }
@@ -207,7 +179,7 @@ impl TcpLink {
         let closed = self.connections[index].recovery.closed;
         if notice.closed > closed + 1 {
             return Err(LinkError::Protocol("a notice closes a connection that never opened"));
-        } else if notice.closed < closed || self.watch.cut_off.is_some() {
+        } else if notice.closed < closed || self.watch.is_doomed() {
             return Ok(());
         } else if notice.closed > closed {
             self.retire(index, notice.closed)?;
@@ -233,11 +205,8 @@ impl TcpLink {
     /// The peer has closed the connection too and said what arrived, so the rest may go again.
     fn settle(&mut self, index: usize) {
         let (role, now) = (self.connections[index].role, self.now());
-        while role.sends
-            && let Some(moved) = self.outbox.sender.reassign(role.lane, now)
-        {
-            self.enqueue(moved.number, moved.lane);
-        }
+        self.watch.explain(index);
+        self.move_frames(role, now);
         let recovery = &mut self.connections[index].recovery;
         // Not before: a peer that exits closes its lanes too, and that is no lane's fault.
         if let Some(cause) = recovery.untold.take() {
@@ -251,16 +220,34 @@ impl TcpLink {
         recovery.pause = (2 * recovery.pause).clamp(StallTimer::PERIOD, LONGEST_PAUSE);
     }
 
+    /// Gives a settled connection's frames to the open lanes, if there are any.
+    fn move_frames(&mut self, role: Role, now: Nanos) {
+        while role.sends
+            && let Some(moved) = self.outbox.sender.reassign(role.lane, now)
+        {
+            self.enqueue(moved.number, moved.lane);
+        }
+    }
+
+    /// Puts a lane back to work, first on the frames that were left with no lane to go by.
+    fn resume(&mut self, lane: usize, now: Nanos) {
+        for number in self.outbox.sender.resume_lane(lane, now) {
+            self.enqueue(number, lane);
+        }
+        for index in 0..self.connections.len() {
+            if self.connections[index].recovery.is_settled() {
+                self.move_frames(self.connections[index].role, now);
+            }
+        }
+        self.news = true;
+    }
+
     fn look_around(&mut self) -> Result<(), LinkError> {
         let now = self.now();
         self.watch.due = None;
-        if let Some((error, bytes, since)) = self.watch.cut_off {
-            let received = self.received_bytes();
-            if received != bytes {
-                self.watch.cut_off = Some((error, received, now));
-            } else if now >= since + LAST_WORDS {
-                return Err(error);
-            }
+        let received = self.received_bytes();
+        if let Some(cut_off) = &mut self.watch.cut_off {
+            cut_off.check(received, now)?;
             self.watch.look_soon(now);
             return Ok(());
         }
@@ -276,7 +263,7 @@ impl TcpLink {
             let Some((socket, pulse)) = socket.as_ref().and_then(|s| Some((s, pulse(s)?))) else {
                 continue;
             };
-            recovery.stall.observe(pulse.owes_answer && pulse.quiet_for >= since_last_look, now);
+            recovery.stall.observe(pulse.has_been_silent_for(since_last_look), now);
             if recovery.stall.is_running() {
                 silent |= 1 << index;
             } else {
@@ -285,6 +272,9 @@ impl TcpLink {
             if has_undelivered_bytes(socket) {
                 self.watch.look_soon(now);
             }
+        }
+        if silent != 0 && silent == self.sending {
+            answered_at = self.ask_backwards(now);
         }
         for index in members(silent) {
             let connection = &mut self.connections[index];
@@ -296,6 +286,25 @@ impl TcpLink {
         if silent != 0 {
             members(self.sending & !silent).for_each(|index| self.send_receipt(index));
         }
+    }
+
+    /// Tests the connections that only bring frames in. Returns when one last had an answer.
+    ///
+    /// Acknowledgements take paths of their own, so one dead path can silence every lane.
+    fn ask_backwards(&mut self, now: Nanos) -> Nanos {
+        let mut answered_at = 0;
+        for index in members(self.receiving & !self.sending) {
+            if let Connection { socket: Some(socket), writer, .. } = &self.connections[index]
+                && writer.is_idle()
+                && !has_undelivered_bytes(socket)
+                && let Some(pulse) = pulse(socket)
+            {
+                answered_at = answered_at.max(now.saturating_sub(pulse.quiet_for));
+                // The lanes repeat the receipt, since its credits may be lost going this way.
+                members(self.sending | 1 << index).for_each(|index| self.send_receipt(index));
+            }
+        }
+        answered_at
     }
 
     fn try_to_reopen(&mut self, index: usize, now: Nanos) -> Result<(), LinkError> {
@@ -341,13 +350,13 @@ impl TcpLink {
             return self.retire(index, closed + 1);
         }
         if role.sends {
-            self.outbox.sender.open_lane(role.lane);
-            // Every lane that carried the earlier notices may have died meanwhile.
-            let down = |about: &usize| self.connections[*about].socket.is_none();
-            let down = (0..self.connections.len()).filter(down).fold(0, |set, at| set | 1 << at);
-            self.connections[index].recovery.notices_due = down;
-            self.send_receipt(index);
+            self.resume(role.lane, now);
         }
+        // Every connection that carried the earlier notices may have died meanwhile.
+        let down = |about: &usize| self.connections[*about].socket.is_none();
+        let down = (0..self.connections.len()).filter(down).fold(0, |set, at| set | 1 << at);
+        self.connections[index].recovery.notices_due = down;
+        members(self.sending | 1 << index).for_each(|index| self.send_receipt(index));
         tracing::info!("{} is back", self.ends.describe(role));
         Ok(())
     }

@@ -17,8 +17,8 @@ use socket2::Socket;
 
 use super::batch::Batch;
 use super::connection::{Connection, Ends, Role};
-use super::failover::Watch;
 use super::socket::has_undelivered_bytes;
+use super::watch::Watch;
 use crate::link::{DrivenLink, LaneStats, LinkSpec, LinkStats, Transport};
 use crate::{Context, ErrorKind, Result};
 
@@ -231,7 +231,7 @@ impl DrivenLink for TcpLink {
     }
 
     fn wake_at(&self) -> Option<Instant> {
-        let due = if self.news { Some(0) } else { self.watch.due() };
+        let due = if self.news { Some(0) } else { self.watch.due };
         let due = due.map(|due| self.born + Duration::from_nanos(due));
         due.into_iter().chain(self.drain_at).min()
     }
@@ -241,7 +241,8 @@ impl DrivenLink for TcpLink {
     fn is_drained(&mut self) -> bool {
         self.flush();
         let all_arrived = self.outbox.sender.all_arrived();
-        if self.sending == 0 || (all_arrived && self.has_one_lane()) {
+        if self.failure.is_some() || self.watch.is_doomed() || (all_arrived && self.has_one_lane())
+        {
             return true;
         }
         for socket in self.connections.iter().filter_map(|connection| connection.socket.as_ref()) {
@@ -252,7 +253,9 @@ impl DrivenLink for TcpLink {
             Connection { socket: Some(socket), writer, .. } => {
                 writer.is_idle() && !has_undelivered_bytes(socket)
             }
-            Connection { recovery, .. } => all_arrived || recovery.is_settled(),
+            Connection { recovery, .. } => {
+                all_arrived || (self.sending != 0 && recovery.is_settled())
+            }
         });
         self.drain_at = (!drained).then(|| Instant::now() + DRAIN_PERIOD);
         drained

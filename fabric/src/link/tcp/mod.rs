@@ -12,6 +12,7 @@ mod opening;
 mod probe;
 mod pump;
 mod socket;
+mod watch;
 
 pub use batch::probe_io_uring;
 pub use establish::establish;

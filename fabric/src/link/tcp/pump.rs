@@ -60,7 +60,7 @@ impl TcpLink {
     /// Writes until each connection has nothing left or no room.
     fn write(&mut self) -> Result<(), LinkError> {
         loop {
-            let ready = self.pending & !self.blocked & !self.watch.faulty();
+            let ready = self.pending & !self.blocked & !self.watch.faulty;
             if ready == 0 {
                 return Ok(());
             }
@@ -165,7 +165,7 @@ impl TcpLink {
             self.send_receipt(self.outlets[lane]);
         }
         self.write()?;
-        while self.watch.faulty() != 0 {
+        while self.watch.faulty != 0 {
             self.tend()?;
             self.write()?;
         }

@@ -15,7 +15,16 @@ pub(super) struct Pulse {
     /// The time since its last acknowledgement.
     pub quiet_for: Nanos,
     /// Whether something has been sent since, that it should have answered.
-    pub owes_answer: bool,
+    owes_answer: bool,
+    /// Whether the same bytes keep timing out. Any packet from the peer counts as an
+    /// acknowledgement, so a path that is dead one way need not be quiet.
+    is_stuck: bool,
+}
+
+impl Pulse {
+    pub fn has_been_silent_for(self, time: Nanos) -> bool {
+        self.is_stuck || (self.owes_answer && self.quiet_for >= time)
+    }
 }
 
 pub(super) fn pulse(socket: &Socket) -> Option<Pulse> {
@@ -32,6 +41,7 @@ pub(super) fn pulse(socket: &Socket) -> Option<Pulse> {
     Some(Pulse {
         quiet_for: Nanos::from(info.tcpi_last_ack_recv) * 1_000_000,
         owes_answer: asked && has_undelivered_bytes(socket),
+        is_stuck: info.tcpi_retransmits >= 2,
     })
 }
 
