@@ -1,6 +1,5 @@
 use alloc::boxed::Box;
 use alloc::vec;
-use alloc::vec::Vec;
 
 use super::striper::Striper;
 use super::{Nanos, Receipt, rebase};
@@ -121,20 +120,13 @@ impl Sender {
         Some(self.launch(number, Flight { lane: heir, bytes }, now))
     }
 
-    /// Puts `lane` back to work, once its frames have been reassigned.
-    pub fn open_lane(&mut self, lane: usize) {
-        self.striper.open(lane);
+    /// Puts `lane` back to work. It must carry again whatever could not be reassigned.
+    pub fn open_lane(&mut self, lane: usize, now: Nanos) {
+        self.striper.open(lane, now);
     }
 
-    /// Puts `lane` back to work, and returns the frames that it must carry again because no lane
-    /// was open to take them. It needs the same receipt as [`Sender::reassign`].
-    pub fn resume_lane(&mut self, lane: usize, now: Nanos) -> Vec<u64> {
-        self.striper.open(lane);
-        self.striper.restart_clock(lane, now);
-        self.owed_by(lane).collect()
-    }
-
-    fn owed_by(&self, lane: usize) -> impl Iterator<Item = u64> {
+    /// The frames that were given to `lane` and are not known to have arrived, oldest first.
+    pub fn owed_by(&self, lane: usize) -> impl Iterator<Item = u64> {
         (self.released..self.next).filter(move |&number| {
             !self.has_arrived(number) && self.flights[self.slot(number)].lane == lane
         })

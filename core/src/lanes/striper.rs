@@ -117,13 +117,9 @@ impl Striper {
     }
 
     /// The lane may be on another path now, so its rate is forgotten.
-    pub(super) fn open(&mut self, lane: usize) {
-        self.lanes[lane] = Lane { owed_bytes: self.lanes[lane].owed_bytes, ..Lane::default() };
-    }
-
-    /// Keeps the time that a lane was closed out of its rate.
-    pub(super) fn restart_clock(&mut self, lane: usize, now: Nanos) {
-        self.lanes[lane].since = now;
+    pub(super) fn open(&mut self, lane: usize, now: Nanos) {
+        let lane = &mut self.lanes[lane];
+        *lane = Lane { owed_bytes: lane.owed_bytes, since: now, ..Lane::default() };
     }
 
     /// The open lanes, starting after the latest.

@@ -72,10 +72,12 @@ fn frames_wait_while_no_lane_is_open_and_go_by_the_first_that_returns() {
     sender.mark_arrived(1, 0);
     (0..2).for_each(|lane| sender.close_lane(lane));
     assert_eq!((sender.reassign(0, 0), assign(&mut sender, SEGMENT, false, 0)), (None, None));
-    assert_eq!(sender.resume_lane(1, 0), [3]);
+    sender.open_lane(1, 0);
+    assert_eq!(Vec::from_iter(sender.owed_by(1)), [3]);
     let moved = [(); 3].map(|()| sender.reassign(0, 0).map(|moved| (moved.number, moved.lane)));
     assert_eq!(moved, [Some((0, 1)), Some((2, 1)), None]);
-    assert!(sender.resume_lane(0, 0).is_empty());
+    sender.open_lane(0, 0);
+    assert_eq!(sender.owed_by(0).next(), None);
 }
 
 #[test]
@@ -261,7 +263,7 @@ impl World {
             Event::Kill(lane) if self.lanes.iter().flatten().count() > 1 => self.kill(lane, now),
             Event::Revive(lane) if self.lanes[lane].is_none() => {
                 self.lanes[lane] = Some(Default::default());
-                self.sender.open_lane(lane);
+                self.sender.open_lane(lane, now);
             }
             Event::Kill(_) | Event::Revive(_) => {}
         }

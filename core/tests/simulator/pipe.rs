@@ -267,7 +267,7 @@ impl Pipe {
             self.lanes[heir.lane].push_back(heir.number);
         }
         if agenda.dice.one_in(2) {
-            self.sender.open_lane(lane);
+            self.sender.open_lane(lane, agenda.now);
         } else {
             agenda.count("dead lane");
             self.dead_lanes += 1;

@@ -182,7 +182,7 @@ impl Stream {
                     lanes[*lane].unread.clear();
                     if comes_back {
                         lanes[*lane].state = State::Open;
-                        outbox.sender.open_lane(*lane);
+                        outbox.sender.open_lane(*lane, agenda.now);
                     }
                 }
                 self.troubled = None;

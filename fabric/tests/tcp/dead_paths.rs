@@ -8,6 +8,7 @@ use outrigger_core::link::LinkError;
 use outrigger_fabric::ErrorKind;
 
 use crate::rig::*;
+use crate::rogue::empty_receipt;
 
 fn command(program: &str, arguments: &str) {
     let status = Command::new(program).args(arguments.split(' ')).status().unwrap();
@@ -132,13 +133,11 @@ fn a_lane_that_loses_its_data_stalls_though_packets_come_back_on_it() {
     let far_end = sockets_from(door_of(61198)).remove(0);
     start_traffic(&mut ends);
     drop_packets("tcp sport 61198 meta length > 100");
-    let mut empty_receipt = [0; 88];
-    empty_receipt[0] = 3;
     let deadline = Instant::now() + PATIENCE;
     while !ends[0].link.stats().lanes[0].is_down {
         assert!(Instant::now() < deadline, "the lane was never given up");
         // It fails once the lane is closed.
-        let _ = far_end.send(&empty_receipt);
+        let _ = far_end.send(&empty_receipt());
         run_for(&mut ends, Duration::from_millis(10));
     }
 }

@@ -42,6 +42,11 @@ impl Prefix {
     }
 }
 
+/// A record that tells nothing new.
+pub fn empty_receipt() -> Vec<u8> {
+    Prefix { kind: RECEIPT, ..Prefix::default() }.bytes()
+}
+
 fn frame(number: u64, len: usize) -> Prefix {
     Prefix { kind: SLOT, number, len: len as u32, ..Prefix::default() }
 }

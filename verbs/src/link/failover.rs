@@ -31,7 +31,7 @@ impl VerbsLink {
         {
             let tended = match self.lanes[index].state {
                 State::Closed => self.take_over(index, now),
-                _ => self.close(index),
+                _ => self.close(index, now),
             };
             if let Err(error) = tended {
                 self.fail(system("cannot restart a QP", &error));
@@ -96,14 +96,14 @@ impl VerbsLink {
                 State::Probing if lane.load() == 0 => {
                     tracing::info!("{lane} works again");
                     lane.state = State::Live;
-                    self.sender.open_lane(index);
+                    self.sender.open_lane(index, now);
                 }
                 _ => {}
             }
         }
     }
 
-    fn close(&mut self, index: usize) -> io::Result<()> {
+    fn close(&mut self, index: usize, now: Nanos) -> io::Result<()> {
         let lane = &mut self.lanes[index];
         lane.health.was_live = std::mem::replace(&mut lane.state, State::Closed) == State::Live;
         let cause = *lane.health.fault.get_or_insert("the peer gave it up");
@@ -116,7 +116,7 @@ impl VerbsLink {
         let untold = self.lanes[index].clear();
 
         if self.sender.quickest_lane().is_none() {
-            self.call_up_resting_lanes();
+            self.call_up_resting_lanes(now);
         }
         if self.sender.quickest_lane().is_none() {
             self.fail(self.loss(index, cause));
@@ -128,11 +128,11 @@ impl VerbsLink {
         Ok(())
     }
 
-    fn call_up_resting_lanes(&mut self) {
+    fn call_up_resting_lanes(&mut self, now: Nanos) {
         for (index, lane) in self.lanes.iter_mut().enumerate() {
             if lane.state != State::Closed {
                 lane.state = State::Live;
-                self.sender.open_lane(index);
+                self.sender.open_lane(index, now);
             }
         }
     }

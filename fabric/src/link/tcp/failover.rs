@@ -231,7 +231,8 @@ impl TcpLink {
 
     /// Puts a lane back to work, first on the frames that were left with no lane to go by.
     fn resume(&mut self, lane: usize, now: Nanos) {
-        for number in self.outbox.sender.resume_lane(lane, now) {
+        self.outbox.sender.open_lane(lane, now);
+        for number in Vec::from_iter(self.outbox.sender.owed_by(lane)) {
             self.enqueue(number, lane);
         }
         for index in 0..self.connections.len() {
