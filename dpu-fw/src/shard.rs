@@ -13,14 +13,14 @@ use outrigger_fabric::{Error, ErrorKind, Result};
 
 use crate::session::Session;
 
-/// How long the last frames are given to leave, and peers to let go of the host's memory.
+/// How long peers are given to let go of the host's memory.
 const CLOSE_GRACE: Duration = Duration::from_millis(300);
 const CLOSE_CHECK: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Running,
-    Draining { until: Instant },
+    Draining { since: Instant },
     Fencing { until: Instant },
     Closed,
 }
@@ -89,10 +89,10 @@ impl Shard {
                 });
             }
             Phase::Running if self.proxy.engine().in_flight() == 0 => {
-                Phase::Draining { until: after_grace() }
+                Phase::Draining { since: Instant::now() }
             }
             Phase::Running => Phase::Fencing { until: after_grace() },
-            Phase::Draining { until } if self.links.is_drained() || Instant::now() >= until => {
+            Phase::Draining { since } if self.links.may_close(since.elapsed()) => {
                 Phase::Fencing { until: after_grace() }
             }
             // What is still unfenced then is the host's memory, which the host goes on withholding.

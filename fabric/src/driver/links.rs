@@ -233,11 +233,11 @@ impl Links {
         self.all.iter_mut().for_each(|link| link.sweep());
     }
 
-    /// Whether the peers would get all that was sent if the links closed now.
-    pub fn is_drained(&mut self) -> bool {
+    /// Whether the peers would get all that was sent if the links closed now, or have had their time.
+    pub fn may_close(&mut self, waited: Duration) -> bool {
         self.poll();
         self.flush();
-        self.all.iter_mut().all(|link| link.is_drained() || link.failure().is_some())
+        self.all.iter_mut().all(|link| link.may_close(waited))
     }
 
     /// Ends every link. Returns true once nothing can write memory that they were given.

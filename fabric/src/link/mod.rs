@@ -9,7 +9,7 @@ pub mod verbs;
 use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use outrigger_core::link::{Geometry, Link, LinkError};
 use serde::{Deserialize, Serialize};
@@ -18,6 +18,10 @@ pub use self::choose::establish;
 pub(crate) use self::choose::{choose, establish_with_peer, examine_paths};
 use crate::driver::Alarm;
 use crate::settings::Settings;
+
+/// How long a link's last frames are given to leave, and how long if they can change lanes.
+const DRAIN_GRACE: Duration = Duration::from_millis(300);
+const FAILOVER_GRACE: Duration = Duration::from_secs(2);
 
 /// What carries a link's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -120,6 +124,14 @@ pub trait DrivenLink: Link + Send {
 
     /// Whether every frame sent would still reach the peer if this process closed the link now.
     fn is_drained(&mut self) -> bool;
+
+    /// Whether a driver that has waited this long for the link to drain should close it.
+    fn may_close(&mut self, waited: Duration) -> bool {
+        self.is_drained()
+            || self.failure().is_some()
+            || waited >= FAILOVER_GRACE
+            || (waited >= DRAIN_GRACE && self.stats().lanes.len() <= 1)
+    }
 
     /// Ends the link. Returns true once no peer, NIC or kernel can write memory that was given to
     /// it. It never waits for the peer; after false it may be asked again.

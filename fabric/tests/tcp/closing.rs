@@ -1,5 +1,7 @@
 //! What a peer sees when a link closes.
 
+use std::time::Duration;
+
 use outrigger_core::link::LinkError;
 
 use crate::rig::*;
@@ -33,6 +35,52 @@ fn a_drained_link_loses_nothing_though_it_closes_on_unread_bytes() {
 }
 
 #[test]
+fn a_reopened_lane_is_not_drained_until_the_peer_has_let_it_in() {
+    let ports = [61143, 61144];
+    let mut ends = pair(LOOPBACK, [pinned(&ports), unpinned(1)]);
+    exchange(&mut ends, 1);
+    ports.into_iter().for_each(cut);
+    ends[0].quota += 1;
+    run(&mut ends[..1], |ends| ends[0].lanes_down() == [true; 2]);
+    // By turns, so that the first end has dialled and written before the second looks again.
+    let since = std::time::Instant::now();
+    while ends[0].lanes_down() == [true; 2] {
+        assert!(since.elapsed() < PATIENCE, "no lane came back");
+        run_for(&mut ends[1..], Duration::from_millis(20));
+        run_for(&mut ends[..1], Duration::from_millis(250));
+    }
+    assert!(!ends[0].link.is_drained());
+    assert_eq!(close_first(ends).taken, 2);
+}
+
+#[test]
+fn an_end_with_no_lane_to_send_by_stays_to_acknowledge_what_it_took() {
+    let ports = [61145, 61146];
+    let mut ends = pair(LOOPBACK, [pinned(&ports), unpinned(1)]);
+    exchange(&mut ends, 1);
+    ports.into_iter().for_each(cut);
+    run(&mut ends[..1], |ends| ends[0].lanes_down() == [true; 2]);
+    ends[0].link.flush();
+    ends[1].quota = 3;
+    ends[1].send().unwrap();
+    run(&mut ends[..1], |ends| ends[0].taken == 3);
+    let mut stayer = close_first(ends);
+    assert_eq!(stayer.collect_tickets(), Ok(()));
+    assert!(stayer.has_sent_all());
+}
+
+#[test]
+fn a_link_that_cannot_drain_is_closed_later_if_it_could_fail_over() {
+    for (lanes, expected) in [(1, [false, true, true]), (2, [false, false, true])] {
+        let [mut end, _deaf_peer] = pair(LOOPBACK, [unpinned(lanes), unpinned(lanes)]);
+        end.quota = 30;
+        end.send().unwrap();
+        let waits = [299, 1999, 2000].map(Duration::from_millis);
+        assert_eq!(waits.map(|waited| end.link.may_close(waited)), expected);
+    }
+}
+
+#[test]
 fn writing_to_a_closed_peer_raises_no_signal() {
     crate::alone::alone(|| {
         // SAFETY: this process runs no other test. Rust had set the signal to be ignored.
@@ -43,7 +91,7 @@ fn writing_to_a_closed_peer_raises_no_signal() {
             while stayer.send().is_ok() {
                 assert!(stayer.quota < 32, "no write failed");
                 stayer.quota += u64::from(lanes);
-                std::thread::sleep(std::time::Duration::from_millis(5));
+                std::thread::sleep(Duration::from_millis(5));
             }
             assert_eq!(stayer.link.failure(), Some(LinkError::Closed));
         }

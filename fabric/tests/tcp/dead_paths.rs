@@ -27,6 +27,10 @@ fn drop_packets(matching: &str) {
     command("nft", &format!("add rule inet lab paths {matching} drop"));
 }
 
+fn spare_packets(matching: &str) {
+    command("nft", &format!("insert rule inet lab paths {matching} accept"));
+}
+
 fn heal() {
     command("nft", "flush chain inet lab paths");
 }
@@ -34,6 +38,23 @@ fn heal() {
 /// The port that accepted the connection from `port`.
 fn door_of(port: u16) -> u16 {
     sockets_from(port)[0].peer_addr().unwrap().as_socket().unwrap().port()
+}
+
+struct OpenSocket {
+    has_unread_bytes: bool,
+    local_port: u16,
+    peer_port: u16,
+}
+
+fn open_sockets() -> Vec<OpenSocket> {
+    let listing = Command::new("ss").args(["-tnH", "state", "established"]).output().unwrap();
+    let port = |address: &str| address.rsplit(':').next().unwrap().parse().unwrap();
+    let parse = |line: &str| {
+        let words = Vec::from_iter(line.split_whitespace());
+        let (local_port, peer_port) = (port(words[2]), port(words[3]));
+        OpenSocket { has_unread_bytes: words[0] != "0", local_port, peer_port }
+    };
+    String::from_utf8(listing.stdout).unwrap().lines().map(parse).collect()
 }
 
 fn start_traffic(ends: &mut [End; 2]) {
@@ -82,12 +103,10 @@ fn a_stalled_lane_fails_over_and_returns_with_its_path() {
             exchange(&mut ends, 0);
             run_for(&mut ends, Duration::from_millis(1500));
             exchange(&mut ends, 100);
-            let down =
-                |end: &End| Vec::from_iter(end.link.stats().lanes.iter().map(|it| it.is_down));
-            assert_eq!(down(&ends[0]), [false, true, false]);
+            assert_eq!(ends[0].lanes_down(), [false, true, false]);
             heal();
             await_revival(&mut ends, 1);
-            run(&mut ends, |ends| down(&ends[0]) == [false; 3]);
+            run(&mut ends, |ends| ends[0].lanes_down() == [false; 3]);
         });
         assert!(logged.iter().any(|line| line.contains("it stalled")), "{logged:?}");
         assert!(logged.iter().all(|line| line.contains("(source port 61102)")), "{logged:?}");
@@ -158,15 +177,25 @@ fn a_peer_that_leaves_is_missed_though_a_dead_path_hides_one_closing() {
 
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
+fn an_end_that_closes_waits_for_its_last_frames_to_leave_a_dead_lane() {
+    enter_private_network();
+    let mut ends = pair(LOOPBACK, [pinned(&[61207, 61208]), unpinned(1)]);
+    drop_packets("tcp sport 61208");
+    ends[0].quota = 7;
+    ends[0].send().unwrap();
+    assert_ne!(ends[0].sent_bytes()[1], 0);
+    assert_eq!(close_first(ends).taken, 7);
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
 fn two_way_lanes_survive_the_loss_of_all_but_one() {
     enter_private_network();
     let mut ends = pair(LOOPBACK, [unpinned(4), unpinned(4)]);
     start_traffic(&mut ends);
-    let sockets = Command::new("ss").args(["-tnH", "state", "established"]).output().unwrap();
-    let sockets = String::from_utf8(sockets.stdout).unwrap();
-    let spared = sockets.split_whitespace().find_map(|word| word.strip_prefix("127.0.0.1:"));
+    let spared = open_sockets()[0].local_port;
     for end in ["sport", "dport"] {
-        command("nft", &format!("add rule inet lab paths tcp {end} {} accept", spared.unwrap()));
+        spare_packets(&format!("tcp {end} {spared}"));
     }
     drop_packets("meta l4proto tcp");
     let logged = warnings(|| exchange(&mut ends, 100));
@@ -189,4 +218,42 @@ fn an_outage_of_every_path_is_waited_out() {
         heal();
         exchange(&mut ends, 100);
     }
+}
+
+/// Ends an outage for the packets that match, and has both ends look before either hears the other.
+fn look_at_once_after_an_outage(mut ends: [End; 2], first_through: &[&str]) {
+    exchange(&mut ends, 30);
+    drop_packets("meta l4proto tcp");
+    ends.iter_mut().for_each(|end| end.quota += 100);
+    run_for(&mut ends, Duration::from_millis(1200));
+    first_through.iter().for_each(|matching| spare_packets(matching));
+    std::thread::sleep(Duration::from_millis(1500));
+    command("nft", "insert rule inet lab paths meta l4proto tcp drop");
+    run_for(&mut ends, Duration::from_millis(50));
+    heal();
+    exchange(&mut ends, 100);
+}
+
+const SMALL_PACKETS: &str = "meta length < 200";
+
+/// Connections retransmit at times of their own, so each end may see a different one work first.
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn after_an_outage_each_end_keeps_the_two_way_lane_that_the_other_counts_on() {
+    enter_private_network();
+    let mut ends = pair(LOOPBACK, [unpinned(2), unpinned(2)]);
+    ends[0].quota = 7;
+    ends[0].send().unwrap();
+    let far_ends = Vec::from_iter(open_sockets().into_iter().filter(|it| it.has_unread_bytes));
+    let [one, other] = &far_ends[..] else { panic!("each lane should have had a frame") };
+    let crossed = format!("tcp sport {{ {}, {} }}", one.local_port, other.peer_port);
+    look_at_once_after_an_outage(ends, &[SMALL_PACKETS, &crossed]);
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn after_an_outage_each_end_keeps_the_pinned_lanes_that_the_other_has_tested() {
+    enter_private_network();
+    let ends = pair(LOOPBACK, [pinned(&[61205, 61206]), unpinned(1)]);
+    look_at_once_after_an_outage(ends, &[SMALL_PACKETS]);
 }

@@ -1,15 +1,10 @@
 //! Lanes that break, and peers that only look as if theirs had.
 
-use std::net::Shutdown;
 use std::time::Duration;
 
 use outrigger_core::link::LinkError;
 
 use crate::rig::*;
-
-fn cut(port: u16) {
-    sockets_from(port).iter().for_each(|socket| _ = socket.shutdown(Shutdown::Both));
-}
 
 #[test]
 fn a_broken_lane_is_named_fails_over_and_comes_back() {

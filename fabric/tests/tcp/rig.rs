@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fmt::Debug;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -98,10 +98,9 @@ impl End {
         self.sent == self.quota && self.tickets.is_empty()
     }
 
-    /// One pass of a driver. Returns whether anything moved.
+    /// One pass of a driver, which polls last and may then sleep. Returns whether anything moved.
     pub fn step(&mut self) -> Result<bool, LinkError> {
         let before = (self.sent, self.taken, self.tickets.len());
-        let polled = self.link.poll();
         while let Some(frame) = self.link.peek()? {
             assert_eq!(frame.header.value.get(), self.taken);
             // SAFETY: the payload is readable until the frame is released.
@@ -110,13 +109,22 @@ impl End {
             self.link.release()?;
             self.taken += 1;
         }
+        self.collect_tickets()?;
+        self.send()?;
+        Ok(self.link.poll() || before != (self.sent, self.taken, self.tickets.len()))
+    }
+
+    pub fn collect_tickets(&mut self) -> Result<(), LinkError> {
         while let Some(&ticket) = self.tickets.front()
             && self.link.is_done(ticket)?
         {
             self.tickets.pop_front();
         }
-        self.send()?;
-        Ok(polled || before != (self.sent, self.taken, self.tickets.len()))
+        Ok(())
+    }
+
+    pub fn lanes_down(&self) -> Vec<bool> {
+        self.link.stats().lanes.iter().map(|lane| lane.is_down).collect()
     }
 
     /// Sends what the quota and the credits allow, without reading.
@@ -221,6 +229,26 @@ pub fn sockets_from(port: u16) -> Vec<Socket> {
     };
     let wanted: Vec<_> = descriptors.filter(is_wanted).collect();
     wanted.iter().map(|fd| fd.try_clone_to_owned().unwrap().into()).collect()
+}
+
+pub fn cut(port: u16) {
+    sockets_from(port).iter().for_each(|socket| _ = socket.shutdown(Shutdown::Both));
+}
+
+/// Closes the first end as a driver would, and returns the second once it has noticed.
+pub fn close_first(mut ends: [End; 2]) -> End {
+    let since = Instant::now();
+    while !ends[0].link.may_close(since.elapsed()) {
+        thread::sleep(Duration::from_millis(1));
+        ends[1].step().unwrap();
+        ends[0].link.poll();
+    }
+    let [leaver, stayer] = ends;
+    drop(leaver);
+    let mut stayer = [stayer];
+    assert_eq!(try_run(&mut stayer, |_| false), Err(LinkError::Closed));
+    let [stayer] = stayer;
+    stayer
 }
 
 /// The warnings that `body` logs on this thread.

@@ -17,9 +17,6 @@ const NEWS_GRACE: Duration = Duration::from_millis(500);
 /// How long mapped peers are given to say that they have stopped writing.
 const FENCE_GRACE: Duration = Duration::from_millis(400);
 
-/// How long the last frames are given to leave.
-const DRAIN_GRACE: Duration = Duration::from_millis(300);
-
 /// How long a link is given after the timeout, if only this rank's own turns could open it.
 const LINK_GRACE: Duration = Duration::from_secs(1);
 
@@ -165,7 +162,8 @@ impl Driver {
             let cause = format!("rank {rank} dropped its communicator with calls in flight");
             self.fail(Error::new(ErrorKind::Aborted, cause).blaming([rank]));
         } else if self.failure.is_none() {
-            self.group.crew().run(retry(DRAIN_GRACE, || self.links.is_drained()));
+            let since = Instant::now();
+            self.group.crew().run(until(|| self.links.may_close(since.elapsed())));
             self.fence();
         }
     }
@@ -239,11 +237,17 @@ fn settle(group: &Group, error: Error) -> Error {
 /// Asks `is_done` until it is true or `grace` has passed.
 async fn retry(grace: Duration, mut is_done: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + grace;
+    let mut done = false;
+    until(|| {
+        done = is_done();
+        done || Instant::now() >= deadline
+    })
+    .await;
+    done
+}
+
+async fn until(mut is_done: impl FnMut() -> bool) {
     while !is_done() {
-        if Instant::now() >= deadline {
-            return false;
-        }
         pause(Duration::from_millis(1)).await;
     }
-    true
 }

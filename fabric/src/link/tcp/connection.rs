@@ -9,6 +9,7 @@ use socket2::Socket;
 
 use super::failover::Recovery;
 use super::opening::{Hello, Token, with_port};
+use super::stalls::Silence;
 
 /// What a connection is for, seen from this end.
 #[derive(Clone, Copy, Debug)]
@@ -111,13 +112,24 @@ pub(super) struct Connection {
     pub writer: Writer,
     /// Set by the operation that met it, until the connection is retired.
     pub fault: Option<Cause>,
+    /// Whether it was dialled again and has brought nothing yet. The peer's kernel acknowledges
+    /// bytes for a caller that is still at the door, and may never be let in.
+    pub awaits_admission: bool,
+    pub silence: Silence,
     pub recovery: Recovery,
 }
 
 impl Connection {
     pub fn new(role: Role, geometry: Geometry) -> Self {
-        let writer = Writer::new(if role.sends { geometry.window() } else { 0 });
-        let (reader, recovery) = (Reader::default(), Recovery::default());
-        Self { role, socket: None, reader, writer, fault: None, recovery }
+        Self {
+            role,
+            socket: None,
+            reader: Reader::default(),
+            writer: Writer::new(if role.sends { geometry.window() } else { 0 }),
+            fault: None,
+            awaits_admission: false,
+            silence: Silence::default(),
+            recovery: Recovery::default(),
+        }
     }
 }

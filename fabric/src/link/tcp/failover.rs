@@ -19,7 +19,7 @@ use super::connection::{Cause, Connection, Role};
 use super::link::TcpLink;
 use super::members;
 use super::opening::{Dial, Door, bind_source, with_port};
-use super::socket::{has_undelivered_bytes, pulse};
+use super::stalls::Silence;
 use super::watch::CutOff;
 
 const SECOND: Nanos = 1_000_000_000;
@@ -34,7 +34,6 @@ pub(super) struct Recovery {
     /// How many incarnations are closed here, which is also the number of the next.
     closed: u64,
     state: State,
-    stall: StallTimer,
     /// Why it went down, until the operator is told.
     untold: Option<Cause>,
     opened_at: Nanos,
@@ -115,7 +114,7 @@ impl TcpLink {
                 // What the kernel still holds would only be resent into a dead path.
                 let _ = socket.set_linger(Some(Duration::ZERO));
             }
-            (recovery.untold, recovery.stall) = (Some(cause), StallTimer::default());
+            (recovery.untold, connection.silence) = (Some(cause), Silence::default());
             if now >= recovery.opened_at + LONGEST_PAUSE {
                 recovery.pause = 0;
             }
@@ -256,58 +255,6 @@ impl TcpLink {
         (0..self.connections.len()).try_for_each(|index| self.try_to_reopen(index, now))
     }
 
-    fn look_for_stalls(&mut self, now: Nanos) {
-        let since_last_look = now - std::mem::replace(&mut self.watch.looked_at, now);
-        let (mut silent, mut answered_at) = (0, 0);
-        for index in members(self.sending) {
-            let Connection { socket, recovery, .. } = &mut self.connections[index];
-            let Some((socket, pulse)) = socket.as_ref().and_then(|s| Some((s, pulse(s)?))) else {
-                continue;
-            };
-            recovery.stall.observe(pulse.has_been_silent_for(since_last_look), now);
-            if recovery.stall.is_running() {
-                silent |= 1 << index;
-            } else {
-                answered_at = answered_at.max(now.saturating_sub(pulse.quiet_for));
-            }
-            if has_undelivered_bytes(socket) {
-                self.watch.look_soon(now);
-            }
-        }
-        if silent != 0 && silent == self.sending {
-            answered_at = self.ask_backwards(now);
-        }
-        for index in members(silent) {
-            let connection = &mut self.connections[index];
-            if connection.recovery.stall.has_expired(answered_at) {
-                connection.fault.get_or_insert(Cause::Stalled);
-                self.watch.note_fault(index);
-            }
-        }
-        if silent != 0 {
-            members(self.sending & !silent).for_each(|index| self.send_receipt(index));
-        }
-    }
-
-    /// Tests the connections that only bring frames in. Returns when one last had an answer.
-    ///
-    /// Acknowledgements take paths of their own, so one dead path can silence every lane.
-    fn ask_backwards(&mut self, now: Nanos) -> Nanos {
-        let mut answered_at = 0;
-        for index in members(self.receiving & !self.sending) {
-            if let Connection { socket: Some(socket), writer, .. } = &self.connections[index]
-                && writer.is_idle()
-                && !has_undelivered_bytes(socket)
-                && let Some(pulse) = pulse(socket)
-            {
-                answered_at = answered_at.max(now.saturating_sub(pulse.quiet_for));
-                // The lanes repeat the receipt, since its credits may be lost going this way.
-                members(self.sending | 1 << index).for_each(|index| self.send_receipt(index));
-            }
-        }
-        answered_at
-    }
-
     fn try_to_reopen(&mut self, index: usize, now: Nanos) -> Result<(), LinkError> {
         let Connection { role, recovery, .. } = &mut self.connections[index];
         let (role, closed) = (*role, recovery.closed);
@@ -350,6 +297,7 @@ impl TcpLink {
         if self.attach(index, socket).is_err() {
             return self.retire(index, closed + 1);
         }
+        self.connections[index].awaits_admission = role.dials;
         if role.sends {
             self.resume(role.lane, now);
         }

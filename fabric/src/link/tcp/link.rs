@@ -250,11 +250,12 @@ impl DrivenLink for TcpLink {
             let _ = socket.set_tcp_quickack(true);
         }
         let drained = self.outlets.iter().all(|&index| match &self.connections[index] {
-            Connection { socket: Some(socket), writer, .. } => {
-                writer.is_idle() && !has_undelivered_bytes(socket)
+            Connection { socket: Some(socket), writer, awaits_admission, .. } => {
+                writer.is_idle() && !awaits_admission && !has_undelivered_bytes(socket)
             }
+            // With no lane open, the peer may still lack a receipt.
             Connection { recovery, .. } => {
-                all_arrived || (self.sending != 0 && recovery.is_settled())
+                self.sending != 0 && (all_arrived || recovery.is_settled())
             }
         });
         self.drain_at = (!drained).then(|| Instant::now() + DRAIN_PERIOD);

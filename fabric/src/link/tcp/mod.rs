@@ -12,6 +12,7 @@ mod opening;
 mod probe;
 mod pump;
 mod socket;
+mod stalls;
 mod watch;
 
 pub use batch::probe_io_uring;

@@ -44,6 +44,7 @@ impl TcpLink {
                         self.outbox.sender.acknowledge(receipt, now)?;
                         notice.map_or(Ok(()), |notice| self.watch.hear(notice, connections))
                     })?;
+                    connection.awaits_admission = false;
                     total += bytes;
                     unfinished |= u64::from(bytes == asked) << index;
                     self.completions += 1;
@@ -57,10 +58,15 @@ impl TcpLink {
         Ok((total, unfinished))
     }
 
+    /// The connections that have something to write, and room for it.
+    fn writable(&self) -> u64 {
+        self.pending & !self.blocked
+    }
+
     /// Writes until each connection has nothing left or no room.
     fn write(&mut self) -> Result<(), LinkError> {
         loop {
-            let ready = self.pending & !self.blocked & !self.watch.faulty;
+            let ready = self.writable() & !self.watch.faulty;
             if ready == 0 {
                 return Ok(());
             }
@@ -143,22 +149,23 @@ impl TcpLink {
         Ok(readable)
     }
 
-    /// Reads what has come, acts on faults and timers, and resumes writes that were blocked.
+    /// Reads what has come, acts on faults and timers, and writes what that unblocked or queued.
     pub fn take_in(&mut self) -> Result<(), LinkError> {
-        let was_blocked = self.blocked;
+        let was_writable = self.writable();
         let (mut readable, mut total) = (self.look_for_events()?, 0);
         while readable != 0 && total < POLL_BYTES {
             let (bytes, unfinished) = self.read(readable)?;
             (total, readable) = (total + bytes, unfinished);
         }
         self.tend()?;
-        if self.blocked != was_blocked { self.push_out() } else { Ok(()) }
+        // The driver may sleep next, without a flush.
+        if self.writable() & !was_writable != 0 { self.push_out() } else { Ok(()) }
     }
 
     /// Writes what is queued, and a receipt if one is due and has nothing to ride on.
     pub fn push_out(&mut self) -> Result<(), LinkError> {
         if self.inbox.owes_receipt()
-            && !members(self.pending & !self.blocked)
+            && !members(self.writable())
                 .any(|index| self.connections[index].writer.has_room_for_receipt())
             && let Some(lane) = self.outbox.sender.quickest_lane()
         {

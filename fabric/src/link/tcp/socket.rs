@@ -12,19 +12,12 @@ use socket2::Socket;
 /// How the peer's kernel has been answering. It does so whether or not the peer is polling.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Pulse {
-    /// The time since its last acknowledgement.
+    /// The time since its last packet.
     pub quiet_for: Nanos,
     /// Whether something has been sent since, that it should have answered.
-    owes_answer: bool,
-    /// Whether the same bytes keep timing out. Any packet from the peer counts as an
-    /// acknowledgement, so a path that is dead one way need not be quiet.
-    is_stuck: bool,
-}
-
-impl Pulse {
-    pub fn has_been_silent_for(self, time: Nanos) -> bool {
-        self.is_stuck || (self.owes_answer && self.quiet_for >= time)
-    }
+    pub owes_answer: bool,
+    /// How often in a row the same bytes have timed out.
+    pub timeouts: u8,
 }
 
 pub(super) fn pulse(socket: &Socket) -> Option<Pulse> {
@@ -36,12 +29,14 @@ pub(super) fn pulse(socket: &Socket) -> Option<Pulse> {
         (libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, into, &mut len) == 0)
             .then_some(info)?
     };
+    // Data that acknowledges nothing new may leave the first of these as it was.
+    let quiet_ms = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
     // A peer that is not reading answers probes of its closed window, but may skip one.
-    let asked = info.tcpi_last_data_sent < info.tcpi_last_ack_recv || info.tcpi_probes >= 2;
+    let asked = info.tcpi_last_data_sent < quiet_ms || info.tcpi_probes >= 2;
     Some(Pulse {
-        quiet_for: Nanos::from(info.tcpi_last_ack_recv) * 1_000_000,
+        quiet_for: Nanos::from(quiet_ms) * 1_000_000,
         owes_answer: asked && has_undelivered_bytes(socket),
-        is_stuck: info.tcpi_retransmits >= 2,
+        timeouts: info.tcpi_retransmits,
     })
 }
 

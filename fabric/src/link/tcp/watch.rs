@@ -14,6 +14,8 @@ pub(super) struct Watch {
     pub heard: Vec<Notice>,
     pub due: Option<Nanos>,
     pub looked_at: Nanos,
+    /// Whether every lane had long been quiet at that look.
+    pub is_outage: bool,
     pub cut_off: Option<CutOff>,
 }
 
