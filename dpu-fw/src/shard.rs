@@ -13,7 +13,8 @@ use outrigger_fabric::{Error, ErrorKind, Result};
 
 use crate::session::Session;
 
-/// How long peers are given to let go of the host's memory.
+/// How long the last frames are given to leave, and peers to let go of the host's memory. A host
+/// waits only a little longer for that memory, so there is no time to fail over.
 const CLOSE_GRACE: Duration = Duration::from_millis(300);
 const CLOSE_CHECK: Duration = Duration::from_millis(1);
 
@@ -92,7 +93,9 @@ impl Shard {
                 Phase::Draining { since: Instant::now() }
             }
             Phase::Running => Phase::Fencing { until: after_grace() },
-            Phase::Draining { since } if self.links.may_close(since.elapsed()) => {
+            Phase::Draining { since }
+                if since.elapsed() >= CLOSE_GRACE || self.links.may_close(since.elapsed()) =>
+            {
                 Phase::Fencing { until: after_grace() }
             }
             // What is still unfenced then is the host's memory, which the host goes on withholding.

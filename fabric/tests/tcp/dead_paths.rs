@@ -221,7 +221,8 @@ fn an_outage_of_every_path_is_waited_out() {
 }
 
 /// Ends an outage for the packets that match, and has both ends look before either hears the other.
-fn look_at_once_after_an_outage(mut ends: [End; 2], first_through: &[&str]) {
+/// Returns which lanes the first end gave up then.
+fn look_at_once_after_an_outage(mut ends: [End; 2], first_through: &[&str]) -> Vec<bool> {
     exchange(&mut ends, 30);
     drop_packets("meta l4proto tcp");
     ends.iter_mut().for_each(|end| end.quota += 100);
@@ -230,8 +231,19 @@ fn look_at_once_after_an_outage(mut ends: [End; 2], first_through: &[&str]) {
     std::thread::sleep(Duration::from_millis(1500));
     command("nft", "insert rule inet lab paths meta l4proto tcp drop");
     run_for(&mut ends, Duration::from_millis(50));
+    let given_up = ends[0].lanes_down();
     heal();
     exchange(&mut ends, 100);
+    given_up
+}
+
+/// A link of two unpinned lanes, and the second end's socket on each.
+fn two_way_pair() -> ([End; 2], [OpenSocket; 2]) {
+    let mut ends = pair(LOOPBACK, [unpinned(2), unpinned(2)]);
+    ends[0].quota = 7;
+    ends[0].send().unwrap();
+    let mut far_ends = open_sockets().into_iter().filter(|it| it.has_unread_bytes);
+    (ends, [(); 2].map(|()| far_ends.next().expect("each lane has had a frame")))
 }
 
 const SMALL_PACKETS: &str = "meta length < 200";
@@ -241,11 +253,7 @@ const SMALL_PACKETS: &str = "meta length < 200";
 #[ignore = "needs root, iproute2 and nftables"]
 fn after_an_outage_each_end_keeps_the_two_way_lane_that_the_other_counts_on() {
     enter_private_network();
-    let mut ends = pair(LOOPBACK, [unpinned(2), unpinned(2)]);
-    ends[0].quota = 7;
-    ends[0].send().unwrap();
-    let far_ends = Vec::from_iter(open_sockets().into_iter().filter(|it| it.has_unread_bytes));
-    let [one, other] = &far_ends[..] else { panic!("each lane should have had a frame") };
+    let (ends, [one, other]) = two_way_pair();
     let crossed = format!("tcp sport {{ {}, {} }}", one.local_port, other.peer_port);
     look_at_once_after_an_outage(ends, &[SMALL_PACKETS, &crossed]);
 }
@@ -256,4 +264,13 @@ fn after_an_outage_each_end_keeps_the_pinned_lanes_that_the_other_has_tested() {
     enter_private_network();
     let ends = pair(LOOPBACK, [pinned(&[61205, 61206]), unpinned(1)]);
     look_at_once_after_an_outage(ends, &[SMALL_PACKETS]);
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn a_lane_that_returns_one_way_after_an_outage_gets_no_other_given_up() {
+    enter_private_network();
+    let (ends, [one, _]) = two_way_pair();
+    let inwards = format!("tcp sport {}", one.local_port);
+    assert_eq!(look_at_once_after_an_outage(ends, &[&inwards]), [false; 2]);
 }

@@ -163,7 +163,9 @@ impl Driver {
             self.fail(Error::new(ErrorKind::Aborted, cause).blaming([rank]));
         } else if self.failure.is_none() {
             let since = Instant::now();
-            self.group.crew().run(until(|| self.links.may_close(since.elapsed())));
+            let is_over =
+                || self.links.may_close(since.elapsed()) || self.group.failure().is_some();
+            self.group.crew().run(until(is_over));
             self.fence();
         }
     }

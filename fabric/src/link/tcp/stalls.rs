@@ -17,7 +17,8 @@ pub(super) struct Silence {
 
 impl Silence {
     fn observe(&mut self, pulse: Pulse, after_outage: bool, since_last_look: Nanos, now: Nanos) {
-        if after_outage || pulse.timeouts < self.excused_timeouts {
+        let may_have_missed_one = since_last_look >= StallTimer::LIMIT;
+        if after_outage || may_have_missed_one || pulse.timeouts < self.excused_timeouts {
             self.excused_timeouts = pulse.timeouts;
         }
         // Any packet from the peer ends the quiet, so a path that is dead one way need not be quiet.
@@ -25,6 +26,13 @@ impl Silence {
         let is_quiet = pulse.owes_answer && pulse.quiet_for >= since_last_look;
         self.timer.observe(is_stuck || is_quiet, now);
     }
+}
+
+/// Whether the last packet on a lane counts against the silent ones. A path that only brings packets
+/// in may still acknowledge bytes from before it died.
+fn works_both_ways(pulse: Pulse) -> bool {
+    let is_overdue = pulse.owes_answer && pulse.quiet_for >= StallTimer::PERIOD;
+    pulse.timeouts == 0 && !is_overdue
 }
 
 impl TcpLink {
@@ -40,7 +48,7 @@ impl TcpLink {
             is_outage &= pulse.quiet_for >= StallTimer::LIMIT;
             if silence.timer.is_running() {
                 silent |= 1 << index;
-            } else {
+            } else if works_both_ways(pulse) {
                 answered_at = answered_at.max(now.saturating_sub(pulse.quiet_for));
             }
             if has_undelivered_bytes(socket) {
@@ -80,5 +88,43 @@ impl TcpLink {
             }
         }
         answered_at
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lane_that_is_heard_from_is_stuck_only_by_timeouts_outside_an_outage() {
+        let (soon, late) = (StallTimer::PERIOD, StallTimer::LIMIT);
+        let mut silence = Silence::default();
+        for (timeouts, after_outage, since_last_look, is_stuck) in [
+            (1, false, soon, false),
+            (2, false, soon, true),
+            (3, true, soon, false),
+            (4, false, soon, false),
+            (5, false, soon, true),
+            (7, false, late, false),
+            (0, false, soon, false),
+            (2, false, soon, true),
+        ] {
+            let pulse = Pulse { quiet_for: 0, owes_answer: false, timeouts };
+            silence.observe(pulse, after_outage, since_last_look, 0);
+            assert_eq!(silence.timer.is_running(), is_stuck, "{timeouts} timeouts");
+        }
+    }
+
+    #[test]
+    fn a_lane_whose_own_bytes_go_unanswered_is_no_witness() {
+        for (quiet_for, owes_answer, timeouts, is_witness) in [
+            (0, true, 0, true),
+            (StallTimer::LIMIT, false, 0, true),
+            (StallTimer::LIMIT, true, 0, false),
+            (0, false, 1, false),
+        ] {
+            let pulse = Pulse { quiet_for, owes_answer, timeouts };
+            assert_eq!(works_both_ways(pulse), is_witness, "{pulse:?}");
+        }
     }
 }
