@@ -11,7 +11,7 @@ use std::{env, thread};
 
 use outrigger_core::Rank;
 use outrigger_fabric::{Context, Error, ErrorKind, Result};
-use rustix::process::{Pid, Signal, getppid, set_parent_process_death_signal, setpgid};
+use rustix::process::{Pid, Signal, getppid, set_parent_process_death_signal, setsid};
 use rustix::rand::{GetRandomFlags, getrandom};
 use signal_hook::consts::{SIGCHLD, SIGINT, SIGPIPE};
 use signal_hook::low_level::signal_name;
@@ -103,8 +103,9 @@ impl Keeper {
             };
         }
         // The job stays in the launcher's group, where the terminal reaches it. The keeper leaves,
-        // so that it outlives a SIGKILL sent to the whole group.
-        let _ = setpgid(None, None);
+        // so that it outlives a SIGKILL sent to the whole group. It leaves the session too, or the
+        // last rank's exit could orphan the group, and the kernel would send SIGHUP to it.
+        let _ = setsid();
         Ok(self.watch())
     }
 

@@ -174,6 +174,18 @@ fn a_child_from_before_the_launch_is_left_alone() {
     kill_process(bystander, Signal::KILL).unwrap();
 }
 
+/// As under cron, systemd or `setsid`, where no shell above controls the process group.
+#[test]
+fn a_stopped_process_beside_the_launcher_gets_no_hangup() {
+    let script = "
+        sleep 300 >/dev/null 2>&1 & bystander=$!
+        kill -STOP $bystander
+        \"$0\" run -n 1 -- sleep 0.3
+        cat /proc/$bystander/stat; kill -KILL $bystander";
+    let stat = Sandbox::new().command("setsid").args(["sh", "-c", script, OUTRIGGER]).succeeds();
+    assert!(stat.contains(") T "), "{stat}");
+}
+
 #[test]
 fn concurrent_launches_get_free_ports_and_ids_of_their_own() {
     let sandbox = Sandbox::new();
