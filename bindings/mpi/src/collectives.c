@@ -107,17 +107,43 @@ __attribute__((always_inline)) static inline bool is_too_small(struct call call,
            bytes < least;
 }
 
+/* A call that is passed on. */
+struct passed {
+    MPI_Comm comm;
+    int result;
+};
+
+/* Other ranks may be making the call on Outrigger, where it must not meet this rank's next one. */
+__attribute__((cold, noinline)) static void count_rejected(MPI_Comm comm, int code) {
+    int class;
+    /* Looking an invalid handle up would raise a second error. */
+    if (!world || (PMPI_Error_class(code, &class) == MPI_SUCCESS && class == MPI_ERR_COMM)) return;
+    struct communicator *communicator = communicator_find(comm);
+    if (communicator) communicator_refuse(communicator, comm);
+}
+
+static inline void check_passed(const struct passed *passed) {
+    if (passed->result != MPI_SUCCESS) count_rejected(passed->comm, passed->result);
+}
+
+/* The check is a cleanup, so that it also runs if the error handler throws. */
+#define PASS_ON(name, arguments)                                                         \
+    __attribute__((cleanup(check_passed))) struct passed passed = {comm, MPI_ERR_OTHER}; \
+    return passed.result = PMPI_##name arguments
+
 #define UNWRAP(...) __VA_ARGS__
 
 #define ENTRY(name, form, request, parameters, arguments, ...)                       \
     __attribute__((noinline)) static int route_##name parameters {                   \
         struct call call = {.comm = comm, __VA_ARGS__};                              \
         int result;                                                                  \
-        return take(&call, form, request, &result) ? result : PMPI_##name arguments; \
+        if (take(&call, form, request, &result)) return result;                      \
+        PASS_ON(name, arguments);                                                    \
     }                                                                                \
     int MPI_##name parameters {                                                      \
-        bool passes = is_too_small((struct call){.comm = comm, __VA_ARGS__}, form);  \
-        return passes ? PMPI_##name arguments : route_##name arguments;              \
+        if (!is_too_small((struct call){.comm = comm, __VA_ARGS__}, form))           \
+            return route_##name arguments;                                           \
+        PASS_ON(name, arguments);                                                    \
     }
 
 /* The blocking, non-blocking and persistent forms. What follows the arguments describes the call.

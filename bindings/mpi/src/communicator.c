@@ -121,6 +121,11 @@ static void start_or_fail(struct communicator *communicator, struct posting *pos
         posting_start(posting, communicator->outrigger);
 }
 
+static void refuse(outrigger_comm_t *comm, uint64_t calls) {
+    /* The C library counts a call that it cannot read as a refused collective. */
+    while (comm && calls-- > 0) outrigger_run(comm, NULL);
+}
+
 static void on_end(struct connection *connection, outrigger_comm_t *comm, const char *failure) {
     struct communicator *communicator = (struct communicator *)connection;
     free(connection->members);
@@ -133,8 +138,11 @@ static void on_end(struct connection *connection, outrigger_comm_t *comm, const 
         if (connected) connected->previous = communicator;
         connected = communicator;
     }
-    for (struct posting *posting = communicator->first_waiting; posting; posting = posting->next)
+    for (struct posting *posting = communicator->first_waiting; posting; posting = posting->next) {
+        refuse(comm, posting->refusals_before);
         start_or_fail(communicator, posting);
+    }
+    refuse(comm, communicator->refusals);
     communicator->phase = failure ? FAILED : CONNECTED;
     pthread_cond_broadcast(&phase_changed);
     pthread_mutex_unlock(&lock);
@@ -185,10 +193,22 @@ void communicator_post(struct communicator *communicator, MPI_Comm comm, struct 
             struct posting *last = communicator->last_waiting;
             *(last ? &last->next : &communicator->first_waiting) = posting;
             communicator->last_waiting = posting;
+            posting->refusals_before = communicator->refusals;
+            communicator->refusals = 0;
         }
         pthread_mutex_unlock(&lock);
     }
     if (!is_waiting) start_or_fail(communicator, posting);
+}
+
+void communicator_refuse(struct communicator *communicator, MPI_Comm comm) {
+    /* Ranks that made the call may be waiting for this one to connect. */
+    begin_connecting(communicator, comm);
+    pthread_mutex_lock(&lock);
+    bool is_waiting = communicator->phase == CONNECTING;
+    communicator->refusals += is_waiting;
+    pthread_mutex_unlock(&lock);
+    if (!is_waiting) refuse(communicator->outrigger, 1);
 }
 
 void communicator_hold(struct communicator *communicator) {

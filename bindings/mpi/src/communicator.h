@@ -15,6 +15,8 @@ struct posting {
     /* One of these is set once the call is posted. The cause is allocated. */
     outrigger_request_t *request;
     char *failure;
+    /* The calls that were refused between the last posting that waited and this one. */
+    uint64_t refusals_before;
     struct posting *next;
 };
 
@@ -29,6 +31,8 @@ struct communicator {
     outrigger_comm_t *outrigger;
     char *failure;
     struct posting *first_waiting, *last_waiting;
+    /* The calls that were refused after those, while it was connecting. */
+    uint64_t refusals;
     /* Held by the attribute, by each request, and by the connector while it connects. */
     atomic_int references;
     /* For errors. It becomes MPI_COMM_WORLD when the program frees the communicator. */
@@ -52,6 +56,9 @@ outrigger_comm_t *communicator_connect(struct communicator *communicator, MPI_Co
 
 /* Posts a call without waiting for any other rank. Calls keep their order. */
 void communicator_post(struct communicator *communicator, MPI_Comm comm, struct posting *posting);
+
+/* Counts a call that the MPI library has rejected on this rank, in order and without waiting. */
+void communicator_refuse(struct communicator *communicator, MPI_Comm comm);
 
 /* Waits until it is no longer connecting, when its calls are all posted. Returns whether it is so.
  */

@@ -221,11 +221,10 @@ static int allgather_over_mpi(const void *src, void *dst, size_t bytes, void *un
     return PMPI_Allgather(src, (int)bytes, MPI_BYTE, dst, (int)bytes, MPI_BYTE, private_world);
 }
 
-void connector_start(int rank_on_host) {
+static void join_control(void) {
     int rank, size;
     PMPI_Comm_rank(private_world, &rank);
     PMPI_Comm_size(private_world, &size);
-    local_rank = (uint32_t)rank_on_host;
     /* Having no threads gives it an endpoint of its own, so its pending receives do not keep waking
      * the progress thread of the program's collectives. */
     const char *const overrides[] = {"XCCL_TEAM_DPU_ENABLE=0", no_timeout(), NULL};
@@ -233,6 +232,16 @@ void connector_start(int rank_on_host) {
     if (outrigger_comm_init((uint32_t)rank, (uint32_t)size, allgather_over_mpi, NULL, &chosen,
                             &control))
         library_abort("%s", outrigger_last_error());
+}
+
+void connector_check_settings(void) {
+    join_control();
+    outrigger_comm_destroy(control);
+}
+
+void connector_start(int rank_on_host) {
+    local_rank = (uint32_t)rank_on_host;
+    join_control();
 
     /* Signals are for the program's threads. Outrigger's own threads inherit this one's mask. */
     sigset_t all, before;

@@ -22,6 +22,9 @@ struct connection {
 /* A collective over all ranks. It ends the job if it fails. */
 void connector_start(int rank_on_host);
 
+/* Takes the place of that in a job of one rank. It ends the job if a setting is bad or misspelt. */
+void connector_check_settings(void);
+
 /* Returns at once. The connection ends once every member has submitted it. */
 void connector_submit(struct connection *connection);
 

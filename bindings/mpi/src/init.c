@@ -56,7 +56,10 @@ static int start(int result) {
     duplicate_world();
     settings_agree();
     PMPI_Comm_size(private_world, &size);
-    if (size > 1) join(size);
+    if (size > 1)
+        join(size);
+    else
+        connector_check_settings();
     PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, stop, &keyval, NULL);
     PMPI_Comm_set_attr(MPI_COMM_SELF, keyval, NULL);
     return PMPI_Comm_free_keyval(&keyval);

@@ -33,6 +33,6 @@ void test_collectives(void), test_arithmetic(void), test_datatypes(void), test_p
 void test_completion(void), test_persistent(void), test_progress(void), test_background(void);
 void test_constructors(void), test_many(void), test_unused(void), test_orders(void);
 void test_threads(void), test_finalize(void);
-void test_errors(void), test_fatal(void), test_abort(void), test_huge(void);
+void test_errors(void), test_refusals(void), test_fatal(void), test_abort(void), test_huge(void);
 
 #endif

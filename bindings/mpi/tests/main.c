@@ -13,7 +13,7 @@ static const struct {
     TEST(collectives), TEST(arithmetic), TEST(datatypes),    TEST(passing_on), TEST(completion),
     TEST(persistent),  TEST(progress),   TEST(background),   TEST(many),       TEST(unused),
     TEST(orders),      TEST(threads),    TEST(constructors), TEST(finalize),   TEST(errors),
-    TEST(fatal),       TEST(abort),      TEST(huge),
+    TEST(fatal),       TEST(abort),      TEST(huge),         TEST(refusals),
 };
 
 void fail(const char *file, int line, const char *condition) {

@@ -81,6 +81,9 @@ class Build:
         outcome = self.mpi.launch(2, [self.program, "errors"], self.everything).succeeded()
         invalid = outcome.calls["MPI_Bcast", "passed on: invalid argument"]
         outcome.expect(invalid == 6, "invalid calls to be passed on")
+        # With no report, small calls take the shortcut.
+        quiet = {"LD_PRELOAD": str(self.library), "OUTRIGGER_MPI_THRESHOLD": "1K"}
+        self.mpi.launch(2, [self.program, "refusals"], quiet).succeeded()
         outcome = self.mpi.launch(2, [self.program, "fatal"], self.everything)
         outcome.expect(outcome.status and "ranks disagree" in outcome.errors, "a fatal error")
         outcome = self.mpi.launch(2, [self.program, "abort"], self.everything)
@@ -127,6 +130,11 @@ class Build:
         ):
             script = ["sh", "-c", f"{command}; exec {self.program} arithmetic"]
             outcome = self.mpi.launch(2, script, self.everything)
+            outcome.expect(outcome.status and words in outcome.errors, f"an error with {words}")
+        for ranks in (1, 2):
+            misspelt = self.everything | {"OUTRIGGER_MPI_TRESHOLD": "0"}
+            outcome = self.mpi.launch(ranks, [self.program, "arithmetic"], misspelt)
+            words = "did you mean OUTRIGGER_MPI_THRESHOLD?"
             outcome.expect(outcome.status and words in outcome.errors, f"an error with {words}")
 
     def test_large(self) -> None:
