@@ -39,6 +39,8 @@ pub(super) struct Preamble {
     pub(super) control: Control,
     /// How many writable remote keys this end has open, on other links, in the peer's memory.
     pub(super) passed_on: AtomicU64,
+    /// How many of the peer's regions this end has unmapped.
+    pub(super) unmapped: AtomicU64,
     pub(super) attach: AttachState,
 }
 

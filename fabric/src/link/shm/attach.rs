@@ -19,10 +19,12 @@
 //! No signal stops a thread inside that system call. So a thread that is stopped has either finished
 //! it, or will find the ranges empty. The kernel unpins each range's pages before the next, and that
 //! orders the data before the cleared announcement on Arm too.
+//!
+//! A host that dies cannot empty the ranges, so a [`Tripwire`] stops the write instead.
 
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -38,6 +40,7 @@ use rustix::process::{Pid, PidfdFlags, geteuid, getpid, pidfd_open};
 use rustix::thread::gettid;
 
 use super::arena::Arena;
+use super::tripwire::{Ranges, Tripwire};
 use crate::timeouts::backoff;
 
 /// A write is cancelled whichever call has failed, so it is tried this often.
@@ -51,8 +54,8 @@ pub(super) struct AttachState {
     announced: AtomicU64,
     /// Where the other end has mapped that word.
     announced_address: AtomicUsize,
-    /// Two `iovec`s: the window's bytes, and that word.
-    ranges: [[AtomicUsize; 2]; 2],
+    /// The window's bytes, and that word.
+    ranges: Ranges,
     /// Not 0 while this end expects the kernel to let it in.
     is_able: AtomicU32,
 }
@@ -62,7 +65,9 @@ pub(super) struct Attachment {
     arena: Arc<Arena>,
     peer: libc::pid_t,
     /// A pidfd, since the id is the peer's only while that lives.
-    process: OwnedFd,
+    pub(super) process: OwnedFd,
+    /// Made at the first write, so that a host has none.
+    tripwire: Option<Tripwire>,
     /// A descriptor to give up, so that a call can be failed even for want of descriptors.
     spare: Option<OwnedFd>,
     serial: u32,
@@ -92,7 +97,7 @@ impl Attachment {
         let (arena, peer) = (Arc::clone(arena), peer.pid);
         // Reserved now so that no call allocates. Its pages cost nothing until they are used.
         let bounce = Vec::with_capacity(segment_bytes + copy::PAGE_BYTES);
-        Some(Self { arena, peer, process, spare, serial: 0, bounce })
+        Some(Self { arena, peer, process, tripwire: None, spare, serial: 0, bounce })
     }
 
     pub(super) fn is_able(&self) -> bool {
@@ -125,7 +130,7 @@ impl Attachment {
     }
 
     /// Writes `from` at the peer's `address`, if `check` finds its window still open. Returns false if
-    /// the kernel refuses.
+    /// the kernel refuses. `socket` is the one that this was made from.
     ///
     /// # Safety
     ///
@@ -134,8 +139,15 @@ impl Attachment {
         &mut self,
         address: usize,
         from: View,
+        socket: BorrowedFd<'_>,
         check: impl Fn() -> Result<(), LinkError>,
     ) -> Result<bool, LinkError> {
+        if self.tripwire.is_none() {
+            self.tripwire = Tripwire::new(self.process.as_fd(), socket).ok();
+        }
+        let Some(sources) = self.tripwire.as_ref().map(Tripwire::sources) else {
+            return Ok(self.give_up());
+        };
         let (mut source, len, zero) = (from.address, from.len(), &0u64);
         // The kernel copies with the same instruction as `memcpy`.
         if copy::is_slow_in_memcpy(source.addr(), address, len) {
@@ -145,30 +157,23 @@ impl Attachment {
             // SAFETY: the buffer has room for `len` bytes after any part of a page.
             unsafe { copy::bytes(from.address, source, len) };
         }
-        let local = [
-            range(source.expose_provenance(), len),
-            range(std::ptr::from_ref(zero).expose_provenance(), 8),
-        ];
+        let local =
+            [source.expose_provenance(), len, std::ptr::from_ref(zero).expose_provenance(), 8];
         let state = &self.arena.ours().attach;
         for _ in 0..ATTEMPTS {
-            let remote = [address, len, state.announced_address.load(SeqCst), 8];
-            state
-                .ranges
-                .as_flattened()
-                .iter()
-                .zip(remote)
-                .for_each(|(word, value)| word.store(value, Relaxed));
+            fill(sources, local);
+            fill(&state.ranges, [address, len, state.announced_address.load(SeqCst), 8]);
             self.serial = self.serial.wrapping_add(1);
             state
                 .announced
                 .store(u64::from(self.serial) << 32 | gettid().as_raw_pid() as u64, SeqCst);
             fence(SeqCst);
-            // SAFETY: the words are laid out as two `iovec`s. The peer may change them, but they name
-            // only its own memory.
-            let copied = self.check_alive().and_then(|()| check()).map(|()| unsafe {
+            // SAFETY: each list is laid out as two `iovec`s. The peer may change the second, but that
+            // names only its own memory.
+            let copied = self.check_connected(socket).and_then(|()| check()).map(|()| unsafe {
                 libc::process_vm_writev(
                     self.peer,
-                    local.as_ptr(),
+                    sources.as_ptr().cast(),
                     2,
                     state.ranges.as_ptr().cast(),
                     2,
@@ -180,7 +185,7 @@ impl Attachment {
                 return Ok(true);
             }
         }
-        self.check_alive().and_then(|()| check()).map(|()| self.give_up())
+        self.check_connected(socket).and_then(|()| check()).map(|()| self.give_up())
     }
 
     /// Returns once the peer cannot write by any key that was retracted before. That takes at most
@@ -219,18 +224,31 @@ impl Attachment {
     }
 
     fn check_alive(&self) -> Result<(), LinkError> {
-        let exit = &mut [PollFd::new(&self.process, PollFlags::IN)];
-        let has_exited = poll(exit, Some(&Timespec::default())).is_ok_and(|ready| ready > 0);
-        if has_exited { Err(LinkError::Closed) } else { Ok(()) }
+        check_quiet(&mut [PollFd::new(&self.process, PollFlags::IN)])
     }
 
-    /// Yama, a seccomp filter or a device's memory can be the cause. Returns false.
+    /// Looks for all that the tripwire does.
+    fn check_connected(&self, socket: BorrowedFd<'_>) -> Result<(), LinkError> {
+        let exit = PollFd::new(&self.process, PollFlags::IN);
+        check_quiet(&mut [exit, PollFd::new(&socket, PollFlags::HUP)])
+    }
+
+    /// Yama, a seccomp filter, `fs.aio-max-nr` or a device's memory can be the cause. Returns false.
     #[cold]
     fn give_up(&self) -> bool {
         tracing::info!("the kernel refuses cross-memory attach, so the host will copy its memory");
         self.arena.ours().attach.is_able.store(0, Relaxed);
         false
     }
+}
+
+fn check_quiet(ends: &mut [PollFd<'_>]) -> Result<(), LinkError> {
+    let has_ended = poll(ends, Some(&Timespec::default())).is_ok_and(|ready| ready > 0);
+    if has_ended { Err(LinkError::Closed) } else { Ok(()) }
+}
+
+fn fill(ranges: &Ranges, words: [usize; 4]) {
+    ranges.as_flattened().iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
 }
 
 fn range(address: usize, len: usize) -> libc::iovec {

@@ -30,6 +30,7 @@ mod ring;
 mod slots;
 mod socket;
 mod stores;
+mod tripwire;
 
 // For `ring` and `doorbell`, whose model supplies loom's instead.
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};

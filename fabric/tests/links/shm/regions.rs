@@ -92,19 +92,35 @@ fn regions_that_the_peer_is_slow_to_take_are_copied_meanwhile() {
 }
 
 #[test]
-fn a_peer_cannot_fill_the_address_space_of_an_end_that_never_sweeps() {
+fn regions_are_copied_while_the_peer_has_too_many_left_to_sweep() {
     let mut pair = Pair::new(pair, usual());
-    let mut share_and_free = || {
+    let sent = frame(0, 4096);
+    let is_lent = |pair: &mut Pair| {
+        let region = Region::shared(4096).unwrap();
+        bytes(region.view()).copy_from_slice(sent.payload());
+        let is_lent = pair.send(sent, region.view(), Route::ZeroCopy) != Sent::Copied;
+        pair.receive(sent);
+        drop(region);
+        pair.a.sweep();
+        is_lent
+    };
+    assert_eq!((0..4200).filter(|_| is_lent(&mut pair)).count(), 4096);
+
+    // A frame that is being read keeps only its own region from a sweep.
+    pair.b.sweep();
+    let held = frame(0, SEGMENT);
+    assert!(matches!(pair.send(held, held.shared(), Route::ZeroCopy), Sent::ZeroCopy(_)));
+    assert!(pair.b.peek().unwrap().is_some());
+    for _ in 0..4200 {
         let region = Region::shared(4096).unwrap();
         let remote_key = expose(&mut pair.a, region.view(), Access::Read).unwrap();
-        let mapped = pair.b.map(&remote_key).map(drop);
+        assert!(pair.b.map(&remote_key).unwrap().is_some());
         pair.a.revoke(&remote_key);
         drop(region);
         pair.a.sweep();
-        mapped
-    };
-    (0..4096).for_each(|_| share_and_free().unwrap());
-    assert!(matches!(share_and_free(), Err(LinkError::Protocol(_))));
+        pair.b.sweep();
+    }
+    pair.receive(held);
 }
 
 #[test]

@@ -177,9 +177,7 @@ impl DrivenLink for ShmLink {
         if self.exports.sweep(&self.socket) {
             self.rings.count_message();
         }
-        if !self.front.is_some_and(|front| front.is_zero_copy) {
-            self.imports.sweep();
-        }
+        self.imports.sweep(self.front.and_then(|front| front.region));
     }
 
     fn stats(&self) -> LinkStats {

@@ -6,6 +6,7 @@ mod driven;
 #[cfg(test)]
 mod tests;
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering, fence};
 
@@ -49,7 +50,8 @@ impl From<FalseCredit> for LinkError {
 #[derive(Clone, Copy, Debug)]
 struct Front {
     len: usize,
-    is_zero_copy: bool,
+    /// The peer's region that holds the payload, if it is zero-copy.
+    region: Option<RegionId>,
 }
 
 #[derive(Debug)]
@@ -102,7 +104,7 @@ impl ShmLink {
             sleep: driven::Sleep::default(),
             socket,
             remote_keys: RemoteKeys::new(arena.clone()),
-            exports: Exports::default(),
+            exports: Exports::new(arena.clone()),
             imports: Imports::new(arena.clone()),
             attachment: None,
             arena,
@@ -268,7 +270,9 @@ impl ShmLink {
         let is_copied = unsafe {
             match (attachment, access) {
                 (Some(it), Access::Read) => it.read(address, local, check)?,
-                (Some(it), Access::Write) => it.write(address, local, check)?,
+                (Some(it), Access::Write) => {
+                    it.write(address, local, self.socket.socket.as_fd(), check)?
+                }
                 (None, _) => {
                     let mapped = self.exposed_view(key, part)?.address;
                     match access {
@@ -325,10 +329,12 @@ impl ShmLink {
             }
             Body::Put => None,
         };
-        // The flag is never cleared, since a faulty peer could change the frame between two looks.
-        let is_zero_copy =
-            matches!(body, Body::ZeroCopy { .. }) || self.front.is_some_and(|it| it.is_zero_copy);
-        self.front = Some(Front { len, is_zero_copy });
+        let region = if let Body::ZeroCopy { region, .. } = body { Some(region) } else { None };
+        // Only one region is kept from a sweep, and what an earlier look returned must stay mapped.
+        if self.front.is_some_and(|front| front.region != region) {
+            return Err(LinkError::Protocol("it changed a frame that was sent"));
+        }
+        self.front = Some(Front { len, region });
         Ok(Some(Incoming { header, len, payload }))
     }
 
@@ -363,7 +369,7 @@ impl ShmLink {
         self.check_readable()?;
         let Some(front) = self.front.take() else { return Ok(()) };
         // Before the release, which frees a sender that waited for it to close.
-        let state = if front.is_zero_copy { self.rings.zero_copy_state() } else { ZeroCopy::Valid };
+        let state = front.region.map_or(ZeroCopy::Valid, |_| self.rings.zero_copy_state());
         if state == ZeroCopy::Closed {
             return Err(LinkError::Closed);
         }

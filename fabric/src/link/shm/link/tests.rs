@@ -1,11 +1,14 @@
 //! What only the inside can set up: counters near their wrap, and a peer that writes nonsense.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use outrigger_core::memory::RegionId;
 use outrigger_core::wire::{Header, Le64};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType, shutdown, socketpair};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::*;
 use crate::link::DrivenLink;
@@ -140,6 +143,18 @@ fn a_payload_stays_mapped_when_its_region_is_retired_too_soon() {
     assert_eq!(unsafe { payload.read_volatile() }, 0);
 }
 
+#[test]
+fn a_peer_cannot_fill_the_address_space_of_an_end_that_never_sweeps() {
+    let ([a, mut b], file) = (pair(), sealed(SEGMENT));
+    let mut share_and_free = || {
+        assert!(a.socket.send(Message::Region(RegionId(1), file.as_fd())));
+        assert!(a.socket.send(Message::Retired(RegionId(1))));
+        b.read_messages()
+    };
+    (0..4096).for_each(|_| share_and_free().unwrap());
+    assert!(matches!(share_and_free(), Err(LinkError::Protocol(_))));
+}
+
 /// Two attached ends, and a key by which the second may write `window`.
 fn attached(window: View) -> ([ShmLink; 2], RemoteKey) {
     let mut ends = pair();
@@ -191,10 +206,11 @@ fn a_writer_that_halts_after_its_check_writes_nothing_once_the_key_is_retracted(
         let (address, meet) = (memory.as_mut_ptr().addr(), &std::sync::Barrier::new(2));
         std::thread::scope(|scope| {
             let writer = scope.spawn(|| {
-                let ShmLink { attachment, remote_keys, .. } = &mut daemon;
+                let ShmLink { attachment, remote_keys, socket, .. } = &mut daemon;
+                let (attachment, socket) = (attachment.as_mut().unwrap(), socket.socket.as_fd());
                 let check = || remote_keys.resolve(&key).map(|_| _ = [meet.wait(), meet.wait()]);
                 // SAFETY: the source outlives the call.
-                unsafe { attachment.as_mut().unwrap().write(address, view(&mut [2; 64]), check) }
+                unsafe { attachment.write(address, view(&mut [2; 64]), socket, check) }
             });
             meet.wait();
             assert!(if closes_link { host.quiesce() } else { host.retract(&key) });
@@ -202,5 +218,34 @@ fn a_writer_that_halts_after_its_check_writes_nothing_once_the_key_is_retracted(
             assert!(writer.join().unwrap().is_err());
         });
         assert_eq!(memory, [1; SEGMENT]);
+    }
+}
+
+/// The writer's pidfd is a child's, so this process stands for the next to have the host's id.
+#[test]
+fn a_writer_that_halts_after_its_check_writes_nothing_once_its_host_is_gone() {
+    for dies in [true, false] {
+        let mut memory = vec![1; SEGMENT];
+        let ([host, mut daemon], _) = attached(view(&mut memory));
+        let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        let (attachment, socket) = (daemon.attachment.as_mut().unwrap(), &daemon.socket.socket);
+        attachment.process = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).unwrap();
+        let input = std::cell::Cell::new(child.stdin.take());
+        let halt = || {
+            match dies {
+                true => drop(input.take()),
+                // As an `exec` does.
+                false => shutdown(&host.socket.socket, Shutdown::Both).unwrap(),
+            }
+            std::thread::sleep(Duration::from_secs(1));
+            Ok(())
+        };
+        let address = memory.as_mut_ptr().addr();
+        // SAFETY: the source outlives the call.
+        let written =
+            unsafe { attachment.write(address, view(&mut [2; 64]), socket.as_fd(), halt) };
+        drop(input);
+        child.wait().unwrap();
+        assert_eq!((written, memory[0]), (Err(LinkError::Closed), 1));
     }
 }
