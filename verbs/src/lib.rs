@@ -8,6 +8,7 @@
 #![allow(missing_docs, reason = "an internal crate")]
 
 mod error;
+mod fork;
 mod mutex;
 mod protection;
 
@@ -21,5 +22,6 @@ mod objects;
 pub mod rail;
 
 pub use error::{Error, Result};
+pub use fork::keeps_pinned_pages;
 pub use mutex::lock;
 pub use protection::Protection;

@@ -8,8 +8,9 @@ mod pool;
 mod process;
 mod region;
 
-pub use fork::{discard_snapshots, keeps_pinned_pages};
+pub use fork::discard_snapshots;
 pub use limits::total_memory;
+pub use outrigger_verbs::keeps_pinned_pages;
 pub use pages::Pages;
 pub use pool::{Block, allocate};
 pub(crate) use process::ProcessState;

@@ -1,5 +1,5 @@
 use std::ffi::CStr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::{io, mem, slice};
 
 use super::{Handle, created, succeeded, sys};
@@ -21,6 +21,7 @@ pub struct Device {
 
 impl Device {
     pub fn open(name: &str) -> io::Result<Arc<Self>> {
+        prepare_for_forks()?;
         let mut count = 0;
         // SAFETY: `count` is valid for the call.
         let list = created(unsafe { sys::ibv_get_device_list(&mut count) }).map_err(explain)?;
@@ -73,6 +74,23 @@ impl Device {
             succeeded(sys::ibv_query_device(self.context.as_ptr(), &mut attributes))?;
             Ok(attributes)
         }
+    }
+}
+
+/// Has libibverbs keep all that is pinned out of forked children, where the kernel needs that. The
+/// providers' own queues are among it, and nothing else can reach those.
+fn prepare_for_forks() -> io::Result<()> {
+    // The library's first call is not safe for threads. A child inherits a finished one.
+    static ERRNO: OnceLock<i32> = OnceLock::new();
+    // SAFETY: it takes no argument, and only one thread calls it.
+    let init = || if crate::keeps_pinned_pages() { 0 } else { unsafe { sys::ibv_fork_init() } };
+    match *ERRNO.get_or_init(init) {
+        0 => Ok(()),
+        libc::EINVAL => Err(io::Error::other(
+            "a fork would corrupt RDMA on this kernel, since another library began without fork \
+             support; set RDMAV_FORK_SAFE=1",
+        )),
+        errno => Err(explain(io::Error::from_raw_os_error(errno))),
     }
 }
 

@@ -62,6 +62,8 @@ pub fn ports(rdma: &RdmaSettings) -> Vec<Port> {
             if !rdma.devices.contains(&(port.device.clone(), port.number)) {
                 return Some("is not among the listed devices".to_owned());
             }
+        } else if rdma.excludes_all {
+            return Some("is left out by OUTRIGGER_DEVICES or UCX_NET_DEVICES".to_owned());
         } else if rdma.filter.as_ref().is_some_and(|it| !it.allows(&port.device, port.number)) {
             return Some("is left out by NCCL_IB_HCA".to_owned());
         }
