@@ -438,6 +438,9 @@ doctor_lists_devices_and_gids() {
     local report
     report=$(on 1 "outrigger doctor") || true
     [[ $report == *rxe0*10.77.0.1*rxe1* ]] || fail "doctor said: $report"
+    [[ $report == *"is active"* ]] || fail "doctor found no active port: $report"
+    report=$(on 1 "OUTRIGGER_DEVICES=none outrigger doctor") || true
+    [[ $report == *rxe0*"is left out"* && $report != *"is active"* ]] || fail "doctor said: $report"
 }
 
 export RXE_CASES=(

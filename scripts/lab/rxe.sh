@@ -144,6 +144,7 @@ build_c_programs() {
     local flags=(-std=c11 -O1 "-I$LAB/c/include") libraries=("$LAB/c/lib/liboutrigger.a" -lpthread -ldl -lm)
     cc "${flags[@]}" -s bindings/c/tests/*.c "${libraries[@]}" -o "$LAB/bin/c-tests"
     cc "${flags[@]}" -s scripts/lab/rxe-communicators.c "${libraries[@]}" -o "$LAB/bin/communicators"
+    cc "${flags[@]}" -s scripts/lab/rxe-defaults.c "${libraries[@]}" -o "$LAB/bin/defaults"
     cc -shared -fPIC scripts/lab/rxe-no-srq.c -o "$LAB/bin/no-srq.so"
 }
 

@@ -10,6 +10,7 @@ mod perf;
 mod ports;
 mod run;
 mod support;
+mod two_jobs;
 mod usage;
 #[path = "../support/waiting.rs"]
 mod waiting;

@@ -188,4 +188,21 @@ mod mode {
             assert_eq!(outcomes, [[(true, true); 3]; 2], "{op} of {inputs:?}");
         }
     }
+
+    #[test]
+    fn reproducible_sums_keep_subnormals_though_one_rank_flushes_them() {
+        for world in World::of_every_kind(3) {
+            let are_right = world.set("OUTRIGGER_REPRODUCIBLE", 1).run(|world| {
+                // Threads that the rank has started keep their own mode, but a blocked caller reduces.
+                let usual = (world.rank() == 1).then(|| replace(ODD));
+                let sums = [1, 1000, 150_000].map(|count| {
+                    let mut data = vec![f32::from_bits(1 << world.rank()); count];
+                    world.allreduce(&mut data, ReduceOp::Sum).map(|()| data)
+                });
+                usual.map(replace);
+                sums.map(|sums| sums.unwrap().iter().all(|sum| sum.to_bits() == 0b111))
+            });
+            assert_eq!(are_right, [[true; 3]; 3]);
+        }
+    }
 }

@@ -22,11 +22,13 @@ fn run(line: &str) {
     assert!(status.success(), "{line}");
 }
 
+fn tcp_kinds() -> impl Iterator<Item = Kind> {
+    kinds().into_iter().filter(|kind| kind.transport == Transport::Tcp)
+}
+
 /// Two ranks on a TCP link of 20 Mbit/s, in a network namespace of their own, just after the last
 /// call has succeeded on rank 0.
-fn slow_pair() -> Cast {
-    let is_plain_tcp = |kind: &Kind| kind.transport == Transport::Tcp && !kind.is_offloaded;
-    let kind = kinds().into_iter().find(is_plain_tcp).unwrap();
+fn slow_pair(kind: Kind) -> Cast {
     // SAFETY: only the network namespace changes, of this thread and the processes it starts.
     unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("this test needs root");
     run("ip link set lo mtu 1500 up");
@@ -42,21 +44,25 @@ fn slow_pair() -> Cast {
 #[test]
 #[ignore = "needs root and iproute2"]
 fn the_last_call_crosses_a_slow_link() {
-    let mut cast = slow_pair();
-    cast.ranks[0].tell(&Order::Exit);
-    cast.ranks[1].hear::<()>().unwrap();
-    assert_eq!(cast.ranks[0].last_signal(), None);
+    for kind in tcp_kinds() {
+        let mut cast = slow_pair(kind);
+        cast.ranks[0].tell(&Order::Exit);
+        cast.ranks[1].hear::<()>().unwrap();
+        assert_eq!(cast.ranks[0].last_signal(), None);
+    }
 }
 
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
 fn the_last_call_outlasts_an_outage() {
-    let mut cast = slow_pair();
-    run("nft add table inet lab ; \
+    for kind in tcp_kinds() {
+        let mut cast = slow_pair(kind);
+        run("nft add table inet lab ; \
          add chain inet lab cut { type filter hook input priority 0 ; policy drop ; }");
-    cast.ranks[0].tell(&Order::Exit);
-    sleep(Duration::from_millis(1500));
-    run("nft delete table inet lab");
-    cast.ranks[1].hear::<()>().unwrap();
-    assert_eq!(cast.ranks[0].last_signal(), None);
+        cast.ranks[0].tell(&Order::Exit);
+        sleep(Duration::from_millis(1500));
+        run("nft delete table inet lab");
+        cast.ranks[1].hear::<()>().unwrap();
+        assert_eq!(cast.ranks[0].last_signal(), None);
+    }
 }

@@ -1,6 +1,6 @@
 //! A rank or a daemon is killed.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use outrigger::ErrorKind;
 use rustix::process::Signal;
@@ -66,6 +66,28 @@ fn abort_and_drop_return_when_the_peers_are_dead_or_stopped() {
             assert!(error.kind() == ErrorKind::Aborted || drops_first, "{error}");
             timed("drop after abort", || cast.ranks[1].ask::<()>(Order::Drop));
         }
+    }
+}
+
+/// A busy machine can only add time, so the best of a few tries is held to the exact bound.
+#[test]
+fn the_survivors_of_a_stopped_rank_exit_within_2_s_of_the_timeout() {
+    const TIMEOUT: Duration = Duration::from_millis(500);
+    for kind in kinds() {
+        let time_to_exit = || {
+            let mut cast = Cast::new(kind, 3);
+            let stopped = cast.ranks.remove(2);
+            stopped.signal(Signal::STOP);
+            cast.all(&Order::SetTimeout(TIMEOUT));
+            let started = Instant::now();
+            cast.tell_all(&Order::Sum(LARGE));
+            cast.tell_all(&Order::Exit);
+            cast.errors().iter().for_each(|it| assert_error(it, ErrorKind::Timeout, &["rank 2"]));
+            cast.ranks.iter_mut().for_each(|rank| assert_eq!(rank.last_signal(), None));
+            println!("  from the call to every exit: {:.2?}", started.elapsed());
+            started.elapsed()
+        };
+        assert!((0..4).any(|_| time_to_exit() < TIMEOUT + Duration::from_secs(2)), "{kind:?}");
     }
 }
 

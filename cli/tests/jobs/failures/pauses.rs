@@ -15,8 +15,8 @@ const DELAY: Duration = Duration::from_millis(1500);
 #[test]
 fn after_start_up_a_new_link_waits_longer_than_the_connect_timeout() {
     const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
-    let [shm, .., offloaded] = kinds();
-    let casts = [shm, offloaded].map(|kind| Cast::joined(kind, 4, Some(CONNECT_TIMEOUT)));
+    let [shm, tcp, _, offloaded] = kinds();
+    let casts = [shm, tcp, offloaded].map(|kind| Cast::joined(kind, 4, Some(CONNECT_TIMEOUT)));
     for cast in &casts {
         cast.ranks[2].signal(Signal::STOP);
         cast.ranks[0].tell(&Order::Transfer);

@@ -1,0 +1,192 @@
+/* The ranks of the cases in rxe-defaults.sh. Each runs
+ *     defaults CASE
+ * and keeps step with the script by empty files, which start_program removes with the last job's.
+ */
+#define _DEFAULT_SOURCE
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <outrigger.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define CHECK(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
+#define OK(call) CHECK((call) == OUTRIGGER_OK)
+#define ARGS(...) OUTRIGGER_STRUCT(outrigger_args_t, __VA_ARGS__)
+#define REDUCE(type, operator, ...) \
+    ARGS(.collective = OUTRIGGER_ALLREDUCE, .dtype = type, .op = operator, __VA_ARGS__)
+#define IN_PLACE(data, count) .flags = OUTRIGGER_IN_PLACE, .dst = (data), .dst_count = (count)
+
+/* Several segments of every type. */
+enum { COUNT = 40000, EARLY = 1, LATE = 1000 };
+
+static outrigger_comm_t *world;
+static int rank, size;
+
+static void fail(int line, const char *condition) {
+    fprintf(stderr, "line %d: on rank %d, not so: %s\n  last error: %s\n", line, rank, condition,
+            outrigger_last_error());
+    _exit(1);
+}
+
+static void reach(const char *step) {
+    char name[64];
+    snprintf(name, sizeof name, "rank%d.%s", rank, step);
+    CHECK(close(creat(name, 0644)) == 0);
+}
+
+static void await(const char *step) {
+    char name[64];
+    snprintf(name, sizeof name, "ranks.%s", step);
+    for (int tries = 0; access(name, F_OK) != 0; usleep(50000)) CHECK(++tries < 4000);
+}
+
+static void fill(int32_t *data, int32_t value) {
+    for (size_t i = 0; i < COUNT; i++) data[i] = value;
+}
+
+static bool holds(const int32_t *data, int32_t value) {
+    return data[0] == value && !memcmp(data, data + 1, (COUNT - 1) * sizeof *data);
+}
+
+static void sum_ones(int32_t *data) {
+    fill(data, 1);
+    OK(outrigger_run(world, &REDUCE(OUTRIGGER_INT32, OUTRIGGER_SUM, IN_PLACE(data, COUNT))));
+    CHECK(holds(data, size));
+}
+
+/* Two ranks, whose sums overflow. */
+static void averages(void) {
+    enum { F16_40000 = 0x78e2, F16_48000 = 0x79dc, F16_56000 = 0x7ad6 };
+    static uint16_t halves[COUNT];
+    static uint8_t bytes[COUNT];
+    for (size_t count = 1; count <= COUNT; count += COUNT - 1) {
+        for (size_t i = 0; i < count; i++) halves[i] = rank ? F16_56000 : F16_40000;
+        memset(bytes, rank ? 200 : 100, count);
+        OK(outrigger_run(world, &REDUCE(OUTRIGGER_FLOAT16, OUTRIGGER_AVG, IN_PLACE(halves, count))));
+        OK(outrigger_run(world, &REDUCE(OUTRIGGER_UINT8, OUTRIGGER_AVG, IN_PLACE(bytes, count))));
+        for (size_t i = 0; i < count; i++) CHECK(halves[i] == F16_48000 && bytes[i] == 150);
+    }
+}
+
+/* Rank 0's daemon is stopped, and goes on only when rank 0 has used its buffers for something else.
+ * If rank 1 `looks_late`, its own daemon may have ended the call by then. */
+static void lose_daemon(int32_t *input, bool looks_late) {
+    int32_t *output = input + COUNT;
+    outrigger_request_t *request;
+    sum_ones(input);
+    fill(input, EARLY);
+    reach("ready");
+    await("go");
+    outrigger_args_t args = REDUCE(OUTRIGGER_INT32, OUTRIGGER_SUM, .src = input, .src_count = COUNT,
+                                   .dst = output, .dst_count = COUNT);
+    OK(outrigger_request_init(world, &args, &request));
+    OK(outrigger_request_post(request));
+    if (rank == 1 && looks_late) {
+        CHECK(outrigger_request_wait_for(request, 200) == OUTRIGGER_IN_PROGRESS);
+        await("resumed");
+    }
+    outrigger_status_t status = outrigger_request_wait(request);
+    if (rank == 1 && looks_late) {
+        CHECK(status != OUTRIGGER_OK || holds(output, size * EARLY));
+    } else {
+        CHECK(status == OUTRIGGER_ERR_TIMEOUT);
+        CHECK(strstr(outrigger_last_error(), "the daemon of rank 0 at 10.77.0.1:13337"));
+        CHECK(!strstr(outrigger_last_error(), "may still write"));
+        fill(input, LATE);
+        fill(output, LATE);
+        reach("failed");
+        await("resumed");
+        CHECK(holds(output, LATE));
+    }
+    OK(outrigger_request_destroy(request));
+}
+
+static void stopped_daemon(void) {
+    static int32_t ordinary[2 * COUNT];
+    lose_daemon(ordinary, false);
+}
+
+static void stale_input(void) {
+    void *pool;
+    OK(outrigger_mem_alloc(2 * COUNT * sizeof(int32_t), &pool));
+    lose_daemon(pool, true);
+}
+
+/* The root only sends, so its call succeeds while the cable is cut. */
+static void last_call(void) {
+    static int32_t data[COUNT];
+    sum_ones(data);
+    reach("ready");
+    await("go");
+    data[0] = rank == 0 ? LATE : 0;
+    OK(outrigger_run(world, &ARGS(.collective = OUTRIGGER_BROADCAST, .dtype = OUTRIGGER_INT32,
+                                  IN_PLACE(data, 1))));
+    CHECK(data[0] == LATE);
+    reach("done");
+}
+
+/* Of four ranks, 0 and 2 have no link yet. */
+static void new_link(void) {
+    int32_t value = rank == 0 ? LATE : 0;
+    reach("ready");
+    await("go");
+    if (rank == 0)
+        OK(outrigger_run(world, &ARGS(.collective = OUTRIGGER_SEND, .dtype = OUTRIGGER_INT32,
+                                      .root = 2, .src = &value, .src_count = 1)));
+    if (rank == 2)
+        OK(outrigger_run(world, &ARGS(.collective = OUTRIGGER_RECEIVE, .dtype = OUTRIGGER_INT32,
+                                      .root = 0, .dst = &value, .dst_count = 1)));
+    CHECK(rank % 2 || value == LATE);
+    OK(outrigger_run(world, &ARGS(.collective = OUTRIGGER_BARRIER)));
+}
+
+/* The kernel says that it is older than 5.12. */
+static void old_kernel(void) {
+    void *pool;
+    int32_t *own = malloc(COUNT * sizeof *own);
+    OK(outrigger_mem_alloc(COUNT * sizeof *own, &pool));
+    OK(outrigger_mem_register(own, COUNT * sizeof *own));
+    sum_ones(own);
+    sum_ones(pool);
+
+    /* Providers hide their queues by this function, which does nothing without ibv_fork_init. */
+    int (*hide)(void *, size_t) = dlsym(dlopen("libibverbs.so.1", RTLD_NOW), "ibv_dontfork_range");
+    void *queue = mmap(NULL, 1, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(hide && hide(queue, 1) == 0);
+
+    int status;
+    pid_t child = fork();
+    if (child == 0) {
+        CHECK(msync(queue, 1, MS_ASYNC) != 0);
+        CHECK(holds(own, size) && holds(pool, size));
+        _exit(0);
+    }
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+    sum_ones(own);
+    sum_ones(pool);
+}
+
+int main(int argc, char **argv) {
+#define CASE(name) {#name, name}
+    static const struct {
+        const char *name;
+        void (*run)(void);
+    } cases[] = {CASE(averages),  CASE(stopped_daemon), CASE(stale_input),
+                 CASE(last_call), CASE(new_link),       CASE(old_kernel)};
+    CHECK(argc == 2);
+    size_t index = 0;
+    while (strcmp(cases[index].name, argv[1])) CHECK(++index < sizeof cases / sizeof *cases);
+    /* A progress thread would act on a failure before the rank looks. */
+    uint32_t flags = cases[index].run == stale_input ? OUTRIGGER_NO_PROGRESS_THREAD : 0;
+    OK(outrigger_comm_init_from_env(&OUTRIGGER_STRUCT(outrigger_options_t, .flags = flags), &world));
+    rank = outrigger_comm_rank(world);
+    size = outrigger_comm_size(world);
+    CHECK(outrigger_comm_is_offloaded(world) == (getenv("XCCL_TEAM_DPU_ENABLE") != NULL));
+    cases[index].run();
+    OK(outrigger_comm_destroy(world));
+    return 0;
+}

@@ -1,0 +1,90 @@
+# shellcheck shell=bash
+# More cases for the verbs stage: results stay right, and healthy jobs succeed, with no option set.
+# Source it after rxe-cases.sh. The ranks are in rxe-defaults.c.
+
+# start_case GUESTS VARIABLES CASE
+start_case() {
+    start_program "$1" "$SMALL OUTRIGGER_TRANSPORT=verbs OUTRIGGER_OFFLOAD_THRESHOLD=0 $2" "defaults $3"
+}
+
+# reached STEP RANK...: waits for the ranks, unless one has ended.
+reached() {
+    local rank
+    for rank in "${@:2}"; do
+        await -e "$LAB/rank$rank.$1" -o -e "$LAB/rank$rank.status"
+        [[ -e $LAB/rank$rank.$1 ]] || fail "rank $rank ended before it was $1"
+    done
+}
+
+# signal_job JOB GUEST SIGNAL
+signal_job() {
+    on "$2" "kill -$3 $(<"$LAB/$1.pid")"
+}
+
+averages_do_not_overflow() {
+    local variables
+    need_daemons
+    for variables in "" "$OFFLOAD=10.77.0.@"; do
+        start_case "1 2" "$variables" averages
+        finish_ranks "averages, with '$variables'"
+    done
+}
+
+# stop_daemon_in CASE RANK...: rank 0's daemon is stopped until those ranks have failed.
+stop_daemon_in() {
+    need_daemons
+    start_case "1 2" "$OFFLOAD=10.77.0.@ OUTRIGGER_TIMEOUT=4" "$1"
+    reached ready 0 1
+    signal_job daemon1 1 STOP
+    touch "$LAB/ranks.go"
+    reached failed "${@:2}"
+    signal_job daemon1 1 CONT
+    sleep 1.5
+    touch "$LAB/ranks.resumed"
+    finish_ranks "$1"
+}
+
+a_stopped_daemon_is_named() {
+    stop_daemon_in stopped_daemon 0 1
+}
+
+a_stopped_daemon_passes_on_nothing_stale() {
+    stop_daemon_in stale_input 0
+}
+
+the_last_call_outlasts_an_outage() {
+    start_case "1 2" "" last_call
+    reached ready 0 1
+    on 2 "nft 'table inet cut { chain in { type filter hook input priority 0; policy drop; }; }'"
+    touch "$LAB/ranks.go"
+    reached "done" 0
+    sleep 1.5
+    [[ ! -e $LAB/rank1.done ]] || fail "the call crossed a cut cable"
+    on 2 "nft delete table inet cut"
+    finish_ranks "the last call"
+}
+
+a_pause_outlasts_the_connect_timeout() {
+    local seconds=10
+    start_case "1 1 2 2" "OUTRIGGER_CONNECT_TIMEOUT=$seconds" new_link
+    reached ready 0 1 2 3
+    signal_job rank2 2 STOP
+    touch "$LAB/ranks.go"
+    sleep $((seconds + 2))
+    signal_job rank2 2 CONT
+    finish_ranks "a job with a paused rank"
+}
+
+a_fork_is_safe_on_an_old_kernel() {
+    start_case "1 2" "setarch --uname-2.6" old_kernel
+    finish_ranks "a job that forks"
+}
+
+RXE_CASES+=(
+    averages_do_not_overflow
+    a_stopped_daemon_is_named
+    a_stopped_daemon_passes_on_nothing_stale
+    the_last_call_outlasts_an_outage
+    a_pause_outlasts_the_connect_timeout
+    a_fork_is_safe_on_an_old_kernel
+)
