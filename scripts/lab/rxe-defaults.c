@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -168,6 +169,13 @@ static void old_kernel(void) {
     CHECK(waitpid(child, &status, 0) == child && status == 0);
     sum_ones(own);
     sum_ones(pool);
+
+    /* A fork that runs no handlers must not share the pool, even once the NIC has let go of it. */
+    OK(outrigger_comm_destroy(world));
+    world = NULL;
+    child = (pid_t)syscall(SYS_fork);
+    if (child == 0) _exit(msync((void *)((uintptr_t)pool & -4096), 1, MS_ASYNC) == 0);
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
 }
 
 int main(int argc, char **argv) {

@@ -75,9 +75,24 @@ a_pause_outlasts_the_connect_timeout() {
     finish_ranks "a job with a paused rank"
 }
 
+# Guest 1 has huge pages, which libibverbs cannot hide from a child in part.
 a_fork_is_safe_on_an_old_kernel() {
-    start_case "1 2" "setarch --uname-2.6" old_kernel
-    finish_ranks "a job that forks"
+    local old="setarch --uname-2.6" guest variables
+    need_daemons
+    on 1 "echo 64 >/proc/sys/vm/nr_hugepages"
+    for guest in 1 2; do
+        start "old$guest" "$guest" \
+            "exec env $SMALL OUTRIGGER_TRANSPORT=verbs OUTRIGGER_ADDR=10.77.0.$guest $old dpu_server --port 13340"
+        await -s "$LAB/old$guest.out"
+    done
+    for variables in "" "$OFFLOAD=10.77.0.@ XCCL_TEAM_DPU_SERVER_PORT=13340"; do
+        start_case "1 2" "$variables $old" old_kernel
+        finish_ranks "a job that forks, with '$variables'"
+        ! grep "out of the NIC's reach" "$LAB"/{rank,old}?.err || fail "a region was not registered"
+    done
+    kill_job old1 1
+    kill_job old2 2
+    on 1 "echo 0 >/proc/sys/vm/nr_hugepages"
 }
 
 RXE_CASES+=(

@@ -98,7 +98,13 @@ impl MemoryRegion {
         }
         let mut handle = lock(&self.handle);
         // SAFETY: the handle is live, and is forgotten if it is deregistered.
-        handle.take_if(|region| unsafe { sys::ibv_dereg_mr(region.as_ptr()) } == 0);
+        let ended = handle.take_if(|region| unsafe { sys::ibv_dereg_mr(region.as_ptr()) } == 0);
+        if ended.is_some() && !crate::keeps_pinned_pages() {
+            // libibverbs has just let children have the region, which its owner keeps from them.
+            let view = self.memory.view();
+            // SAFETY: the advice changes no byte of this process's memory.
+            unsafe { libc::madvise(view.address.cast(), view.len(), libc::MADV_DONTFORK) };
+        }
         handle.is_none()
     }
 }
