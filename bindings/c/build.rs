@@ -4,6 +4,7 @@
 const ABI: u32 = 0;
 
 fn main() {
-    println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,liboutrigger.so.{ABI}");
+    // Cargo would pass `rustc-link-arg-cdylib` on to the Python module, which contains this crate.
+    println!("cargo::rustc-link-arg=-Wl,-soname,liboutrigger.so.{ABI}");
     println!("cargo::rerun-if-changed=build.rs");
 }

@@ -93,6 +93,11 @@ pub const KEEPALIVE_LIMIT: Duration = KEEPALIVE_INTERVAL.saturating_mul(4);
 
 /// How long a lost link waits for the report of a failure elsewhere, which is often its cause.
 pub const ROOT_CAUSE: Duration = ms(500);
+/// How long a call that was in flight when a rank was lost may go without moving. A live peer may
+/// only be waiting for a core.
+pub const LAST_CALL: Duration = DROP_WAIT;
+/// The same while it waits for the lost rank itself, whose last frames can only be on the wire.
+pub const LAST_FRAMES: Duration = ms(10);
 /// A daemon that has not answered a status query by then is named as stopped.
 pub const DAEMON_STATUS: Duration = ms(800);
 /// The same for a rank, which may first have to ask its daemon.
@@ -136,15 +141,6 @@ pub const TERM_GRACE: Duration = ms(2000);
 pub const KILL_WAIT: Duration = ms(10_000);
 /// How often the launcher lists the processes that remain, since only a child's exit signals it.
 pub const EXIT_POLL: Duration = ms(10);
-
-// Python.
-
-/// How long a wait goes without a look for Ctrl-C, which only a holder of the GIL can see.
-pub const SIGNAL_POLL: Duration = ms(50);
-/// How often a group that is closing counts its calls in flight. A dropped call wakes nobody.
-pub const IN_FLIGHT_POLL: Duration = Duration::from_micros(200);
-/// How long a future's callback may hold up the next, since it may be waiting for that one.
-pub const CALLBACK_TURN: Duration = ms(100);
 
 /// The longest [`backoff`]. Hundreds of waiting ranks on a host must not crowd out the rest.
 pub const LONGEST_BACKOFF: Duration = ms(250);

@@ -1,11 +1,12 @@
 #![allow(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outrigger_fabric::settings::Settings;
-use outrigger_fabric::timeouts::SESSION_MESSAGE;
+use outrigger_fabric::timeouts::{DROP_WAIT, SESSION_MESSAGE};
 
 use crate::handle::{Handle, Polling};
 use crate::offload::Daemons;
@@ -125,6 +126,49 @@ impl Communicator {
     /// Changes how long a call may wait with no progress before it fails.
     pub fn set_timeout(&self, timeout: Duration) {
         drop(self.handle.change(|driver, _| driver.timeout = timeout));
+    }
+
+    /// Tells the other ranks that this one will make no more calls, and waits for about `timeout` for
+    /// those in flight. Returns whether all have ended.
+    ///
+    /// A send or a receive ends with an error if its peer drains or leaves without meeting it. That
+    /// fails no other rank.
+    pub fn drain(&self, timeout: Duration) -> bool {
+        let (handle, started) = (&self.handle, Instant::now());
+        if self.in_flight() > 0 {
+            handle.group.begin_draining();
+        }
+        loop {
+            let state = handle.change(|driver, _| {
+                driver.is_draining = true;
+                driver.calls.time_all();
+            });
+            let deadline =
+                Instant::now() + timeout.saturating_sub(started.elapsed()).min(DROP_WAIT);
+            let state = handle.wait(state, Some(deadline), |driver| driver.calls.running == 0);
+            let calls = &handle.driver(&state).calls;
+            if calls.running == 0 {
+                return true;
+            }
+            let peers: Option<BTreeSet<_>> = calls.timed_transfers().map(|it| it.peer).collect();
+            let has_only_transfers = calls.oldest_collective().is_none();
+            drop(state);
+            let others = (0..handle.group.size()).filter(|&rank| rank != handle.group.rank());
+            let have_finished =
+                handle.group.have_finished(peers.unwrap_or_else(|| others.collect()));
+            if has_only_transfers && handle.endpoint.control.tasks().run(have_finished) {
+                // Those that have been met keep moving, and so outlast this.
+                drop(handle.change(|driver, _| driver.timeout = driver.timeout.min(DROP_WAIT)));
+            }
+            if started.elapsed() >= timeout {
+                return false;
+            }
+        }
+    }
+
+    /// The name of the host that `rank` is on, if there is such a rank.
+    pub fn host(&self, rank: usize) -> Option<&str> {
+        Some(&self.handle.group.members().get(rank)?.address.node.name)
     }
 
     /// Fails the communicator on every rank, with `reason`.

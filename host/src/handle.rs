@@ -136,7 +136,9 @@ impl Drop for Handle {
             return std::mem::forget((Arc::clone(&self.endpoint), Arc::clone(&self.group)));
         }
         let (mut state, id, now) = (self.lock(), self.group.id(), Instant::now());
-        self.enter(&mut state).0.is_dropped = true;
+        let driver = self.enter(&mut state).0;
+        driver.is_dropped = true;
+        driver.calls.time_all();
         or_abort(|| state.worker.housekeep(self.key, now));
         if let Some(key) = state.worker.find(id) {
             state.worker.notify(key);

@@ -32,6 +32,10 @@ impl<D: Owned> Persistent<D> {
         Ok(Self { handle, operation, data, request: None, source: None })
     }
 
+    pub(crate) fn started(handle: Arc<Handle>, operation: Operation, request: Request<D>) -> Self {
+        Self { handle, operation, data: None, request: Some(request), source: None }
+    }
+
     /// The data, unless the call is running or a failure has quarantined it.
     pub fn data(&mut self) -> Option<&mut D> {
         self.data.as_mut()
@@ -51,6 +55,11 @@ impl<D: Owned> Persistent<D> {
     /// Whether the call is not running, so that [`Persistent::wait`] would return at once.
     pub fn is_done(&self) -> bool {
         self.request.as_ref().is_none_or(Request::is_done)
+    }
+
+    /// [`Request::set_timed`], for the latest start.
+    pub fn set_timed(&self, is_timed: bool) {
+        self.request.iter().for_each(|request| request.set_timed(is_timed));
     }
 
     /// Waits for at most `timeout`, and returns [`Persistent::is_done`].

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use futures::future::FusedFuture;
 
 use crate::handle::Handle;
-use crate::runtime::{CallId, Driver, Outcome, Sender, State, Status};
-use crate::{Error, Operation, Owned, invalid};
+use crate::runtime::{CallId, Driver, Outcome, Sender, State, Status, or_abort};
+use crate::{Error, Operation, Owned, Persistent, invalid};
 
 /// A call in flight. It runs whether or not it is polled, and gives its data back at the end.
 ///
@@ -21,8 +21,9 @@ use crate::{Error, Operation, Owned, invalid};
 #[must_use = "the call runs anyway, but only its request has the result"]
 pub struct Request<D: Owned> {
     handle: Arc<Handle>,
-    /// The data and its call, or why that never began. `None` once the result is taken.
-    held: Option<(D, Result<CallId, Error>)>,
+    /// The data and its call, unless that succeeded at once or never began. `None` once the result is
+    /// taken.
+    held: Option<(D, Result<Option<CallId>, Error>)>,
     /// Set as the result is taken.
     source: Sender,
 }
@@ -30,7 +31,7 @@ pub struct Request<D: Owned> {
 impl<D: Owned> Request<D> {
     pub(crate) fn start(handle: &Arc<Handle>, operation: &Operation, data: D) -> Self {
         let mut state = handle.lock();
-        let request = Self::submit(handle, &mut state, operation, data);
+        let request = Self::submit(handle, &mut state, operation, data, false);
         drop(handle.kick(state));
         request
     }
@@ -42,28 +43,55 @@ impl<D: Owned> Request<D> {
         timeout: Duration,
     ) -> Self {
         let mut state = handle.lock();
-        let request = Self::submit(handle, &mut state, operation, data);
-        if request.running().is_none() {
-            state = handle.kick(state);
+        let request = Self::submit(handle, &mut state, operation, data, true);
+        if request.running().is_some() {
+            let deadline = Instant::now().checked_add(timeout);
+            drop(handle.wait(state, deadline, |driver| request.has_ended(driver)));
+        } else if !state.worker.is_quiet() || matches!(request.held, Some((_, Err(_)))) {
+            drop(handle.kick(state));
         }
-        let deadline = Instant::now().checked_add(timeout);
-        drop(handle.wait(state, deadline, |driver| request.has_ended(driver)));
         request
     }
 
-    fn submit(handle: &Arc<Handle>, state: &mut State, operation: &Operation, mut data: D) -> Self {
+    fn submit(
+        handle: &Arc<Handle>,
+        state: &mut State,
+        operation: &Operation,
+        mut data: D,
+        will_wait: bool,
+    ) -> Self {
         state.worker.sweep(false);
+        let polls = if will_wait { state.inline_polls() } else { 0 };
         let (driver, mut links) = handle.enter(state);
         // SAFETY: owned data stays in place when it moves. The request keeps it until the call has
         // ended, or hands it to the driver, or is forgotten and leaks it.
-        let call = unsafe { driver.submit(operation, data.describe(), &mut links, 0) };
-        let call = call.map(|id| id.expect("a call that is not polled has not ended"));
+        let call =
+            or_abort(|| unsafe { driver.submit(operation, data.describe(), &mut links, polls) });
         Self { handle: Arc::clone(handle), held: Some((data, call)), source: None }
     }
 
     /// Whether the call has ended, so that [`Request::wait`] would return at once.
     pub fn is_done(&self) -> bool {
-        self.has_ended(self.handle.driver(&self.handle.lock_after_poll()))
+        self.running().is_none()
+            || self.has_ended(self.handle.driver(&self.handle.lock_after_poll()))
+    }
+
+    /// With `false`, a send or a receive may stay posted for any time, and its peer's leaving fails
+    /// nothing. `true` undoes that, as before a wait. A collective is always timed.
+    pub fn set_timed(&self, is_timed: bool) {
+        match self.running() {
+            Some(id) if is_timed => {
+                drop(self.handle.change(|driver, _| driver.calls.set_timed(id, true)));
+            }
+            Some(id) => self.handle.enter(&mut self.handle.lock()).0.calls.set_timed(id, false),
+            None => {}
+        }
+    }
+
+    /// Makes it the first start of a persistent call. `operation` must be the one that it runs.
+    #[doc(hidden)]
+    pub fn into_persistent(self, operation: Operation) -> Persistent<D> {
+        Persistent::started(Arc::clone(&self.handle), operation, self)
     }
 
     /// Waits for at most `timeout`, and returns whether the call has ended.
@@ -77,6 +105,9 @@ impl<D: Owned> Request<D> {
     }
 
     pub(crate) fn wait_in_place(&mut self) -> Result<D, Failed<D>> {
+        if let Some((data, _)) = self.held.take_if(|(_, call)| matches!(call, Ok(None))) {
+            return Ok(data);
+        }
         self.wait_until(None);
         let handle = Arc::clone(&self.handle);
         let ended = self.end(handle.enter(&mut handle.lock()).0);
@@ -100,7 +131,7 @@ impl<D: Owned> Request<D> {
     }
 
     fn running(&self) -> Option<CallId> {
-        self.held.as_ref()?.1.as_ref().ok().copied()
+        self.held.as_ref()?.1.as_ref().ok().copied()?
     }
 
     fn has_ended(&self, driver: &Driver) -> bool {
@@ -110,7 +141,8 @@ impl<D: Owned> Request<D> {
     /// The result, if the call has ended and nobody has taken it.
     fn end(&mut self, driver: &mut Driver) -> Option<Result<D, Failed<D>>> {
         let outcome = match &self.held.as_ref()?.1 {
-            Ok(id) => driver.take(*id)?,
+            Ok(None) => Ok(None),
+            Ok(Some(id)) => driver.take(*id)?,
             Err(error) => Err(Outcome { error: error.clone(), must_quarantine: false }),
         };
         let (mut data, _) = self.held.take()?;

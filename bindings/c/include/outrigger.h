@@ -237,6 +237,9 @@ typedef struct {
 // Work of the caller's own that must go on while it waits. It must not throw or `longjmp`.
 typedef void (*outrigger_poll_fn)(void *context);
 
+// Hears that a call has ended. It must not block, call the library, throw or `longjmp`.
+typedef void (*outrigger_notify_fn)(void *context);
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -316,6 +319,20 @@ outrigger_status_t outrigger_comm_shrink(outrigger_comm_t *comm,
 outrigger_status_t outrigger_comm_abort(outrigger_comm_t *comm,
                                         const char *reason);
 
+// Changes how long a call may wait with no progress before it fails. It must be positive.
+outrigger_status_t outrigger_comm_set_timeout(outrigger_comm_t *comm, int64_t milliseconds);
+
+// Tells the other ranks that this one will make no more calls, and waits for those in flight. After
+// about `milliseconds` it returns `OUTRIGGER_IN_PROGRESS`. Negative is no limit. A send or a receive
+// ends with an error if its peer drains or leaves without meeting it, which fails no other rank.
+outrigger_status_t outrigger_comm_drain(outrigger_comm_t *comm,
+                                        int32_t milliseconds);
+
+// The name of the host that `rank` is on, or "" if there is no such rank. The text is valid until the
+// thread's next host name or dump.
+const char *outrigger_comm_host(const outrigger_comm_t *comm,
+                                uint32_t rank);
+
 // `OUTRIGGER_OK`, or the failure that has ended the communicator.
 outrigger_status_t outrigger_comm_status(const outrigger_comm_t *comm);
 
@@ -323,7 +340,7 @@ outrigger_status_t outrigger_comm_status(const outrigger_comm_t *comm);
 outrigger_status_t outrigger_comm_stats(const outrigger_comm_t *comm, outrigger_stats_t *stats);
 
 // This rank's recent collectives and the state of each lane, for a person to read, or "" if `comm` is
-// null. The text is valid until the thread's next dump.
+// null. The text is valid until the thread's next dump or host name.
 const char *outrigger_comm_dump(const outrigger_comm_t *comm);
 
 // Waits for the calls in flight, leaves the job and frees the communicator. Its requests can still be
@@ -359,6 +376,14 @@ outrigger_status_t outrigger_run_polling(outrigger_comm_t *comm,
                                          outrigger_poll_fn poll,
                                          void *context);
 
+// Starts a call and waits for at most `microseconds`, which may be 0. If the call is still running, it
+// returns `OUTRIGGER_IN_PROGRESS` and a posted `request`. Otherwise it says how the call ended, and
+// `request` is null, unless it has the source of a receive with `OUTRIGGER_FROM_ANY`.
+outrigger_status_t outrigger_run_for(outrigger_comm_t *comm,
+                                     const outrigger_args_t *args,
+                                     uint32_t microseconds,
+                                     outrigger_request_t **request);
+
 // Checks a call and makes a request of it. No other rank is involved, but a refusal counts as a
 // refused call. `args` and its tables are copied, and its buffers must outlive the request.
 outrigger_status_t outrigger_request_init(outrigger_comm_t *comm,
@@ -381,6 +406,16 @@ outrigger_status_t outrigger_request_wait_for(outrigger_request_t *request, int3
 // The same with a limit in microseconds.
 outrigger_status_t outrigger_request_wait_for_us(outrigger_request_t *request,
                                                  int64_t microseconds);
+
+// Calls `notify` with `context` exactly once, on any thread: when the posted call has ended, which
+// may be now, or when this is called again. After an error it is never called.
+outrigger_status_t outrigger_request_notify(outrigger_request_t *request,
+                                            outrigger_notify_fn notify,
+                                            void *context);
+
+// With `false`, a send or a receive that is posted may stay so for any time, and its peer's leaving
+// fails nothing. `true` undoes that, as before a wait. A collective is always timed.
+outrigger_status_t outrigger_request_set_timed(outrigger_request_t *request, bool is_timed);
 
 // The rank that a receive with `OUTRIGGER_FROM_ANY` got its data from, once a test or a wait has
 // returned `OUTRIGGER_OK` for its last post. Otherwise -1.

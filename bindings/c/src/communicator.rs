@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use outrigger::{Communicator, Result};
 use outrigger_fabric::{lock, memory};
@@ -13,7 +13,7 @@ use outrigger_fabric::{lock, memory};
 use crate::arguments::refuse_collective;
 use crate::pointers::{Growing, given, result, text, write_struct};
 use crate::request::Request;
-use crate::status::{aborting_on_panic, invalid, outrigger_status_t, shielded};
+use crate::status::{aborting_on_panic, invalid, outrigger_status_t, shielded, shielded_wait};
 
 /// For `outrigger_comm_split()`: this rank joins no group.
 pub const OUTRIGGER_NO_COLOR: i64 = -1;
@@ -203,6 +203,51 @@ pub unsafe extern "C" fn outrigger_comm_abort(
     }
 }
 
+/// Changes how long a call may wait with no progress before it fails. It must be positive.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn outrigger_comm_set_timeout(
+    comm: *mut outrigger_comm_t,
+    milliseconds: i64,
+) -> outrigger_status_t {
+    let set = |member: &Member| match u64::try_from(milliseconds) {
+        Ok(milliseconds @ 1..) => {
+            member.world.set_timeout(Duration::from_millis(milliseconds));
+            Ok(())
+        }
+        _ => Err(invalid(format_args!("a timeout must be positive, not {milliseconds} ms"))),
+    };
+    // SAFETY: the pointer is null or valid.
+    unsafe { with(comm, set) }
+}
+
+/// Tells the other ranks that this one will make no more calls, and waits for those in flight. After
+/// about `milliseconds` it returns `OUTRIGGER_IN_PROGRESS`. Negative is no limit. A send or a receive
+/// ends with an error if its peer drains or leaves without meeting it, which fails no other rank.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn outrigger_comm_drain(
+    comm: *mut outrigger_comm_t,
+    milliseconds: i32,
+) -> outrigger_status_t {
+    let limit = u64::try_from(milliseconds).map_or(Duration::MAX, Duration::from_millis);
+    shielded_wait(|| {
+        // SAFETY: the pointer is null or valid.
+        let world = &unsafe { outrigger_comm_t::member(comm) }?.world;
+        Ok(aborting_on_panic(world, || world.drain(limit)))
+    })
+}
+
+/// The name of the host that `rank` is on, or "" if there is no such rank. The text is valid until the
+/// thread's next host name or dump.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn outrigger_comm_host(
+    comm: *const outrigger_comm_t,
+    rank: u32,
+) -> *const c_char {
+    let name = |world: &Communicator| world.host(rank as usize).unwrap_or_default().to_owned();
+    // SAFETY: the pointer is null or valid.
+    keep(unsafe { ask(comm, String::new(), name) })
+}
+
 /// `OUTRIGGER_OK`, or the failure that has ended the communicator.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn outrigger_comm_status(
@@ -234,17 +279,21 @@ pub unsafe extern "C" fn outrigger_comm_stats(
 }
 
 /// This rank's recent collectives and the state of each lane, for a person to read, or "" if `comm` is
-/// null. The text is valid until the thread's next dump.
+/// null. The text is valid until the thread's next dump or host name.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn outrigger_comm_dump(comm: *const outrigger_comm_t) -> *const c_char {
-    thread_local!(static DUMP: RefCell<CString> = RefCell::default());
     // SAFETY: the pointer is null or valid.
-    let text = unsafe { ask(comm, String::new(), Communicator::dump) };
+    keep(unsafe { ask(comm, String::new(), Communicator::dump) })
+}
+
+/// `text` for the caller, in place of the last that this thread was given.
+fn keep(text: String) -> *const c_char {
+    thread_local!(static TEXT: RefCell<CString> = RefCell::default());
     let keep = |kept: &RefCell<CString>| {
         kept.replace(CString::new(text).unwrap_or_default());
         kept.borrow().as_ptr()
     };
-    DUMP.try_with(keep).unwrap_or(c"".as_ptr())
+    TEXT.try_with(keep).unwrap_or(c"".as_ptr())
 }
 
 /// Waits for the calls in flight, leaves the job and frees the communicator. Its requests can still be

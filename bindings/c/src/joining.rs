@@ -143,6 +143,7 @@ unsafe fn join(
     let (comm, (builder, has_progress_thread)) =
         unsafe { (result(comm, "comm", std::ptr::null_mut())?, read_options(options)?) };
     crate::log::start();
+    crate::memory::guard_forks();
     *comm = outrigger_comm_t::boxed(connect(builder)?, has_progress_thread);
     Ok(())
 }

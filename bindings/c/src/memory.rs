@@ -2,11 +2,12 @@
 //!
 //! This is no cache: a range is here exactly from the caller's request until its release.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, Once, PoisonError, RwLock, RwLockWriteGuard};
 
 use outrigger::{Buffer, DataType, Foreign, Registration, Result};
 
@@ -83,6 +84,23 @@ pub extern "C" fn outrigger_mem_deregister(address: *mut c_void) -> outrigger_st
     })
 }
 
+/// Has each `fork` wait for the table, which a child would otherwise find locked for ever.
+pub(crate) fn guard_forks() {
+    type Guard = RwLockWriteGuard<'static, BTreeMap<usize, Arc<Known>>>;
+    thread_local!(static HELD: Cell<Option<Guard>> = const { Cell::new(None) });
+    extern "C" fn take() {
+        _ = HELD.try_with(|held| held.set(KNOWN.write().ok()));
+    }
+    extern "C" fn release() {
+        _ = HELD.try_with(Cell::take);
+    }
+    static INSTALL: Once = Once::new();
+    // SAFETY: the handlers are plain functions, and the child's only unlocks.
+    INSTALL.call_once(|| {
+        _ = unsafe { libc::pthread_atfork(Some(take), Some(release), Some(release)) }
+    });
+}
+
 impl Known {
     /// Keeps later calls off a block that another process may still write.
     pub(crate) fn quarantine(&self) {
@@ -91,9 +109,9 @@ impl Known {
 
     pub(crate) fn check(&self, name: &str) -> Result<()> {
         match self.is_quarantined.load(Ordering::Relaxed) {
-            true => {
-                Err(invalid(format_args!("{name} is in memory that a failed call quarantined")))
-            }
+            true => Err(invalid(format_args!(
+                "{name} is in memory that a failed call quarantined, since a peer may still write it"
+            ))),
             false => Ok(()),
         }
     }

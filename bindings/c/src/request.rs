@@ -1,7 +1,9 @@
 //! Calls: blocking, or as requests that are checked once and posted many times.
 
 use std::ffi::{c_int, c_void};
+use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use outrigger::{Error, Foreign, Operation, Persistent, Result};
@@ -11,8 +13,7 @@ use crate::arguments::{Call, outrigger_args_t};
 use crate::communicator::{Member, Origin, outrigger_comm_t};
 use crate::memory::Known;
 use crate::pointers::{given, result};
-use crate::status::outrigger_status_t::{self, OUTRIGGER_IN_PROGRESS, OUTRIGGER_OK};
-use crate::status::{aborting_on_panic, invalid, shielded};
+use crate::status::{aborting_on_panic, invalid, outrigger_status_t, shielded, shielded_wait};
 
 /// A call that can be posted again each time that it has ended.
 pub struct outrigger_request_t {
@@ -29,9 +30,11 @@ pub(crate) struct Request {
     is_unclaimed: bool,
 }
 
+type PersistentCall = Persistent<(Option<Foreign>, Foreign)>;
+
 struct Attached {
     // First, so that the memory and the communicator are free of it when they seem so.
-    call: Persistent<(Option<Foreign>, Foreign)>,
+    call: PersistentCall,
     operation: Operation,
     /// What holds the input and the output.
     within: [Option<Arc<Known>>; 2],
@@ -43,6 +46,21 @@ enum State {
     Posted,
     /// A receive from any rank has its source.
     Ended(Result<Option<usize>>),
+}
+
+/// A waker that calls its function as it goes, which it does once it has been woken or replaced.
+struct Notification(unsafe extern "C" fn(*mut c_void), usize);
+
+#[allow(clippy::manual_noop_waker)]
+impl Wake for Notification {
+    fn wake(self: Arc<Self>) {}
+}
+
+impl Drop for Notification {
+    fn drop(&mut self) {
+        // SAFETY: the caller of `outrigger_request_notify` vouches for both, on any thread.
+        unsafe { self.0(std::ptr::with_exposed_provenance_mut(self.1)) }
+    }
 }
 
 /// Makes a call and blocks until it has ended, doing the work on this thread.
@@ -89,6 +107,67 @@ pub unsafe extern "C" fn outrigger_run_polling(
     })
 }
 
+/// Starts a call and waits for at most `microseconds`, which may be 0. If the call is still running, it
+/// returns `OUTRIGGER_IN_PROGRESS` and a posted `request`. Otherwise it says how the call ended, and
+/// `request` is null, unless it has the source of a receive with `OUTRIGGER_FROM_ANY`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn outrigger_run_for(
+    comm: *mut outrigger_comm_t,
+    args: *const outrigger_args_t,
+    microseconds: u32,
+    request: *mut *mut outrigger_request_t,
+) -> outrigger_status_t {
+    shielded_wait(|| {
+        // SAFETY: the caller's promise is the same.
+        let (member, Call { operation, input, output }, request) =
+            unsafe { read_request(comm, args, request) }?;
+        let (world, limit) = (&member.world, Duration::from_micros(microseconds.into()));
+        let (input, input_within) = input.map(|it| (it.data, it.within)).unzip();
+        let data = (input, output.data);
+        let started = aborting_on_panic(world, || match limit.is_zero() {
+            true => world.start(&operation, data),
+            false => world.run_for(&operation, data, limit),
+        });
+        let has_ended = started.is_done();
+        if has_ended && started.source().is_none() {
+            return started.wait().map(|_| true).map_err(|failed| match failed.into_parts() {
+                (error, None) => quarantine(output.within.as_deref(), &error),
+                (error, Some(_)) => error,
+            });
+        }
+        let call = started.into_persistent(operation.clone());
+        let within = [input_within.flatten(), output.within];
+        let attached = Some(Attached { call, operation, within, member: Arc::clone(member) });
+        let mut made = Request { attached, state: State::Posted, is_unclaimed: !has_ended };
+        if has_ended {
+            made.collect(None);
+        }
+        *request = outrigger_request_t::boxed(made, member);
+        Ok(has_ended)
+    })
+}
+
+/// Reads the arguments of a function that makes a request. A bad one counts as a refused call.
+///
+/// # Safety
+///
+/// The pointers are null or valid, and the call's buffers outlive the request.
+#[inline]
+unsafe fn read_request<'a>(
+    comm: *mut outrigger_comm_t,
+    args: *const outrigger_args_t,
+    request: *mut *mut outrigger_request_t,
+) -> Result<(&'a Arc<Member>, Call, &'a mut *mut outrigger_request_t)> {
+    // SAFETY: the caller's promise is the same, and a request cannot be destroyed while it runs.
+    unsafe {
+        let request = result(request, "request", std::ptr::null_mut());
+        let member = outrigger_comm_t::member(comm)?;
+        let call = Call::read(args, &member.world)?;
+        let request = request.inspect_err(|_| member.world.refuse(&call.operation))?;
+        Ok((member, call, request))
+    }
+}
+
 /// Checks a call and makes a request of it. No other rank is involved, but a refusal counts as a
 /// refused call. `args` and its tables are copied, and its buffers must outlive the request.
 #[unsafe(no_mangle)]
@@ -98,22 +177,15 @@ pub unsafe extern "C" fn outrigger_request_init(
     request: *mut *mut outrigger_request_t,
 ) -> outrigger_status_t {
     shielded(|| {
-        // SAFETY: the pointers are null or valid.
-        let (request, member) = unsafe {
-            (result(request, "request", std::ptr::null_mut()), outrigger_comm_t::member(comm)?)
-        };
-        let world = &member.world;
-        // SAFETY: the buffers outlive the request, which cannot be destroyed while it runs.
-        let Call { operation, input, output } = unsafe { Call::read(args, world) }?;
-        let request = request.inspect_err(|_| world.refuse(&operation))?;
+        // SAFETY: the caller's promise is the same.
+        let (member, Call { operation, input, output }, request) =
+            unsafe { read_request(comm, args, request) }?;
         let (input, input_within) = input.map(|it| (it.data, it.within)).unzip();
-        let call = world.persistent(operation.clone(), (input, output.data))?;
+        let call = member.world.persistent(operation.clone(), (input, output.data))?;
         let within = [input_within.flatten(), output.within];
         let attached = Some(Attached { call, operation, within, member: Arc::clone(member) });
         let made = Request { attached, state: State::Unposted, is_unclaimed: false };
-        let shared = Arc::new(Mutex::new(made));
-        lock(&member.requests).insert(Arc::as_ptr(&shared).addr(), Arc::downgrade(&shared));
-        *request = Box::into_raw(Box::new(outrigger_request_t { shared, origin: member.origin }));
+        *request = outrigger_request_t::boxed(made, member);
         Ok(())
     })
 }
@@ -163,13 +235,43 @@ pub unsafe extern "C" fn outrigger_request_wait_for_us(
     microseconds: i64,
 ) -> outrigger_status_t {
     let limit = u64::try_from(microseconds).map_or(Duration::MAX, Duration::from_micros);
-    let mut has_ended = false;
-    let status = shielded(|| {
+    // SAFETY: the pointer is null or valid.
+    shielded_wait(|| unsafe { outrigger_request_t::lock(request) }?.wait_for(limit))
+}
+
+/// Hears that a call has ended. It must not block, call the library, throw or `longjmp`.
+pub type outrigger_notify_fn = Option<unsafe extern "C" fn(context: *mut c_void)>;
+
+/// Calls `notify` with `context` exactly once, on any thread: when the posted call has ended, which
+/// may be now, or when this is called again. After an error it is never called.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn outrigger_request_notify(
+    request: *mut outrigger_request_t,
+    notify: outrigger_notify_fn,
+    context: *mut c_void,
+) -> outrigger_status_t {
+    shielded(|| {
         // SAFETY: the pointer is null or valid.
-        has_ended = unsafe { outrigger_request_t::lock(request) }?.wait_for(limit)?;
+        let mut request = unsafe { outrigger_request_t::lock(request) }?;
+        let notify = notify.ok_or_else(|| invalid("notify is null"))?;
+        request.watch(&Arc::new(Notification(notify, context.expose_provenance())).into());
         Ok(())
-    });
-    if status == OUTRIGGER_OK && !has_ended { OUTRIGGER_IN_PROGRESS } else { status }
+    })
+}
+
+/// With `false`, a send or a receive that is posted may stay so for any time, and its peer's leaving
+/// fails nothing. `true` undoes that, as before a wait. A collective is always timed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn outrigger_request_set_timed(
+    request: *mut outrigger_request_t,
+    is_timed: bool,
+) -> outrigger_status_t {
+    shielded(|| {
+        // SAFETY: the pointer is null or valid.
+        let request = unsafe { outrigger_request_t::lock(request) }?;
+        request.attached.iter().for_each(|it| it.call.set_timed(is_timed));
+        Ok(())
+    })
 }
 
 /// The rank that a receive with `OUTRIGGER_FROM_ANY` got its data from, once a test or a wait has
@@ -213,6 +315,12 @@ pub unsafe extern "C" fn outrigger_request_destroy(
 }
 
 impl outrigger_request_t {
+    fn boxed(request: Request, member: &Member) -> *mut Self {
+        let shared = Arc::new(Mutex::new(request));
+        lock(&member.requests).insert(Arc::as_ptr(&shared).addr(), Arc::downgrade(&shared));
+        Box::into_raw(Box::new(Self { shared, origin: member.origin }))
+    }
+
     /// # Safety
     ///
     /// `request` is null or valid.
@@ -269,19 +377,33 @@ impl Request {
 
     /// Takes the outcome of a posted call if it has ended, or ends within `limit`.
     fn collect(&mut self, limit: Option<Duration>) -> &State {
-        let Some(Attached { call, within, member, .. }) = &mut self.attached else {
-            return &self.state;
-        };
-        aborting_on_panic(&member.world, || {
-            let has_ended = || limit.map_or_else(|| call.is_done(), |limit| call.wait_for(limit));
-            if matches!(self.state, State::Posted) && has_ended() {
-                let outcome = call.wait().map(|()| call.source());
-                self.state = State::Ended(outcome.map_err(|error| match call.data().is_some() {
-                    true => error,
-                    false => quarantine(within[1].as_deref(), &error),
-                }));
-            }
+        self.end_by(|call| {
+            limit.map_or_else(|| call.is_done(), |limit| call.wait_for(limit)).then(|| call.wait())
+        })
+    }
+
+    /// Keeps `waker` until a posted call has ended.
+    fn watch(&mut self, waker: &Waker) {
+        self.end_by(|call| match Pin::new(call).poll(&mut Context::from_waker(waker)) {
+            Poll::Ready(outcome) => Some(outcome),
+            Poll::Pending => None,
         });
+    }
+
+    fn end_by(
+        &mut self,
+        outcome: impl FnOnce(&mut PersistentCall) -> Option<Result<()>>,
+    ) -> &State {
+        if let (State::Posted, Some(Attached { call, within, member, .. })) =
+            (&self.state, &mut self.attached)
+            && let Some(outcome) = aborting_on_panic(&member.world, || outcome(call))
+        {
+            let outcome = outcome.map(|()| call.source());
+            self.state = State::Ended(outcome.map_err(|error| match call.data().is_some() {
+                true => error,
+                false => quarantine(within[1].as_deref(), &error),
+            }));
+        }
         &self.state
     }
 }

@@ -103,6 +103,14 @@ pub(crate) fn shielded(body: impl FnOnce() -> Result<()>) -> outrigger_status_t 
     }
 }
 
+/// The same for a body that returns whether what it waited for has ended.
+#[inline]
+pub(crate) fn shielded_wait(body: impl FnOnce() -> Result<bool>) -> outrigger_status_t {
+    let mut has_ended = false;
+    let status = shielded(|| body().map(|ended| has_ended = ended));
+    if status == OUTRIGGER_OK && !has_ended { OUTRIGGER_IN_PROGRESS } else { status }
+}
+
 /// Runs `body`, which may leave calls in flight. If it panics, they are stopped before the caller
 /// hears of it and frees their memory. A second panic ends the process.
 #[inline]

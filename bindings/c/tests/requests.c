@@ -1,6 +1,7 @@
 /* A request's life, and who drives it. */
 #include <poll.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <sys/stat.h>
 
 #include "check.h"
@@ -46,6 +47,56 @@ static void polling(outrigger_comm_t *comm) {
     CHECK(sum == size && calls >= 3);
 }
 
+static void count_notification(void *count) {
+    ++*(atomic_int *)count;
+}
+
+/* Rank 0's call outlasts its limit, and the others' end within theirs. */
+static void limited(outrigger_comm_t *comm) {
+    int32_t sum = 1;
+    outrigger_request_t *request;
+    if (rank != 0) {
+        barrier(world);
+        OK(outrigger_run_for(comm, &SUM_IN_PLACE(&sum, 1), 60000000, &request));
+        CHECK(!request);
+    } else {
+        atomic_int replaced = 0, ended = 0;
+        CHECK(outrigger_run_for(comm, &SUM_IN_PLACE(&sum, 1), 50, &request) == OUTRIGGER_IN_PROGRESS);
+        OK(outrigger_request_notify(request, count_notification, &replaced));
+        OK(outrigger_request_notify(request, count_notification, &ended));
+        CHECK(replaced == 1 && ended == 0);
+        barrier(world);
+        for (int waits = 0; ended == 0; waits++) CHECK(poll(NULL, 0, 1) == 0 && waits < 60000);
+        OK(outrigger_request_test(request));
+        OK(outrigger_request_notify(request, count_notification, &ended));
+        CHECK(replaced == 1 && ended == 2);
+        REFUSED("notify is null", outrigger_request_notify(request, NULL, NULL));
+        OK(outrigger_request_destroy(request));
+    }
+    CHECK(sum == size);
+    REFUSED("request is null", outrigger_run_for(comm, &SUM_IN_PLACE(&sum, 1), 0, NULL));
+}
+
+/* Each rank has a receive that nothing meets. */
+static void draining(outrigger_comm_t *comm) {
+    int32_t value;
+    outrigger_request_t *request;
+    outrigger_args_t receive = ARGS(.collective = OUTRIGGER_RECEIVE, .dtype = OUTRIGGER_INT32,
+                                    .root = (rank + 1) % size, .dst = &value, .dst_count = 1);
+    CHECK(outrigger_run_for(comm, &receive, 0, &request) == OUTRIGGER_IN_PROGRESS);
+    OK(outrigger_request_set_timed(request, false));
+    REFUSED("must be positive", outrigger_comm_set_timeout(comm, 0));
+    OK(outrigger_comm_set_timeout(comm, 1));
+    CHECK(outrigger_request_wait_for(request, 100) == OUTRIGGER_IN_PROGRESS);
+    OK(outrigger_comm_set_timeout(comm, 600000));
+    if (rank == 0) CHECK(outrigger_comm_drain(comm, 10) == OUTRIGGER_IN_PROGRESS);
+    barrier(world);
+    OK(outrigger_comm_drain(comm, -1));
+    CHECK(outrigger_request_test(request) < 0);
+    OK(outrigger_request_destroy(request));
+    CHECK(*outrigger_comm_host(comm, size - 1) && !*outrigger_comm_host(comm, size));
+}
+
 void test_requests(void) {
     static int32_t data[COUNT];
     outrigger_comm_t *comm = twin(NULL);
@@ -83,6 +134,8 @@ void test_requests(void) {
     OK(outrigger_request_destroy(request));
     crowd(comm);
     polling(comm);
+    limited(comm);
+    draining(comm);
     OK(outrigger_comm_destroy(comm));
 }
 

@@ -1,5 +1,8 @@
 //! Tagged sends and receives.
 
+use std::sync::Barrier;
+use std::time::Duration;
+
 use outrigger::{Buffer, ErrorKind, Operation, ReduceOp};
 
 use crate::world::World;
@@ -92,6 +95,57 @@ fn differing_counts_fail_both_sides_even_if_only_one_offloads() {
             let calls = "rank 0 called send(count 8, u8, to rank 1) but rank 1 called receive(count 800, u8, from rank 0)";
             assert_eq!(error.to_string(), format!("ranks disagree on tag 5: {calls}{place}"));
             assert_eq!((error.kind(), error.ranks()), (ErrorKind::Mismatch, &[0, 1][..]));
+        });
+    }
+}
+
+#[test]
+fn an_untimed_receive_outlasts_the_timeout_and_its_peer_until_it_is_timed() {
+    for world in World::of_every_kind(3) {
+        let has_left = Barrier::new(3);
+        world.run(|world| {
+            let standing = (world.rank() == 0).then(|| {
+                let request = world.start(&Operation::receive(2, 9), vec![0u8; 1]);
+                request.set_timed(false);
+                request
+            });
+            world.barrier().unwrap();
+            if world.rank() == 2 {
+                drop(world);
+                return drop(has_left.wait());
+            }
+            has_left.wait();
+            let Some(standing) = standing else { return world.send(&[5u8], 0, 1).unwrap() };
+            world.set_timeout(Duration::from_millis(1));
+            assert!(!standing.wait_for(Duration::from_millis(50)));
+            world.set_timeout(Duration::from_secs(60));
+            world.receive(&mut [0u8], 1, 1).unwrap();
+
+            standing.set_timed(true);
+            let error = outrigger::Error::from(standing.wait().unwrap_err());
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerLost, &[2][..]), "{error}");
+        });
+    }
+}
+
+#[test]
+fn draining_waits_for_a_late_peer_but_not_for_one_that_drains_too() {
+    for world in World::of_every_kind(3) {
+        world.run(|world| {
+            let (rank, right) = (world.rank(), (world.rank() + 1) % 3);
+            let unmet = world.start(&Operation::send(right, 9), vec![0u8; 1]);
+            unmet.set_timed(false);
+            let met = match rank {
+                0 => world.start(&Operation::send(1, 1), vec![7u8; 1]),
+                1 => {
+                    std::thread::sleep(Duration::from_secs(1));
+                    world.start(&Operation::receive(0, 1), vec![0u8; 1])
+                }
+                _ => return assert!(world.drain(Duration::from_secs(30)) && unmet.wait().is_err()),
+            };
+            assert!(world.drain(Duration::from_secs(30)));
+            assert_eq!(met.wait().unwrap(), [7]);
+            assert!(unmet.wait().is_err());
         });
     }
 }

@@ -25,6 +25,10 @@ pub struct Config {
     /// Whether commands may be [staged](super::Location::Staged).
     #[doc(hidden)]
     pub stages: bool,
+    /// Whether a transfer whose peer has closed stays posted, for the engine's owner to judge by
+    /// [`Engine::closed_peers`](super::Engine::closed_peers). Otherwise it is a fault.
+    #[doc(hidden)]
+    pub outlives_peers: bool,
     /// Where the count of collectives starts.
     #[doc(hidden)]
     pub calls_before: u64,
@@ -46,6 +50,7 @@ impl Config {
             tuning: Tuning::default(),
             put_from_bytes: 64 << 10,
             stages: false,
+            outlives_peers: false,
             calls_before: 0,
         })
     }

@@ -115,6 +115,12 @@ impl Engine {
         }
     }
 
+    /// The peers that have closed while transfers waited for them.
+    #[doc(hidden)]
+    pub fn closed_peers(&self) -> &[Rank] {
+        &self.tagged.closed_peers
+    }
+
     /// What it was set up with.
     pub fn config(&self) -> &Config {
         &self.config

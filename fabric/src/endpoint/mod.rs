@@ -48,7 +48,7 @@ pub fn engine_config(
         let cause = format!("cannot be rank {rank} of {ranks} with segments of {bytes} bytes");
         Error::new(ErrorKind::Config, cause)
     })?;
-    config.tuning = tuning;
+    (config.tuning, config.outlives_peers) = (tuning, true);
     if is_mapped {
         config.put_from_bytes = PUT_MAPPED_FROM_BYTES;
     }

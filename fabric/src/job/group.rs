@@ -13,11 +13,12 @@ use super::membership::{DaemonCheck, Membership};
 use super::monitor::Monitor;
 use super::notification::Events;
 use super::relay::Relay;
+use super::status_query::{Answer, RankStatus};
 use super::{clip, name_ranks, status_query};
 use crate::endpoint::Member;
 use crate::lock;
 use crate::task::pause;
-use crate::timeouts::{ROOT_CAUSE, START_AFTER_FAILURE, backoff};
+use crate::timeouts::{RANK_STATUS, ROOT_CAUSE, START_AFTER_FAILURE, backoff};
 use crate::{Error, ErrorKind, Result};
 
 /// An id for a communicator that is being made. The endpoint keeps what peers send for it.
@@ -69,12 +70,13 @@ impl Reservation {
         self.is_used = true;
         let shared = &self.control.shared;
         let identity = shared.identity.clone();
-        let (calls, events, regrouping, daemon_check) = Default::default();
+        let (calls, is_draining, events, regrouping, daemon_check) = Default::default();
         let membership = Arc::new(Membership {
             rank,
             members,
             identity,
             calls,
+            is_draining,
             events,
             regrouping,
             daemon_check,
@@ -177,6 +179,26 @@ impl Group {
     ) -> impl FnOnce(Option<String>) -> BoxFuture<'static, Error> + Send + use<> {
         let membership = Arc::clone(&self.membership);
         move |daemon| Box::pin(status_query::explain(membership, sequence, waited, daemon))
+    }
+
+    /// Tells the others that this rank will make no more calls. It stays a member meanwhile.
+    pub fn begin_draining(&self) {
+        if !self.membership.is_draining.swap(true, Ordering::Relaxed) {
+            let departed = Some((self.rank(), self.membership.calls()));
+            self.publish(Events { departed, ..Events::default() });
+        }
+    }
+
+    /// Whether none of `ranks` will make another call.
+    pub async fn have_finished(&self, ranks: impl IntoIterator<Item = Rank>) -> bool {
+        for rank in ranks {
+            match status_query::ask(&self.membership, rank, RANK_STATUS).await {
+                Ok(Answer::Here(RankStatus { draining: true, .. }))
+                | Ok(Answer::Gone | Answer::Refused) => {}
+                _ => return false,
+            }
+        }
+        true
     }
 
     /// Leaves the communicator cleanly, which is not a failure.

@@ -1,6 +1,6 @@
 //! One rank's state in a communicator, as its owner and the control plane's tasks share it.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
@@ -27,6 +27,8 @@ pub struct Membership {
     pub identity: Identity,
     /// How many collectives this rank has called.
     pub calls: AtomicU64,
+    /// Whether it will make no more calls, and only waits for those in flight.
+    pub is_draining: AtomicBool,
     /// No other lock is taken, and no system call made, while this one is held.
     pub events: Mutex<Events>,
     /// Where join requests go while this rank is regrouping.

@@ -14,6 +14,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt, stream};
@@ -34,6 +35,7 @@ pub const MAX_QUERIES: usize = 32;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RankStatus {
     pub calls: u64,
+    pub draining: bool,
     pub regrouping: bool,
     pub regrouped: bool,
     /// The name of the rank's daemon, if that does not answer.
@@ -56,6 +58,7 @@ pub fn answer(tasks: &Tasks, membership: &Membership, mut connection: ControlCon
     let events = membership.events();
     let status = RankStatus {
         calls: membership.calls(),
+        draining: membership.is_draining.load(Ordering::Relaxed),
         regrouping: lock(&membership.regrouping).is_some(),
         regrouped: events.regrouped,
         silent_daemon: None,
@@ -83,7 +86,7 @@ pub async fn query_all(
     answers.buffer_unordered(MAX_QUERIES).try_collect().await
 }
 
-async fn ask(membership: &Membership, rank: Rank, timeout: Duration) -> Result<Answer> {
+pub async fn ask(membership: &Membership, rank: Rank, timeout: Duration) -> Result<Answer> {
     let deadline = Instant::now() + timeout;
     let mut connection = match membership.connect(rank, PeerRequest::Status, deadline).await {
         Ok(connection) => connection,

@@ -3,6 +3,7 @@
 use std::task::Waker;
 
 use outrigger_core::Rank;
+use outrigger_core::call::{Call, Collective};
 
 use super::command::Tables;
 use crate::data::sealed::Operands;
@@ -26,13 +27,44 @@ pub enum Status {
     Failed,
 }
 
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// With its place among the collectives.
+    Collective(u64),
+    Transfer(Transfer),
+}
+
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    pub call: Call,
+    pub tag: u64,
+    /// A receive from any rank has none until a send meets it.
+    pub peer: Option<Rank>,
+    /// Whether the timeout applies to it.
+    is_timed: bool,
+}
+
+impl Transfer {
+    pub fn new(call: Call, tag: u64, is_from_any: bool) -> Self {
+        Self { call, tag, peer: (!is_from_any).then_some(call.root), is_timed: true }
+    }
+
+    pub fn is_receive(&self) -> bool {
+        self.call.collective == Collective::Receive
+    }
+}
+
+impl Default for Kind {
+    fn default() -> Self {
+        Self::Collective(0)
+    }
+}
+
 #[derive(Default)]
 struct Entry {
     status: Status,
-    /// Its place among the collectives, unless it is a transfer.
-    number: Option<u64>,
+    kind: Kind,
     source: Sender,
-    is_receive: bool,
     waker: Option<Waker>,
     orphan: Option<Orphan>,
     tables: Tables,
@@ -74,6 +106,7 @@ pub struct Calls {
     free: Vec<CallId>,
     pub running: usize,
     receives: usize,
+    untimed: usize,
     /// Whether a task has waited for a call since the last time that none was running.
     pub has_wakers: bool,
     pub deliveries: Deliveries,
@@ -93,13 +126,12 @@ impl Calls {
 
     /// Starts the call that [`Calls::next`] named.
     #[inline]
-    pub fn begin(&mut self, completions: u8, number: Option<u64>, is_receive: bool) -> CallId {
+    pub fn begin(&mut self, completions: u8, kind: Kind) -> CallId {
         let id = self.free.pop().expect("`next` has made room");
         let entry = &mut self.entries[id];
-        (entry.status, entry.number) = (Status::Running(completions), number);
-        (entry.source, entry.is_receive) = (None, is_receive);
+        (entry.status, entry.kind, entry.source) = (Status::Running(completions), kind, None);
         self.running += 1;
-        self.receives += usize::from(is_receive);
+        self.receives += usize::from(matches!(kind, Kind::Transfer(it) if it.is_receive()));
         id
     }
 
@@ -110,8 +142,41 @@ impl Calls {
 
     /// The number of the first collective that has not ended.
     pub fn oldest_collective(&self) -> Option<u64> {
+        let number = |kind| if let Kind::Collective(number) = kind { Some(number) } else { None };
+        self.kinds().filter_map(number).min()
+    }
+
+    /// How many running calls the timeout applies to.
+    #[inline]
+    pub fn timed(&self) -> usize {
+        self.running - self.untimed
+    }
+
+    pub fn transfers(&self) -> impl Iterator<Item = Transfer> {
+        self.kinds().filter_map(|kind| if let Kind::Transfer(it) = kind { Some(it) } else { None })
+    }
+
+    pub fn timed_transfers(&self) -> impl Iterator<Item = Transfer> {
+        self.transfers().filter(|transfer| transfer.is_timed)
+    }
+
+    /// It changes nothing for a collective, or for a call that has ended.
+    pub fn set_timed(&mut self, id: CallId, is_timed: bool) {
+        if let Entry { status: Status::Running(_), kind: Kind::Transfer(transfer), .. } =
+            &mut self.entries[id]
+        {
+            self.untimed = self.untimed + usize::from(!is_timed) - usize::from(!transfer.is_timed);
+            transfer.is_timed = is_timed;
+        }
+    }
+
+    pub fn time_all(&mut self) {
+        (0..self.entries.len()).for_each(|id| self.set_timed(id, true));
+    }
+
+    fn kinds(&self) -> impl Iterator<Item = Kind> {
         let running = self.entries.iter().filter(|it| matches!(it.status, Status::Running(_)));
-        running.filter_map(|entry| entry.number).min()
+        running.map(|entry| entry.kind)
     }
 
     #[inline]
@@ -125,7 +190,11 @@ impl Calls {
     }
 
     pub fn set_source(&mut self, id: CallId, rank: Rank) {
-        self.entries[id].source = Some(rank);
+        let entry = &mut self.entries[id];
+        entry.source = Some(rank);
+        if let Kind::Transfer(transfer) = &mut entry.kind {
+            (transfer.peer, transfer.call.root) = (Some(rank), rank);
+        }
     }
 
     #[inline]
@@ -175,7 +244,10 @@ impl Calls {
         let entry = &mut self.entries[id];
         entry.status = status;
         self.running -= 1;
-        self.receives -= usize::from(entry.is_receive);
+        if let Kind::Transfer(transfer) = &entry.kind {
+            self.receives -= usize::from(transfer.is_receive());
+            self.untimed -= usize::from(!transfer.is_timed);
+        }
         self.has_wakers &= self.running > 0;
         if let Some(waker) = entry.waker.take() {
             self.deliveries.wakers.push(waker);

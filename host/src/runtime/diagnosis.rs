@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use outrigger_core::Rank;
 use outrigger_core::call::Call;
-use outrigger_core::engine::{Command, Stall};
+use outrigger_core::engine::Stall;
 use outrigger_fabric::endpoint::Links;
 use outrigger_fabric::timeouts::{DAEMON_STATUS, LATE_LINK, SESSION_MESSAGE};
 
+use super::calls::Transfer;
 use super::driver::Driver;
 use crate::{Error, ErrorKind, LaneStats, LinkStats, Transport};
 
@@ -32,10 +33,24 @@ pub enum Finding {
 impl Driver {
     /// Transfers, and the collectives that the rank did make, can still end well without it.
     pub(super) fn departure_error(&self) -> Option<Error> {
-        if self.has_only_held_calls() && self.group.is_last() {
+        if self.has_only_held_calls() && self.calls.timed() > 0 && self.group.is_last() {
             let (rank, held) = (self.engine.config().rank(), self.describe_held()?);
             let cause = format!("rank {rank} waits for {held}, but every other rank has left");
             return Some(Error::new(ErrorKind::PeerLost, cause));
+        }
+        // A rank that drains lets its other transfers end first.
+        if let closed @ [_, ..] = self.engine.closed_peers()
+            && !self.is_draining
+            && let Some(Transfer { call, tag, peer, .. }) = self
+                .calls
+                .timed_transfers()
+                .find(|it| it.peer.is_some_and(|it| closed.contains(&it)))
+        {
+            let (rank, other) = (self.group.rank(), call.root);
+            let cause = format!(
+                "rank {other} has left or died, and rank {rank} waits for it in {call} with tag {tag}"
+            );
+            return Some(Error::new(ErrorKind::PeerLost, cause).blaming(peer));
         }
         let (rank, calls) = self.group.departed()?;
         let number = self.calls.oldest_collective().filter(|&number| number > calls)?;
@@ -59,15 +74,15 @@ impl Driver {
             let cause = format!("cannot use {}: it did not answer in time", client.name());
             return Some(Error::new(ErrorKind::Timeout, cause).blaming([self.group.rank()]));
         }
-        if self.stalled_since.is_none() || self.calls.running == 0 {
+        if self.stalled_since.is_none() || self.calls.timed() == 0 {
             self.diagnosis = Diagnosis::None;
-            self.stalled_since = (self.calls.running > 0).then_some(now);
+            self.stalled_since = (self.calls.timed() > 0).then_some(now);
         }
         let waited = now.saturating_duration_since(self.stalled_since?);
         match &self.diagnosis {
             Diagnosis::Asking(finding) => match finding.get()? {
                 Finding::Stuck(error) => {
-                    tracing::warn!("{}", self.dump(links));
+                    self.log_dump(links);
                     return Some(error.clone());
                 }
                 Finding::Moving(idle_time) => {
@@ -95,7 +110,7 @@ impl Driver {
         let (oldest, offloaded) = (self.calls.oldest_collective(), self.describe_offloaded(links));
         let alone = self.explain_transfer(links, waited).filter(|_| oldest.is_none());
         if let (Some(error), None) = (&alone, &offloaded) {
-            tracing::warn!("{}", self.dump(links));
+            self.log_dump(links);
             return Some(error.clone());
         }
         let line = self.offload.as_ref().filter(|_| offloaded.is_some());
@@ -146,15 +161,22 @@ impl Driver {
     /// The error for a transfer whose other side has not been posted.
     fn explain_transfer(&self, links: &Links<'_>, waited: Duration) -> Option<Error> {
         let rank = self.group.rank();
-        if let Some(Stall { call, number: tag, peer, .. }) = self.engine.stall() {
-            let cause = format!(
-                "rank {rank} waited {waited:.1?} for the other side of {call} with tag {tag}, on {}",
-                describe_link(links, call.root)
-            );
-            return Some(Error::new(ErrorKind::Timeout, cause).blaming(peer));
+        let Transfer { call, tag, peer, .. } = self.calls.timed_transfers().next()?;
+        let awaited = match peer {
+            Some(peer) => {
+                let link = describe_link(links, peer);
+                format!("the other side of {call} with tag {tag}, on {link}")
+            }
+            None => describe_any_source(call, tag),
+        };
+        let cause = format!("rank {rank} timed out after {waited:.1?}, waiting for {awaited}");
+        Some(Error::new(ErrorKind::Timeout, cause).blaming(peer))
+    }
+
+    fn log_dump(&self, links: &Links<'_>) {
+        if !self.is_abandoning() {
+            tracing::warn!("{}", self.dump(links));
         }
-        let held = self.describe_held().filter(|_| self.has_only_held_calls())?;
-        Some(Error::new(ErrorKind::Timeout, format!("rank {rank} waited {waited:.1?} for {held}")))
     }
 
     fn has_only_held_calls(&self) -> bool {
@@ -162,8 +184,7 @@ impl Driver {
     }
 
     fn describe_held(&self) -> Option<String> {
-        let Command { call: Call { count, dtype, .. }, tag, .. } = self.held.oldest()?;
-        Some(format!("any rank to send {count} of {dtype} with tag {tag}"))
+        self.held.oldest().map(|receive| describe_any_source(receive.call, receive.tag))
     }
 
     fn describe_offloaded(&self, links: &Links<'_>) -> Option<String> {
@@ -201,6 +222,10 @@ impl Driver {
         lines.extend(self.failure().map(|error| format!("failed: {error}")));
         lines.join("\n  ")
     }
+}
+
+fn describe_any_source(Call { count, dtype, .. }: Call, tag: u64) -> String {
+    format!("any rank to send {count} of {dtype} with tag {tag}")
 }
 
 fn describe_link(links: &Links<'_>, peer: Rank) -> String {

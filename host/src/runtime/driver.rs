@@ -6,16 +6,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
-use outrigger_core::call::Collective;
+use outrigger_core::call::{Call, Collective};
 use outrigger_core::engine::{Command, Config, Engine, Location, MAX_IN_FLIGHT, Refusal};
 use outrigger_fabric::endpoint::{Links, Progress};
 use outrigger_fabric::job::Group;
 use outrigger_fabric::timeouts::BUSY_POLL;
 
-use super::calls::{CallId, Calls, Deliveries, Sender, Status};
+use super::calls::{CallId, Calls, Deliveries, Kind, Sender, Status, Transfer};
 use super::command;
 use super::diagnosis::Diagnosis;
-use super::failure::Phase;
+use super::failure::{Finishing, Phase};
 use super::held::{Held, HeldReceive};
 use crate::data::Described;
 use crate::offload::Client;
@@ -35,6 +35,9 @@ pub struct Driver {
     /// When it must have reached its neighbours, until it has.
     pub(super) start_by: Option<Instant>,
     pub(super) phase: Phase,
+    pub(super) finishing: Option<Finishing>,
+    /// Whether the program will make no more calls on it.
+    pub is_draining: bool,
     pub is_dropped: bool,
 }
 
@@ -63,6 +66,8 @@ impl Driver {
             diagnosis: Diagnosis::None,
             start_by,
             phase: Phase::Running,
+            finishing: None,
+            is_draining: false,
             is_dropped: false,
         }
     }
@@ -132,7 +137,7 @@ impl Driver {
     ) -> Result<Option<CallId>> {
         // SAFETY: the caller's promise is the same.
         let call = unsafe { self.try_submit(operation, data, links) };
-        let is_offloaded = call.inspect_err(|_| self.refuse(operation))?;
+        let call = call.inspect_err(|_| self.refuse(operation))?;
         let is_small = self.engine.is_eager() && matches!(self.phase, Phase::Running);
         for _ in 0..if is_small { polls } else { 0 } {
             match self.engine.poll(links) {
@@ -146,9 +151,11 @@ impl Driver {
                 }
             }
         }
-        let number = (!operation.collective.is_tagged()).then(|| self.engine.submitted());
-        let is_receive = operation.collective == Collective::Receive;
-        Ok(Some(self.calls.begin(1 + u8::from(is_offloaded), number, is_receive)))
+        let kind = match operation.collective.is_tagged() {
+            true => Kind::Transfer(Transfer::new(call, operation.tag, operation.is_from_any)),
+            false => Kind::Collective(self.engine.submitted()),
+        };
+        Ok(Some(self.calls.begin(1 + u8::from(call.offloaded), kind)))
     }
 
     /// Gives a refused call its place, so that this rank's next call is not taken for it.
@@ -167,8 +174,6 @@ impl Driver {
         }
     }
 
-    /// Returns whether the call is offloaded.
-    ///
     /// # Safety
     ///
     /// As for [`Driver::submit`].
@@ -178,7 +183,7 @@ impl Driver {
         operation: &Operation,
         data: Described,
         links: &mut Links<'_>,
-    ) -> Result<bool> {
+    ) -> Result<Call> {
         if let Phase::Quiescing { error, .. } | Phase::Ended { error, .. } = &self.phase {
             return Err(error.clone());
         }
@@ -199,7 +204,7 @@ impl Driver {
         };
         accepted.map_err(|refusal| command::refused(operation, refusal))?;
         self.group.note_call(self.engine.submitted());
-        Ok(command.call.offloaded)
+        Ok(command.call)
     }
 
     /// Gives a command to the engine, and to the DPU if it is offloaded.
@@ -342,7 +347,12 @@ impl Progress for Driver {
     #[inline]
     fn is_busy(&self) -> bool {
         match self.phase {
-            Phase::Running => self.calls.running > 0 || self.start_by.is_some() || self.is_dropped,
+            Phase::Running => {
+                self.calls.running > 0
+                    || self.start_by.is_some()
+                    || self.is_dropped
+                    || self.finishing.is_some()
+            }
             Phase::Ended { .. } => self.is_dropped,
             _ => true,
         }

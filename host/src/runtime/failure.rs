@@ -10,11 +10,14 @@
 
 use std::time::Instant;
 
+use outrigger_core::Rank;
 use outrigger_fabric::endpoint::{Closing, Links, Side};
-use outrigger_fabric::timeouts::{HOST_QUIESCE, QUIESCE_CHECK, ROOT_CAUSE, SESSION_MESSAGE};
+use outrigger_fabric::timeouts::{
+    HOST_QUIESCE, LAST_CALL, LAST_FRAMES, QUIESCE_CHECK, ROOT_CAUSE, SESSION_MESSAGE,
+};
 
 use super::driver::Driver;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, PeerStats, Transport};
 
 pub enum Phase {
     Running,
@@ -22,6 +25,15 @@ pub enum Phase {
     Quiescing { error: Error, until: Instant },
     Ended { error: Error, is_quiesced: bool },
     Over,
+}
+
+/// What may still end well after a rank was lost.
+#[derive(Clone, Copy)]
+pub struct Finishing {
+    /// The last collective that had been made by then.
+    last_call: u64,
+    /// When they are given up, unless they move.
+    until: Instant,
 }
 
 impl Driver {
@@ -68,7 +80,7 @@ impl Driver {
         match self.phase {
             Phase::Running => match self.start_by {
                 Some(start_by) => self.offload.as_ref().map(|_| start_by + SESSION_MESSAGE),
-                None => self.expires_at(),
+                None => self.finishing.map(|it| it.until).or_else(|| self.expires_at()),
             },
             Phase::Suspecting { until, .. } => Some(until),
             Phase::Quiescing { .. } => Some(Instant::now() + QUIESCE_CHECK),
@@ -84,8 +96,39 @@ impl Driver {
 
     /// Why it waits for something that will never come, if it does.
     fn detect_failure(&mut self, links: &mut Links<'_>, now: Instant) -> Option<Error> {
-        let known = self.group.failure().or_else(|| links.take_failure());
-        known.or_else(|| self.departure_error()).or_else(|| self.expiry(links, now))
+        let reported = self.group.failure();
+        if reported.as_ref().is_some_and(|error| !self.may_finish(error, links, now)) {
+            return reported;
+        }
+        let known = links.take_failure().or_else(|| self.departure_error());
+        known.or_else(|| self.expiry(links, now))
+    }
+
+    /// Whether calls go on although `error` was reported. A rank that exits without leaving may have
+    /// done its part in those that are in flight. If it has not, whoever needs it finds its channel
+    /// closed and closes its own, and so the failure reaches all the same.
+    fn may_finish(&mut self, error: &Error, links: &Links<'_>, now: Instant) -> bool {
+        if error.kind() != ErrorKind::PeerLost || self.start_by.is_some() {
+            return false;
+        }
+        if self.finishing.is_none() {
+            self.stalled_since = None;
+        }
+        let is_lost =
+            |peer: Option<Rank>| peer.is_some_and(|it| error.ranks().contains(&(it as usize)));
+        let last_call = self.finishing.map_or(self.engine.submitted(), |it| it.last_call);
+        let awaited =
+            self.engine.stall().and_then(|stall| stall.peer).filter(|&it| is_lost(Some(it)));
+        // A QP does not tell of its peer's end.
+        let is_unheard = |peer: &PeerStats| {
+            Some(peer.rank as Rank) == awaited && peer.transport == Transport::Verbs
+        };
+        let grace = if links.stats().iter().any(is_unheard) { LAST_FRAMES } else { LAST_CALL };
+        let until = *self.stalled_since.get_or_insert(now) + grace;
+        self.finishing = Some(Finishing { last_call, until });
+        now < until
+            && (self.calls.oldest_collective().is_some_and(|oldest| oldest <= last_call)
+                || self.calls.transfers().any(|it| it.is_receive() && is_lost(it.peer)))
     }
 
     /// Stops the engine. The calls end, with the job's first failure, once nothing writes their data.
@@ -104,12 +147,22 @@ impl Driver {
     }
 
     fn begin_quiescing(&mut self, error: Error, links: &mut Links<'_>) {
+        if self.is_abandoning() && matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost)
+        {
+            self.group.leave();
+        }
         let error = self.group.report(error);
         tracing::debug!(%error, "the communicator failed");
         if matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost) {
             error.ranks().iter().for_each(|&rank| links.suspect(rank));
         }
         self.phase = Phase::Quiescing { error, until: Instant::now() + HOST_QUIESCE };
+    }
+
+    /// Whether it is draining, with only transfers left. If those time out or lose their peer, that
+    /// is no failure of the other ranks.
+    pub(super) fn is_abandoning(&self) -> bool {
+        self.is_draining && self.calls.oldest_collective().is_none()
     }
 
     /// What a new call fails with, if the communicator takes no more.

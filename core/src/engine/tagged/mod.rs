@@ -36,6 +36,7 @@ use super::raw::{CallBuffers, INPUT, OUTPUT, PeerLink, Scratch, Window};
 use super::{Channel, Command, Config, Fault, Location, Result, Stall, Token, Transport};
 use crate::Rank;
 use crate::call::{Call, Collective};
+use crate::link::LinkError;
 use crate::queues::{Handle, Nodes, Queues, Table};
 use crate::wire::{Fingerprint, FrameKind, Header};
 
@@ -102,6 +103,9 @@ pub struct Tagged {
     /// What was found wrong as a transfer was posted, for the next poll to report.
     fault: Option<Fault>,
     moved: bool,
+    outlives_peers: bool,
+    /// The peers that have closed while transfers waited for them.
+    pub closed_peers: Vec<Rank>,
     /// The tokens of finished calls. The engine adds those of its collectives to the same list.
     pub completed: Vec<Token>,
 }
@@ -110,7 +114,8 @@ impl Tagged {
     pub fn new(config: &Config, scratch: [Scratch; 2]) -> Self {
         let segment_bytes = config.geometry().segment_bytes() as u64;
         let staging = Staging::new(segment_bytes, scratch);
-        Self { rank: config.rank(), segment_bytes, staging, ..Self::default() }
+        let Config { rank, outlives_peers, .. } = *config;
+        Self { rank, segment_bytes, staging, outlives_peers, ..Self::default() }
     }
 
     #[inline]
@@ -150,8 +155,12 @@ impl Tagged {
         self.moved = false;
         let mut index = 0;
         while let Some(&peer) = self.peers.active.get(index) {
-            self.send_cts(peer, transport)?;
-            self.listen(peer, transport)?;
+            if let Err(fault) =
+                self.send_cts(peer, transport).and_then(|()| self.listen(peer, transport))
+            {
+                self.outlive(index, fault)?;
+                continue;
+            }
             if self.peers[peer].has_output() {
                 self.send_rts(peer, transport)?;
                 self.send_data(peer, transport)?;
@@ -165,6 +174,21 @@ impl Tagged {
             self.moved = true;
         }
         Ok(self.moved)
+    }
+
+    /// Stops visiting the active peer at `index` if `fault` is only that it has closed.
+    #[cold]
+    fn outlive(&mut self, index: usize, fault: Fault) -> Result<()> {
+        let peer = &self.peers[self.peers.active[index]];
+        let has_closed = fault == Fault::Link { peer: peer.rank, error: LinkError::Closed };
+        if !has_closed || !self.outlives_peers || peer.has_output() {
+            return Err(fault);
+        }
+        if !self.closed_peers.contains(&peer.rank) {
+            self.closed_peers.push(peer.rank);
+        }
+        self.peers.deactivate(index);
+        Ok(())
     }
 
     pub fn stall(&self) -> Option<Stall> {

@@ -90,12 +90,18 @@ impl Peers {
     /// Whether the active peer at `index` has more to do. If not, the last takes its place.
     #[inline]
     pub fn stays_active(&mut self, index: usize) -> bool {
-        let peer = &mut self.all[usize::from(self.active[index])];
-        peer.is_active = peer.awaited > 0 || peer.has_output();
-        if !peer.is_active {
-            self.active.swap_remove(index);
+        let peer = &self[self.active[index]];
+        let has_work = peer.awaited > 0 || peer.has_output();
+        if !has_work {
+            self.deactivate(index);
         }
-        peer.is_active
+        has_work
+    }
+
+    #[inline]
+    pub fn deactivate(&mut self, index: usize) {
+        let peer = self.active.swap_remove(index);
+        self[peer].is_active = false;
     }
 }
 
