@@ -26,3 +26,44 @@ need_pytorch() {
     fi
     export PYTHON=$prefix/bin/python OMP_NUM_THREADS=1
 }
+
+# Sets $TRAINERS to an interpreter that also has Lightning, Hugging Face's libraries and what PyTorch's
+# own tests need.
+need_trainers() {
+    local prefix=$CACHE/trainers-$PYTORCH_VERSION
+    TRAINERS=$prefix/bin/python
+    [[ -e $prefix/.installed ]] && return
+    "$PYTHON" -m venv --clear --system-site-packages --without-pip "$prefix"
+    "$TRAINERS" -m pip install --quiet --no-compile lightning==2.6.6 accelerate==1.16.0 \
+        transformers==5.27.1 expecttest==0.3.0 || cannot_run "pip could not install Lightning and Transformers"
+    touch "$prefix/.installed"
+}
+
+# Builds $outrigger and the package, which it lays out in $work as maturin would.
+# scripts/check-python-install tests maturin's own.
+# shellcheck disable=SC2034
+need_backend() {
+    need_packages g++ iproute2
+    need_pytorch
+    # With a test among the targets, dependencies get the unit stage's features and are not rebuilt.
+    cargo build --locked --quiet --bins --test service
+    PYO3_NO_PYTHON=1 cargo build --locked --quiet -p outrigger-python
+    outrigger=$TARGET_DIR/debug/outrigger
+
+    work=$(mktemp -d)
+    trap 'rm -rf "$work"' EXIT
+    cp -rL bindings/python/python/outrigger "$work"
+    cp "$TARGET_DIR/debug/liboutrigger_python.so" "$work/outrigger/_native.abi3.so"
+    export PYTHONPATH=$work OUTRIGGER_ADDR=127.0.0.1
+    CXXFLAGS="-Wall -Wextra -Werror" "$PYTHON" -c "import outrigger.torch"
+
+    pytest=(-m pytest -p no:cacheprovider --quiet --color=no --tb=short -rs)
+    in_job=("${pytest[@]}" --exitfirst bindings/python/tests/in_job)
+}
+
+# job NAME COMMAND...: shows the ranks' output only if one fails, and otherwise what could not run.
+job() {
+    timeout 600 "${@:2}" </dev/null &>"$work/log" || { cat "$work/log"; exit 1; }
+    grep ^SKIPPED "$work/log" | sort -u || true
+    echo "$1: $(grep -Eo '[0-9]+ passed.*' "$work/log" | tail -n 1)"
+}

@@ -2,9 +2,11 @@
 
 import statistics
 import time
+from typing import cast
 
 import torch
 import torch.distributed as dist
+from torch.testing._internal.distributed import fake_pg  # noqa: F401
 
 import pair
 
@@ -14,7 +16,7 @@ ROUNDS = 5
 WARM_UP = 2
 
 
-def microseconds(group: dist.ProcessGroup, nbytes: int) -> float:
+def microseconds(group: dist.ProcessGroup, nbytes: int, is_checked: bool = True) -> float:
     """The median call, each on a freshly written input and with its result checked."""
     pattern = (torch.arange(nbytes // 4) % 1021).float()
     tensor, expected = torch.empty_like(pattern), torch.empty_like(pattern)
@@ -27,14 +29,17 @@ def microseconds(group: dist.ProcessGroup, nbytes: int) -> float:
         dist.all_reduce(tensor, group=group)
         times.append(time.perf_counter() - started)
         torch.add(pattern, call + (pair.RANKS - 1) / 2, out=expected).mul_(pair.RANKS)
-        if not torch.equal(tensor, expected):
+        if not torch.equal(tensor, expected) and is_checked:
             raise AssertionError(f"{dist.get_backend(group)} is wrong at {nbytes} bytes")
     return 1e6 * statistics.median(pair.slowest(times[WARM_UP:]))
 
 
 def measure(groups: pair.Groups) -> None:
     rounds: dict[str, dict[str, list[float]]] = {name: {s: [] for s in SIZES} for name in groups}
+    # PyTorch's own backend that does nothing.
+    fake, idle = cast(dist.ProcessGroup, dist.new_group(backend="fake")), []
     for _ in range(ROUNDS):
+        idle.append(microseconds(fake, SIZES["8 B"], is_checked=False))
         for size, nbytes in SIZES.items():
             for name, group in groups.items():
                 rounds[name][size].append(microseconds(group, nbytes))
@@ -43,9 +48,11 @@ def measure(groups: pair.Groups) -> None:
     pair.report(
         pair.row("µs", *SIZES),
         pair.row("---", *["---:"] * len(SIZES)),
-        *(pair.row(name, *(f"{t:.0f}" for t in times)) for name, times in medians.items()),
+        *(pair.row(name, *(f"{t:.1f}" for t in times)) for name, times in medians.items()),
         pair.row("Ratio", *(f"{ratio:.1f}" for ratio in ratios)),
         f"\nGeometric mean {statistics.geometric_mean(ratios):.1f}, worst {min(ratios):.1f}",
+        f"8 B takes {medians['Outrigger'][0] - statistics.median(idle):.1f} µs more than on a "
+        f"backend that does nothing ({statistics.median(idle):.1f} µs)",
     )
 
 

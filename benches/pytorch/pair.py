@@ -1,4 +1,7 @@
-"""Two ranks on this machine, each in an Outrigger group and a Gloo group."""
+"""Two ranks on this machine, each in an Outrigger group and a Gloo group.
+
+Under `outrigger run -n 2 --dpu` they are also in a group that is offloaded.
+"""
 
 import os
 import tempfile
@@ -18,8 +21,9 @@ Groups = dict[str, dist.ProcessGroup]
 
 def run(measure: Callable[[Groups], None]) -> None:
     """Calls `measure` in each rank."""
-    # One thread a rank is what torchrun sets.
-    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", OUTRIGGER_ADDR="127.0.0.1")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", OUTRIGGER_ADDR="127.0.0.1")
+    if "RANK" in os.environ:
+        return _rank(int(os.environ["RANK"]), "env://", measure)
     with tempfile.TemporaryDirectory() as directory:
         spawn(_rank, (f"file://{directory}/store", measure), RANKS)
 
@@ -41,7 +45,13 @@ def row(*cells: str) -> str:
 
 
 def _rank(rank: int, store: str, measure: Callable[[Groups], None]) -> None:
+    # The ranks compute on every core between them.
+    torch.set_num_threads(max((os.cpu_count() or 1) // RANKS, 1))
+    has_daemons = os.environ.pop("XCCL_TEAM_DPU_ENABLE", "0") == "1"
     dist.init_process_group("outrigger", init_method=store, rank=rank, world_size=RANKS)
     groups = {name: dist.new_group(backend=name.lower()) for name in ("Outrigger", "Gloo")}
+    if has_daemons:
+        os.environ["XCCL_TEAM_DPU_ENABLE"] = "1"
+        groups["Offloaded"] = dist.new_group()
     measure(cast(Groups, groups))
     dist.destroy_process_group()

@@ -1,9 +1,10 @@
-"""maturin's build backend, which builds with RDMA if it can and says so if it cannot."""
+"""maturin's build backend, which also builds with RDMA if it can, and for the installed PyTorch."""
 
 import contextlib
 import os
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import maturin
@@ -15,6 +16,8 @@ from maturin import (
     prepare_metadata_for_build_editable,
     prepare_metadata_for_build_wheel,
 )
+
+from prebuild import add_backend
 
 __all__ = [
     "build_editable",
@@ -67,5 +70,13 @@ def _announce(message: str) -> None:
             print(f"\n{message}", file=terminal)
 
 
-build_wheel = _with_rdma_if_possible(maturin.build_wheel)
+def build_wheel(
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+) -> str:
+    build = _with_rdma_if_possible(maturin.build_wheel)
+    wheel = build(wheel_directory, config_settings, metadata_directory)
+    add_backend(Path(wheel_directory, wheel))
+    return wheel
+
+
 build_editable = _with_rdma_if_possible(maturin.build_editable)

@@ -16,6 +16,7 @@ PATIENCE_SECONDS = 90
 class Job:
     def __init__(self, directory):
         self._store_path, self._processes = str(directory / "store"), []
+        self.backend = "outrigger"
         self.context = multiprocessing.get_context("fork")
 
     def store(self):
@@ -24,7 +25,7 @@ class Job:
     def join(self, rank, size, seconds=60):
         timeout = None if seconds is None else timedelta(seconds=seconds)
         dist.init_process_group(
-            "outrigger", store=self.store(), rank=rank, world_size=size, timeout=timeout
+            self.backend, store=self.store(), rank=rank, world_size=size, timeout=timeout
         )
 
     def run(self, *ranks, joined=True, awaited=None):
@@ -41,6 +42,12 @@ class Job:
         for end in ends[:awaited]:
             assert end.poll(PATIENCE_SECONDS), "a rank hangs"
         return [end.recv() for end in ends[:awaited]]
+
+    def await_exits(self):
+        """Waits for the ranks to end by themselves, and gives the next ones a new store."""
+        for process in self._processes:
+            process.join(PATIENCE_SECONDS)
+        self._store_path += "+"
 
     def end(self):
         for process in self._processes:
@@ -62,9 +69,17 @@ class Job:
 @pytest.fixture
 def job(tmp_path, monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("OUTRIGGER_", "XCCL_")):
+        if name.startswith(("OUTRIGGER_", "XCCL_")) or name.endswith("_SOCKET_IFNAME"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("OUTRIGGER_ADDR", "127.0.0.1")
     job = Job(tmp_path)
     yield job
     job.end()
+
+
+@pytest.fixture(params=["outrigger", "gloo"])
+def either(job, request, monkeypatch):
+    """A job on each backend, for a program that must work on ours because it does on Gloo."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    job.backend = request.param
+    return job

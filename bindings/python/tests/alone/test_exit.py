@@ -77,3 +77,51 @@ def test_param_says_what_is_wrong_with_its_checkout(tmp_path):
     command = [sys.executable, "-m", "outrigger.param", tmp_path, "--z", "1"]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert ended.returncode == 1 and "has no train/comms/pt/comms.py" in ended.stderr
+
+
+# Each ends a script that works on Gloo. `finish` counts the ranks, as late as it is called.
+ENDINGS = {
+    "an exit handler from before the import": "late.append(finish)",
+    "a destructor": """
+class Last:
+    def __del__(self, finish=finish):
+        finish()
+last = Last()""",
+    "a thread that outlives the main one": """
+threading.Timer(0.5, finish).start()""",
+    "a receive that nothing meets": "work = dist.irecv(torch.ones(3), 1 - rank); finish()",
+    "a receive from any rank that nothing meets": """
+work = dist.irecv(torch.ones(3)); finish(); dist.destroy_process_group()""",
+    "a send that nothing meets": """
+dist.isend(torch.ones(3), 1 - rank); finish(); dist.destroy_process_group()""",
+    "a daemon thread in a receive": """
+threading.Thread(target=dist.recv, args=(torch.ones(3), 1 - rank), daemon=True).start()
+time.sleep(0.3); finish()""",
+}
+
+ENDING = """
+import atexit, os, sys, threading, time
+late = []
+atexit.register(lambda: [function() for function in late])
+import torch, torch.distributed as dist, outrigger.torch
+
+def finish(tensor=torch.ones(1), write=os.write):
+    group.allreduce([tensor]).get_future().then(lambda _: write(1, b"%d" % tensor.item())).wait()
+
+rank = int(sys.argv[2])
+dist.init_process_group("outrigger", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=2)
+group = dist.group.WORLD
+"""
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_script_that_ends_with(tmp_path, ending):
+    command = [sys.executable, "-c", ENDING + ENDINGS[ending], tmp_path / "store"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    ranks = [subprocess.Popen([*command, rank], **pipes) for rank in "01"]
+    try:
+        outputs = [rank.communicate(timeout=120) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert outputs == [("2", "")] * 2 and [rank.returncode for rank in ranks] == [0, 0]

@@ -1,7 +1,9 @@
 """A failure is an exception that names its cause, and the process lives on."""
 
 import os
+import re
 import signal
+import socket
 import threading
 import time
 from datetime import timedelta
@@ -26,6 +28,10 @@ def assert_failure(error, *words, ranks=None):
 
 def reduce(tensor=None, op=ReduceOp.SUM):
     dist.all_reduce(torch.ones(4) if tensor is None else tensor, op)
+
+
+def own_backend():
+    return dist.group.WORLD._get_backend(torch.device("cpu"))
 
 
 def idle():
@@ -136,8 +142,8 @@ def test_a_timeout_names_the_absent_rank(job, how):
         job.store().wait(["started"])
         job.join(0, 2, {"init": 3, "variable": None}.get(how, 600))
         if how == "set_timeout":
-            dist.group.WORLD.set_timeout(SOON)
-        dist.monitored_barrier(timeout=SOON) if how == "monitored_barrier" else reduce()
+            own_backend().set_timeout(SOON)
+        dist.group.WORLD.monitored_barrier(SOON) if how == "monitored_barrier" else reduce()
 
     def absentee():
         job.store().set("started", "1")
@@ -145,14 +151,14 @@ def test_a_timeout_names_the_absent_rank(job, how):
         idle()
 
     [error] = job.run(waiter, absentee, joined=False, awaited=1)
-    assert_failure(error, "rank 1", ranks=(1,))
+    assert_failure(error, "timed out", ranks=(1,))
 
 
 def test_a_barriers_timeout_ends_with_it(job):
     def hurried():
         dist.barrier()
         job.store().wait(["arrived"])
-        dist.monitored_barrier(timeout=SOON)
+        dist.group.WORLD.monitored_barrier(SOON)
         job.store().set("passed", "1")
         reduce()
 
@@ -210,7 +216,7 @@ def test_a_pool_tensor_that_a_stopped_peer_may_write_is_refused(job):
         tensor = outrigger.torch.empty(1 << 20)
         spare = dist.new_group([0])
         dist.barrier()
-        dist.distributed_c10d._get_default_group().set_timeout(SOON)
+        own_backend().set_timeout(SOON)
         victim = int(job.store().get("victim"))
         os.kill(victim, signal.SIGSTOP)
         with pytest.raises(Error, match="discard the output tensor"):
@@ -227,23 +233,94 @@ def test_a_pool_tensor_that_a_stopped_peer_may_write_is_refused(job):
     assert isinstance(error, ValueError) and "may still write" in str(error), repr(error)
 
 
-def test_a_bucket_stays_in_place_while_a_call_uses_it(job):
+@pytest.mark.parametrize("how", ["killed", "absent", "silent", "mismatched", "unjoined"])
+def test_an_error_in_a_subgroup_leads_with_the_global_rank(job, how):
+    def join():
+        timeout = timedelta(seconds=2)
+        return dist.new_group([2, 3], timeout, use_local_synchronization=True, group_desc="pair")
+
+    def accuser():
+        group = join()
+        dist.barrier(group)
+        job.store().set("ready", "1")
+        if how == "silent":
+            dist.recv(torch.ones(4), 3, group)
+        dist.all_reduce(torch.ones(4), group=group)
+
+    def culprit():
+        if how != "unjoined":
+            dist.barrier(group := join())
+            job.store().wait(["ready"])
+        if how == "killed":
+            die()
+        if how == "mismatched":
+            dist.all_reduce(torch.ones(5), group=group)
+        idle()
+
+    error = job.run(int, int, accuser, culprit, awaited=3)[2]
+    ranks = (2, 3) if how == "mismatched" else (3,)
+    assert_failure(error, ranks=ranks)
+    assert not re.search(r"ranks? [01]\b", str(error)), error
+    assert ("timed out" in str(error)) == (how not in ("killed", "mismatched")), error
+    if how == "unjoined":
+        assert str(error).startswith("missing ranks 3:"), error
+    else:
+        named = ", ".join(f"rank {rank} on {socket.gethostname()}" for rank in ranks)
+        assert re.match(rf"{re.escape(named)}: process group \w+ \(pair\)", str(error)), error
+
+
+def test_a_receive_from_a_rank_that_has_left_fails_at_once(job):
+    def receiver():
+        work = dist.irecv(torch.ones(1), 1)
+        dist.barrier()
+        work.wait()
+
+    def leaver():
+        dist.barrier()
+        dist.destroy_process_group()
+
+    assert_failure(job.run(receiver, leaver)[0], "rank 1 has left", ranks=(1,))
+
+
+def test_a_rank_that_waits_for_its_transfer_to_leave_makes_no_more_calls(job):
+    def leaver():
+        dist.isend(torch.ones(1), 0)
+        dist.destroy_process_group()
+
+    [error] = job.run(reduce, leaver, awaited=1)
+    assert_failure(error, "rank 1 left after 0 collectives", ranks=(1,))
+
+
+def test_a_callback_that_has_lost_its_place_is_refused(job):
     def early():
-        bucket, leaf, addresses = torch.ones(1 << 16), torch.ones(1, requires_grad=True), []
-
-        def hook(_):
-            for _ in range(2):
-                dist.all_reduce(bucket, async_op=True).get_future()
-                addresses.append(bucket.data_ptr())
-            job.store().set("started", "1")
-
-        leaf.register_hook(hook)
-        leaf.sum().backward()
-        return len(set(addresses)), bucket.unique().tolist()
+        other = dist.new_group()
+        future = dist.barrier(async_op=True).get_future()
+        late = future.then(lambda _: dist.all_reduce(torch.ones(1), group=other))
+        dist.barrier(other)
+        late.wait()
 
     def late():
-        job.store().wait(["started"])
-        for _ in range(2):
-            reduce(torch.ones(1 << 16))
+        other = dist.new_group()
+        dist.barrier(other)
+        dist.barrier()
+        dist.all_reduce(torch.ones(1), group=other)
 
-    assert job.run(early, late) == [(1, [3.0]), None]
+    refused, told = job.run(early, late)
+    assert "started a collective on process group 1 after later ones" in str(refused)
+    assert_failure(told, "of rank 0 was refused")
+
+
+def test_a_wait_behind_a_callback_that_never_returns_times_out(job):
+    def stuck():
+        own_backend().set_timeout(timedelta(seconds=1))
+        dist.barrier(async_op=True).get_future().then(lambda _: idle())
+        work = dist.barrier(async_op=True)
+        job.store().set("attached", "1")
+        time.sleep(0.5)
+        work.wait()
+
+    def other():
+        job.store().wait(["attached"])
+        dist.barrier()
+
+    assert_failure(job.run(stuck, other)[0], "timed out", "callback that has not returned")

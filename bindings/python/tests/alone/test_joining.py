@@ -33,7 +33,7 @@ def test_a_store_can_be_used_again(job):
 
 def test_missing_ranks_are_named_and_the_next_try_works(job):
     [error] = job.run(lambda: job.join(0, 3, seconds=0.2), joined=False)
-    assert isinstance(error, Error) and "missing ranks 1, 2 of 3" in str(error)
+    assert isinstance(error, Error) and str(error).startswith("missing ranks 1, 2:")
     assert error.ranks == (1, 2)
     assert job.run(count_ranks, count_ranks, count_ranks) == [3, 3, 3]
 

@@ -3,7 +3,6 @@ import gc
 import pytest
 import torch
 
-from outrigger import _native
 from outrigger.torch import empty, is_pooled
 
 
@@ -17,12 +16,13 @@ def test_it_is_like_torchs(size, dtype):
 
 def test_memory_lives_as_long_as_any_view():
     view = empty(1000).fill_(3)[500:]
-    address = view.data_ptr()
     gc.collect()
     empty(1000).fill_(4)
     assert is_pooled(view) and not is_pooled(view.clone()) and (view == 3).all()
-    del view
-    assert not _native.is_pooled(address, 1)
+
+
+def test_memory_is_given_back():
+    assert len({empty(1 << 20).data_ptr() for _ in range(20)}) == 1
 
 
 def test_it_can_be_trained():

@@ -5,24 +5,12 @@ import contextlib
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from outrigger.torch import Error
 
 
 def assert_blames(error, rank):
     assert isinstance(error, Error) and f"of rank {rank} was refused" in str(error), repr(error)
-
-
-class Raising(TorchDispatchMode):
-    """Raises from the first operator, which is the backend's copy of a strided tensor."""
-
-    def __init__(self, error):
-        super().__init__()
-        self.error = error
-
-    def __torch_dispatch__(self, *arguments, **named):
-        raise self.error
 
 
 def test_a_broadcast_that_only_the_root_accepts(job):
@@ -37,20 +25,18 @@ def test_a_broadcast_that_only_the_root_accepts(job):
         assert_blames(error, 1)
 
 
-@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize("retries", [False, True])
-def test_an_exception_on_the_way_to_a_collective(job, error, retries):
+def test_a_copy_for_which_there_is_no_memory(job, retries):
     def unlucky():
         dist.barrier()
-        tensor = torch.ones(8)[::2]
-        with pytest.raises(error), Raising(error):
-            dist.all_reduce(tensor)
+        with pytest.raises(RuntimeError, match="allocate"):
+            dist.reduce(torch.ones(1).expand(1 << 58), 0)
         if retries:
-            dist.all_reduce(tensor)
+            dist.reduce(torch.ones(4), 0)
 
     def other():
         dist.barrier()
-        dist.all_reduce(torch.ones(4))
+        dist.reduce(torch.ones(4), 0)
 
     assert_blames(job.run(other, unlucky)[0], 1)
 
@@ -63,8 +49,9 @@ def test_a_transfer_that_one_side_refuses(job, refuser, retries):
         rank = dist.get_rank()
         call = dist.recv if rank else dist.send
         if rank == refuser:
-            with pytest.raises(ValueError, match="meta"):
-                call(torch.ones(4, device="meta"), 1 - rank)
+            with pytest.raises(ValueError, match="has been freed"):
+                (freed := torch.ones(4)).untyped_storage().resize_(0)
+                call(freed, 1 - rank)
         if rank != refuser or retries:
             call(torch.ones(4), 1 - rank)
 

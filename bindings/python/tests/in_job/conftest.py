@@ -4,8 +4,18 @@ from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 
 import outrigger.torch  # noqa: F401
+
+# The tests use the newest names.
+for module, new, old in [
+    (dist, "all_gather_single", "all_gather_into_tensor"),
+    (dist, "reduce_scatter_single", "reduce_scatter_tensor"),
+    (functional, "all_gather_single", "all_gather_tensor"),
+    (functional, "reduce_scatter_single", "reduce_scatter_tensor"),
+]:
+    vars(module).setdefault(new, getattr(module, old))
 
 
 def pytest_addoption(parser):

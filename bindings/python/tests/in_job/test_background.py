@@ -9,7 +9,6 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 import outrigger.torch
@@ -31,7 +30,7 @@ def total(size, count=COUNT):
 
 def take_turns(rank, name):
     """Returns on rank 0 at once, and on the others when rank 0 has called what it returns."""
-    store = dist.group.WORLD.get_group_store()
+    store = dist.distributed_c10d._get_default_store()
     if rank != 0:
         store.wait([name])
     return lambda: store.set(name, "1")
@@ -133,16 +132,12 @@ def test_thousands_of_receives_before_their_sends(order, rank, size):
 
 
 def test_contiguous_tensors_are_not_copied(size):
-    class Copies(TorchDispatchMode):
-        count = 0
-
-        def __torch_dispatch__(self, function, types, arguments=(), options=None):
-            self.count += any(word in str(function) for word in ("copy", "clone", "cat"))
-            return function(*arguments, **(options or {}))
+    def copies(profile):
+        return sum(event.name in ("aten::copy_", "aten::cat") for event in profile.function_events)
 
     one, whole = torch.ones(10_000), torch.ones(10_000 * size)
     some, others = ([torch.ones(10_000) for _ in range(size)] for _ in range(2))
-    with Copies() as copies:
+    with torch.autograd.profiler.profile() as contiguous:
         dist.all_reduce(one)
         dist.broadcast(one, 0)
         dist.all_gather_single(whole, one)
@@ -150,9 +145,9 @@ def test_contiguous_tensors_are_not_copied(size):
         dist.all_gather(some, one)
         dist.reduce_scatter(one, some)
         dist.all_to_all(some, others)
-        assert copies.count == 0
+    with torch.autograd.profiler.profile() as strided:
         dist.all_reduce(one[::2])
-        assert copies.count > 0
+    assert (copies(contiguous), copies(strided)) == (0, 2)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -89,3 +89,31 @@ def test_power_sgd_with_equal_buckets(rank, size):
     same(weights, train(one_at_a_time))
     dist.all_gather(everyones := [torch.empty_like(weights) for _ in range(size)], weights)
     same(everyones, [weights] * size)
+
+
+def test_callbacks_that_use_another_group(rank, size):
+    other = dist.new_group()
+
+    def on_other(value, delay):
+        def callback(_):
+            dawdle(delay)
+            dist.all_reduce(tensor := torch.tensor([value]), group=other)
+            return tensor.item()
+
+        return callback
+
+    dawdle(rank != 0)
+    futures = [start(0).then(on_other(value, rank == value)) for value in (0, 1, 10)]
+    assert [future.wait() for future in futures] == [0, size, 10 * size]
+    # The group now knows that callbacks use it, so its own calls keep their place too.
+    future = start(0).then(on_other(1, rank == 0))
+    assert on_other(100, False)(None) == 100 * size and future.wait() == size
+    dist.destroy_process_group(other)
+
+
+def test_a_wait_ends_after_the_calls_callbacks(rank):
+    dawdle(rank != 0)
+    work, seen = dist.barrier(async_op=True), []
+    work.get_future().add_done_callback(lambda _: seen.append(dawdle(True)))
+    work.wait()
+    assert seen == [None]

@@ -134,6 +134,7 @@ def test_gather(call, place, count, rank, size):
         same(outputs, [values(r, count) for r in range(size)])
 
 
+@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="this PyTorch does not have it")
 def test_gather_single(call, place, count, rank, size):
     output = place.blank(size * count) if rank == 1 else None
     call(dist.gather_single, place(values(rank, count)), output, 1)

@@ -1,7 +1,6 @@
 """The job itself, groups made from it, functional collectives and refused calls."""
 
 import re
-from datetime import timedelta
 
 import pytest
 import torch
@@ -79,7 +78,44 @@ def test_the_groups_own_shorthands(rank, size):
     same(tensor, all_values[1])
     group.allgather(outputs := [torch.empty(3) for _ in range(size)], values(rank, 3)).wait()
     same(outputs, all_values)
-    group.barrier(timeout=timedelta(seconds=120)).wait()
+    group.barrier().wait()
+
+
+def test_several_tensors_on_each_rank(rank, size):
+    group, everyones = (
+        dist.group.WORLD,
+        [values(r, 3, block=b) for r in range(size) for b in (0, 1)],
+    )
+    group.allreduce(tensors := [values(rank, 3, block=b) for b in (0, 1)]).wait()
+    same(tensors, [reduced(everyones)] * 2)
+    options = dist.BroadcastOptions()
+    options.rootRank = options.rootTensor = 1
+    group.broadcast(tensors := [values(rank, 3, block=b) for b in (0, 1)], options).wait()
+    same(tensors, [everyones[3]] * 2)
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_a_send_to_oneself(order, rank, size):
+    got, peers = torch.zeros(size, 3, 2)[..., 0], range(size)
+    sends = [dist.P2POp(dist.isend, values(rank, 3, block=peer), peer) for peer in peers]
+    receives = [dist.P2POp(dist.irecv, got[peer], peer) for peer in peers]
+    for work in dist.batch_isend_irecv(list(order(sends + receives))):
+        work.wait()
+    same(got, torch.stack([values(peer, 3, block=rank) for peer in peers]))
+
+    works = dist.isend(torch.ones(2), rank), dist.irecv(torch.ones(3), rank)
+    for work in works:
+        with pytest.raises(outrigger.torch.Error, match="a send of 2 Float to this rank itself"):
+            work.wait()
+
+
+def test_the_sequence_number_counts_collectives(rank, size):
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+    before = backend._get_sequence_number_for_group()
+    dist.all_gather([torch.empty(50_000) for _ in range(size)], torch.ones(50_000))
+    if rank < 2:
+        (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
+    assert backend._get_sequence_number_for_group() == before + 1
 
 
 def test_coalescing_manager(rank, size):
@@ -101,8 +137,6 @@ def ones(*size, dtype=None):
 
 
 REFUSALS = {
-    "CPU tensors, and this one is on meta": lambda n: dist.all_reduce(ones(3).to("meta")),
-    "on meta": lambda n: dist.all_gather([ones(3).to("meta")] * n, ones(3)),
     "reduce torch.float32 with ReduceOp.BOR": lambda n: dist.all_reduce(ones(3), ReduceOp.BOR),
     "torch.bool with ReduceOp.AVG": lambda n: dist.all_reduce(ones(3).bool(), ReduceOp.AVG),
     "reduce torch.float8_e5m2": lambda n: dist.all_reduce(ones(3).to(torch.float8_e5m2)),
@@ -116,8 +150,8 @@ REFUSALS = {
     "no rank -1": lambda n: dist.isend(ones(3), group_dst=-1),
     "expanded tensor": lambda n: dist.all_reduce(ones(1).expand(3)),
     "has been freed": lambda n: dist.all_reduce(freed()),
-    "sparse_coo": lambda n: dist.broadcast(ones(3).to_sparse(), 0),
-    "must be positive": lambda n: dist.group.WORLD.set_timeout(timedelta(0)),
+    "only with ReduceOp.SUM": lambda n: dist.all_reduce(ones(3).to_sparse(), ReduceOp.MAX),
+    "different shapes": lambda n: dist.group.WORLD.allreduce([ones(3), ones(4)]),
 }
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -67,20 +69,6 @@ def test_ddp(variant, rank, size):
         assert outrigger.torch.is_pooled(model.layers[0].weight.grad)
 
 
-def test_a_bucket_that_numpy_can_see_stays_where_it_is(rank, size):
-    seen = []
-
-    def hook(state, bucket):
-        seen.append((bucket.buffer(), bucket.buffer().numpy()))
-        return allreduce_hook(state, bucket)
-
-    parallel = DistributedDataParallel(Model())
-    parallel.register_comm_hook(None, hook)
-    train(parallel, size, rank)
-    assert len(seen) == STEPS
-    assert all(array.ctypes.data == bucket.data_ptr() for bucket, array in seen)
-
-
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_has_its_own_gradients(rank, size):
     model = Model()
@@ -104,11 +92,27 @@ def test_a_forked_child_has_its_own_gradients(rank, size):
     assert torch.equal(gradient, later) and not torch.equal(later, at_fork)
 
 
-def test_fsdp2(rank, size):
+def test_compiled_ddp(rank, size):
+    model = Model()
+    train(torch.compile(DistributedDataParallel(model)), size, rank)
+    check(model.state_dict(), size)
+
+
+def test_compiled_functional_collectives(rank, size):
+    def gathered_sum(tensor):
+        total = functional.all_reduce(tensor + 1, "sum", dist.group.WORLD)
+        return functional.all_gather_single(total * 2, 0, dist.group.WORLD) - 1
+
+    result = torch.compile(gathered_sum, fullgraph=True, backend="aot_eager")(torch.ones(3) * rank)
+    assert result.tolist() == [size * (size + 1) - 1] * 3 * size
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_fsdp2(compiles, rank, size):
     model, mesh = Model(), init_device_mesh("cpu", (size,))
     for module in (model.layers[0], model.layers[2], model):
         fully_shard(module, mesh=mesh)
-    train(model, size, rank)
+    train(torch.compile(model, backend="aot_eager") if compiles else model, size, rank)
     check({name: weight.full_tensor() for name, weight in model.state_dict().items()}, size)
 
 

@@ -4,7 +4,7 @@ from torch.distributed import DistBackendError
 
 
 class Error(DistBackendError):
-    """A process group could not start, or has failed. `ranks` are its ranks at fault, if known."""
+    """A process group could not start, or has failed. `ranks` are the global ranks at fault."""
 
     __module__ = "outrigger.torch"
 

@@ -1,20 +1,33 @@
 """How ranks find their own ranks and each other."""
 
+import itertools
 import os
 import secrets
+import sys
 import time
 from collections.abc import Iterator
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import (
+    DebugLevel,
+    PrefixStore,
+    Store,
+    TCPStore,
+    _DistributedBackendOptions,
+    get_debug_level,
+)
 from torch.distributed.constants import default_pg_timeout
 
 from outrigger import _native
+from outrigger.torch import _backend
 from outrigger.torch._error import Error
 
 _LONGEST_PAUSE = 0.1
 _MOST_RANKS_NAMED = 32
+#: The limits of the library's timeout, in seconds.
+_SHORTEST, _LONGEST = 1e-3, 1e9
 
 #: What `export_launch` set, in this process or in the one from which it was forked.
 _exported: dict[str, str] = {}
@@ -22,11 +35,10 @@ _exported: dict[str, str] = {}
 
 def export_launch() -> None:
     """Under mpirun or srun, sets those of torchrun's variables that `env://` would miss."""
-    try:
-        rank, size, local_rank, host, port = map(str, _native.launch())
-    except Error:
+    if (launch := _native.launch()) is None:
         # There is no launcher, or no place to meet. The script may have its own `init_method`.
         return
+    rank, size, local_rank, host, port = map(str, launch)
     place = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": local_rank}
     if "RANK" in os.environ:
         given = [os.environ.get(name, "").strip() for name in ("RANK", "WORLD_SIZE")]
@@ -39,22 +51,41 @@ def export_launch() -> None:
     os.environ.update(_exported)
 
 
+def create_backend(
+    options: _DistributedBackendOptions, _: object
+) -> _backend.Backend | dist.ProcessGroup:
+    """What PyTorch calls for each new group. It lists no ranks for the default one."""
+    # This has DDP ask the backend for its buckets. It would also change what NCCL does with GPUs.
+    if torch.accelerator.device_count() == 0:
+        os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
+    ranks = options.global_ranks_in_group or list(range(options.group_size))
+    backend = join(options.store, options.group_rank, ranks, options.timeout, options.group_id)
+    # A whole group gives its backend's name, but PyTorch can then add no other backend to it, nor
+    # wrap it for debugging. Only the caller's variable says whether there is another.
+    config = sys._getframe(1).f_locals.get("backend_config")
+    is_alone = str(config) == "cpu:outrigger" and get_debug_level() != DebugLevel.DETAIL
+    return _backend.group_of(options.store, backend) if is_alone else backend
+
+
 def join(
-    store: Store, rank: int, size: int, timeout: timedelta
-) -> tuple[_native.Communicator, float]:
-    """The communicator of a group whose members all have `store`, and its timeout in seconds."""
-    seconds = timeout.total_seconds()
+    store: Store, rank: int, ranks: list[int], timeout: timedelta, name: str = ""
+) -> _backend.Backend:
+    """The backend of a group whose members all have `store`. `ranks` are their global ranks."""
+    if timeout < timedelta(0):
+        raise ValueError(f"a timeout cannot be negative, as {timeout.total_seconds():g} s is")
+    # As in Gloo, 0 is no limit.
+    seconds = min(max(timeout.total_seconds(), _SHORTEST), _LONGEST) if timeout else _LONGEST
     # The environment's timeout stands in for PyTorch's default, never for the script's choice.
     variable = os.environ.get("OUTRIGGER_TIMEOUT", "") if timeout == default_pg_timeout else ""
-    exchange = _Exchange(store, rank, size, seconds)
-    communicator = _native.Communicator(
-        rank,
-        _local_rank(rank, size),
-        None if variable.strip() else seconds,
-        _host(store),
-        exchange.allgather,
-    )
-    return communicator, float(variable.strip() or seconds)
+    settings = [] if variable.strip() else [f"OUTRIGGER_TIMEOUT={seconds}"]
+    if host := _host(store):
+        settings.append(f"OUTRIGGER_ROOT={host}")
+    allgather = _Exchange(store, rank, ranks, seconds).allgather
+    local_rank = _local_rank(rank, len(ranks))
+    backend = _backend.connect(store, rank, ranks, name, local_rank, settings, allgather)
+    # By now the library has checked the variable.
+    backend.set_timeout(timedelta(seconds=float(variable.strip() or seconds)))
+    return backend
 
 
 def _local_rank(rank: int, size: int) -> int:
@@ -85,13 +116,14 @@ class _Exchange:
     Ctrl-C would not be heard.
     """
 
-    def __init__(self, store: Store, rank: int, size: int, seconds: float) -> None:
-        self._store = PrefixStore("outrigger", store)
-        self._rank, self._size, self._seconds = rank, size, seconds
+    def __init__(self, store: Store, rank: int, ranks: list[int], seconds: float) -> None:
+        self._stores = (PrefixStore(f"outrigger/{step}", store) for step in itertools.count())
+        self._rank, self._ranks, self._seconds = rank, ranks, seconds
 
-    def allgather(self, address: bytes) -> list[bytes]:
+    def allgather(self, address: bytes) -> bytes:
+        self._store = next(self._stores)
         name = self._lead(address) if self._rank == 0 else self._follow(address)
-        return self._store.multi_get(self._keys(name))
+        return b"".join(self._store.multi_get(self._keys(name)))
 
     def _lead(self, address: bytes) -> str:
         name = secrets.token_hex(8)
@@ -121,7 +153,7 @@ class _Exchange:
         raise self._missing_ranks(name)
 
     def _keys(self, name: str) -> list[str]:
-        return [f"{name}/{rank}" for rank in range(self._size)]
+        return [f"{name}/{rank}" for rank in range(len(self._ranks))]
 
     def _tries(self) -> Iterator[None]:
         started = time.monotonic()
@@ -132,8 +164,9 @@ class _Exchange:
 
     def _missing_ranks(self, name: str | None) -> Error:
         keys = self._keys(name) if name else []
-        ranks = [rank for rank, key in enumerate(keys) if not self._store.check([key])] or [0]
+        missing = [rank for rank, key in enumerate(keys) if not self._store.check([key])] or [0]
+        ranks = [self._ranks[rank] for rank in missing]
         named = ", ".join(map(str, ranks[:_MOST_RANKS_NAMED]))
         more = ", ..." if len(ranks) > _MOST_RANKS_NAMED else ""
-        cause = f"did not join the process group within {self._seconds:g} s"
-        return Error(f"missing ranks {named}{more} of {self._size}: they {cause}", ranks)
+        cause = f"joining a process group of {len(self._ranks)} timed out after {self._seconds:g} s"
+        return Error(f"missing ranks {named}{more}: {cause}", ranks)

@@ -1,13 +1,12 @@
 """Tensors in the library's pool."""
 
-import ctypes
 import math
 import operator
 from collections.abc import Sequence
 
 import torch
 
-from outrigger import _native
+from outrigger.torch import _backend
 
 
 def empty(
@@ -22,25 +21,14 @@ def empty(
     if any(n < 0 for n in shape):
         raise ValueError(f"a tensor cannot have the size {shape}")
     tensor = torch.empty(0, dtype=dtype, device="cpu")
-    storage = pool_storage(math.prod(shape) * tensor.itemsize)
+    nbytes = math.prod(shape) * tensor.itemsize
+    if nbytes >= 1 << 63:
+        raise MemoryError(f"{nbytes} bytes overflow the address space")
+    storage = _backend.pooled_bytes(nbytes).untyped_storage()
     # Detached, so that autograd does not take it for a view.
     return tensor.set_(storage).view(shape).detach().requires_grad_(requires_grad)
 
 
 def is_pooled(tensor: torch.Tensor) -> bool:
     """Whether `tensor` has elements, and they are in the pool."""
-    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.numel() == 0:
-        return False
-    return _native.is_pooled(tensor.data_ptr(), tensor.itemsize)
-
-
-def pool_storage(nbytes: int) -> torch.UntypedStorage:
-    if nbytes == 0:
-        return torch.UntypedStorage(0, device="cpu")
-    if nbytes >= 1 << 63:
-        raise MemoryError(f"{nbytes} bytes overflow the address space")
-    memory = _native.Memory(nbytes)
-    buffer = (ctypes.c_uint8 * nbytes).from_address(memory.address)
-    # The storage keeps the buffer alive, and so the memory.
-    buffer.memory = memory  # type: ignore[attr-defined]
-    return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+    return _backend.is_pooled(tensor)

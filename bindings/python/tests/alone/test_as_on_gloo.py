@@ -1,0 +1,156 @@
+"""Programs that work on Gloo. Each runs there too, which shows that it does."""
+
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+
+def count_ranks(group=None):
+    dist.all_reduce(tensor := torch.ones(1), group=group)
+    return tensor.item()
+
+
+@pytest.mark.parametrize("source", [1, None])
+def test_a_receive_that_nobody_waits_for_outlasts_the_timeout(either, source):
+    def rank():
+        group, tensor = dist.new_group(timeout=timedelta(seconds=1)), torch.zeros(4)
+        work = dist.irecv(tensor, source, group) if dist.get_rank() == 0 else None
+        dist.barrier(group)
+        time.sleep(1.5)
+        assert count_ranks(group) == 2
+        work.wait() if work else dist.send(tensor.add_(7), 0, group)
+        return tensor.tolist()
+
+    assert either.run(rank, rank) == [[7] * 4] * 2
+
+
+def test_a_waits_own_timeout_outranks_the_groups(either):
+    def rank():
+        group = dist.new_group(timeout=timedelta(seconds=1))
+        if dist.get_rank() == 0:
+            return dist.irecv(torch.zeros(1), 1, group).wait(timedelta(seconds=60))
+        time.sleep(2)
+        return dist.isend(torch.ones(1), 0, group).wait()
+
+    assert either.run(rank, rank) == [True, True]
+
+
+def test_a_receive_that_nobody_waits_for_outlasts_its_peer(either):
+    def rank():
+        standing = dist.irecv(torch.zeros(1), 2) if dist.get_rank() == 0 else None
+        dist.barrier()
+        if dist.get_rank() == 2:
+            dist.destroy_process_group()
+            return either.store().set("left", "1")
+        either.store().wait(["left"])
+        time.sleep(0.5)
+        (dist.recv if standing else dist.send)(
+            tensor := torch.tensor(dist.get_rank()), 1 - dist.get_rank(), tag=1
+        )
+        return tensor.item()
+
+    assert either.run(rank, rank, rank) == [1, 1, None]
+
+
+@pytest.mark.parametrize("attaches", [False, True])
+def test_a_backward_hook_takes_futures_that_peers_meet_after_a_barrier(either, attaches):
+    def rank():
+        other, futures = dist.new_group(), []
+
+        def hook(_):
+            for value in (1.0, 10.0):
+                future = dist.all_reduce(torch.tensor(value), async_op=True).get_future()
+                futures.append(future.then(lambda ended: ended.value()) if attaches else future)
+
+        if dist.get_rank() == 0:
+            (leaf := torch.ones(1, requires_grad=True)).register_hook(hook)
+            leaf.sum().backward()
+        dist.barrier(other)
+        if dist.get_rank() == 1:
+            hook(None)
+        return [future.wait()[0].item() for future in futures]
+
+    assert either.run(rank, rank) == [[2, 20]] * 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_handler_runs_after_the_call_and_may_make_another(either, number):
+    """Lightning's handlers broadcast, and save checkpoints."""
+
+    def signalled():
+        tensor, seen = torch.ones(1), []
+        signal.signal(number, lambda *_: seen.extend([tensor.item(), count_ranks()]))
+        threading.Timer(0.1, os.kill, (os.getpid(), number)).start()
+        dist.all_reduce(tensor)
+        return seen
+
+    def late():
+        time.sleep(1)
+        return [count_ranks(), count_ranks()]
+
+    assert either.run(signalled, late) == [[2, 2]] * 2
+
+
+def test_a_storm_of_signals_disturbs_nothing(either):
+    def rank():
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
+        tensors = [torch.ones(1 << (power % 20)) for power in range(60)]
+        for tensor in tensors:
+            dist.all_reduce(tensor)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        return all((tensor == 2).all() for tensor in tensors)
+
+    assert either.run(rank, rank) == [True, True]
+
+
+def test_a_timeout_of_centuries(either):
+    def rank():
+        group = dist.new_group(timeout=timedelta(days=365 * 200))
+        return dist.barrier(group, async_op=True).wait(timedelta(days=365 * 200))
+
+    assert either.run(rank, rank) == [True, True]
+
+
+def test_a_forked_child_makes_a_group_of_its_own(either, tmp_path):
+    def rank():
+        number = dist.get_rank()
+        dist.barrier(async_op=True).get_future().wait()
+        if (child := os.fork()) == 0:
+            try:
+                dist.distributed_c10d._update_default_pg(None)
+                dist.distributed_c10d._world.pg_names.clear()
+                dist.distributed_c10d._unregister_all_process_groups()
+                store = dist.FileStore(str(tmp_path / "children"), 2)
+                dist.init_process_group(either.backend, store=store, rank=number, world_size=2)
+                future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+                total = torch.futures.wait_all([future])[0][0].item()
+                store.set(str(number), "1")
+                store.wait(["0", "1"])
+                os._exit(int(total))
+            finally:
+                os._exit(100)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), count_ranks()
+
+    assert either.run(rank, rank) == [(2, 2)] * 2
+
+
+def test_ranks_that_vanish_after_their_last_call(either):
+    """A rank that `multiprocessing` has forked ends so, with no exit handler."""
+    ranks, totals = 7, either.context.Array("f", 7)
+
+    def rank():
+        totals[dist.get_rank()] = count_ranks()
+        os._exit(0)
+
+    for _ in range(10):
+        totals[:] = [0] * ranks
+        either.run(*[rank] * ranks, awaited=0)
+        either.await_exits()
+        assert totals[:] == [ranks] * ranks
