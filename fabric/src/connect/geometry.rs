@@ -23,7 +23,9 @@ pub fn choose_geometry<'a>(
         chosen = chosen.into_iter().chain(node.segment_bytes).min();
     }
     let (segment_bytes, slice_segments) = match slice_segments(lanes) {
-        // Small enough for a slice to stay in cache between its writer and its reader.
+        // Small enough for a slice to stay in cache between its writer and its reader. More ranks
+        // need the slack of a longer one, since each waits for the slowest of its peers.
+        _ if all_shm && ranks == 2 => (64 << 10, 1),
         _ if all_shm => (64 << 10, LEAST_SLICE_SEGMENTS),
         LEAST_SLICE_SEGMENTS => (256 << 10, LEAST_SLICE_SEGMENTS),
         segments => (128 << 10, segments),
@@ -71,6 +73,7 @@ mod tests {
     #[test]
     fn geometry_follows_transport_lanes_and_size() {
         let auto = Settings::default();
+        assert_eq!(chosen(2, 1, 8, &auto), (64, 1));
         assert_eq!(chosen(4, 1, 8, &auto), (64, 4));
         assert_eq!(chosen(4, 2, 1, &auto), (256, 4));
         assert_eq!(chosen(4, 2, 3, &auto), (128, 8));

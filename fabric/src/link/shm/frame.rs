@@ -5,6 +5,7 @@ use outrigger_core::memory::{RegionId, View};
 use outrigger_core::wire::Header;
 
 use super::arena::CELL_PAYLOAD_BYTES;
+use super::exchange::LINE_BYTES;
 use super::ring::{Head, Metadata};
 
 /// A payload up to this size lies in the head itself.
@@ -19,6 +20,9 @@ pub(super) enum Body {
     Cell([u64; 2]),
     /// In a slot of the sender's pool.
     Slot { offset: u64 },
+    /// In a slot that the receiver then keeps, of the sender's pool or of the receiver's own. The
+    /// payload starts `skip` bytes in, which is less than a cache line.
+    Exchanged { offset: u64, is_senders: bool, skip: u8 },
     /// In one of the sender's regions, named by the sender's id.
     ZeroCopy { region: RegionId, offset: u64 },
     /// Already in the receiver's window.
@@ -62,6 +66,9 @@ impl Frame {
             Body::ZeroCopy { region, offset } => (1, [region.0, offset]),
             Body::Put => (2, [0, 0]),
             Body::Slot { offset } => (3, [offset, 0]),
+            Body::Exchanged { offset, is_senders, skip } => {
+                (4 + u32::from(is_senders), [offset, skip.into()])
+            }
         };
         let [a, b, c, d]: [u64; 4] = bytemuck::cast(self.header);
         Metadata { tag: kind << LEN_BITS | self.len as u32, words: [a, b, c, d, x, y] }
@@ -80,6 +87,11 @@ impl Frame {
             1 => Body::ZeroCopy { region: RegionId(x), offset: y },
             2 => Body::Put,
             3 => Body::Slot { offset: x },
+            kind @ (4 | 5) => Body::Exchanged {
+                offset: x,
+                is_senders: kind == 5,
+                skip: (y % LINE_BYTES as u64) as u8,
+            },
             _ => return Err(LinkError::Protocol("a frame is of no known kind")),
         };
         Ok(Self { header: bytemuck::cast(header), len, body })

@@ -4,7 +4,8 @@
 //! awake. A payload travels in one of four ways:
 //!
 //! - A small one is copied into the ring's cell.
-//! - A larger one is copied into a [slot](slots) of the sender's pool.
+//! - A larger one is copied into a [slot](slots) of the sender's pool, or into one that the two
+//!   ends [exchange].
 //! - One that lies in a shareable [region](regions) is not copied. The receiver maps the region at
 //!   first use, and reads it there (a zero-copy read).
 //! - If the receiver has sent a [remote key](remote_keys), the sender writes the receiver's buffer
@@ -20,6 +21,7 @@ mod attach;
 mod context;
 mod doorbell;
 mod establish;
+mod exchange;
 mod frame;
 mod handshake;
 mod link;

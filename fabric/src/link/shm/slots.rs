@@ -15,6 +15,7 @@ use slab::Slab;
 
 use super::arena::{Arena, NO_MEMORY};
 use super::context::{FIRST_BYTES, OwnFile};
+use super::exchange;
 use crate::link::system_error;
 use crate::lock;
 use crate::memory::mapping::Mapping;
@@ -33,7 +34,7 @@ const SKEW_BYTES: usize = 64;
 /// A link that has sent many frames up to this size keeps a slot for each of its cells, since the
 /// pool's lock and lists would be a large part of such a frame's cost.
 const SMALL_BYTES: usize = 4096;
-const MANY_SMALL_FRAMES: u32 = 32;
+const MANY_FRAMES: u32 = 32;
 
 /// The most links of a pool that do so. A small allreduce among 256 ranks uses that many.
 const MOST_RESERVATIONS: usize = 8;
@@ -87,8 +88,8 @@ pub(super) struct SlotPool {
     users: Slab<User>,
     /// The users that may hold slots.
     holders: Vec<usize>,
-    /// How many links keep slots for their cells.
-    reservations: usize,
+    /// How many links keep slots for their cells, and how many a block for each size of exchange.
+    reservations: [usize; 1 + exchange::SIZES.len()],
 }
 
 impl SlotPool {
@@ -115,6 +116,17 @@ impl SlotPool {
         let slot = Slot { user, ..slot.map_or_else(|| self.cut(size), Ok)? };
         self.hold(user, frames.end, slot);
         Ok(slot)
+    }
+
+    /// A block of one `kind` for a link to keep, unless too many links have one.
+    fn reserve(&mut self, bytes: usize, kind: usize) -> Option<Slot> {
+        if self.reservations[kind] >= MOST_RESERVATIONS {
+            return None;
+        }
+        let size = size_for(bytes);
+        let block = self.free[size].pop().or_else(|| self.cut(size).ok())?;
+        self.reservations[kind] += 1;
+        Some(block)
     }
 
     /// Keeps `slot` until the peer of `user` has released that frame.
@@ -176,6 +188,10 @@ pub(super) struct Slots {
     small_frames: u32,
     /// One slot of the pool, which is cut into a small one for each cell.
     reserved: Option<Slot>,
+    /// For each size of slot that links exchange, how many such frames the peer has sent, and the
+    /// block that this end has contributed.
+    received: [u32; exchange::SIZES.len()],
+    contributed: [Option<Slot>; exchange::SIZES.len()],
 }
 
 impl Slots {
@@ -194,7 +210,27 @@ impl Slots {
             larger.append(list);
             *list = larger;
         }
-        Self { local: local.clone(), user, window, small_frames: 0, reserved: None }
+        let (small_frames, reserved, received, contributed) = Default::default();
+        Self { local: local.clone(), user, window, small_frames, reserved, received, contributed }
+    }
+
+    /// Counts a frame that came in a slot. An exchange is of use only if the peer sends too.
+    #[inline]
+    pub(super) fn note_received(&mut self, size: usize) {
+        self.received[size] = self.received[size].saturating_add(1);
+    }
+
+    /// The address and offset of a block for an exchange, if this link has earned one.
+    pub(super) fn contribute(&mut self, size: usize) -> Option<(usize, u64)> {
+        if self.received[size] < MANY_FRAMES {
+            return None;
+        }
+        // If there is none, it asks again only after as many more.
+        self.received[size] = 0;
+        let block = lock(&self.local.pool)
+            .reserve(exchange::SLOTS * exchange::slot_bytes(size), 1 + size)?;
+        self.contributed[size] = Some(block);
+        Some((block.address, block.offset as u64))
     }
 
     /// A slot of `len` bytes, at most a segment, for the frame that follows those `in_flight`.
@@ -218,13 +254,8 @@ impl Slots {
     fn take_from_pool(&mut self, in_flight: Range<u64>, len: usize) -> Result<Slot, LinkError> {
         let pool = &mut *lock(&self.local.pool);
         self.small_frames = self.small_frames.saturating_add((len <= SMALL_BYTES).into());
-        if self.small_frames >= MANY_SMALL_FRAMES
-            && self.reserved.is_none()
-            && pool.reservations < MOST_RESERVATIONS
-        {
-            let size = size_for(self.window * SMALL_BYTES);
-            self.reserved = pool.free[size].pop().or_else(|| pool.cut(size).ok());
-            pool.reservations += usize::from(self.reserved.is_some());
+        if self.small_frames >= MANY_FRAMES && self.reserved.is_none() {
+            self.reserved = pool.reserve(self.window * SMALL_BYTES, 0);
         }
         pool.take(self.user, in_flight, len)
     }
@@ -233,8 +264,15 @@ impl Slots {
     pub(super) fn close(&self, sent: u64, is_peer_gone: bool) {
         let pool = &mut *lock(&self.local.pool);
         if let Some(slot) = self.reserved {
-            pool.reservations -= 1;
+            pool.reservations[0] -= 1;
             pool.hold(self.user, sent.saturating_sub(1), slot);
+        }
+        for (size, block) in self.contributed.iter().enumerate() {
+            // The peer may write these until it has closed.
+            if let &Some(block) = block {
+                pool.reservations[1 + size] -= 1;
+                pool.hold(self.user, u64::MAX - 1, block);
+            }
         }
         let user = &mut pool.users[self.user];
         user.is_dropped = true;

@@ -38,6 +38,31 @@ fn the_pool_follows_the_frames_in_flight() {
 }
 
 #[test]
+fn ends_that_both_send_fill_the_slots_that_they_have_read() {
+    let mut star = Star::shm(1);
+    let mut addresses = Vec::new();
+    for number in 0..300 {
+        // Bursts of several lengths, so that each end runs out of slots at times.
+        let burst =
+            || (0..=number % 8).map(|index| frame(8 * number + index, SEGMENT >> (number % 3)));
+        burst().for_each(|frame| send_from_hub(&mut star, 0, frame));
+        burst().for_each(|frame| frame.take(&mut star.peers[0]).unwrap());
+
+        let reply = frame(number, SEGMENT);
+        assert_eq!(
+            reply.offer_to(&mut star.peers[0], reply.private(), Route::Slot),
+            Ok(Sent::Copied)
+        );
+        let payload = star.hub.get(0).peek().unwrap().unwrap().payload.unwrap();
+        reply.take(star.hub.get(0)).unwrap();
+        addresses.push(payload.addr());
+    }
+    // An ordinary slot would be the same one every time, in the peer's own pool.
+    let (first, later) = (addresses[0], &addresses[100..]);
+    assert!(later.iter().all(|&address| address != first));
+}
+
+#[test]
 fn stopped_peers_leave_every_link_its_window() {
     let mut star = Star::shm(12);
     let window = |id| (0..usual().window()).map(move |index| frame(10 * id + index, SEGMENT));

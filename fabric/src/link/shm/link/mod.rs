@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod driven;
+mod room;
 #[cfg(test)]
 mod tests;
 
@@ -19,6 +20,7 @@ use outrigger_core::memory::{RegionId, Span, View};
 use super::arena::{Arena, CELL_PAYLOAD_BYTES};
 use super::attach::Attachment;
 use super::context::{Context, PeerFile};
+use super::exchange::{self, Exchange, Exchanged};
 use super::frame::{Body, Frame, INLINE_BYTES};
 use super::regions::{Exports, Imports};
 use super::remote_keys::RemoteKeys;
@@ -52,6 +54,8 @@ struct Front {
     len: usize,
     /// The peer's region that holds the payload, if it is zero-copy.
     region: Option<RegionId>,
+    /// Its slot, if this end is to keep that.
+    exchanged: Option<Exchanged>,
 }
 
 #[derive(Debug)]
@@ -60,6 +64,7 @@ pub(super) struct ShmLink {
     front: Option<Front>,
     segment_bytes: usize,
     slots: Slots,
+    exchanges: [Exchange; exchange::SIZES.len()],
     remote: PeerFile,
     /// Whether a frame was refused, and no poll has reported credit since.
     awaits_credit: bool,
@@ -94,6 +99,7 @@ impl ShmLink {
             front: None,
             segment_bytes: geometry.segment_bytes(),
             slots: Slots::new(context.local()?, arena.clone(), geometry.window()),
+            exchanges: Default::default(),
             remote,
             awaits_credit: false,
             stores: Stores::default(),
@@ -207,25 +213,20 @@ impl ShmLink {
             }
             Route::ZeroCopy | Route::Slot | Route::Put { .. } => {
                 copy::claim(cell);
-                let (room, body) = self.room(cell, len)?;
+                let (room, body) = self.room(cell, payload)?;
                 // SAFETY: the room holds `len` bytes, and the caller vouches for the source.
-                unsafe { self.stores.copy(payload.address, room, len) };
+                unsafe {
+                    match body {
+                        Body::Exchanged { .. } => copy::to_shared(payload.address, room, len),
+                        _ => self.stores.copy(payload.address, room, len),
+                    }
+                }
                 self.counters.copied_bytes += len as u64;
                 body
             }
         };
         self.publish(frame, body);
         Ok(sent)
-    }
-
-    /// Room for `len` bytes, at most a segment: after the head of the vacant cell, or in a slot.
-    #[inline]
-    fn room(&mut self, cell: *mut u8, len: usize) -> Result<(*mut u8, Body)> {
-        if len <= CELL_PAYLOAD_BYTES {
-            return Ok((cell.wrapping_add(Frame::payload_offset(len)), Body::Cell([0; 2])));
-        }
-        let (slot, offset) = self.slots.take(self.rings.in_flight(), len)?;
-        Ok((slot, Body::Slot { offset }))
     }
 
     fn is_private(&self, remote_key: &RemoteKey) -> bool {
@@ -321,7 +322,12 @@ impl ShmLink {
             return if has_left { Err(LinkError::Closed) } else { Ok(None) };
         };
         let Frame { header, len, body } = Frame::parse(metadata, self.segment_bytes)?;
+        let mut exchanged = None;
         let payload = match body {
+            Body::Exchanged { offset, is_senders, skip } => {
+                let slot = *exchanged.insert(Exchanged { is_ours: !is_senders, offset });
+                Some(self.exchanged_slot(slot, len)?.wrapping_add(skip.into()).cast_const())
+            }
             Body::Cell(_) => Some(cell.wrapping_add(Frame::payload_offset(len))),
             Body::Slot { offset } => Some(self.their_slot(offset, len)?),
             Body::ZeroCopy { region, offset } => {
@@ -334,20 +340,8 @@ impl ShmLink {
         if self.front.is_some_and(|front| front.region != region) {
             return Err(LinkError::Protocol("it changed a frame that was sent"));
         }
-        self.front = Some(Front { len, region });
+        self.front = Some(Front { len, region, exchanged });
         Ok(Some(Incoming { header, len, payload }))
-    }
-
-    #[inline]
-    fn their_slot(&mut self, offset: u64, len: usize) -> Result<*const u8> {
-        match self.remote.slot(offset, len) {
-            Some(slot) => Ok(slot),
-            None if self.front.is_some() => {
-                Err(LinkError::Protocol("it changed a frame that was sent"))
-            }
-            // SAFETY: every frame that `peek` has returned is released.
-            None => unsafe { self.remote.grow(offset, len) },
-        }
     }
 
     #[inline(never)]
@@ -374,6 +368,12 @@ impl ShmLink {
             return Err(LinkError::Closed);
         }
         self.rings.release();
+        if front.len > CELL_PAYLOAD_BYTES
+            && let Some(size) = exchange::size_for(front.len)
+        {
+            self.slots.note_received(size);
+            front.exchanged.into_iter().for_each(|slot| self.exchanges[size].keep(slot));
+        }
         self.lane.received_bytes += front.len as u64;
         if state == ZeroCopy::Withdrawn { Err(LinkError::Withdrawn) } else { Ok(()) }
     }

@@ -72,7 +72,7 @@ fn a_malformed_head_is_refused() {
     for (tag, words) in [
         (SEGMENT as u32 + 1, "longer than a segment"),
         (CELL_PAYLOAD_BYTES as u32 + 1, "longer than its cell"),
-        (4 << 24, "no known kind"),
+        (6 << 24, "no known kind"),
     ] {
         let [mut a, b] = pair();
         a.rings.publish(Metadata { tag, words: [0; 6] });
@@ -94,6 +94,20 @@ fn a_slot_must_lie_in_the_peers_pool() {
         b.release().unwrap();
         a.rings.publish(slot(offset).emit());
         assert_refused(b, "outside its pool");
+    }
+}
+
+#[test]
+fn an_exchanged_slot_must_be_one_that_its_sender_can_have() {
+    for (offset, is_senders, words) in [
+        ((POOL_BYTES - SEGMENT) as u64, true, "outside its pool"),
+        (u64::MAX, true, "outside its pool"),
+        (0, false, "it was not given"),
+    ] {
+        let [mut a, b] = pair();
+        let body = Body::Exchanged { offset, is_senders, skip: 0 };
+        a.rings.publish(Frame { header: Header::default(), len: SEGMENT, body }.emit());
+        assert_refused(b, words);
     }
 }
 

@@ -15,7 +15,14 @@ void Call::submit(bool will_wait) {
     is_watched_ = !will_wait && (!plan.copies.empty() || timeout || event);
     if (is_transfer || order::is_free()) {
         start_steps(will_wait ? INTERRUPT_POLL : microseconds(0));
-        resume();
+        // A small call has mostly ended by now, and no other thread has seen it.
+        if (!is_entered_) {
+            stage_.store(Stage::Followed, std::memory_order_relaxed);
+            clean_up();
+        } else {
+            set_stage(Stage::Running);
+            resume();
+        }
     } else {
         order::submit(group->sequence, shared_from_this());
     }
@@ -41,6 +48,7 @@ void Call::start(bool is_late) {
         plan.steps.assign(1, {OUTRIGGER_ALLREDUCE});
     }
     start_steps(microseconds(0));
+    set_stage(Stage::Running);
 }
 
 // It stops at the first step that fails.
@@ -68,7 +76,6 @@ void Call::start_steps(microseconds limit) {
     }
     is_entered_ = !requests_.empty() || !plan.copies.empty() || is_barrier_;
     if (is_entered_) group->enter(number_, shared_from_this());
-    set_stage(Stage::Running);
 }
 
 void Call::resume() {
@@ -156,7 +163,7 @@ void Call::post_notification(std::shared_ptr<Call> call) {
     });
 }
 
-void Call::end() {
+void Call::clean_up() {
     for (outrigger_request_t* request : requests_) outrigger_request_destroy(request);
     try {
         // Autograd was told of the writes when the call was made.
@@ -171,7 +178,10 @@ void Call::end() {
     if (event) event->end();
     group->recorder.retire(entry_, !error_);
     if (is_entered_) group->leave(number_);
+}
 
+void Call::end() {
+    clean_up();
     std::unique_lock lock(mutex_);
     auto followers = std::exchange(followers_, {});
     stage_.store(followers.empty() ? Stage::Followed : Stage::Ended, std::memory_order_release);

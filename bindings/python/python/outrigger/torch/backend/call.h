@@ -65,6 +65,7 @@ private:
     bool drive(Clock::time_point deadline);
     bool release_or_arm(bool must_release);
     static void post_notification(std::shared_ptr<Call> call);
+    void clean_up();
     void end();
     [[noreturn]] void time_out(Milliseconds waited) const;
 
