@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outrigger_fabric::settings::Settings;
-use outrigger_fabric::timeouts::{DROP_WAIT, SESSION_MESSAGE};
+use outrigger_fabric::timeouts::{DROP_WAIT, LAST_RECEIVES, SESSION_MESSAGE};
 
 use crate::handle::{Handle, Polling};
 use crate::offload::Daemons;
@@ -131,8 +131,8 @@ impl Communicator {
     /// Tells the other ranks that this one will make no more calls, and waits for about `timeout` for
     /// those in flight. Returns whether all have ended.
     ///
-    /// A send or a receive ends with an error if its peer drains or leaves without meeting it. That
-    /// fails no other rank.
+    /// A send or a receive ends with an error if its peer drains or leaves without meeting it. So do
+    /// receives that are all that is left, after 5 s with no progress. That fails no other rank.
     pub fn drain(&self, timeout: Duration) -> bool {
         let (handle, started) = (&self.handle, Instant::now());
         if self.in_flight() > 0 {
@@ -142,6 +142,9 @@ impl Communicator {
             let state = handle.change(|driver, _| {
                 driver.is_draining = true;
                 driver.calls.time_all();
+                if !driver.calls.owes_peers() {
+                    driver.timeout = driver.timeout.min(LAST_RECEIVES);
+                }
             });
             let deadline =
                 Instant::now() + timeout.saturating_sub(started.elapsed()).min(DROP_WAIT);

@@ -32,7 +32,10 @@ impl<D: Owned> Persistent<D> {
         Ok(Self { handle, operation, data, request: None, source: None })
     }
 
-    pub(crate) fn started(handle: Arc<Handle>, operation: Operation, request: Request<D>) -> Self {
+    /// Takes `request` for its first start. `operation` must be the one that it runs.
+    #[doc(hidden)]
+    pub fn started(operation: Operation, request: Request<D>) -> Self {
+        let handle = Arc::clone(request.handle());
         Self { handle, operation, data: None, request: Some(request), source: None }
     }
 

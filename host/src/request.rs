@@ -11,7 +11,7 @@ use futures::future::FusedFuture;
 
 use crate::handle::Handle;
 use crate::runtime::{CallId, Driver, Outcome, Sender, State, Status, or_abort};
-use crate::{Error, Operation, Owned, Persistent, invalid};
+use crate::{Error, Operation, Owned, invalid};
 
 /// A call in flight. It runs whether or not it is polled, and gives its data back at the end.
 ///
@@ -88,10 +88,8 @@ impl<D: Owned> Request<D> {
         }
     }
 
-    /// Makes it the first start of a persistent call. `operation` must be the one that it runs.
-    #[doc(hidden)]
-    pub fn into_persistent(self, operation: Operation) -> Persistent<D> {
-        Persistent::started(Arc::clone(&self.handle), operation, self)
+    pub(crate) fn handle(&self) -> &Arc<Handle> {
+        &self.handle
     }
 
     /// Waits for at most `timeout`, and returns whether the call has ended.

@@ -51,9 +51,10 @@ enum State {
 /// A waker that calls its function as it goes, which it does once it has been woken or replaced.
 struct Notification(unsafe extern "C" fn(*mut c_void), usize);
 
-#[allow(clippy::manual_noop_waker)]
 impl Wake for Notification {
-    fn wake(self: Arc<Self>) {}
+    fn wake(self: Arc<Self>) {
+        drop(self);
+    }
 }
 
 impl Drop for Notification {
@@ -135,7 +136,7 @@ pub unsafe extern "C" fn outrigger_run_for(
                 (error, Some(_)) => error,
             });
         }
-        let call = started.into_persistent(operation.clone());
+        let call = Persistent::started(operation.clone(), started);
         let within = [input_within.flatten(), output.within];
         let attached = Some(Attached { call, operation, within, member: Arc::clone(member) });
         let mut made = Request { attached, state: State::Posted, is_unclaimed: !has_ended };

@@ -101,7 +101,8 @@ impl Driver {
             return reported;
         }
         let known = links.take_failure().or_else(|| self.departure_error());
-        known.or_else(|| self.expiry(links, now))
+        // Calls that may finish have a shorter limit, which holds for untimed ones too.
+        known.or_else(|| if reported.is_some() { None } else { self.expiry(links, now) })
     }
 
     /// Whether calls go on although `error` was reported. A rank that exits without leaving may have

@@ -154,3 +154,90 @@ def test_ranks_that_vanish_after_their_last_call(either):
         either.run(*[rank] * ranks, awaited=0)
         either.await_exits()
         assert totals[:] == [ranks] * ranks
+
+
+@pytest.mark.parametrize("limit", [None, timedelta(seconds=50)])
+@pytest.mark.parametrize("ending", ["dies", "leaves"])
+def test_a_wait_for_a_posted_receive_ends_with_its_peer(either, ending, limit):
+    def waiter():
+        work = dist.irecv(torch.zeros(1), 1)
+        dist.barrier()
+        work.wait(limit) if limit else work.wait()
+
+    def peer():
+        dist.barrier()
+        time.sleep(0.3)
+        if ending == "leaves":
+            dist.destroy_process_group()
+        os._exit(0)
+
+    [error] = either.run(waiter, peer, awaited=1)
+    assert isinstance(error, RuntimeError) and "timed out" not in str(error).lower()
+    assert either.backend == "gloo" or error.ranks == (1,)
+
+
+def test_a_group_with_an_unmet_receive_is_destroyed_before_its_peer_gets_there(either):
+    def rank():
+        group = dist.new_group()
+        if dist.get_rank() == 0:
+            kept = dist.irecv(torch.zeros(1), 1, group)  # noqa: F841
+            dist.destroy_process_group(group)
+        return count_ranks()
+
+    assert either.run(rank, rank) == [2, 2]
+
+
+def test_a_group_is_destroyed_in_an_except_block_with_a_call_in_flight(either):
+    def early():
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        try:
+            next(iter([]))
+        except StopIteration:
+            dist.destroy_process_group()
+        return work.wait()
+
+    def late():
+        time.sleep(0.3)
+        return count_ranks()
+
+    assert either.run(early, late) == [True, 2]
+
+
+def test_a_forked_worker_returns_from_a_broadcast_that_its_peer_has_yet_to_make(either):
+    def root():
+        either.join(1, 2)
+        dist.broadcast(torch.tensor(7), 1)
+
+    def rank():
+        worker = either.context.Process(target=root)
+        worker.start()
+        either.join(0, 2)
+        worker.join(1)
+        time.sleep(0.1)
+        dist.broadcast(tensor := torch.tensor(0), 1)
+        return tensor.item()
+
+    assert either.run(rank, joined=False) == [7]
+
+
+@pytest.mark.parametrize("shape", ["chained", "two futures"])
+def test_a_callback_blocks_in_a_collective_behind_another_callback(either, shape):
+    def rank():
+        time.sleep(0.3 * dist.get_rank())
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        first = work.get_future()
+        later = first.then(lambda _: None) if shape == "chained" else first
+        (first if shape == "chained" else work.get_future()).add_done_callback(lambda _: None)
+        return later.then(lambda _: count_ranks()).wait()
+
+    assert either.run(rank, rank) == [2, 2]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_coalesced_call_lists_memory_twice(either):
+    def rank():
+        tensor = torch.ones(4)
+        dist.all_reduce_coalesced([tensor[:3], tensor[:3], tensor[2:]])
+        return tensor.tolist()
+
+    assert either.run(rank, rank) == [[2] * 4] * 2

@@ -94,6 +94,9 @@ threading.Timer(0.5, finish).start()""",
 work = dist.irecv(torch.ones(3)); finish(); dist.destroy_process_group()""",
     "a send that nothing meets": """
 dist.isend(torch.ones(3), 1 - rank); finish(); dist.destroy_process_group()""",
+    "such sends in groups that the ranks close in opposite orders": """
+kept = [dist.isend(torch.ones(3), 1 - rank, it) for it in (group, dist.new_group())]; finish()
+if rank == 0: dist.destroy_process_group()""",
     "a daemon thread in a receive": """
 threading.Thread(target=dist.recv, args=(torch.ones(3), 1 - rank), daemon=True).start()
 time.sleep(0.3); finish()""",

@@ -324,3 +324,35 @@ def test_a_wait_behind_a_callback_that_never_returns_times_out(job):
         dist.barrier()
 
     assert_failure(job.run(stuck, other)[0], "timed out", "callback that has not returned")
+
+
+def test_short_waits_for_a_receive_do_not_add_up_to_the_groups_timeout(job):
+    def rank():
+        group = dist.new_group(timeout=timedelta(seconds=1))
+        if dist.get_rank() == 1:
+            dist.barrier()
+            return dist.send(torch.ones(1), 0, group)
+        work = dist.irecv(torch.zeros(1), 1, group)
+        for _ in range(3):
+            with pytest.raises(outrigger.torch.Error, match="is still running"):
+                work.wait(timedelta(seconds=0.8))
+        dist.barrier()
+        return work.wait()
+
+    assert job.run(rank, rank) == [True, None]
+
+
+def test_a_receive_that_is_only_polled_ends_when_its_peer_dies(job):
+    def poller():
+        work = dist.irecv(torch.zeros(1), 1)
+        dist.barrier()
+        while not work.is_completed():
+            time.sleep(0.01)
+        work.wait()
+
+    def peer():
+        dist.barrier()
+        os._exit(0)
+
+    [error] = job.run(poller, peer, awaited=1)
+    assert isinstance(error, Error) and error.ranks == (1,)

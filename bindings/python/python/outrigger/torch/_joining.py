@@ -1,6 +1,8 @@
 """How ranks find their own ranks and each other."""
 
+import functools
 import itertools
+import multiprocessing.util
 import os
 import secrets
 import sys
@@ -85,7 +87,15 @@ def join(
     backend = _backend.connect(store, rank, ranks, name, local_rank, settings, allgather)
     # By now the library has checked the variable.
     backend.set_timeout(timedelta(seconds=float(variable.strip() or seconds)))
+    _leave_with_worker(os.getpid())
     return backend
+
+
+@functools.cache
+def _leave_with_worker(_pid: int) -> None:
+    """A forked worker ends with `os._exit`, which peers in its last call would take for a crash."""
+    if multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn":
+        multiprocessing.util.Finalize(None, _backend.close_idle, exitpriority=-sys.maxsize)
 
 
 def _local_rank(rank: int, size: int) -> int:

@@ -203,7 +203,8 @@ void Call::wait(std::optional<Milliseconds> limit) {
     };
     if (advance_a_while()) return park_if_finalizing();
 
-    bool is_patient = is_transfer && !limit, has_stack = false;
+    // A timed transfer also ends when its peer leaves. A longer limit outranks the group's timeout.
+    bool is_patient = is_transfer && (!limit || *limit <= group->timeout()), has_stack = false;
     patient_waiters_ += is_patient;
     auto leave = c10::make_scope_exit([&] {
         patient_waiters_ -= is_patient;

@@ -15,6 +15,9 @@ namespace {
 constexpr uint64_t FIRST_TRANSFER = uint64_t{1} << 63;
 // How often a group that is closing looks for callbacks that have yet to return.
 constexpr std::chrono::milliseconds CALLBACK_POLL{1};
+// What the calls in flight get when a group is destroyed during an exception. The script may be
+// about to end of it, or may have expected it.
+constexpr std::chrono::seconds EXCEPTION_GRACE{2};
 
 struct Registry {
     std::mutex mutex;
@@ -142,6 +145,7 @@ void Group::abort(const char* reason) {
 void Group::close(bool is_failing) {
     if (is_inherited() || is_closing_.exchange(true)) return;
     try {
+        if (is_failing) await_calls(Clock::now() + EXCEPTION_GRACE);
         settle(is_failing);
         auto once = [](outrigger_comm_t* comm) {
             return outrigger_comm_drain(comm, INTERRUPT_POLL.count());
@@ -155,12 +159,18 @@ void Group::close(bool is_failing) {
     release();
 }
 
-void Group::settle(bool is_failing) {
-    while (auto call = is_failing ? running_before(UINT64_MAX) : nullptr) {
-        if (call->poll()) continue;
-        fail("it ended with an exception and calls in flight");
-        break;
+// Returns whether all have ended.
+bool Group::await_calls(Clock::time_point deadline) {
+    while (auto call = running_before(UINT64_MAX)) {
+        if (call->advance(std::min(deadline, Clock::now() + INTERRUPT_POLL))) continue;
+        if (Clock::now() >= deadline) return false;
+        check_interrupt();
     }
+    return true;
+}
+
+void Group::settle(bool is_failing) {
+    if (is_failing && !await_calls({})) fail("it ended with an exception and calls in flight");
     auto deadline = Clock::now() + timeout();
     while (!order::is_settled(*sequence) && !order::is_in_callback() && !threads::are_stopped() &&
            Clock::now() < deadline) {
@@ -188,7 +198,16 @@ void Group::settle_all(bool is_failing) {
 }
 
 void Group::close_all() {
+    // All say so first, since their peers may close them in another order.
+    for (auto& group : registry->living())
+        if (!group->is_closing_)
+            group->use([](auto* comm) { return outrigger_comm_drain(comm, 0); });
     for (auto& group : registry->living()) group->close(false);
+}
+
+void Group::close_idle() {
+    for (auto& group : registry->living())
+        if (!group->is_closing_ && group->await_calls({})) group->close(false);
 }
 
 }  // namespace outrigger

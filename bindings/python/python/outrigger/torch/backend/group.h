@@ -78,10 +78,13 @@ public:
     // last.
     static void settle_all(bool is_failing);
     static void close_all();
+    // For an exit that must not wait. It closes the groups that have no call in flight.
+    static void close_idle();
 
 private:
     Group(outrigger_comm_t* comm, std::vector<int64_t> ranks);
     void fail(const char* reason) const;
+    bool await_calls(std::chrono::steady_clock::time_point deadline);
     void settle(bool is_failing);
     void release();
 

@@ -119,6 +119,7 @@ PYBIND11_MODULE(_backend, module) {
             c10::make_intrusive<outrigger::ProcessGroup>(std::move(store), std::move(backend)));
     });
     module.def("before_finalizing", &before_finalizing, Released());
+    module.def("close_idle", &Group::close_idle, Released());
     module.def("is_pooled", &is_pooled);
     module.def("pooled_bytes", [](int64_t count) {
         try {

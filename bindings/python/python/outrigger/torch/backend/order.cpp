@@ -115,6 +115,11 @@ void Callback::enter(Scope& outer) {
     shared->callbacks.insert(scope_->rest());
 }
 
+bool Callback::is_next() const {
+    std::lock_guard lock(shared->mutex);
+    return shared->callbacks.empty() || scope_->place < *shared->callbacks.begin();
+}
+
 void Callback::run(const std::function<void()>& function) {
     auto leave = c10::make_scope_exit([&, outer = std::exchange(running, &scope_)] {
         running = outer;

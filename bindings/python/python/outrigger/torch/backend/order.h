@@ -71,6 +71,8 @@ public:
     // `sequence` is that of the future's call, or null for a transfer.
     explicit Callback(std::shared_ptr<Sequence> sequence);
     void run(const std::function<void()>& function);
+    // Whether every callback that comes before it has returned.
+    bool is_next() const;
 
 private:
     friend Completion;

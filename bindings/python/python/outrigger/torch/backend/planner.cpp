@@ -1,6 +1,7 @@
 #include "planner.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 namespace outrigger {
@@ -63,6 +64,23 @@ Tensor apart(const Tensor& source, Tensors targets) {
     return std::any_of(targets.begin(), targets.end(), is_in_the_way) ? source.clone() : source;
 }
 
+// The memory of some dense tensors, which do not overlap.
+class Footprint {
+public:
+    // Returns false, and adds nothing, if `dense` overlaps one of them.
+    bool add(const Tensor& dense) {
+        if (dense.numel() == 0) return true;
+        auto start = reinterpret_cast<uintptr_t>(dense.const_data_ptr());
+        auto next = starts_by_end_.upper_bound(start);
+        if (next != starts_by_end_.end() && next->second < start + dense.nbytes()) return false;
+        starts_by_end_.emplace(start + dense.nbytes(), start);
+        return true;
+    }
+
+private:
+    std::map<uintptr_t, uintptr_t> starts_by_end_;
+};
+
 }  // namespace
 
 void Planner::allreduce(Tensors tensors, const c10d::ReduceOp& op) {
@@ -77,9 +95,13 @@ void Planner::allreduce(Tensors tensors, const c10d::ReduceOp& op) {
 
 void Planner::allreduce_each(Tensors tensors, const c10d::ReduceOp& op) {
     std::vector<std::pair<Tensor, Tensor>> scaled;
+    Footprint reduced;
     for (const Tensor& tensor : tensors) {
         Reduction reduction(tensor.scalar_type(), op);
         Tensor dense = plan.update(tensor);
+        // Tied weights are listed twice, and must be reduced once.
+        if (tensors.size() > 1 && !reduced.add(dense))
+            plan.copy_later(tensor, dense = dense.clone());
         plan.in_place({OUTRIGGER_ALLREDUCE, reduction.op}, dense);
         if (reduction.factor.defined()) scaled.emplace_back(dense, reduction.factor);
     }

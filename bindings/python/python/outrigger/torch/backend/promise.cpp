@@ -66,9 +66,10 @@ void Promise::attach(py::function function, const py::object& result) {
     };
     py::gil_scoped_release released;
     if (wrapper_->fut->completed()) return run();
-    wrapper_->fut->addCallback([run](Future&) {
-        // On the stack of an earlier callback, this one's collectives could never start.
-        order::is_in_callback() && !threads::are_stopped() ? threads::post(run) : run();
+    wrapper_->fut->addCallback([run, callback](Future&) {
+        // This one's collectives wait for earlier callbacks, which may need this thread.
+        bool is_free = !order::is_in_callback() && callback->is_next();
+        is_free || threads::are_stopped() ? run() : threads::post(run);
     });
 }
 
