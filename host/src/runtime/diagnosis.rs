@@ -38,26 +38,28 @@ impl Driver {
             let cause = format!("rank {rank} waits for {held}, but every other rank has left");
             return Some(Error::new(ErrorKind::PeerLost, cause));
         }
-        // A rank that drains lets its other transfers end first.
-        if let closed @ [_, ..] = self.engine.closed_peers()
-            && !self.is_draining
-            && let Some(Transfer { call, tag, peer, .. }) = self
-                .calls
-                .timed_transfers()
-                .find(|it| it.peer.is_some_and(|it| closed.contains(&it)))
-        {
-            let (rank, other) = (self.group.rank(), call.root);
-            let cause = format!(
-                "rank {other} has left or died, and rank {rank} waits for it in {call} with tag {tag}"
-            );
-            return Some(Error::new(ErrorKind::PeerLost, cause).blaming(peer));
-        }
         let (rank, calls) = self.group.departed()?;
         let number = self.calls.oldest_collective().filter(|&number| number > calls)?;
         let cause = format!(
             "rank {rank} left after {calls} collectives, and will never make call {number}"
         );
         Some(Error::new(ErrorKind::PeerLost, cause).blaming([rank]))
+    }
+
+    /// The error for a transfer whose peer has closed its channel, as it also does when it fails.
+    pub(super) fn closed_peer_error(&self) -> Option<Error> {
+        let closed = self.engine.closed_peers();
+        // A rank that drains lets its other transfers end first.
+        if closed.is_empty() || self.is_draining {
+            return None;
+        }
+        let is_cut_off = |it: &Transfer| it.peer.is_some_and(|peer| closed.contains(&peer));
+        let Transfer { call, tag, peer, .. } = self.calls.timed_transfers().find(is_cut_off)?;
+        let (rank, other) = (self.group.rank(), call.root);
+        let cause = format!(
+            "rank {other} has left or died, and rank {rank} waits for it in {call} with tag {tag}"
+        );
+        Some(Error::new(ErrorKind::PeerLost, cause).blaming(peer))
     }
 
     /// When the calls time out, unless that is being looked into.

@@ -101,6 +101,7 @@ impl Driver {
             return reported;
         }
         let known = links.take_failure().or_else(|| self.departure_error());
+        let known = known.or_else(|| self.closed_peer_error());
         // Calls that may finish have a shorter limit, which holds for untimed ones too.
         known.or_else(|| if reported.is_some() { None } else { self.expiry(links, now) })
     }

@@ -50,12 +50,13 @@ fn ends_that_both_send_fill_the_slots_that_they_have_read() {
 
         let reply = frame(number, SEGMENT);
         assert_eq!(
-            reply.offer_to(&mut star.peers[0], reply.private(), Route::Slot),
+            reply.offer_to(&mut *star.peers[0], reply.private(), Route::Slot),
             Ok(Sent::Copied)
         );
-        let payload = star.hub.get(0).peek().unwrap().unwrap().payload.unwrap();
-        reply.take(star.hub.get(0)).unwrap();
-        addresses.push(payload.addr());
+        let incoming = star.hub.get(0).peek().unwrap().unwrap();
+        assert!(reply.matches(incoming));
+        addresses.push(incoming.payload.unwrap().addr());
+        star.hub.get(0).release().unwrap();
     }
     // An ordinary slot would be the same one every time, in the peer's own pool.
     let (first, later) = (addresses[0], &addresses[100..]);
