@@ -14,10 +14,11 @@ from pathlib import Path
 import itself
 import plot
 import versus
-from commands import ROOT, TARGET, note, run, run_main
+from commands import HERE, ROOT, TARGET, Command, note, run, run_main
 from cores import HeldCores
 from markdown import splice
 from peers import OPEN_MPI, PEERS, prepare
+from preloading import install_c_library
 from rounds import Bench
 
 PAGE = ROOT / "docs" / "benchmarks.md"
@@ -40,17 +41,19 @@ def main() -> None:
         OPEN_MPI.install()
     if cases:
         bench.programs = prepare(options.peers, bench.left_out)
+        bench.c_program = build_c_program(bench.binary.parent)
     if options.distance:
         bench.cores = HeldCores(options.distance)
 
-    outcomes = [versus.measure(bench, case) for case in cases]
-    details = [outcome.details() for outcome in outcomes]
+    pairs = [versus.measure(bench, case) for case in cases]
+    outcomes, steps = [call for call, _ in pairs], [step for _, step in pairs]
+    details = [outcome.details() for pair in pairs for outcome in pair]
     sections = [itself.CASES[name](bench) for name in options.cases if name in itself.CASES]
     directory = PAGE.parent if options.docs else options.output
     directory.mkdir(parents=True, exist_ok=True)
     if outcomes:
-        summary = versus.summary(outcomes)
-        sections[:0] = [summary, f"![Each peer's time over Outrigger's]({PLOT})"]
+        picture = f"![Each peer's time over Outrigger's]({PLOT})"
+        sections[:0] = [versus.summary(outcomes), picture, versus.summary(steps)]
         (directory / PLOT).write_text(plot.draw(outcomes))
     results = "\n\n".join([conditions(bench, bench.programs), *sections])
     whole = "\n\n".join([results, *details])
@@ -62,9 +65,20 @@ def main() -> None:
 
 def build(with_verbs: bool) -> Path:
     note("building outrigger")
-    command = ["cargo", "build", "--release", "--manifest-path", str(ROOT / "cli" / "Cargo.toml")]
+    command = ["cargo", "build", "--release", "--manifest-path", str(ROOT / "Cargo.toml")]
+    command += ["-p", "outrigger-cli", "-p", "outrigger-c"]
     run([*command, *(["--features", "verbs-dlopen"] if with_verbs else [])], seconds=3600)
     return TARGET / "release" / "outrigger"
+
+
+def build_c_program(built: Path) -> Path:
+    """The timing program on the C library that cargo left in `built`."""
+    prefix = install_c_library(built, built / "peers")
+    program, library = prefix / "peer_perf", prefix / "lib"
+    command: Command = ["cc", "-O2", "-Wall", "-DWITH_OUTRIGGER", f"-I{prefix / 'include'}"]
+    link_flags = [f"-L{library}", f"-Wl,-rpath,{library}", "-loutrigger"]
+    run([*command, HERE / "peer_perf.c", "-o", program, *link_flags])
+    return program
 
 
 def conditions(bench: Bench, peers: Collection[str]) -> str:
@@ -94,7 +108,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--distance", type=positive, metavar="NS", help="hold virtual cores this far apart")
     add("--hosts", type=hosts, default=(), help="run one rank on each, through mpirun")
     add("--port", type=positive, default=29517, help="for the rendezvous on the first host")
-    add("--binary", type=Path, help="this outrigger, instead of a release build")
+    add("--binary", type=Path, help="this outrigger and the C library beside it, not a new build")
     add("--output", type=Path, default=TARGET / "peers", help="where the tables and plot go")
     add("--docs", action="store_true", help="write the ratios into docs/benchmarks.md")
     options = parser.parse_args()

@@ -171,7 +171,7 @@ def prepare(names: list[str], left_out: list[str]) -> dict[str, Path]:
     programs = {}
     for name in names:
         try:
-            programs[name] = PEERS[name].installation.build("mpi_perf")
+            programs[name] = PEERS[name].installation.build("peer_perf")
         except Failure as failure:
             left_out.append(f"{PEERS[name].title} could not be installed: {failure}")
             note(left_out[-1])

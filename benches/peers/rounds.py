@@ -15,7 +15,7 @@ from peers import PEERS, Placement
 OURS = "Outrigger"
 
 Row = dict[str, Any]
-"""One line of `outrigger perf --json`, or the part of it that mpi_perf prints."""
+"""One line of `outrigger perf --json`, or the part of it that peer_perf prints."""
 
 Contestant = Callable[[], list[Row]]
 
@@ -30,24 +30,42 @@ class Bench:
     hosts: tuple[str, ...]
     root_port: int
     programs: dict[str, Path] = field(default_factory=dict)
+    c_program: Path | None = None
     left_out: list[str] = field(default_factory=list)
     cores: HeldCores | None = None
 
     def ours(
         self, collective: str, placement: Placement, sizes: list[int], *flags: str, **variables: str
     ) -> Contestant:
+        """`outrigger perf`, for the figures that only it has."""
         command = [str(self.binary), "perf", collective, "--json", *flags]
         command += ["--sizes", ",".join(map(str, sizes))]
         command += ["--transport", "tcp"] if placement.tcp else []
         if not placement.hosts:
             return lambda: parse(run([*command, "-n", str(placement.ranks)], variables), sizes)
+        return self._on_hosts(placement, command, sizes, variables)
+
+    def ours_in_c(
+        self, collective: str, placement: Placement, sizes: list[int], memory: str
+    ) -> Contestant:
+        """The peers' own timing program, on the C library."""
+        command = [str(self.c_program), *c_arguments(collective, placement, sizes, memory)]
+        variables = {"OUTRIGGER_TRANSPORT": "tcp"} if placement.tcp else {}
+        if placement.hosts:
+            return self._on_hosts(placement, command, sizes, variables)
+        launcher = [str(self.binary), "run", "-n", str(placement.ranks), "--"]
+        return lambda: parse(run([*launcher, *command], variables), sizes)
+
+    def _on_hosts(
+        self, placement: Placement, command: list[str], sizes: list[int], variables: dict[str, str]
+    ) -> Contestant:
         variables["OUTRIGGER_ROOT"] = f"{placement.hosts[0]}:{self.root_port}"
         return lambda: parse(PEERS["openmpi"].launch(placement, command, variables), sizes)
 
     def peers(
         self, collective: str, placement: Placement, sizes: list[int], memory: str
     ) -> dict[str, Contestant]:
-        arguments = [collective, memory, "unpinned" if placement.hosts else "pin", *map(str, sizes)]
+        arguments = c_arguments(collective, placement, sizes, memory)
 
         def contestant(name: str) -> Contestant:
             command = [str(self.programs[name]), *arguments]
@@ -82,6 +100,10 @@ class Bench:
         """For a rank and a daemon on one core, whose yields would go to what holds the cores."""
         with self.cores.released() if self.cores else nullcontext():
             return replace(self, cores=None).race(title, contestants)
+
+
+def c_arguments(collective: str, placement: Placement, sizes: list[int], memory: str) -> list[str]:
+    return [collective, memory, "unpinned" if placement.hosts else "pin", *map(str, sizes)]
 
 
 def objects(output: str) -> list[Row]:

@@ -115,7 +115,7 @@ def allreduce_against_peer(trial: Trial, title: str, program: Path) -> list[Figu
 
 
 def busy(trial: Trial) -> list[Figure]:
-    program = OPEN_MPI.build("mpi_perf")
+    program = OPEN_MPI.build("peer_perf")
     with busy_cores():
         return allreduce_against_peer(trial, "Busy cores", program)
 
@@ -139,7 +139,7 @@ def offloaded_under_load(trial: Trial, memory: str) -> Figure:
 
 
 def one_core(trial: Trial) -> list[Figure]:
-    program = OPEN_MPI.build("mpi_perf")
+    program = OPEN_MPI.build("peer_perf")
     with first_cores(1):
         return allreduce_against_peer(trial, "Two ranks on one core", program)
 

@@ -15,13 +15,13 @@ SIZES = [8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20]
 class Case:
     collective: str
     ranks: int = 2
-    memory: str = "pool"
+    memory: str = "private"
     tcp: bool = False
 
 
 CASES = {
-    "private": Case("allreduce", memory="private"),
-    "allreduce": Case("allreduce"),
+    "private": Case("allreduce"),
+    "allreduce": Case("allreduce", memory="pool"),
     "tcp": Case("allreduce", tcp=True),
     "allgather": Case("allgather"),
     "reduce_scatter": Case("reduce_scatter"),
@@ -51,18 +51,22 @@ class Outcome:
         return f"### {self.title}\n\n{table(['µs', *map(size, self.sizes)], rows)}"
 
 
-def measure(bench: Bench, case: Case) -> Outcome:
+def measure(bench: Bench, case: Case) -> tuple[Outcome, Outcome]:
+    """The times of the call, and of the whole step."""
     placement = Placement(len(bench.hosts) or case.ranks, case.tcp, bench.hosts)
     sizes = bench.sizes or SIZES
     path = "TCP" if case.tcp else "best transport" if bench.hosts else "shared memory"
     title = f"{case.collective}, {placement.ranks} ranks, {path}, {case.memory} buffers"
-    ours = bench.ours(case.collective, placement, sizes, "--memory", case.memory)
+    ours = bench.ours_in_c(case.collective, placement, sizes, case.memory)
     peers = bench.peers(case.collective, placement, sizes, case.memory)
     results = bench.race(title, {OURS: ours, **peers})
     if len(results) == 1:
         raise Failure(f"{title}: no peer ran")
-    times = {name: [row["time_us"] for row in rows] for name, rows in results.items()}
-    return Outcome(title, sizes, times)
+    call, step = (
+        {name: [row[key] for row in rows] for name, rows in results.items()}
+        for key in ("time_us", "step_us")
+    )
+    return Outcome(title, sizes, call), Outcome(f"{title}, whole step", sizes, step)
 
 
 def summary(outcomes: list[Outcome]) -> str:

@@ -15,6 +15,9 @@ use super::team::Team;
 pub struct Measured {
     /// The median over the calls of the slowest rank's time.
     pub time: Duration,
+    /// The same with the writing of the input and the reading of the result, which pay for what the
+    /// call left in another core's cache.
+    pub step: Duration,
     /// The mean CPU time of a call, on the rank that used most.
     pub host_cpu: Duration,
     pub counters: Counters,
@@ -36,9 +39,9 @@ pub struct Overlap {
 
 pub fn measure(case: &mut Case, team: &Team, arguments: &Arguments) -> Result<Measured> {
     let calls = arguments.iterations(case.bytes, team.world.size());
-    let mut passes = Passes { case, team, wrong: 0 };
+    let mut passes = Passes { case, team, wrong: 0, around_calls: Vec::new() };
     passes.time(calls.div_ceil(5))?;
-    let time = passes.time(calls)?;
+    let (time, step) = passes.time(calls)?;
     let (host_cpu, counters) = passes.meter(calls.div_ceil(5))?;
     let overlap = arguments.overlap.then(|| passes.overlap(calls)).transpose()?;
 
@@ -46,24 +49,29 @@ pub fn measure(case: &mut Case, team: &Team, arguments: &Arguments) -> Result<Me
     let mut wrong = [own];
     team.combine(&mut wrong, ReduceOp::Sum)?;
     // A library that sums wrongly must not hide that here.
-    Ok(Measured { time, host_cpu, counters, overlap, wrong: wrong[0].max(own) })
+    Ok(Measured { time, step, host_cpu, counters, overlap, wrong: wrong[0].max(own) })
 }
 
 struct Passes<'a> {
     case: &'a mut Case,
     team: &'a Team,
     wrong: usize,
+    /// For each call of the last pass, the time to write its input and read its result.
+    around_calls: Vec<Duration>,
 }
 
 impl Passes<'_> {
-    fn time(&mut self, calls: usize) -> Result<Duration> {
+    /// Returns the time of a call, and of a whole step.
+    fn time(&mut self, calls: usize) -> Result<(Duration, Duration)> {
         let world = &self.team.world;
         let times = self.repeat(calls, |case| {
             let start = Instant::now();
             case.buffers.run(world, &case.call)?;
             Ok(start.elapsed())
         })?;
-        self.median_of_slowest(times)
+        let steps = times.iter().zip(&self.around_calls).map(|(&call, &around)| call + around);
+        let step = self.median_of_slowest(steps)?;
+        Ok((self.median_of_slowest(times)?, step))
     }
 
     /// Reading the CPU clock takes longer than a small call, so its own cost is taken off.
@@ -136,13 +144,18 @@ impl Passes<'_> {
         mut call: impl FnMut(&mut Case) -> Result<T>,
     ) -> Result<Vec<T>> {
         let mut samples = Vec::with_capacity(calls);
+        self.around_calls.clear();
         for _ in 0..calls {
+            let start = Instant::now();
             self.case.rewrite();
+            let writing = start.elapsed();
             self.team.barrier()?;
             samples.push(call(self.case)?);
             // A rank that checked at once would take a core or memory bandwidth from a slower one.
             self.team.barrier()?;
+            let start = Instant::now();
             self.wrong += self.case.count_wrong();
+            self.around_calls.push(writing + start.elapsed());
         }
         Ok(samples)
     }

@@ -28,6 +28,7 @@ pub struct Row {
     offloaded: bool,
     lanes: usize,
     time_us: f64,
+    step_us: f64,
     algbw_gb_s: f64,
     busbw_gb_s: f64,
     host_cpu_us: f64,
@@ -65,6 +66,7 @@ impl Row {
             offloaded,
             lanes: peers.iter().map(|peer| peer.link.lanes.len()).max().unwrap_or(0),
             time_us: micros(measured.time),
+            step_us: micros(measured.step),
             algbw_gb_s,
             busbw_gb_s: algbw_gb_s * collective.bus_factor(ranks),
             host_cpu_us: micros(measured.host_cpu),
@@ -100,7 +102,7 @@ impl Row {
             title.push(format!("ready in {:.1} ms", details.startup_us / 1000.0));
         }
         let overlap = if self.overlap.is_some() { OVERLAP_COLUMNS } else { "" };
-        format!("{}\n{COLUMNS}{overlap}  buffers", title.join(", "))
+        format!("{}\n{COLUMNS}{overlap}      step_us  buffers", title.join(", "))
     }
 }
 
@@ -115,7 +117,7 @@ impl fmt::Display for Row {
             write!(f, " {:12.2} {:7.1}%", it.sleeping_us, it.sleeping_overlap_percent)?;
             write!(f, " {:12.2} {:7.1}%", it.busy_us, it.busy_overlap_percent)?;
         }
-        write!(f, "  {}", self.memory)?;
+        write!(f, " {:12.2}  {}", self.step_us, self.memory)?;
         let mut links = self.details.iter().flat_map(|details| &details.links);
         links.try_for_each(|link| write_link(f, link))
     }

@@ -101,7 +101,7 @@ fn json_has_the_promised_fields() {
     let row = &rows("allgather -n 3 --sizes 1K --transport tcp")[0];
     let mut promised = Vec::from_iter(
         "collective bytes ranks dtype op transport offloaded lanes time_us algbw_gb_s busbw_gb_s \
-         host_cpu_us wrong"
+         host_cpu_us step_us wrong"
             .split(' '),
     );
     promised.sort_unstable();
@@ -114,6 +114,7 @@ fn json_has_the_promised_fields() {
     assert!((algbw * number(&row["time_us"]) - 1.02).abs() < 1e-9, "{row}");
     assert!((number(&row["busbw_gb_s"]) / algbw - 2.0 / 3.0).abs() < 1e-9, "{row}");
     assert!(number(&row["host_cpu_us"]) > 0.0, "{row}");
+    assert!(number(&row["step_us"]) > number(&row["time_us"]), "{row}");
 }
 
 #[test]

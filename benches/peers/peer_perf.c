@@ -1,20 +1,18 @@
-/* Times an MPI collective on f32 by the method of `outrigger perf` (cli/src/perf).
+/* Times a collective on f32 by the method of `outrigger perf` (cli/src/perf). It calls MPI, or with
+ * -DWITH_OUTRIGGER Outrigger, so that the same code times both.
  *
- *   mpi_perf COLLECTIVE pool|private pin|unpinned BYTES...
+ *   peer_perf COLLECTIVE pool|private pin|unpinned BYTES...
  *
  * Rank 0 prints a JSON object for each size. */
 
 #define _GNU_SOURCE
-#include <mpi.h>
 #include <sched.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <time.h>
-#include <unistd.h>
 
 enum { PERIOD = 1021, RANK_STRIDE = 389, MOST_CALLS = 2000, FEWEST_CALLS = 3 };
 enum collective { ALLREDUCE, BROADCAST, ALLGATHER, REDUCE_SCATTER, ALLTOALL, COLLECTIVES };
@@ -23,17 +21,28 @@ static const char *const NAMES[] = {"allreduce", "broadcast", "allgather", "redu
 /* A library that spins on a shared core needs milliseconds a call, so a pass ends early after this. */
 static const double PASS_SECONDS = 0.1;
 
-static enum collective collective;
 static int rank, ranks;
 static bool pooled;
 /* Two periods each, so that a whole one starts at every phase. */
 static float numbers[2 * PERIOD], sums[2 * PERIOD];
 
 struct trial {
+    enum collective collective;
     float *input, *output;
-    size_t count, block, input_count, turn;
+    size_t count, block, input_count, output_count, turn;
     long wrong;
 };
+
+/* Seconds for the call, and for the whole step, which also writes the input and reads the result. */
+struct times {
+    double call, step;
+};
+
+#ifdef WITH_OUTRIGGER
+#include "peer_perf_outrigger.h"
+#else
+#include "peer_perf_mpi.h"
+#endif
 
 static double now(void) {
     struct timespec time;
@@ -63,41 +72,19 @@ static void pin_to_own_core(void) {
     sched_setaffinity(0, sizeof own, &own);
 }
 
-/* Against pool buffers, a peer gets its own allocator and the same offer of huge pages. */
 static float *allocate(size_t count) {
-    size_t bytes = count * sizeof(float), page = sysconf(_SC_PAGESIZE);
-    char *memory = NULL;
-    if (pooled) {
-        MPI_Alloc_mem(bytes, MPI_INFO_NULL, &memory);
-        size_t skipped = -(uintptr_t)memory % page;
-        if (bytes > page) madvise(memory + skipped, bytes - skipped, MADV_HUGEPAGE);
-    } else {
-        memory = malloc(bytes);
-    }
-    if (!memory) MPI_Abort(MPI_COMM_WORLD, 1);
+    size_t bytes = count * sizeof(float);
+    void *memory = pooled ? pool_allocate(bytes) : malloc(bytes);
+    if (!memory) abort();
     return memset(memory, 0, bytes);
 }
 
-static void release(float *memory) {
-    if (pooled) MPI_Free_mem(memory);
-    else free(memory);
-}
+static void release(float *memory) { pooled ? pool_free(memory) : free(memory); }
 
 static void rewrite(struct trial *t) {
     const float *period = numbers + (++t->turn + rank * RANK_STRIDE) % PERIOD;
     for (size_t at = 0; at < t->input_count; at += PERIOD)
         memcpy(t->input + at, period, least(PERIOD, t->input_count - at) * sizeof(float));
-}
-
-static void call(struct trial *t) {
-    MPI_Comm world = MPI_COMM_WORLD;
-    switch (collective) {
-    case ALLREDUCE: MPI_Allreduce(MPI_IN_PLACE, t->input, t->count, MPI_FLOAT, MPI_SUM, world); break;
-    case BROADCAST: MPI_Bcast(t->input, t->count, MPI_FLOAT, 0, world); break;
-    case ALLGATHER: MPI_Allgather(t->input, t->block, MPI_FLOAT, t->output, t->block, MPI_FLOAT, world); break;
-    case ALLTOALL: MPI_Alltoall(t->input, t->block, MPI_FLOAT, t->output, t->block, MPI_FLOAT, world); break;
-    default: MPI_Reduce_scatter_block(t->input, t->output, t->block, MPI_FLOAT, MPI_SUM, world);
-    }
 }
 
 static void expect(struct trial *t, size_t start, size_t count, const float *pattern, size_t phase) {
@@ -107,82 +94,95 @@ static void expect(struct trial *t, size_t start, size_t count, const float *pat
 }
 
 static void check(struct trial *t) {
-    switch (collective) {
+    switch (t->collective) {
     case ALLREDUCE: expect(t, 0, t->count, sums, 0); break;
     case BROADCAST: expect(t, 0, t->count, numbers, 0); break;
     case REDUCE_SCATTER: expect(t, 0, t->block, sums, rank * t->block); break;
     default:
         for (int source = 0; source < ranks; source++) {
-            size_t offset = collective == ALLTOALL ? rank * t->block : 0;
+            size_t offset = t->collective == ALLTOALL ? rank * t->block : 0;
             expect(t, source * t->block, t->block, numbers, source * RANK_STRIDE + offset);
         }
     }
 }
 
 static bool is_late_anywhere(double deadline) {
-    int is_late = now() > deadline;
-    MPI_Allreduce(MPI_IN_PLACE, &is_late, 1, MPI_INT, MPI_LOR, MPI_COMM_WORLD);
-    return is_late;
+    double late = now() - deadline;
+    keep_largest(&late, 1);
+    return late > 0;
 }
 
 static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-/* The median over the calls of the slowest rank's seconds. */
-static double pass(struct trial *t, int calls) {
-    double times[MOST_CALLS], deadline = now() + PASS_SECONDS;
+static double median_of_slowest(double *times, int count) {
+    keep_largest(times, count);
+    qsort(times, count, sizeof *times, ascending);
+    return times[count / 2];
+}
+
+static double time_of(void (*part)(struct trial *), struct trial *t) {
+    double start = now();
+    part(t);
+    return now() - start;
+}
+
+static struct times pass(struct trial *t, int most) {
+    double calls[MOST_CALLS], steps[MOST_CALLS], deadline = now() + PASS_SECONDS;
     int made = 0;
-    while (made < calls) {
-        rewrite(t);
-        MPI_Barrier(MPI_COMM_WORLD);
-        double start = now();
-        call(t);
-        times[made++] = now() - start;
-        MPI_Barrier(MPI_COMM_WORLD);
-        check(t);
+    while (made < most) {
+        double writing = time_of(rewrite, t);
+        barrier();
+        calls[made] = time_of(call, t);
+        barrier();
+        steps[made] = writing + calls[made] + time_of(check, t);
+        made++;
         bool is_power_of_two = (made & (made - 1)) == 0;
         if (made > FEWEST_CALLS && is_power_of_two && is_late_anywhere(deadline)) break;
     }
-    MPI_Allreduce(MPI_IN_PLACE, times, made, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-    qsort(times, made, sizeof *times, ascending);
-    return times[made / 2];
+    struct times times = {.call = median_of_slowest(calls, made)};
+    times.step = median_of_slowest(steps, made);
+    return times;
 }
 
-static void measure(size_t size) {
+static void measure(enum collective collective, size_t size) {
     bool in_place = collective == ALLREDUCE || collective == BROADCAST;
     size_t blocks = in_place ? 1 : ranks, block = size / sizeof(float) / blocks;
-    struct trial t = {.block = block ? block : 1};
+    struct trial t = {.collective = collective, .block = block ? block : 1};
     t.count = t.block * blocks;
     t.input_count = collective == ALLGATHER ? t.block : t.count;
+    t.output_count = collective == REDUCE_SCATTER ? t.block : t.count;
     t.input = allocate(t.input_count);
-    t.output = in_place ? t.input : allocate(collective == REDUCE_SCATTER ? t.block : t.count);
+    t.output = in_place ? t.input : allocate(t.output_count);
 
     size_t bytes = t.count * sizeof(float);
     int calls = least((128 << 20) / bytes, MOST_CALLS) / ((ranks + 1) / 2);
     if (calls < FEWEST_CALLS) calls = FEWEST_CALLS;
     pass(&t, (calls + 4) / 5);
-    double seconds = pass(&t, calls);
+    struct times times = pass(&t, calls);
 
-    MPI_Allreduce(MPI_IN_PLACE, &t.wrong, 1, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
-    if (rank == 0) printf("{\"bytes\":%zu,\"time_us\":%.3f,\"wrong\":%ld}\n", bytes, seconds * 1e6, t.wrong);
+    double wrong = t.wrong;
+    keep_largest(&wrong, 1);
+    if (rank == 0)
+        printf("{\"bytes\":%zu,\"time_us\":%.3f,\"step_us\":%.3f,\"wrong\":%.0f}\n", bytes,
+               times.call * 1e6, times.step * 1e6, wrong);
     if (!in_place) release(t.output);
     release(t.input);
 }
 
 int main(int argc, char **argv) {
+    enum collective collective = 0;
     while (argc > 4 && collective < COLLECTIVES && strcmp(argv[1], NAMES[collective])) collective++;
     if (argc <= 4 || collective == COLLECTIVES) {
-        fputs("usage: mpi_perf COLLECTIVE pool|private pin|unpinned BYTES...\n", stderr);
+        fputs("usage: peer_perf COLLECTIVE pool|private pin|unpinned BYTES...\n", stderr);
         return 2;
     }
-    MPI_Init(&argc, &argv);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    join(&rank, &ranks);
     pooled = !strcmp(argv[2], "pool");
     if (!strcmp(argv[3], "pin")) pin_to_own_core();
     make_patterns();
-    for (int index = 4; index < argc; index++) measure(strtoull(argv[index], NULL, 10));
+    for (int index = 4; index < argc; index++) measure(collective, strtoull(argv[index], NULL, 10));
     fflush(stdout);
-    return MPI_Finalize();
+    return leave();
 }
