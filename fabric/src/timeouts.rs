@@ -104,6 +104,9 @@ pub const DAEMON_STATUS: Duration = ms(800);
 pub const RANK_STATUS: Duration = DAEMON_STATUS.saturating_add(ms(400));
 /// The same while shrinking, where a rank that is silent is left out for good.
 pub const SHRINK_STATUS: Duration = ms(3000);
+/// The shortest pause before a rank that is not yet shrinking is asked again. Each question is a
+/// connection, and takes a core from the rank that is awaited.
+pub const SHRINK_POLL: Duration = ms(4);
 /// A reset that comes this soon after a peer's message may be a firewall's answer to the
 /// acknowledgement, which Linux delays by up to 200 ms.
 pub const PROVOKED_RESET: Duration = ms(500);

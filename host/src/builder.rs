@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use outrigger_core::Rank;
 use outrigger_core::config::Quoted;
-use outrigger_fabric::job::{Launch, local_addresses};
+use outrigger_fabric::job::{self, Launch, local_addresses};
 use outrigger_fabric::settings::{Settings, check_environment, nearest_name};
 
 use crate::endpoint::Threads;
 use crate::joining::Joining;
-use crate::{Communicator, Error, ErrorKind, Result, Transport};
+use crate::{Communicator, Error, ErrorKind, Port, Result, Transport};
 
 /// Sets up a [`Communicator`]. What it is not told, it reads from the environment.
 #[derive(Clone, Default, derive_more::Debug)]
@@ -120,6 +120,30 @@ impl Builder {
             Error::new(ErrorKind::Connect, error).during("the allgather callback failed")
         })?;
         joining.finish(|bootstrap| bootstrap.join(narrow(rank), &addresses))
+    }
+
+    /// Listens at `address`, a `host:port` on this machine, for processes that want to
+    /// [join](Builder::join) the job. Like them, it needs an `OUTRIGGER_JOB_ID`.
+    pub fn open_port(self, address: &str) -> Result<Port> {
+        let settings = self.settings()?;
+        job::Port::open(&self.meeting_at(address)?, &settings).map(Port)
+    }
+
+    /// Joins a running job, which has or will have a [port](Builder::open_port) at `address`. It
+    /// waits until the ranks [grow](Communicator::grow), for up to the connect timeout.
+    pub fn join(self, address: &str) -> Result<Communicator> {
+        let (settings, launch) = (self.settings()?, self.meeting_at(address)?);
+        launch.check_identity()?;
+        let launched = Launch::from_lookup(&settings, |name| self.lookup(name));
+        let joining =
+            self.joining(Ok(settings), Some(&launch), launched.map_or(0, |it| it.local_rank))?;
+        joining.without_waiting().finish(|bootstrap| bootstrap.join_running(&launch))
+    }
+
+    /// A port and a newcomer meet as two ranks would. No launcher's job id is common to both.
+    fn meeting_at(&self, address: &str) -> Result<Launch> {
+        let job_id = |name: &str| self.lookup(name).filter(|_| name == "OUTRIGGER_JOB_ID");
+        Ok(Launch::new(0, 2, address)?.identified_by(job_id))
     }
 
     fn rendezvous(&self, settings: Result<Arc<Settings>>, launch: &Launch) -> Result<Communicator> {

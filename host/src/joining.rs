@@ -32,6 +32,7 @@ pub struct Joining {
     session: Option<Arc<Session>>,
     endpoint: Result<Arc<Endpoint>>,
     local_rank: u32,
+    waits: bool,
     _claim: Option<Claim>,
 }
 
@@ -79,7 +80,13 @@ impl Joining {
         };
         let control = endpoint.as_ref().ok().map(|endpoint| Arc::clone(&endpoint.control));
         let bootstrap = Bootstrap::new(settings, status)?.on(control);
-        Ok(Self { bootstrap, session, endpoint, local_rank, _claim: None })
+        Ok(Self { bootstrap, session, endpoint, local_rank, waits: true, _claim: None })
+    }
+
+    /// Has [`Joining::finish`] return the communicator before it has reached its neighbours. A loss
+    /// then fails the communicator on every rank, and not the making of it on some.
+    pub fn without_waiting(self) -> Self {
+        Self { waits: false, ..self }
     }
 
     /// Makes the communicator, given a way to `join` the other ranks.
@@ -111,6 +118,9 @@ impl Joining {
             Arc::make_mut(&mut settings).offload.enabled = false;
         }
         let parent = Parent { endpoint: &endpoint, group: &group, local_rank: self.local_rank };
+        if !self.waits {
+            return assemble(&parent, settings, daemons, None);
+        }
         let start_by = Instant::now() + settings.connect_timeout;
         let start = |world: Communicator| {
             let handle = &world.handle;

@@ -28,6 +28,7 @@ mod joining;
 mod offload;
 mod operation;
 mod persistent;
+mod regrouping;
 mod request;
 mod runtime;
 mod subgroups;
@@ -47,6 +48,7 @@ pub use self::communicator::Communicator;
 pub use self::data::{Borrowed, Buffer, Data, Foreign, Owned, Registration};
 pub use self::operation::Operation;
 pub use self::persistent::Persistent;
+pub use self::regrouping::{Port, Survivors};
 pub use self::request::{Failed, Request};
 
 /// What a rank's links have carried, for all the communicators that share them.

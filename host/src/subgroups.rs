@@ -6,7 +6,7 @@ use std::sync::Arc;
 use outrigger_fabric::endpoint::Member;
 use outrigger_fabric::job::{Group, Reservation};
 
-use crate::joining::{Joining, Parent, assemble};
+use crate::joining::{Parent, assemble};
 use crate::offload::Daemons;
 use crate::{Communicator, Operation, Result, invalid};
 
@@ -66,26 +66,6 @@ impl Communicator {
         }
         let index = ranks.iter().position(|&rank| rank == self.rank());
         self.split(index.map(|_| 0), index.unwrap_or(0) as i64)
-    }
-
-    /// After a failure, builds a working communicator from the ranks that call this, with the same
-    /// daemons. They must be a majority of the ranks that are not known to be dead. Also returns
-    /// each member's rank in this one.
-    pub fn shrink(&self) -> Result<(Self, Vec<usize>)> {
-        if self.failure().is_none() {
-            return Err(invalid("shrink: the communicator has not failed"));
-        }
-        // Ends its calls, which may be holding a daemon's staging memory.
-        self.abort("shrinking");
-        let mut survivors = Vec::new();
-        let group = &self.handle.group;
-        let joining = Joining::beside(&self.parent(group), Arc::clone(&self.settings))?;
-        let shrunk = joining.finish(|bootstrap| {
-            let (group, statuses, old_ranks) = group.regroup(bootstrap)?;
-            survivors.extend(old_ranks.iter().map(|&rank| rank as usize));
-            Ok((group, statuses))
-        })?;
-        Ok((shrunk, survivors))
     }
 
     fn parent<'a>(&'a self, group: &'a Arc<Group>) -> Parent<'a> {

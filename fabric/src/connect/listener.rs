@@ -57,6 +57,10 @@ pub(crate) enum PeerRequest {
     Status(CommunicatorId),
     /// To join the communicator that its survivors are forming.
     Regroup(CommunicatorId, Rank),
+    /// Whether it is regrouping, and what it has decided.
+    Decision(CommunicatorId),
+    /// The address table that was made for a ballot of the survivors.
+    Table(CommunicatorId, (u64, Rank)),
     Probe,
     /// To report what its probes find.
     Findings,

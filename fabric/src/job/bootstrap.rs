@@ -73,11 +73,21 @@ impl<T: Serialize + DeserializeOwned> Bootstrap<T> {
         self.join_table(rank, table, None)
     }
 
-    pub(super) fn join_table(
+    fn join_table(
         self,
         rank: Rank,
         table: AddressTable,
         relay: Option<Relay>,
+    ) -> Result<(Group, Vec<T>)> {
+        let timeout = self.settings.connect_timeout;
+        self.enter_table(rank, table, |it, members| it.join(rank, members, relay, timeout))
+    }
+
+    pub(super) fn enter_table(
+        self,
+        rank: Rank,
+        table: AddressTable,
+        enter: impl FnOnce(Reservation, Arc<[Member]>) -> Result<Group>,
     ) -> Result<(Group, Vec<T>)> {
         let listed = table.members.get(rank as usize).map(|(at, (id, _))| (at.endpoint, *id));
         let is_listed = |it: &Reservation| listed == Some((it.control.address().endpoint, it.id));
@@ -88,7 +98,7 @@ impl<T: Serialize + DeserializeOwned> Bootstrap<T> {
         };
         let part = |(address, (id, extra))| (Member { address: Arc::new(address), id }, extra);
         let (members, extras): (Vec<_>, Vec<_>) = table.members.into_iter().map(part).unzip();
-        let group = reservation.join(rank, members.into(), relay, self.settings.connect_timeout)?;
+        let group = enter(reservation, members.into())?;
         let decode = |(extra, rank): (Box<RawValue>, Rank)| {
             serde_json::from_str(extra.get()).map_err(|error| blame(malformed(error), rank))
         };

@@ -17,6 +17,7 @@ use std::time::Instant;
 use outrigger_core::mux::CommunicatorId;
 
 use super::connections::{Connections, Received};
+use super::decisions::{self, Record};
 use super::membership::Membership;
 use super::monitor::{Loss, Monitor};
 use super::notification::{Events, Intent, Notification, Successor};
@@ -54,8 +55,10 @@ pub(super) struct State {
     /// Each starting communicator's requests for its address table. A child in the tree may connect
     /// before its parent expects it.
     pub children: HashMap<CommunicatorId, Children>,
-    /// The communicators that were left after their survivors had formed another.
-    replaced: BTreeSet<CommunicatorId>,
+    /// The communicators whose replacement this rank has decided on, or had heard of when it left.
+    pub replaced: BTreeSet<CommunicatorId>,
+    /// Its votes and tables for the communicators that are being replaced, or just were.
+    pub records: HashMap<CommunicatorId, Record>,
     timers: Timers,
 }
 
@@ -106,9 +109,9 @@ impl Control {
         let listener = Listener::with_tasks((listen, 0).into(), Arc::clone(&settings), tasks)?;
         let identity = Identity::new(listener.address_at(&[]), 0, settings);
         let epoll = Poller::new()?;
-        let (entries, last_id, children, replaced, timers) = Default::default();
+        let (entries, last_id, children, replaced, records, timers) = Default::default();
         let connections = Connections::new(epoll.clone());
-        let state = State { entries, connections, last_id, children, replaced, timers };
+        let state = State { entries, connections, last_id, children, replaced, records, timers };
         let shared = Arc::new(Shared {
             tasks: listener.tasks().sibling(),
             notifier: Notifier::new()?,
@@ -215,6 +218,9 @@ impl Shared {
     /// Gives up an id, whether it is a communicator's or only reserved.
     pub fn leave(&self, state: &mut State, id: CommunicatorId) {
         state.children.remove(&id);
+        if state.records.get(&id).is_some_and(|record| record.decided.is_none()) {
+            state.records.remove(&id);
+        }
         match state.entries.remove(&id) {
             Some(Entry::Live(monitor)) => {
                 state.replaced.extend(lock(&monitor.membership.events).regrouped.then_some(id));
@@ -371,12 +377,17 @@ impl Shared {
             // If this rank is not regrouping, the closed connection sends the survivor elsewhere.
             PeerRequest::Regroup(id, rank) => self.with(|state| {
                 if let Some(Monitor { membership, .. }) = state.monitor(id)
-                    && rank < membership.size()
+                    && let Some(member) = membership.members.get(rank as usize)
+                    && member.address.endpoint == peer.endpoint
                     && let Some(inbox) = &*lock(&membership.regrouping)
                 {
                     _ = inbox.try_send((rank, connection));
                 }
             }),
+            PeerRequest::Decision(id) => {
+                _ = connection.send(&self.with(|state| decisions::answer(state, id)));
+            }
+            PeerRequest::Table(id, table) => decisions::serve(self, id, table, connection),
             PeerRequest::Status(id) => {
                 let state = lock(&self.state);
                 let status = match state.entries.get(&id) {

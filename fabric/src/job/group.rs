@@ -45,8 +45,17 @@ impl Reservation {
         self.enter(rank, members, None)
     }
 
-    /// The same for ranks that have not connected before. It waits until this rank has heard from
-    /// its neighbours, and meanwhile passes on the address table.
+    /// The same for ranks that may be gone. A neighbour that cannot be reached within `timeout`
+    /// fails the group.
+    pub(super) fn subscribe(self, rank: Rank, members: Arc<[Member]>, timeout: Duration) -> Group {
+        let group = self.enter(rank, members, Some(Instant::now() + timeout));
+        // Sends the subscriptions.
+        group.control.shared.change(|_| ());
+        group
+    }
+
+    /// The same, but it waits until this rank has heard from its neighbours, and meanwhile passes on
+    /// the address table.
     pub(super) fn join(
         self,
         rank: Rank,
@@ -55,9 +64,7 @@ impl Reservation {
         timeout: Duration,
     ) -> Result<Group> {
         let deadline = Instant::now() + timeout;
-        let group = self.enter(rank, members, Some(deadline));
-        // Sends the subscriptions.
-        group.control.shared.change(|_| ());
+        let group = self.subscribe(rank, members, timeout);
         let joined = group.control.tasks().run(group.await_neighbours(relay.as_mut(), deadline));
         group.control.shared.with(|state| state.children.remove(&group.id()));
         let Err(error) = joined else { return Ok(group) };

@@ -9,14 +9,18 @@
 //! finding the job  launch, launcher, torchrun, hydra, slurm, ancestors, root, network
 //! starting         bootstrap, rank_info, rendezvous, address_table, tree, relay
 //! running          group, membership, control, connections
-//! failing          monitor, notification, status_query, regroup
+//! failing          monitor, notification, status_query
+//! replacing        regroup, election, consensus, decisions, port
 //! ```
 
 mod address_table;
 mod ancestors;
 mod bootstrap;
 mod connections;
+mod consensus;
 mod control;
+mod decisions;
+mod election;
 mod group;
 mod hydra;
 mod launch;
@@ -26,6 +30,7 @@ mod monitor;
 mod network;
 mod notification;
 mod path_probe;
+mod port;
 mod rank_info;
 mod regroup;
 mod relay;
@@ -43,7 +48,9 @@ pub use group::{Group, Reservation};
 pub use launch::Launch;
 pub use network::local_addresses;
 pub use path_probe::{ProbeProgress, probe_paths};
+pub use port::{Newcomers, Port};
 pub use rank_info::MAX_CARD_BYTES;
+pub use regroup::Regrouped;
 pub use traffic::most_bytes_sent;
 
 use crate::Error;

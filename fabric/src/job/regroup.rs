@@ -1,51 +1,44 @@
-//! How the survivors of a failure agree on a new group.
+//! Replaces a group with another: of its survivors, or of its ranks and some newcomers.
 //!
-//! The lowest rank that is regrouping is the coordinator. Each survivor finds it by [status
-//! queries](super::status_query), lowest rank first, and the rest is like a rendezvous:
-//!
-//! ```text
-//! survivor                          coordinator
-//!    ── handshake, Regroup(id, rank) ──▶
-//!    ── RankInfo ──────────────────────▶   and the neighbours that it has seen go
-//!    ◀── Directions, or an error ───────   the new table then comes down the `tree`
-//! ```
-//!
-//! The coordinator decides once every rank has joined it, is gone, is silent, or has not begun to
-//! regroup within half the connect timeout. It never decides while a rank that it can reach is
-//! regrouping elsewhere, and it steps down for a lower rank, so ranks that can reach each other end
-//! up in one group.
-//!
-//! Ranks that cannot reach each other must not both go on as the job. So a group needs a majority
-//! of the ranks that are not known to be gone, and a tie goes to the side that has the lowest of
-//! them. A firewall can refuse a connection just as a dead rank's kernel does. So a refusal from
-//! another machine counts only if some survivor has also seen that rank leave, or has seen its
-//! kernel end an established connection.
+//! Both are one [consensus](super::consensus) on the new address table, so ranks that shrink and
+//! ranks that grow at the same moment still end up in one group. Once the table is decided, each
+//! member enters the group and waits for nobody. A member that is lost after that is a failure of
+//! the new group, like any other.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
 
-use async_channel::Receiver;
-use outrigger_core::Rank;
-use serde::Serialize;
+use outrigger_core::{MAX_RANKS, Rank};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use super::address_table::AddressTable;
-use super::membership::RegroupRequest;
+use super::address_table::{AddressTable, malformed};
+use super::decisions::Table;
+use super::election::Election;
 use super::notification::Events;
+use super::port::Newcomers;
 use super::rank_info::RankInfo;
-use super::relay::Relay;
-use super::rendezvous::reserve_descriptors;
-use super::status_query::{Answer, MAX_QUERIES, query_all};
-use super::{Bootstrap, Group, name_ranks, tree};
-use crate::connect::PeerRequest;
-use crate::lock;
-use crate::task::{pause, readable, unless};
-use crate::timeouts::{LONGEST_BACKOFF, RANK_STATUS, SHRINK_STATUS, backoff};
-use crate::{ControlConnection, Error, ErrorKind, Result};
+use super::{Bootstrap, Group, clip, name_ranks};
+use crate::settings::Settings;
+use crate::{Error, ErrorKind, Result, lock};
 
-/// The most ranks that one survivor reports as gone, which keeps its message within the limit.
-const MOST_REPORTED: usize = 4096;
+/// What a rank gives its coordinator.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Candidate {
+    info: Result<RankInfo>,
+    completed: u64,
+    /// The processes that it brings, if it is growing.
+    newcomers: Option<Vec<RankInfo>>,
+}
+
+/// A new group. Those of its members that were in the old one come first, in their old order.
+#[derive(Debug)]
+pub struct Regrouped<T> {
+    pub group: Group,
+    pub extras: Vec<T>,
+    pub old_ranks: Vec<Rank>,
+    /// How many collectives each of those had completed.
+    pub completed: Vec<u64>,
+}
 
 impl Group {
     /// Forms a new group with the other ranks that call this. Returns it, each member's extra, and
@@ -54,228 +47,105 @@ impl Group {
         &self,
         bootstrap: Bootstrap<T>,
     ) -> Result<(Self, Vec<T>, Vec<Rank>)> {
-        let (group, bootstrap) = (self, bootstrap.beside(self));
+        self.replace(bootstrap, 0, None).map(|new| (new.group, new.extras, new.old_ranks))
+    }
+
+    /// The same for a rank that has `completed` so many collectives. If every rank passes some
+    /// `newcomers`, even none, they are added.
+    pub fn replace<T: Serialize + DeserializeOwned>(
+        &self,
+        bootstrap: Bootstrap<T>,
+        completed: u64,
+        mut newcomers: Option<Newcomers>,
+    ) -> Result<Regrouped<T>> {
+        let bootstrap = bootstrap.beside(self);
+        let (info, settings) = (bootstrap.info().clone(), &bootstrap.settings);
+        let brought = newcomers.as_mut().map(|it| it.check(&info, settings));
+        let candidate = Candidate { info, completed, newcomers: brought };
+        let (table, voters) = self.elect(settings, candidate)?;
+        let entered = bootstrap.enter_decided(&table);
+        if let (Ok(new), Some(newcomers)) = (&entered, newcomers) {
+            self.control.tasks().run(newcomers.admit(&table, new.group.members()));
+        }
+        self.publish(Events { regrouped: true, ..Events::default() });
+        entered.inspect(|new| voters.iter().for_each(|voters| new.report_absent(voters)))
+    }
+
+    /// Whether this rank has already decided on the group that replaces this one.
+    pub fn is_replaced(&self) -> bool {
+        self.control.shared.with(|state| state.replaced.contains(&self.id()))
+    }
+
+    fn elect(&self, settings: &Settings, own: Candidate) -> Result<(Table, Option<Vec<Rank>>)> {
         // A rank may have connected again before its first try is seen to have ended.
-        let (sender, inbox) = async_channel::bounded(2 * group.size() as usize);
-        *lock(&group.membership.regrouping) = Some(sender);
-        let (started, timeout) = (Instant::now(), bootstrap.settings.connect_timeout);
-        let (joined, lost, seen_to_go) = Default::default();
-        let election = Election {
-            group,
-            bootstrap: &bootstrap,
-            inbox,
-            started,
-            timeout,
-            joined,
-            lost,
-            seen_to_go,
-        };
-        let joined = group.control.tasks().run(election.run()).and_then(|(mut table, relay)| {
-            let old_ranks = std::mem::take(&mut table.old_ranks);
-            let rank = old_ranks.binary_search(&group.rank()).ok();
-            let rank =
-                rank.filter(|_| old_ranks.len() == table.members.len()).ok_or_else(left_out)?;
-            let (new, extras) = bootstrap.join_table(rank as Rank, table, Some(relay))?;
-            group.publish(Events { regrouped: true, ..Events::default() });
-            Ok((new, extras, old_ranks))
-        });
-        *lock(&group.membership.regrouping) = None;
-        joined.map_err(|error| error.during("cannot gather the survivors"))
+        let (sender, inbox) = async_channel::bounded(2 * self.size() as usize);
+        match &mut *lock(&self.membership.regrouping) {
+            Some(_) => {
+                let twice = "another thread is shrinking or growing this communicator";
+                return Err(Error::new(ErrorKind::InvalidArgument, twice));
+            }
+            regrouping => *regrouping = Some(sender),
+        }
+        let election = (!self.is_replaced()).then(|| Election::new(self, settings, own));
+        let election = election.unwrap_or_else(|| Err(left_out()));
+        let decided = election.and_then(|it| self.control.tasks().run(it.run(inbox)));
+        *lock(&self.membership.regrouping) = None;
+        decided.map_err(|error| error.during("cannot gather the survivors"))
     }
 }
 
-type Decision = (AddressTable, Relay);
-
-struct Election<'a, T> {
-    group: &'a Group,
-    bootstrap: &'a Bootstrap<T>,
-    inbox: Receiver<RegroupRequest>,
-    started: Instant,
-    timeout: Duration,
-    /// The ranks that have joined this one as their coordinator.
-    joined: BTreeMap<Rank, (ControlConnection, Result<RankInfo>)>,
-    /// The ranks that did not answer, and how. They may still join.
-    lost: BTreeMap<Rank, Answer>,
-    /// The ranks that those who joined have seen leave or die.
-    seen_to_go: BTreeSet<Rank>,
-}
-
-enum Survey {
-    Coordinator(Rank),
-    WaitingFor(Vec<Rank>),
-}
-
-impl<T> Election<'_, T> {
-    async fn run(mut self) -> Result<Decision> {
-        let mut reconsidered = self.started;
-        loop {
-            let waiting_for = match self.survey().await? {
-                Survey::Coordinator(coordinator) => match self.join(coordinator).await? {
-                    Some(decision) => return Ok(decision),
-                    None => vec![coordinator],
-                },
-                Survey::WaitingFor(ranks) if ranks.is_empty() => return self.decide(),
-                Survey::WaitingFor(ranks) => ranks,
-            };
-            if self.started.elapsed() >= self.timeout {
-                let names = name_ranks(&waiting_for);
-                let message = format!("{names} did not agree within OUTRIGGER_CONNECT_TIMEOUT");
-                let error = Error::new(ErrorKind::Timeout, message).blaming(waiting_for);
-                return Err(self.refuse(error));
-            }
-            // A lower rank that was only slow may be coordinating, and waiting for this one.
-            if reconsidered.elapsed() >= self.timeout / 4 {
-                let own = self.group.rank();
-                self.lost.retain(|&rank, answer| rank > own || matches!(answer, Answer::Gone));
-                reconsidered = Instant::now();
-            }
-            let delay = backoff(self.started.elapsed());
-            if let Some(Ok(request)) = unless(self.inbox.recv(), pause(delay)).await {
-                self.accept(request).await;
-            }
+impl<T> Regrouped<T> {
+    /// A table from an earlier ballot may hold a rank that has stopped since. Failing the group now
+    /// spares the others the call timeout.
+    fn report_absent(&self, voters: &[Rank]) {
+        let absent =
+            (0..).zip(&self.old_ranks).filter(|(_, old)| voters.binary_search(old).is_err());
+        let absent = Vec::from_iter(absent.map(|(rank, _)| rank));
+        if !absent.is_empty() {
+            let why = format!("{} died or stopped as the communicator formed", name_ranks(&absent));
+            self.group.report(Error::new(ErrorKind::PeerLost, why).blaming(absent));
         }
-    }
-
-    /// Asks the ranks that are unaccounted for, lowest first.
-    async fn survey(&mut self) -> Result<Survey> {
-        let own = self.group.rank();
-        let is_early = self.started.elapsed() < self.timeout / 2;
-        let (mut unasked, mut waiting_for) = (0..self.group.size(), Vec::new());
-        // A rank that has joined sends nothing more, so anything to read means that it has
-        // disconnected.
-        self.joined.retain(|_, (connection, _)| connection.try_receive::<()>() == Ok(None));
-        // Most ranks find their coordinator at the first try.
-        let mut batch = 1;
-        loop {
-            while let Ok(request) = self.inbox.try_recv() {
-                self.accept(request).await;
-            }
-            let is_open = |rank: &Rank| {
-                *rank != own && !self.joined.contains_key(rank) && !self.lost.contains_key(rank)
-            };
-            let ranks: Vec<_> = unasked.by_ref().filter(is_open).take(batch).collect();
-            if ranks.is_empty() {
-                break;
-            }
-            batch = MAX_QUERIES;
-            let (membership, timeout) =
-                (&self.group.membership, SHRINK_STATUS.min(self.timeout / 4));
-            for (rank, answer) in query_all(membership, &ranks, timeout, || true).await? {
-                match answer {
-                    Answer::Here(status) if status.regrouped => return Err(left_out()),
-                    Answer::Here(status) if status.regrouping && rank < own => {
-                        return Ok(Survey::Coordinator(rank));
-                    }
-                    Answer::Here(status) if status.regrouping || is_early => waiting_for.push(rank),
-                    Answer::Here(_) => {}
-                    // It may only be busy, like one that answers and is not regrouping.
-                    Answer::Silent if is_early && membership.is_threadless(rank) => {
-                        waiting_for.push(rank)
-                    }
-                    absent => drop(self.lost.insert(rank, absent)),
-                }
-            }
-        }
-        // A rank that was stopped meanwhile finds the notifications waiting in its sockets.
-        self.group.control.shared.catch_up();
-        if self.group.membership.events().regrouped {
-            return Err(left_out());
-        }
-        waiting_for.retain(|rank| !self.joined.contains_key(rank));
-        Ok(Survey::WaitingFor(waiting_for))
-    }
-
-    async fn accept(&mut self, (rank, mut connection): RegroupRequest) {
-        // If this fails, some ranks cannot join, and the timeout names them.
-        let _ = reserve_descriptors(self.joined.len() as u32 + 1);
-        connection.deadline = Instant::now() + RANK_STATUS;
-        let request = connection.receive::<(_, Vec<Rank>)>().await;
-        // A lower rank never joins a higher one.
-        if let (Ok((info, gone)), true) = (request, rank > self.group.rank()) {
-            self.seen_to_go.extend(gone);
-            self.joined.insert(rank, (connection, info));
-        }
-    }
-
-    /// Joins `coordinator`, and waits for its decision. `None` if it dies or steps down.
-    async fn join(&mut self, coordinator: Rank) -> Result<Option<Decision>> {
-        // Closing their connections sends the ranks that had joined this one to look again.
-        self.joined.clear();
-        let deadline = self.started + self.timeout + RANK_STATUS;
-        let request = |id| PeerRequest::Regroup(id, self.group.rank());
-        let connected = self.group.membership.connect(coordinator, request, deadline).await;
-        let Ok(mut connection) = connected else { return Ok(None) };
-        let decision = async {
-            connection.send(&(self.bootstrap.info(), self.gone_neighbours()))?;
-            // Ranks that connect here meanwhile must not be left waiting.
-            let stream = [connection.stream().as_fd()];
-            while Instant::now() < deadline
-                && readable(&stream, Some(Instant::now() + LONGEST_BACKOFF)).await.is_none()
-            {
-                while self.inbox.try_recv().is_ok() {}
-            }
-            let (reservation, sizes) = (self.bootstrap.reservation(), 1..=self.group.size());
-            tree::receive(connection, reservation, sizes, self.timeout).await
-        };
-        let decision: Result<_> = decision.await;
-        match decision {
-            Ok(decision) => Ok(Some(decision)),
-            // An error that blames ranks is the coordinator's decision. Any other is the
-            // connection's own.
-            Err(error) if error.ranks().is_empty() => Ok(None),
-            Err(error) => Err(error),
-        }
-    }
-
-    fn gone_neighbours(&self) -> Vec<Rank> {
-        let gone =
-            self.group.with_monitor(|it| it.gone.iter().copied().take(MOST_REPORTED).collect());
-        gone.unwrap_or_default()
-    }
-
-    /// Sends `error`, which must blame some rank, to every rank that has joined.
-    fn refuse(&mut self, error: Error) -> Error {
-        let error = super::clip(error);
-        for (connection, _) in self.joined.values_mut() {
-            connection.deadline = Instant::now() + RANK_STATUS;
-            connection.refuse(&error);
-        }
-        error
-    }
-
-    fn decide(mut self) -> Result<Decision> {
-        let own = self.group.rank();
-        let old_ranks: Vec<_> = [own].into_iter().chain(self.joined.keys().copied()).collect();
-        self.seen_to_go.extend(self.gone_neighbours());
-        let is_outside = |rank: &Rank| match self.lost.get(rank) {
-            _ if old_ranks.binary_search(rank).is_ok() => false,
-            Some(Answer::Gone) => false,
-            Some(Answer::Refused) => !self.seen_to_go.contains(rank),
-            _ => true,
-        };
-        let outside = Vec::from_iter((0..self.group.size()).filter(is_outside));
-        if !has_quorum(&old_ranks, &outside) {
-            let (here, others) = (name_ranks(&old_ranks), name_ranks(&outside));
-            let alive = old_ranks.len() + outside.len();
-            let message = format!(
-                "{here} would be no majority of the {alive} ranks that are not known to be dead, \
-                 and {others} may be going on as the job"
-            );
-            return Err(self.refuse(Error::new(ErrorKind::PeerLost, message).blaming(outside)));
-        }
-        let (connections, mut infos): (Vec<_>, Vec<_>) = self.joined.into_values().unzip();
-        infos.insert(0, self.bootstrap.info().clone());
-        let table = AddressTable::compile(infos, &self.bootstrap.settings);
-        let table = table.map(|table| AddressTable { old_ranks, ..table });
-        tree::announce(table, (1..).zip(connections).collect(), self.timeout)
     }
 }
 
-/// Whether `members` may go on without the ranks that are `outside`. Both ascend.
-fn has_quorum(members: &[Rank], outside: &[Rank]) -> bool {
-    members.len() > outside.len() || (members.len() == outside.len() && members < outside)
+impl<T: Serialize + DeserializeOwned> Bootstrap<T> {
+    pub(super) fn enter_decided(self, table: &[u8]) -> Result<Regrouped<T>> {
+        let (completed, table): (Vec<u64>, _) =
+            postcard::take_from_bytes(table).map_err(malformed)?;
+        let mut table = AddressTable::decode(table, &(1..=MAX_RANKS))?;
+        let old_ranks = std::mem::take(&mut table.old_ranks);
+        if old_ranks.len() != completed.len() || old_ranks.len() > table.members.len() {
+            return Err(malformed("its old ranks do not match its members"));
+        }
+        let own = self.reservation().map(|it| (it.control.address().endpoint, it.id))?;
+        let rank = table.members.iter().position(|(at, (id, _))| (at.endpoint, *id) == own);
+        let (rank, timeout) = (rank.ok_or_else(left_out)? as Rank, self.settings.connect_timeout);
+        let (group, extras) = self.enter_table(rank, table, |reservation, members| {
+            Ok(reservation.subscribe(rank, members, timeout))
+        })?;
+        Ok(Regrouped { group, extras, old_ranks, completed })
+    }
 }
 
-fn left_out() -> Error {
+/// The table of `old_ranks`, and of the newcomers that they bring.
+pub fn compile(
+    old_ranks: Vec<Rank>,
+    candidates: &BTreeMap<Rank, Candidate>,
+    settings: &Settings,
+) -> Result<Table> {
+    let members = Vec::from_iter(old_ranks.iter().filter_map(|rank| candidates.get(rank)));
+    let infos = || members.iter().map(|it| it.info.clone());
+    let newcomers: Option<Vec<_>> = members.iter().map(|it| it.newcomers.as_ref()).collect();
+    let newcomers = newcomers.into_iter().flatten().flatten().cloned().map(Ok);
+    // A newcomer that does not suit must not fail the members.
+    let table = AddressTable::compile(infos().chain(newcomers).collect(), settings)
+        .or_else(|_| AddressTable::compile(infos().collect(), settings))
+        .map_err(clip)?;
+    let completed = Vec::from_iter(members.iter().map(|it| it.completed));
+    let head = postcard::to_extend(&completed, Vec::new()).expect("numbers are plain data");
+    Ok([head, AddressTable { old_ranks, ..table }.encode()].concat().into())
+}
+
+pub fn left_out() -> Error {
     Error::new(ErrorKind::Aborted, "the survivors have already formed a new communicator")
 }

@@ -19,7 +19,7 @@ use crate::{ControlConnection, Result};
 /// More than a rank sends for its address, and to its parent and neighbours.
 const OTHER_BYTES: usize = 64 << 10;
 
-/// The most bytes that any rank sends while a job of `ranks` starts at a rendezvous, or shrinks.
+/// The most bytes that any rank sends while a job of `ranks` starts at a rendezvous.
 ///
 /// Hosts have names of 32 characters and one IPv4 address. If the job `is_offloaded`, each has a
 /// daemon with two IPv4 addresses, an IPv6 address and loopback. Packet headers are not counted.

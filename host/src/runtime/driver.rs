@@ -36,6 +36,8 @@ pub struct Driver {
     pub(super) start_by: Option<Instant>,
     pub(super) phase: Phase,
     pub(super) finishing: Option<Finishing>,
+    /// The first collective that failed.
+    pub(super) first_failed: Option<u64>,
     /// Whether the program will make no more calls on it.
     pub is_draining: bool,
     pub is_dropped: bool,
@@ -67,9 +69,21 @@ impl Driver {
             start_by,
             phase: Phase::Running,
             finishing: None,
+            first_failed: None,
             is_draining: false,
             is_dropped: false,
         }
+    }
+
+    /// The number of the latest collective.
+    pub fn sequence(&self) -> u64 {
+        self.engine.submitted()
+    }
+
+    /// The number up to which no collective is running or has failed.
+    pub fn completed(&self) -> u64 {
+        let first_open = self.first_failed.or_else(|| self.calls.oldest_collective());
+        first_open.map_or(self.sequence(), |number| number - 1)
     }
 
     /// Whether it has neither reached its neighbours nor ended.

@@ -66,6 +66,7 @@ impl Driver {
                     return false;
                 }
                 let (error, is_quiesced) = (error.clone(), sides == [Closing::Quiesced; 2]);
+                self.first_failed = self.calls.oldest_collective();
                 self.calls.fail_all(is_quiesced);
                 self.phase = Phase::Ended { error, is_quiesced };
             }

@@ -138,6 +138,7 @@ impl Drop for Process {
 pub struct Cast {
     pub ranks: Vec<Process>,
     pub daemons: Vec<Process>,
+    addresses: Vec<SocketAddr>,
 }
 
 impl Cast {
@@ -155,13 +156,18 @@ impl Cast {
         let daemons = Vec::from_iter(daemons);
         let addresses = Vec::from_iter(daemons.iter().map(|daemon| daemon.ask(Order::Serve)));
         let ranks = (0..ranks).map(|rank| Process::start(kind, addresses.get(rank % 2).copied()));
-        let cast = Self { ranks: ranks.collect(), daemons };
+        let cast = Self { ranks: ranks.collect(), daemons, addresses };
         for (process, rank) in cast.ranks.iter().zip(0..) {
             process.tell(&Order::Join { rank, has_threads: kind.has_threads, connect_timeout });
         }
         let addresses: Vec<Vec<u8>> = cast.ranks.iter().map(|rank| rank.hear().unwrap()).collect();
         cast.all(&addresses);
         cast
+    }
+
+    /// Another process like the ranks, which has joined nothing.
+    pub fn spare(&self, kind: Kind) -> Process {
+        Process::start(kind, self.addresses.first().copied())
     }
 
     pub fn tell_all(&self, order: &impl Serialize) {

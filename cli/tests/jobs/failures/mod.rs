@@ -7,6 +7,7 @@ mod leaving;
 mod mismatches;
 mod pauses;
 mod puppet;
+mod regrouping;
 mod resources;
 mod stalls;
 

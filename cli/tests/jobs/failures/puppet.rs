@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::stdin;
 use std::time::Duration;
 
-use outrigger::{Buffer, Communicator, Error, Operation, ReduceOp, Request, Result};
+use outrigger::{Buffer, Communicator, Error, Operation, Port, ReduceOp, Request, Result};
 use outrigger_dpu_fw::{Options, Server};
 use outrigger_fabric::settings::Settings;
 use rustix::process::{Resource, Rlimit, setrlimit};
@@ -58,6 +58,20 @@ pub enum Order {
     Dump,
     /// The old ranks: `Vec<usize>`.
     Shrink,
+    /// Shrink: the old ranks, and the collectives that each had completed.
+    Recover,
+    /// The same for a growth. Both lists are empty if nobody was waiting.
+    Grow,
+    /// Grow, and shrink if that fails: the number of survivors, and the size.
+    GrowOrRecover,
+    OpenPort(String),
+    /// Wait for this many at the port: `usize`.
+    AwaitNewcomers(usize),
+    /// Its rank, the size, and whether it offloads.
+    JoinRunning {
+        address: String,
+        settings: Vec<(String, String)>,
+    },
     Abort,
     Drop,
     /// Drop, and exit with no answer.
@@ -74,6 +88,7 @@ const MARK: u32 = 0x5afe_5afe;
 struct Puppet {
     world: Option<Communicator>,
     server: Option<Server>,
+    port: Option<Port>,
     groups: Vec<Communicator>,
     request: Option<Request<Buffer<u32>>>,
     marked: Vec<Buffer<u32>>,
@@ -107,6 +122,10 @@ fn sum(world: &Communicator, count: usize) -> Result<()> {
     world.allreduce(&mut data, ReduceOp::Sum)?;
     assert!(data[..] == vec![world.size() as u32; count], "a wrong result was a success");
     Ok(())
+}
+
+fn of_job() -> outrigger::Builder {
+    Communicator::builder().set("OUTRIGGER_JOB_ID", "puppets")
 }
 
 fn answer(value: impl Serialize) -> Result<()> {
@@ -196,6 +215,29 @@ impl Puppet {
                 assert_eq!(shrunk.is_offloaded(), self.world().is_offloaded());
                 self.world = Some(shrunk);
                 return answer(old_ranks);
+            }
+            Order::Recover | Order::Grow => {
+                let new = match order {
+                    Order::Grow => self.world().grow(self.port.as_ref())?,
+                    _ => Some(self.world().shrink_with_survivors()?),
+                };
+                let Some((world, survivors)) = new else { return answer([[0; 0]; 2]) };
+                self.world = Some(world);
+                return answer((survivors.old_ranks, survivors.completed));
+            }
+            Order::GrowOrRecover => {
+                let grown = self.world().grow(self.port.as_ref()).map(Option::unwrap);
+                let (world, survivors) = grown.or_else(|_| self.world().shrink_with_survivors())?;
+                return answer((survivors.old_ranks.len(), self.world.insert(world).size()));
+            }
+            Order::OpenPort(address) => self.port = Some(of_job().open_port(&address)?),
+            Order::AwaitNewcomers(count) => {
+                return answer(self.port.as_ref().unwrap().wait(count, Duration::from_secs(60)));
+            }
+            Order::JoinRunning { address, settings } => {
+                let builder = settings.iter().fold(of_job(), |it, (name, to)| it.set(name, to));
+                let world = self.world.insert(builder.join(&address)?);
+                return answer((world.rank(), world.size(), world.is_offloaded()));
             }
             Order::Abort => self.world().abort("the test says so"),
             Order::Drop => (self.request, self.world) = (None, None),

@@ -1,0 +1,357 @@
+//! Runs [`Consensus`] on a simulated network. For each seed, a fault strikes before each action of
+//! the undisturbed run in turn, and another fault soon after it.
+
+use fastrand::Rng;
+
+use super::*;
+
+/// In the simulation's own unit of time, as are the other times here.
+const TICK: u64 = 100;
+const POLL: u64 = 50;
+const LONGEST_DELAY: u64 = 15;
+const TIMEOUT_TICKS: u64 = 20 * SILENCE;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    Kill,
+    Stop(u64),
+    /// The network parts for good, into the ranks in this mask and the others.
+    Cut(u32),
+}
+
+/// Before the action with this number, to this rank or else to the one that is acting.
+type Plan = (usize, Option<Rank>, Fault);
+
+#[derive(Debug)]
+enum Event {
+    Start,
+    Resume,
+    Clock,
+    Question { from: Rank, number: u64 },
+    Answer { from: Rank, number: u64, answer: Answer },
+    Connected { from: Rank, connection: u64 },
+    Message { from: Rank, connection: u64, message: Message },
+    Closed { from: Rank, connection: u64 },
+}
+
+#[derive(Default)]
+struct Process {
+    machine: u32,
+    consensus: Option<Consensus>,
+    outcome: Option<Outcome>,
+    is_dead: bool,
+    was_left_alone: bool,
+    stopped_until: u64,
+    polls: u64,
+    connections: BTreeMap<Rank, u64>,
+    questions: BTreeSet<u64>,
+}
+
+#[derive(Default)]
+struct World {
+    rng: Rng,
+    now: u64,
+    processes: Vec<Process>,
+    /// By time, and then in the order of sending.
+    events: BTreeMap<(u64, u64), (Rank, Event)>,
+    numbers: u64,
+    /// When the last event from one rank to another arrives, so that the next does not overtake it.
+    arrivals: BTreeMap<(Rank, Rank), u64>,
+    tables: BTreeMap<TableId, Vec<Rank>>,
+    cut: u32,
+    actions: usize,
+    plans: Vec<Plan>,
+}
+
+impl World {
+    /// Rank `n` is on `machines[n]`.
+    fn new(seed: u64, machines: &[u32], plans: &[Plan]) -> Self {
+        let process = |&machine| Process { machine, was_left_alone: true, ..Process::default() };
+        let processes = machines.iter().map(process).collect();
+        let mut world =
+            Self { rng: Rng::with_seed(seed), processes, plans: plans.into(), ..Self::default() };
+        for rank in 0..machines.len() as Rank {
+            let delay = world.rng.u64(..2 * TICK);
+            world.schedule(delay, rank, Event::Start);
+        }
+        world
+    }
+
+    fn run(mut self) -> Self {
+        while let Some(((time, _), (rank, event))) = self.events.pop_first() {
+            assert!(time < 10 * TIMEOUT_TICKS * TICK, "it never ends");
+            self.now = time;
+            let Process { is_dead, stopped_until, .. } = self.processes[rank as usize];
+            if is_dead {
+                self.refuse(rank, &event);
+            } else if time < stopped_until {
+                // What was sent before the process resumes must still come first.
+                let is_early = |(key, _): &(&(u64, u64), _)| key.0 <= stopped_until;
+                let held = self.events.iter().take_while(is_early).filter(|(_, it)| it.0 == rank);
+                let is_waiting = |it: &Event| !matches!(it, Event::Resume);
+                let held = Vec::from_iter(held.filter(|(_, it)| is_waiting(&it.1)).map(|it| *it.0));
+                let held = Vec::from_iter(held.iter().filter_map(|key| self.events.remove(key)));
+                for (_, event) in [(rank, event)].into_iter().chain(held) {
+                    self.schedule(stopped_until - time, rank, event);
+                }
+            } else {
+                self.handle(rank, event);
+                self.act(rank);
+            }
+        }
+        self
+    }
+
+    fn number(&mut self) -> u64 {
+        self.numbers += 1;
+        self.numbers
+    }
+
+    fn schedule(&mut self, delay: u64, rank: Rank, event: Event) {
+        let number = self.number();
+        self.events.insert((self.now + delay, number), (rank, event));
+    }
+
+    fn send(&mut self, from: Rank, to: Rank, event: Event) {
+        if (self.cut >> from ^ self.cut >> to) & 1 == 0 {
+            let arrival = self.arrivals.entry((from, to)).or_default();
+            *arrival = (self.now + self.rng.u64(1..=LONGEST_DELAY)).max(*arrival);
+            let delay = *arrival - self.now;
+            self.schedule(delay, to, event);
+        }
+    }
+
+    fn is_local(&self, one: Rank, other: Rank) -> bool {
+        self.processes[one as usize].machine == self.processes[other as usize].machine
+    }
+
+    /// What a dead rank's kernel does.
+    fn refuse(&mut self, dead: Rank, event: &Event) {
+        match *event {
+            Event::Question { from, number } => {
+                let answer = if self.is_local(from, dead) { Answer::Gone } else { Answer::Refused };
+                self.send(dead, from, Event::Answer { from: dead, number, answer });
+            }
+            Event::Connected { from, connection } => {
+                self.send(dead, from, Event::Closed { from: dead, connection })
+            }
+            _ => {}
+        }
+    }
+
+    fn handle(&mut self, rank: Rank, event: Event) {
+        let ranks = 0..self.processes.len() as Rank;
+        if let Event::Start = event {
+            let peers = ranks.map(|other| Peer::new(self.is_local(rank, other), false)).collect();
+            let consensus = Consensus::new(rank, peers, Vote::default(), TIMEOUT_TICKS);
+            self.processes[rank as usize].consensus = Some(consensus);
+            return self.schedule(POLL, rank, Event::Clock);
+        }
+        let Process { consensus, outcome, connections, questions, polls, .. } =
+            &mut self.processes[rank as usize];
+        match (event, consensus) {
+            (Event::Question { from, number }, consensus) => {
+                let answer = match (outcome, consensus) {
+                    (Some(Outcome::Decided { table, .. }), _) => Answer::Decided(*table),
+                    (_, Some(_)) => Answer::Regrouping,
+                    (_, None) => Answer::Busy,
+                };
+                self.send(rank, from, Event::Answer { from: rank, number, answer });
+            }
+            (Event::Connected { from, connection }, None) => {
+                self.send(rank, from, Event::Closed { from: rank, connection })
+            }
+            (Event::Connected { from, connection }, Some(consensus)) => {
+                consensus.closed(from);
+                connections.insert(from, connection);
+            }
+            (Event::Clock, Some(consensus)) => {
+                *polls += 1;
+                if *polls % (TICK / POLL) == 0 {
+                    consensus.tick()
+                } else {
+                    consensus.poll()
+                }
+                self.schedule(POLL, rank, Event::Clock);
+            }
+            (Event::Answer { from, number, answer }, Some(consensus)) => {
+                questions.take(&number).into_iter().for_each(|_| consensus.answered(from, answer))
+            }
+            (Event::Message { from, connection, message }, Some(consensus))
+                if connections.get(&from) == Some(&connection) =>
+            {
+                consensus.receive(from, message)
+            }
+            (Event::Closed { from, connection }, Some(consensus))
+                if connections.get(&from) == Some(&connection) =>
+            {
+                connections.remove(&from);
+                consensus.closed(from);
+            }
+            _ => {}
+        }
+    }
+
+    fn act(&mut self, rank: Rank) {
+        let index = rank as usize;
+        while let Some(consensus) = &mut self.processes[index].consensus
+            && let Some(action) = consensus.next_action()
+        {
+            let actions = self.actions;
+            if let Some(plan) = self.plans.iter().position(|plan| plan.0 <= actions) {
+                consensus.actions.push_front(action);
+                let (_, victim, fault) = self.plans.remove(plan);
+                self.strike(victim.unwrap_or(rank), fault);
+                if self.processes[index].stopped_until > self.now {
+                    return;
+                }
+                continue;
+            }
+            self.actions += 1;
+            let number = self.number();
+            let process = &mut self.processes[index];
+            match action {
+                Action::Ask(to) => {
+                    process.questions.insert(number);
+                    self.send(rank, to, Event::Question { from: rank, number });
+                    let silence = Event::Answer { from: to, number, answer: Answer::Silent };
+                    self.schedule(SILENCE * TICK, rank, silence);
+                }
+                Action::CancelQuestions => process.questions.clear(),
+                Action::Connect(to) => {
+                    process.connections.insert(to, number);
+                    self.send(rank, to, Event::Connected { from: rank, connection: number });
+                }
+                Action::Send(to, message) => {
+                    if let Some(&connection) = process.connections.get(&to) {
+                        self.send(rank, to, Event::Message { from: rank, connection, message });
+                    }
+                }
+                Action::Close(to) => self.close(rank, to),
+                Action::Compile(table, ranks) => {
+                    assert!(self.tables.insert(table, ranks).is_none())
+                }
+                Action::Finish(outcome) => {
+                    process.outcome = Some(outcome);
+                    self.end(rank);
+                }
+            }
+        }
+    }
+
+    fn close(&mut self, from: Rank, to: Rank) {
+        if let Some(connection) = self.processes[from as usize].connections.remove(&to) {
+            self.send(from, to, Event::Closed { from, connection });
+        }
+    }
+
+    fn end(&mut self, rank: Rank) {
+        self.processes[rank as usize].consensus = None;
+        (0..self.processes.len() as Rank).for_each(|to| self.close(rank, to));
+    }
+
+    fn strike(&mut self, rank: Rank, fault: Fault) {
+        let process = &mut self.processes[rank as usize];
+        match fault {
+            Fault::Kill => {
+                (process.is_dead, process.was_left_alone) = (true, false);
+                self.end(rank);
+            }
+            Fault::Stop(time) => {
+                process.was_left_alone &= time < SILENCE * TICK / 3;
+                process.stopped_until = process.stopped_until.max(self.now + time);
+                let delay = process.stopped_until - self.now;
+                self.schedule(delay, rank, Event::Resume);
+            }
+            Fault::Cut(mask) => self.cut = mask,
+        }
+    }
+
+    /// The one table on which live ranks have decided, which must hold all of `expected`.
+    #[track_caller]
+    fn check(&self, expected: impl Fn(Rank, &Process) -> bool, what: &str) -> Option<&[Rank]> {
+        let live = || (0..).zip(&self.processes).filter(|(_, it)| !it.is_dead);
+        let outcomes = Vec::from_iter(live().map(|(rank, it)| (rank, &it.outcome)));
+        let table = |process: &Process| match process.outcome {
+            Some(Outcome::Decided { table, .. }) => Some(table),
+            _ => None,
+        };
+        let tables = BTreeSet::from_iter(live().filter_map(|(_, it)| table(it)));
+        assert!(tables.len() <= 1, "a split, with {what}: {outcomes:?}");
+        for (rank, process) in live() {
+            let is_member = table(process).is_some_and(|it| self.tables[&it].contains(&rank));
+            assert!(
+                process.outcome.is_some() && (is_member || !expected(rank, process)),
+                "rank {rank} is stranded, with {what}: {outcomes:?}"
+            );
+        }
+        tables.first().map(|table| &self.tables[table][..])
+    }
+}
+
+/// Runs a job of one machine with the faults that `choose` gives, starting at every point.
+fn at_every_point(
+    seeds: std::ops::Range<u64>,
+    sizes: std::ops::Range<usize>,
+    choose: impl Fn(&mut Rng, usize) -> Vec<Fault>,
+    expected: impl Fn(&World, Rank, &Process) -> bool,
+) {
+    for seed in seeds {
+        let mut rng = Rng::with_seed(seed);
+        let machines = vec![0; rng.usize(sizes.clone())];
+        for first in 0..World::new(seed, &machines, &[]).run().actions {
+            let (mut plans, mut point) = (Vec::new(), first);
+            for fault in choose(&mut rng, machines.len()) {
+                let is_other = !plans.is_empty() && rng.bool();
+                plans.push((point, is_other.then(|| rng.u32(..machines.len() as Rank)), fault));
+                point += rng.usize(..10 * machines.len());
+            }
+            let world = World::new(seed, &machines, &plans).run();
+            let what = format!("seed {seed} and {plans:?}");
+            world.check(|rank, process| expected(&world, rank, process), &what);
+        }
+    }
+}
+
+fn stop(rng: &mut Rng) -> Fault {
+    let silence = SILENCE * TICK;
+    Fault::Stop(
+        rng.choice([silence / 8, silence, 2 * silence, 8 * silence]).unwrap() + rng.u64(..TICK),
+    )
+}
+
+#[test]
+fn the_survivors_of_any_deaths_get_one_table() {
+    let kills = |rng: &mut Rng, size| vec![Fault::Kill; rng.usize(1..size)];
+    at_every_point(0..40, 2..8, kills, |_, _, _| true);
+}
+
+#[test]
+fn the_ranks_that_keep_running_get_one_table_whoever_stops_or_dies() {
+    let faults = |rng: &mut Rng, _| {
+        Vec::from_iter((0..2).map(|_| if rng.u8(..3) == 0 { Fault::Kill } else { stop(rng) }))
+    };
+    at_every_point(100..125, 5..8, faults, |_, _, process| process.was_left_alone);
+}
+
+#[test]
+fn the_majority_side_of_a_partition_decides_and_no_side_decides_otherwise() {
+    let cut = |rng: &mut Rng, size: usize| vec![Fault::Cut(rng.u32(1..(1 << size) - 1))];
+    at_every_point(200..215, 3..7, cut, |world, rank, _| {
+        let ranks = 0..world.processes.len() as Rank;
+        let (here, there): (Vec<_>, Vec<_>) =
+            ranks.partition(|other| (world.cut >> rank ^ world.cut >> other) & 1 == 0);
+        here.len() > there.len() || (here.len() == there.len() && here.contains(&0))
+    });
+}
+
+#[test]
+fn a_survivor_on_a_dead_ranks_machine_is_its_witness() {
+    let plans = [2, 3, 4].map(|rank| (0, Some(rank), Fault::Kill));
+    for seed in 0..20 {
+        let world = World::new(seed, &[0, 1, 1, 1, 1], &plans).run();
+        assert_eq!(world.check(|_, _| true, "a witness"), Some(&[0, 1][..]));
+        let world = World::new(seed, &[0, 0, 1, 1, 1], &plans).run();
+        assert_eq!(world.check(|_, _| false, "no witness"), None);
+    }
+}

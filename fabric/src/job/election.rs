@@ -1,0 +1,335 @@
+//! Runs a rank's [`Consensus`] on real connections, and by the clock.
+//!
+//! A message only names a table, which the receiver gets before it acts on the message. A small one
+//! comes with the proposal. A large one comes down a [tree](super::tree) of the followers, or from
+//! the sender if the parent does not have it in time.
+
+use std::collections::BTreeMap;
+use std::os::fd::AsFd;
+use std::pin::pin;
+use std::time::{Duration, Instant};
+
+use async_channel::Receiver;
+use futures::future::{Either, LocalBoxFuture, select};
+use futures::stream::FuturesUnordered;
+use futures::{StreamExt, stream};
+use outrigger_core::Rank;
+use rustix::event::epoll::EventFlags;
+use serde::{Deserialize, Serialize};
+
+use super::consensus::{Action, Answer, Consensus, Message, Outcome, Peer, SILENCE, TableId};
+use super::decisions::{self, Record, Table};
+use super::membership::RegroupRequest;
+use super::regroup::{Candidate, compile, left_out};
+use super::rendezvous::reserve_descriptors;
+use super::{Group, clip, name_ranks, tree};
+use crate::connect::PeerRequest;
+use crate::control_connection::Ending;
+use crate::settings::Settings;
+use crate::task::{readable, unless};
+use crate::timeouts::{RANK_STATUS, SHRINK_POLL, SHRINK_STATUS, backoff};
+use crate::wait::Poller;
+use crate::{ControlConnection, Error, ErrorKind, Result};
+
+/// The coordinator's own children get a table up to this size with the proposal, which saves
+/// the connections.
+const MOST_INLINE_BYTES: usize = 4096;
+/// Room for the addresses of a rank and of all the processes that it brings.
+const LIMIT_BYTES: usize = (super::port::MOST_WAITING + 4) * super::MAX_CARD_BYTES;
+
+#[derive(Serialize, Deserialize)]
+enum Attachment {
+    None,
+    Candidate(Box<Candidate>),
+    Table(Vec<u8>),
+    Parent(Rank),
+}
+
+/// An answer, and the table that it names.
+type Reply = Result<(Rank, Answer, Option<Table>)>;
+
+pub struct Election<'a> {
+    group: &'a Group,
+    settings: &'a Settings,
+    consensus: Consensus,
+    /// This rank's, and those of the ranks that have joined it.
+    candidates: BTreeMap<Rank, Candidate>,
+    /// To its coordinator, or to its followers. A rank is its connection's token.
+    connections: BTreeMap<Rank, ControlConnection>,
+    epoll: Poller,
+    /// The ranks that have promised, for each one's place in the tree.
+    tree: Vec<Rank>,
+    questions: FuturesUnordered<LocalBoxFuture<'a, Reply>>,
+    /// How long a rank may be silent.
+    silence: Duration,
+}
+
+impl<'a> Election<'a> {
+    pub fn new(group: &'a Group, settings: &'a Settings, candidate: Candidate) -> Result<Self> {
+        let (membership, timeout) = (&group.membership, settings.connect_timeout);
+        let silence = SHRINK_STATUS.min(timeout / 4);
+        let ticks = timeout.div_duration_f64(silence) * SILENCE as f64;
+        let peer = |rank| {
+            let [ours, theirs] = membership.ends(rank);
+            Peer::new(theirs.is_local_to(ours), membership.is_threadless(rank))
+        };
+        let peers = (0..group.size()).map(peer).collect();
+        let vote = with_record(group, |record| record.vote);
+        Ok(Self {
+            consensus: Consensus::new(group.rank(), peers, vote, u64::from(ticks as u32)),
+            candidates: BTreeMap::from([(group.rank(), candidate)]),
+            connections: BTreeMap::new(),
+            epoll: Poller::new()?,
+            tree: Vec::new(),
+            questions: FuturesUnordered::new(),
+            group,
+            settings,
+            silence,
+        })
+    }
+
+    /// Returns the table that was decided and, at the coordinator, the ranks that accepted it.
+    pub async fn run(
+        mut self,
+        inbox: Receiver<RegroupRequest>,
+    ) -> Result<(Table, Option<Vec<Rank>>)> {
+        let outcome = self.reach_outcome(&inbox).await;
+        with_record(self.group, |record| record.vote = self.consensus.vote);
+        let error = match outcome {
+            Ok(Outcome::Decided { table, voters }) => {
+                let (shared, id) = (&self.group.control.shared, self.group.id());
+                decisions::decide(shared, id, table, self.settings.connect_timeout);
+                return Ok((self.held(table).ok_or_else(left_out)?, voters));
+            }
+            Ok(Outcome::LeftOut) => left_out(),
+            Ok(Outcome::Minority { here, outside }) => {
+                let alive = here.len() + outside.len();
+                let (here, others) = (name_ranks(&here), name_ranks(&outside));
+                let message = format!(
+                    "{here} would be no majority of the {alive} ranks that are not known to be \
+                     dead, and {others} may be going on as the job"
+                );
+                Error::new(ErrorKind::PeerLost, message).blaming(outside)
+            }
+            Ok(Outcome::TimedOut { waiting_for }) => {
+                let names = name_ranks(&waiting_for);
+                let message = format!("{names} did not agree within OUTRIGGER_CONNECT_TIMEOUT");
+                Error::new(ErrorKind::Timeout, message).blaming(waiting_for)
+            }
+            Err(error) => error,
+        };
+        // An error that blames no rank is this one's alone, and its followers go on without it.
+        let error = clip(error);
+        let followers = self.connections.range_mut(self.group.rank()..);
+        for (_, connection) in followers.filter(|_| !error.ranks().is_empty()) {
+            connection.deadline = Instant::now() + RANK_STATUS;
+            connection.refuse(&error);
+        }
+        Err(error)
+    }
+
+    async fn reach_outcome(&mut self, inbox: &Receiver<RegroupRequest>) -> Result<Outcome> {
+        let (started, period) = (Instant::now(), self.silence / SILENCE as u32);
+        let (mut tick_at, mut poll_at) = (started + period, started + SHRINK_POLL);
+        self.read_notifications();
+        loop {
+            if let Some(outcome) = self.act().await? {
+                return Ok(outcome);
+            }
+            match self.next_event(inbox, tick_at.min(poll_at)).await {
+                Some(Either::Left(reply)) => {
+                    let (rank, answer, table) = reply?;
+                    if let (Answer::Decided(id), Some(table)) = (answer, table) {
+                        self.keep(id, table);
+                    }
+                    self.read_notifications();
+                    self.consensus.answered(rank, answer);
+                }
+                Some(Either::Right(Some((rank, connection)))) if rank > self.group.rank() => {
+                    // If this fails, some ranks cannot join, and the timeout names them.
+                    let _ = reserve_descriptors(self.connections.len() as u32 + 1);
+                    self.lose(rank);
+                    self.adopt(rank, connection);
+                }
+                Some(_) => {}
+                None => self.receive().await?,
+            }
+            let now = Instant::now();
+            if now >= tick_at {
+                tick_at = now + period;
+                self.read_notifications();
+                self.consensus.tick();
+            } else if now >= poll_at {
+                poll_at = now + backoff(now - started).max(SHRINK_POLL);
+                self.consensus.poll();
+            }
+        }
+    }
+
+    /// `None` if a connection is readable, or at the given time.
+    async fn next_event(
+        &mut self,
+        inbox: &Receiver<RegroupRequest>,
+        until: Instant,
+    ) -> Option<Either<Reply, Option<RegroupRequest>>> {
+        let files = [self.epoll.as_fd()];
+        let mut replies = self.questions.by_ref().chain(stream::pending());
+        let request = pin!(inbox.recv());
+        match unless(select(replies.next(), request), readable(&files, Some(until))).await? {
+            Either::Left((reply, _)) => reply.map(Either::Left),
+            Either::Right((request, _)) => Some(Either::Right(request.ok())),
+        }
+    }
+
+    /// A rank that was stopped finds these waiting in its sockets.
+    fn read_notifications(&mut self) {
+        self.group.control.shared.catch_up();
+        if self.group.membership.events().regrouped {
+            self.consensus.note_replaced();
+        }
+        let gone = self.group.with_monitor(|it| it.gone.clone());
+        gone.into_iter().flatten().for_each(|rank| self.consensus.witness(rank));
+    }
+
+    async fn act(&mut self) -> Result<Option<Outcome>> {
+        while let Some(action) = self.consensus.next_action() {
+            match action {
+                Action::Ask(rank) => self.ask(rank),
+                Action::CancelQuestions => self.questions.clear(),
+                Action::Connect(rank) => {
+                    let request = |id| PeerRequest::Regroup(id, self.group.rank());
+                    let deadline = Instant::now() + self.silence;
+                    match self.group.membership.connect(rank, request, deadline).await {
+                        Ok(connection) => self.adopt(rank, connection),
+                        Err(_) => self.lose(rank),
+                    }
+                }
+                Action::Send(rank, message) => self.send(rank, message),
+                Action::Close(rank) => self.close(rank),
+                Action::Compile(id, ranks) => {
+                    self.keep(id, compile(ranks, &self.candidates, self.settings)?);
+                }
+                Action::Finish(outcome) => return Ok(Some(outcome)),
+            }
+        }
+        Ok(None)
+    }
+
+    fn ask(&mut self, rank: Rank) {
+        let (membership, silence) = (&*self.group.membership, self.silence);
+        self.questions.push(Box::pin(async move {
+            let answer = decisions::ask(membership, rank, Instant::now() + silence).await?;
+            let Answer::Decided(id) = answer else { return Ok((rank, answer, None)) };
+            Ok(match decisions::fetch(membership, rank, id, Instant::now() + silence).await {
+                Ok(table) => (rank, answer, Some(table)),
+                Err(_) => (rank, Answer::Silent, None),
+            })
+        }));
+    }
+
+    /// A connection that fails here is found to have ended when it is read.
+    fn send(&mut self, rank: Rank, message: Message) {
+        let own = self.group.rank();
+        if matches!(message, Message::Prepare(_)) {
+            self.tree.clear();
+        } else if matches!(message, Message::Propose(..)) && self.tree.is_empty() {
+            self.tree.extend(self.candidates.keys());
+        }
+        let attachment = match message {
+            Message::Join(_) => Attachment::Candidate(Box::new(self.candidates[&own].clone())),
+            Message::Propose(_, id) => {
+                let parent = self.tree.binary_search(&rank).map_or(own, |place| {
+                    self.tree[tree::parent(place as Rank, self.tree.len() as u32) as usize]
+                });
+                let inline =
+                    self.held(id).filter(|it| it.len() <= MOST_INLINE_BYTES && parent == own);
+                inline.map_or(Attachment::Parent(parent), |it| Attachment::Table(it.to_vec()))
+            }
+            _ => Attachment::None,
+        };
+        if let Some(connection) = self.connections.get_mut(&rank) {
+            connection.deadline = Instant::now() + self.silence;
+            _ = connection.send(&(message, attachment));
+        }
+    }
+
+    /// Takes one message, if there is one. Fails with the coordinator's error.
+    async fn receive(&mut self) -> Result<()> {
+        let Some(rank) = self.epoll.next_ready().map(|token| token as Rank) else { return Ok(()) };
+        let Some(connection) = self.connections.get_mut(&rank) else { return Ok(()) };
+        match connection.try_receive() {
+            Ok(None) => {}
+            Ok(Some((message, attachment))) => {
+                match self.unpack(rank, &message, attachment).await {
+                    Some(()) => self.consensus.receive(rank, message),
+                    None => self.lose(rank),
+                }
+            }
+            Err(error)
+                if connection.ending == Some(Ending::Refused) && rank < self.group.rank() =>
+            {
+                return Err(error);
+            }
+            Err(_) => self.lose(rank),
+        }
+        Ok(())
+    }
+
+    /// Gets what must be in hand before `message` is acted on. `None` if that cannot be had.
+    async fn unpack(&mut self, from: Rank, message: &Message, attached: Attachment) -> Option<()> {
+        if let Message::Join(_) = message {
+            let Attachment::Candidate(candidate) = attached else { return None };
+            self.candidates.insert(from, *candidate);
+            return Some(());
+        }
+        let Some(id) = message.table().filter(|&id| self.held(id).is_none()) else {
+            return Some(());
+        };
+        let membership = &self.group.membership;
+        let fetch = |rank, time| decisions::fetch(membership, rank, id, Instant::now() + time);
+        let table = match attached {
+            Attachment::Table(table) => Some(table.into()),
+            Attachment::Parent(parent) if parent != from && parent < membership.size() => {
+                fetch(parent, RANK_STATUS.min(self.silence / 2)).await.ok()
+            }
+            _ => None,
+        };
+        match table {
+            Some(table) => self.keep(id, table),
+            None => self.keep(id, fetch(from, self.silence / 2).await.ok()?),
+        }
+        Some(())
+    }
+
+    fn adopt(&mut self, rank: Rank, mut connection: ControlConnection) {
+        connection.limit_bytes = LIMIT_BYTES;
+        match self.epoll.watch(connection.stream(), rank.into(), EventFlags::IN) {
+            Ok(()) => drop(self.connections.insert(rank, connection)),
+            Err(_) => self.lose(rank),
+        }
+    }
+
+    fn lose(&mut self, rank: Rank) {
+        self.close(rank);
+        self.consensus.closed(rank);
+    }
+
+    fn close(&mut self, rank: Rank) {
+        self.candidates.remove(&rank);
+        if let Some(connection) = self.connections.remove(&rank) {
+            self.epoll.remove(connection.stream());
+        }
+    }
+
+    fn held(&self, id: TableId) -> Option<Table> {
+        decisions::held(&self.group.control.shared, self.group.id(), id)
+    }
+
+    fn keep(&self, id: TableId, table: Table) {
+        with_record(self.group, |record| record.tables.insert(id, table));
+    }
+}
+
+fn with_record<T>(group: &Group, work: impl FnOnce(&mut Record) -> T) -> T {
+    group.control.shared.with(|state| work(state.records.entry(group.id()).or_default()))
+}

@@ -1,0 +1,197 @@
+//! Where new processes wait until a running job takes them in.
+//!
+//! One of the job's ranks listens at the port, and admits callers by the job id and the secret, as
+//! the [rendezvous](super::rendezvous) does. When the ranks grow, it brings those that are waiting
+//! to the [consensus](super::regroup).
+//!
+//! ```text
+//! newcomer                          the rank with the port
+//!    ── handshake, with its RankInfo ──▶
+//!                                        ... until the ranks grow
+//!    ◀── the table, or an error ───────
+//! ```
+
+use std::net::IpAddr;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use futures::future::join_all;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::address_table::AddressTable;
+use super::decisions::{receive_table, send_table};
+use super::rank_info::RankInfo;
+use super::{Bootstrap, Group, Launch, clip};
+use crate::connect::Key;
+use crate::connect::acceptor::{Acceptor, ListenSocket};
+use crate::connect::handshake::{Incoming, encode};
+use crate::endpoint::Member;
+use crate::settings::Settings;
+use crate::task::{Tasks, block_on};
+use crate::timeouts::RANK_STATUS;
+use crate::{ControlConnection, Error, ErrorKind, Result, lock};
+
+/// The most processes that may wait at a port.
+pub const MOST_WAITING: usize = 256;
+
+type Newcomer = (RankInfo, ControlConnection);
+
+#[derive(Default)]
+struct Queue {
+    waiting: Mutex<Vec<Newcomer>>,
+    changed: Condvar,
+}
+
+/// A listener for processes that want to join. Dropping it turns away those that are waiting.
+#[derive(derive_more::Debug)]
+#[debug("Port {{ {}, .. }}", socket.address())]
+pub struct Port {
+    socket: ListenSocket,
+    tasks: Tasks,
+    queue: Arc<Queue>,
+}
+
+impl Port {
+    /// Listens at the root of `launch`, with a thread of its own.
+    pub fn open(launch: &Launch, settings: &Settings) -> Result<Self> {
+        launch.check_identity()?;
+        let (id, key) = credentials(launch, settings);
+        let taken = || Error::new(ErrorKind::Connect, "this job already has a port there");
+        let socket = launch.root.claim(id, Instant::now() + RANK_STATUS)?.ok_or_else(taken)?;
+        let mut acceptor = Acceptor::new(socket.clone(), id)?;
+        let (tasks, queue) = (Tasks::new(true)?, Arc::new(Queue::default()));
+        let shared = Arc::clone(&queue);
+        tasks.spawn(async move {
+            while let Some(incoming) = acceptor.next(None).await {
+                if let Err(error) = incoming.and_then(|incoming| shared.add(incoming, &key)) {
+                    tracing::debug!("refused a newcomer: {error}");
+                }
+            }
+        });
+        Ok(Self { socket, tasks, queue })
+    }
+
+    /// Waits until `count` processes are waiting, or for `timeout`. Returns how many are.
+    pub fn wait(&self, count: usize, timeout: Duration) -> usize {
+        let Queue { waiting, changed } = &*self.queue;
+        let waited = changed.wait_timeout_while(lock(waiting), timeout, |it| prune(it) < count);
+        waited.unwrap_or_else(PoisonError::into_inner).0.len()
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        if !self.tasks.is_inherited() {
+            self.tasks.cancel();
+            self.socket.close();
+        }
+    }
+}
+
+impl Queue {
+    fn add(&self, incoming: Incoming, key: &Key) -> Result<()> {
+        let info: Result<RankInfo> = incoming.purpose()?;
+        let refusal = "OUTRIGGER_SECRET_FILE differs from the job's, or is set on only one side";
+        let mut connection = incoming.admit(key, refusal)?;
+        let mut waiting = lock(&self.waiting);
+        let full = || format!("{MOST_WAITING} processes are waiting to join already");
+        let info = info.and_then(|info| match prune(&mut waiting) {
+            ..MOST_WAITING => Ok(info),
+            _ => Err(Error::new(ErrorKind::Connect, full())),
+        });
+        waiting.push((info.inspect_err(|error| connection.refuse(error))?, connection));
+        self.changed.notify_all();
+        Ok(())
+    }
+}
+
+/// Forgets the processes that have given up, and returns how many are left. One that waits sends
+/// nothing more, so anything to read means that it has disconnected.
+fn prune(waiting: &mut Vec<Newcomer>) -> usize {
+    waiting.retain_mut(|(_, connection)| connection.try_receive::<()>() == Ok(None));
+    waiting.len()
+}
+
+/// The processes that one rank brings when the ranks grow.
+#[derive(Default)]
+pub struct Newcomers(Vec<Newcomer>);
+
+impl Newcomers {
+    /// Takes those that are waiting at `port`.
+    pub fn at(port: &Port) -> Self {
+        let mut waiting = lock(&port.queue.waiting);
+        prune(&mut waiting);
+        Self(std::mem::take(&mut waiting))
+    }
+
+    /// Refuses those that could not have started a job with this rank. Returns the others.
+    pub(super) fn check(&mut self, own: &Result<RankInfo>, settings: &Settings) -> Vec<RankInfo> {
+        self.0.retain_mut(|(info, connection)| {
+            // It may know this machine's name as loopback, which other machines cannot use.
+            if let Ok(RankInfo { address, .. }) = own
+                && info.address.is_local_to(address)
+                && info.address.node.ips.iter().all(IpAddr::is_loopback)
+                && !address.node.ips.iter().any(IpAddr::is_loopback)
+            {
+                info.address = info.address.at(&address.node.ips);
+            }
+            let checked = AddressTable::compile(vec![own.clone(), Ok(info.clone())], settings);
+            let refuse = |error: Error| {
+                let error = error.during("with the job as rank 0 and the newcomer as rank 1");
+                tracing::warn!("refused a newcomer: {error}");
+                connection.deadline = Instant::now() + RANK_STATUS;
+                connection.refuse(&clip(error.blaming([])));
+            };
+            checked.map_err(refuse).is_ok()
+        });
+        self.0.iter().map(|(info, _)| info.clone()).collect()
+    }
+
+    /// Gives the table to those that are among its `members`.
+    pub(super) async fn admit(self, table: &[u8], members: &[Member]) {
+        let admit = async |(info, mut connection): Newcomer| {
+            connection.deadline = Instant::now() + RANK_STATUS;
+            if members.iter().any(|it| it.address.endpoint == info.address.endpoint) {
+                // One that has gone is named when its neighbours connect to it.
+                _ = send_table(&mut connection, table).await;
+            } else {
+                let why = "the ranks regrouped without this process";
+                connection.refuse(&Error::new(ErrorKind::Aborted, why));
+            }
+        };
+        join_all(self.0.into_iter().map(admit)).await;
+    }
+}
+
+impl<T: Serialize + DeserializeOwned> Bootstrap<T> {
+    /// Waits at the port that is the root of `launch`, until the job takes this process in.
+    pub fn join_running(self, launch: &Launch) -> Result<(Group, Vec<T>)> {
+        launch.check_identity()?;
+        let (settings, root) = (&*self.settings, &launch.root);
+        let (id, key) = credentials(launch, settings);
+        let deadline = Instant::now() + settings.connect_timeout;
+        // This process's own error needs no telling, since nobody is waiting for it.
+        self.info_at(Some(launch), None)?;
+        let request = |connection: &ControlConnection| {
+            let mut ips = vec![connection.local.ip()];
+            if let Some(filter) = settings.interfaces.as_ref().filter(|_| root.loopback().is_none())
+            {
+                ips = filter.addresses(&ips)?;
+            }
+            encode(&self.info_at(Some(launch), Some(&ips)))
+        };
+        let table = root.attempts(id, deadline).and_then(|mut attempts| {
+            let mut connection = block_on(attempts.connect(&key, request))?;
+            connection.deadline = deadline;
+            self.reservation()?.control.tasks().run(receive_table(&mut connection))
+        });
+        let table = table.map_err(|it| it.during(format_args!("cannot join the job at {root}")))?;
+        self.enter_decided(&table).map(|new| (new.group, new.extras))
+    }
+}
+
+/// The listener's id and key. The id is not the rendezvous', so neither takes the other's callers.
+fn credentials(launch: &Launch, settings: &Settings) -> (u64, Key) {
+    (!launch.root.id(&launch.job_id), Key::of_secret(settings).derive(&launch.job_id))
+}
