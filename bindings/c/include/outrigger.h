@@ -175,6 +175,10 @@ typedef uint32_t outrigger_op_t;
 // One rank's membership of a job.
 typedef struct outrigger_comm_t outrigger_comm_t;
 
+// Where new processes wait to join a running job. It has a thread of its own, and belongs to no
+// communicator.
+typedef struct outrigger_port_t outrigger_port_t;
+
 // A call that can be posted again each time that it has ended.
 typedef struct outrigger_request_t outrigger_request_t;
 
@@ -203,6 +207,20 @@ typedef struct {
     // Payload bytes that the links copied with the CPU.
     uint64_t copied_bytes;
 } outrigger_stats_t;
+
+// What became of a communicator's ranks when it was replaced. It is the same on every rank.
+typedef struct {
+    // `sizeof(outrigger_survivors_t)`, set by the caller.
+    size_t struct_size;
+    // Set by the caller to null, or to room for the old size. It gets each survivor's old rank.
+    uint32_t *old_ranks;
+    // The same, for the sequence number up to which all of each survivor's collectives succeeded.
+    uint64_t *completed;
+    // The least of those: the last collective that every survivor completed, or 0.
+    uint64_t last_completed;
+    // The number of survivors. Newcomers have the ranks after theirs.
+    size_t count;
+} outrigger_survivors_t;
 
 // A collective, a send or a receive. Fields that the call does not use on this rank are ignored.
 typedef struct {
@@ -363,6 +381,46 @@ outrigger_status_t outrigger_mem_register(void *address,
 
 // Ends a registration that no request uses. On success no device can reach the memory any more.
 outrigger_status_t outrigger_mem_deregister(void *address);
+
+// The number of this rank's latest collective, counting from 1. Those that the library makes count
+// too, as in a split.
+outrigger_status_t outrigger_comm_sequence(outrigger_comm_t *comm, uint64_t *sequence);
+
+// The same as `outrigger_comm_shrink()`, but it also tells how far each survivor had come.
+// `survivors` may be null.
+outrigger_status_t outrigger_comm_shrink_with_survivors(outrigger_comm_t *comm,
+                                                        outrigger_comm_t **shrunk,
+                                                        outrigger_survivors_t *survivors);
+
+// A collective that takes in the processes which are waiting at any rank's `port`. If there are
+// none, `grown` becomes null. Otherwise it replaces `comm`, which must still be destroyed. A rank
+// that is lost meanwhile is left out. `port` and `survivors` may be null.
+outrigger_status_t outrigger_comm_grow(outrigger_comm_t *comm,
+                                       const outrigger_port_t *port,
+                                       outrigger_comm_t **grown,
+                                       outrigger_survivors_t *survivors);
+
+// Joins a running job, which has or will have a port at `address`. It waits until the ranks grow,
+// for up to the connect timeout. It needs the setting OUTRIGGER_JOB_ID.
+outrigger_status_t outrigger_comm_join(const char *address,
+                                       const outrigger_options_t *options,
+                                       outrigger_comm_t **comm);
+
+// Listens at `address`, a "host:port" on this machine, for processes that want to join. It needs the
+// setting OUTRIGGER_JOB_ID.
+outrigger_status_t outrigger_port_open(const char *address,
+                                       const outrigger_options_t *options,
+                                       outrigger_port_t **port);
+
+// Waits until `count` processes are waiting at the port, or for `timeout_ms`. `waiting` gets how many
+// are.
+outrigger_status_t outrigger_port_wait(const outrigger_port_t *port,
+                                       size_t count,
+                                       uint32_t timeout_ms,
+                                       size_t *waiting);
+
+// Turns away the processes that are waiting, and frees the port, which may be null.
+outrigger_status_t outrigger_port_close(outrigger_port_t *port);
 
 // Makes a call and blocks until it has ended, doing the work on this thread.
 outrigger_status_t outrigger_run(outrigger_comm_t *comm, const outrigger_args_t *args);

@@ -34,7 +34,7 @@ pub(crate) struct Member {
 
 /// The process that made a handle. A forked child has its copy, but none of its threads.
 #[derive(Clone, Copy)]
-pub(crate) struct Origin(u64);
+pub(crate) struct Origin(pub(crate) u64);
 
 impl Origin {
     #[inline]
@@ -320,7 +320,7 @@ pub unsafe extern "C" fn outrigger_comm_destroy(comm: *mut outrigger_comm_t) -> 
     })
 }
 
-unsafe fn with(
+pub(crate) unsafe fn with(
     comm: *const outrigger_comm_t,
     body: impl FnOnce(&Member) -> Result<()>,
 ) -> outrigger_status_t {

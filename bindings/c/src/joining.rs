@@ -134,7 +134,7 @@ fn check_place(rank: u32, size: u32) -> Result<()> {
     }
 }
 
-unsafe fn join(
+pub(crate) unsafe fn join(
     options: *const outrigger_options_t,
     comm: *mut *mut outrigger_comm_t,
     connect: impl FnOnce(Builder) -> Result<Communicator>,
@@ -149,7 +149,7 @@ unsafe fn join(
 }
 
 /// Also returns whether there is to be a progress thread.
-unsafe fn read_options(options: *const outrigger_options_t) -> Result<(Builder, bool)> {
+pub(crate) unsafe fn read_options(options: *const outrigger_options_t) -> Result<(Builder, bool)> {
     if options.is_null() {
         return Ok((Builder::default(), true));
     }

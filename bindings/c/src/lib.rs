@@ -13,6 +13,7 @@ mod joining;
 
 mod communicator;
 mod memory;
+mod regrouping;
 
 mod arguments;
 mod kinds;

@@ -16,7 +16,7 @@ static const struct {
     TEST(nulls),   TEST(arguments),   TEST(growth),     TEST(joining),    TEST(split),
     TEST(signals), TEST(requests),    TEST(own_loop),   TEST(no_threads), TEST(threads),
     TEST(memory),  TEST(rdma),        TEST(mismatch),   TEST(abort),      TEST(quarantining),
-    TEST(destroy), TEST(fork),        TEST(refusals),
+    TEST(destroy), TEST(fork),        TEST(refusals),   TEST(regrouping),
     /* Last, since a rank does not come back from it. */
     TEST(death),
 };

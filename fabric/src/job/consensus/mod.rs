@@ -136,7 +136,7 @@ pub struct Peer {
     /// The tick of the first question that it has not answered.
     asked_at: Option<u64>,
     is_asked: bool,
-    /// Whether it has been asked since the last poll.
+    /// Whether it has been asked too recently to be asked again.
     was_asked: bool,
     has_witness: bool,
 }
@@ -203,14 +203,17 @@ impl Consensus {
         self.actions.pop_front()
     }
 
-    /// Lets it ask the ranks again that it is waiting for.
+    /// Lets it ask again the ranks that it is waiting for. A higher rank that has answered will join
+    /// by itself, and is only checked on at each tick.
     pub fn poll(&mut self) {
-        self.peers.iter_mut().for_each(|peer| peer.was_asked = false);
+        for (rank, peer) in (0..).zip(&mut self.peers) {
+            peer.was_asked &= rank > self.own && peer.answer.is_some();
+        }
     }
 
     pub fn tick(&mut self) {
         self.ticks += 1;
-        self.poll();
+        self.peers.iter_mut().for_each(|peer| peer.was_asked = false);
         let is_overdue = self.ticks > self.heard_at + SILENCE;
         let silent = match &self.phase {
             Phase::Finished => return,
