@@ -375,3 +375,12 @@ fn the_coordinator_believes_a_survivor_that_saw_a_rank_go() {
     let settle = |_: &[Machine; 2]| thread::sleep(PROVOKED_RESET);
     shrink_after(settle, &places, &Vec::from_iter(2..12), &[0, 1]);
 }
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn the_coordinator_believes_a_survivor_on_a_dead_ranks_machine() {
+    // Most of these are neighbours of neither rank 0 nor rank 1.
+    let places = Vec::from_iter((0..32).map(|rank| usize::from(rank > 0)));
+    let settle = |_: &[Machine; 2]| thread::sleep(PROVOKED_RESET);
+    shrink_after(settle, &places, &Vec::from_iter(2..32), &[0, 1]);
+}

@@ -1,7 +1,7 @@
 //! Ranks are lost while the others shrink or grow, and new processes join.
 
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use outrigger::ErrorKind;
 use rustix::process::Signal;
@@ -47,6 +47,8 @@ fn join(process: Process, address: &str, settings: &[(&str, &str)]) -> Process {
 #[test]
 fn the_survivors_get_one_communicator_whenever_another_rank_is_killed() {
     let (kinds, mut rng) = (kinds(), fastrand::Rng::with_seed(19));
+    // How long a shrink takes depends on the machine, so the kills follow the last one.
+    let mut last_shrink = Duration::ZERO;
     for round in 0..12 {
         let mut cast = Cast::joined(kinds[round % 2], 7, None);
         cast.all(&Order::Sum(1));
@@ -54,11 +56,13 @@ fn the_survivors_get_one_communicator_whenever_another_rank_is_killed() {
         cast.tell_all(&Order::Sum(1));
         cast.errors();
         cast.tell_all(&Order::Recover);
-        sleep(Duration::from_micros(rng.u64(..25_000)));
+        let started = Instant::now();
+        sleep(last_shrink.mul_f64(1.2 * rng.f64()));
         // Two times in three it is the coordinator.
         let victim = if round % 3 == 0 { rng.usize(1..6) } else { 0 };
         drop(cast.ranks.remove(victim));
         let (old_ranks, _) = agreed(&cast);
+        last_shrink = started.elapsed().min(Duration::from_millis(200));
         println!("  without rank {victim}: {old_ranks:?}");
         assert!((0..6).all(|rank| rank == victim || old_ranks.contains(&rank)));
         settle(&cast, old_ranks.len());
