@@ -25,13 +25,31 @@ type Plan = (usize, Option<Rank>, Fault);
 #[derive(Debug)]
 enum Event {
     Start,
+    /// It goes on with the action at which it was stopped.
     Resume,
     Clock,
-    Question { from: Rank, number: u64 },
-    Answer { from: Rank, number: u64, answer: Answer },
-    Connected { from: Rank, connection: u64 },
-    Message { from: Rank, connection: u64, message: Message },
-    Closed { from: Rank, connection: u64 },
+    Question {
+        from: Rank,
+        number: u64,
+    },
+    Answer {
+        from: Rank,
+        number: u64,
+        answer: Answer,
+    },
+    Connected {
+        from: Rank,
+        connection: u64,
+    },
+    Message {
+        from: Rank,
+        connection: u64,
+        message: Message,
+    },
+    Closed {
+        from: Rank,
+        connection: u64,
+    },
 }
 
 #[derive(Default)]
@@ -42,6 +60,8 @@ struct Process {
     is_dead: bool,
     was_left_alone: bool,
     stopped_until: u64,
+    /// What has come while it was stopped.
+    backlog: VecDeque<Event>,
     polls: u64,
     connections: BTreeMap<Rank, u64>,
     questions: BTreeSet<u64>,
@@ -81,22 +101,20 @@ impl World {
         while let Some(((time, _), (rank, event))) = self.events.pop_first() {
             assert!(time < 10 * TIMEOUT_TICKS * TICK, "it never ends");
             self.now = time;
-            let Process { is_dead, stopped_until, .. } = self.processes[rank as usize];
-            if is_dead {
-                self.refuse(rank, &event);
-            } else if time < stopped_until {
-                // What was sent before the process resumes must still come first.
-                let is_early = |(key, _): &(&(u64, u64), _)| key.0 <= stopped_until;
-                let held = self.events.iter().take_while(is_early).filter(|(_, it)| it.0 == rank);
-                let is_waiting = |it: &Event| !matches!(it, Event::Resume);
-                let held = Vec::from_iter(held.filter(|(_, it)| is_waiting(&it.1)).map(|it| *it.0));
-                let held = Vec::from_iter(held.iter().filter_map(|key| self.events.remove(key)));
-                for (_, event) in [(rank, event)].into_iter().chain(held) {
-                    self.schedule(stopped_until - time, rank, event);
+            self.processes[rank as usize].backlog.push_back(event);
+            loop {
+                let process = &mut self.processes[rank as usize];
+                let is_dead = process.is_dead;
+                if time < process.stopped_until && !is_dead {
+                    break;
                 }
-            } else {
-                self.handle(rank, event);
-                self.act(rank);
+                let Some(event) = process.backlog.pop_front() else { break };
+                if is_dead {
+                    self.refuse(rank, &event);
+                } else {
+                    self.handle(rank, event);
+                    self.act(rank);
+                }
             }
         }
         self
@@ -256,11 +274,13 @@ impl World {
             Fault::Kill => {
                 (process.is_dead, process.was_left_alone) = (true, false);
                 self.end(rank);
+                self.schedule(0, rank, Event::Resume);
             }
             Fault::Stop(time) => {
                 process.was_left_alone &= time < SILENCE * TICK / 3;
                 process.stopped_until = process.stopped_until.max(self.now + time);
                 let delay = process.stopped_until - self.now;
+                process.backlog.push_front(Event::Resume);
                 self.schedule(delay, rank, Event::Resume);
             }
             Fault::Cut(mask) => self.cut = mask,
