@@ -174,9 +174,10 @@ fn show_session(session: &SessionStatus) -> Result<()> {
         return print(format_args!("  session {id}: {address}, waiting for its job to gather"));
     }
     let (host, staging) = (one_line(&session.host), session.staging_bytes >> 10);
+    let job = session.job.map(|job| format!(", job {job}")).unwrap_or_default();
     let running = totals.calls.saturating_sub(totals.completed_calls);
     print(format_args!(
-        "  session {id}: rank {rank} of {ranks} on {host} ({address}), {}, {staging} KiB, {}, {running} running",
+        "  session {id}: rank {rank} of {ranks} on {host} ({address}), {}, {staging} KiB, {}, {running} running{job}",
         counted(session.communicators as usize, "communicator"),
         counted(totals.calls as usize, "call")
     ))

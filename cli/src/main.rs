@@ -8,6 +8,7 @@ mod output;
 mod paths;
 mod perf;
 mod ports;
+mod status;
 
 use std::process::ExitCode;
 
@@ -29,6 +30,8 @@ enum Command {
     Run(launch::Job),
     /// Time a collective and check its results
     Perf(perf::Arguments),
+    /// List this host's jobs, or show what the ranks of one are doing
+    Status(status::Arguments),
     /// Report what this machine offers, and how to fix what it lacks
     Doctor,
     /// Check a source-port file, or see which lanes a pair of addresses gets
@@ -72,6 +75,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
     match command {
         Command::Run(job) => job.run(false, &[]),
         Command::Perf(arguments) => perf::main(arguments),
+        Command::Status(arguments) => status::main(arguments),
         Command::Doctor => doctor::main(),
         Command::Ports(arguments) => ports::main(arguments),
         Command::Paths(arguments) => paths::main(arguments),

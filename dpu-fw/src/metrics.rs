@@ -120,5 +120,8 @@ fn family(
 fn labels(session: &SessionStatus) -> String {
     let host =
         session.host.replace('\\', r"\\").replace('"', "\\\"").replace(char::is_control, "?");
-    format!("{{session=\"{}\",host=\"{host}\",rank=\"{}\"}}", session.id, session.rank)
+    let SessionStatus { id, rank, job, .. } = session;
+    // Prometheus keeps the label `job` for what it scrapes.
+    let job = job.map(String::from).unwrap_or_default();
+    format!("{{session=\"{id}\",job_id=\"{job}\",host=\"{host}\",rank=\"{rank}\"}}")
 }

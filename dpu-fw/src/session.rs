@@ -7,7 +7,7 @@ use std::sync::{Mutex, OnceLock};
 use outrigger_core::mux::CommunicatorId;
 use outrigger_core::offload::Event as ProxyEvent;
 use outrigger_fabric::lock;
-use outrigger_fabric::session::{CommunicatorSpec, Event, SessionStatus, Totals};
+use outrigger_fabric::session::{CommunicatorSpec, Event, JobId, SessionStatus, Totals};
 use outrigger_fabric::wait::Wakeup;
 use outrigger_fabric::{ControlConnection, Error, Result};
 
@@ -24,6 +24,7 @@ pub struct Session {
     events: Mutex<Vec<Event>>,
     pub wakeup: Wakeup,
     host: OnceLock<String>,
+    pub job: OnceLock<JobId>,
     /// The host's rank in its first communicator, and the size of that.
     rank: OnceLock<(u32, u32)>,
     communicators: AtomicU32,
@@ -52,6 +53,7 @@ impl Session {
             events: Mutex::default(),
             wakeup: Wakeup::new()?,
             host: OnceLock::new(),
+            job: OnceLock::new(),
             rank: OnceLock::new(),
             communicators: AtomicU32::new(0),
             has_lost_communicator: AtomicBool::new(false),
@@ -136,6 +138,7 @@ impl Session {
         let (rank, ranks) = self.rank.get().copied().unwrap_or_default();
         SessionStatus {
             id: self.id,
+            job: self.job.get().copied(),
             address: self.connection.peer.ip(),
             host: self.host.get().cloned().unwrap_or_default(),
             rank,

@@ -129,6 +129,20 @@ pub const TASK_EXIT: Duration = ms(150);
 /// Departures from communicators that follow each other more closely than this are sent together.
 pub const DEPARTURE_DELAY: Duration = ms(5);
 
+// `outrigger status`.
+
+/// How long the command waits for a job's report. It outlasts [`RANK_STATUS`], and leaves time to
+/// print within 2 s.
+pub const JOB_STATUS: Duration = ms(1700);
+/// The time between the two reports that give the links' rates. It spans several steps of most jobs.
+pub const RATE_SAMPLE: Duration = ms(250);
+/// The pause between the answers of `--watch`, in which a person can read one.
+pub const WATCH_INTERVAL: Duration = ms(2000);
+/// Ranks report at different moments, so only a call that has waited this long has a culprit.
+pub const LONG_WAIT: Duration = ms(1000);
+/// On average one call in this long is timed from its start, which costs about a thousandth of that.
+pub const TIMED_CALL_INTERVAL: Duration = Duration::from_micros(100);
+
 // The launcher.
 
 /// How long a daemon that the launcher has started may take to listen, on a loaded machine.

@@ -185,8 +185,10 @@ pub fn assemble(
         });
         Driver::new(config, client, Arc::clone(group), settings.timeout, start_by)
     });
+    let job = endpoint.control.publish_job(members);
     if let Some((daemons, spec)) = offload {
         if spec.preconnect {
+            daemons.session.name_job(job);
             let (workers, daemon) = (daemons.workers, daemons.session.connection.name(rank));
             tracing::info!(rank, workers, "offloading to {daemon}");
         }

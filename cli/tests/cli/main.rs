@@ -9,6 +9,7 @@ mod paths;
 mod perf;
 mod ports;
 mod run;
+mod status;
 mod support;
 mod two_jobs;
 mod usage;

@@ -100,6 +100,8 @@ fn metrics_are_served_past_slow_clients() {
     assert_has(&page, "\noutrigger_dpu_sessions 2\n");
     assert_has(&page, "counter\noutrigger_dpu_call_bytes_total 8000\n");
     assert_has(&page, "rank=\"1\"} 4000\n");
+    let id = daemon.status().sessions[0].job.unwrap();
+    assert_eq!(page.matches(&format!(",job_id=\"{id}\",")).count(), 6, "{page}");
     let counts = page.lines().filter(|it| it.starts_with("outrigger_dpu_session_communicators{"));
     assert_eq!(counts.filter(|line| line.ends_with("} 1")).count(), 2, "{page}");
 }

@@ -34,7 +34,8 @@ pub fn begin(daemon: &Arc<Daemon>, connection: ControlConnection) {
 }
 
 fn serve(daemon: &Daemon, session: &Arc<Session>, connection: &mut ControlConnection) {
-    let _span = tracing::warn_span!("session", id = session.id, host = %connection.peer).entered();
+    let (id, job) = (session.id, tracing::field::Empty);
+    let _span = tracing::warn_span!("session", id, host = %connection.peer, job).entered();
     let lease = match daemon.staging.lease(session.id) {
         Ok(lease) => lease,
         Err(error) => return refuse(connection, &error),
@@ -104,6 +105,11 @@ impl SessionLoop<'_> {
             }
             self.connection.deadline = Instant::now() + SESSION_MESSAGE;
             match self.connection.receive_blocking()? {
+                Request::Job(job) => {
+                    if session.job.set(job).is_ok() {
+                        tracing::Span::current().record("job", tracing::field::display(job));
+                    }
+                }
                 Request::Open(spec) => self.open(spec)?,
                 Request::Report(id, number) => {
                     self.send(&Event::Report(number, self.shards.report(id)))?;

@@ -57,6 +57,8 @@ pub(crate) enum PeerRequest {
     Status(CommunicatorId),
     /// To join the communicator that its survivors are forming.
     Regroup(CommunicatorId, Rank),
+    /// What the endpoint is doing, with at most so many recent calls.
+    Report(u32),
     Probe,
     /// To report what its probes find.
     Findings,

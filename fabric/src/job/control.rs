@@ -17,6 +17,7 @@ use std::time::Instant;
 use outrigger_core::mux::CommunicatorId;
 
 use super::connections::{Connections, Received};
+use super::inspect::{Inspection, Query};
 use super::membership::Membership;
 use super::monitor::{Loss, Monitor};
 use super::notification::{Events, Intent, Notification, Successor};
@@ -86,6 +87,7 @@ pub(super) struct Shared {
     pub identity: Identity,
     pub tasks: Tasks,
     pub notifier: Notifier,
+    pub inspection: Inspection,
     epoll: Poller,
     /// Tells the task that `due` has changed.
     wakeup: Wakeup,
@@ -112,6 +114,7 @@ impl Control {
         let shared = Arc::new(Shared {
             tasks: listener.tasks().sibling(),
             notifier: Notifier::new()?,
+            inspection: Inspection::default(),
             wakeup: Wakeup::new()?,
             state: Mutex::new(state),
             identity,
@@ -377,6 +380,9 @@ impl Shared {
                     _ = inbox.try_send((rank, connection));
                 }
             }),
+            PeerRequest::Report(most_calls) => {
+                self.send_report(Query { asker: peer.endpoint, most_calls }, connection);
+            }
             PeerRequest::Status(id) => {
                 let state = lock(&self.state);
                 let status = match state.entries.get(&id) {

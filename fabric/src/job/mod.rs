@@ -10,6 +10,7 @@
 //! starting         bootstrap, rank_info, rendezvous, address_table, tree, relay
 //! running          group, membership, control, connections
 //! failing          monitor, notification, status_query, regroup
+//! reporting        inspect
 //! ```
 
 mod address_table;
@@ -19,6 +20,7 @@ mod connections;
 mod control;
 mod group;
 mod hydra;
+pub mod inspect;
 mod launch;
 mod launcher;
 mod membership;

@@ -89,6 +89,9 @@ pub struct LinkStats {
     pub doorbells: u64,
     /// Completions reaped.
     pub completions: u64,
+    /// How often a lane that it sends on has failed, and its traffic has moved to the others.
+    #[serde(default)]
+    pub failovers: u64,
 }
 
 /// A [`Link`] that a driver can run. It has one owner at a time, which may change threads.

@@ -10,6 +10,7 @@
 //!    ───── SessionRequest ─────▶  the host's address
 //!    ◀──── SessionInfo ─────────  the session's address, and the number of workers
 //!    ◀──── link set-up ────────▶  once for each worker
+//!    ───── Request::Job ───────▶  once the job has gathered
 //!    ───── Request::Open ──────▶  for each communicator
 //!    ◀──── Event::Ready ────────  if it was to preconnect; or, at any time, Event::Failed
 //!    ───── Request::Report ────▶  when the host wants statistics, or a call has timed out
@@ -17,6 +18,7 @@
 //!    ◀──── Event::Ended ────────  if the daemon ends the session
 //! ```
 
+mod job_id;
 mod status;
 
 use std::sync::Arc;
@@ -29,6 +31,7 @@ use outrigger_core::schedule::{Algorithm, Tuning};
 use serde::{Deserialize, Serialize};
 use socket2::{SockRef, TcpKeepalive};
 
+pub use self::job_id::JobId;
 pub use self::status::{SessionStatus, Status, Totals, Usage};
 use crate::connect::{EndpointAddress, choose_geometry};
 use crate::endpoint::{Member, PeerStats};
@@ -101,6 +104,8 @@ impl CommunicatorSpec {
 /// What a host sends while its session runs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
+    /// Whose session it is, for operators.
+    Job(JobId),
     Open(CommunicatorSpec),
     /// A query about a communicator, with a number for the answer to repeat.
     Report(CommunicatorId, u64),
@@ -142,6 +147,7 @@ pub fn sum_by_peer(mut links: Vec<PeerStats>) -> Vec<PeerStats> {
         }
         sum.copied_bytes += next.copied_bytes;
         sum.work_requests += next.work_requests;
+        sum.failovers += next.failovers;
         sum.doorbells += next.doorbells;
         sum.completions += next.completions;
         true

@@ -6,7 +6,7 @@ use std::ops::AddAssign;
 use outrigger_core::Rank;
 use serde::{Deserialize, Serialize};
 
-use super::MAX_LIST_BYTES;
+use super::{JobId, MAX_LIST_BYTES};
 use crate::Result;
 use crate::connect::connect_for_status;
 use crate::settings::{DaemonAddress, Settings};
@@ -53,6 +53,8 @@ pub struct Totals {
 pub struct SessionStatus {
     /// Its number in the daemon's log.
     pub id: u64,
+    /// Its job, as `outrigger status` names it, once that has gathered.
+    pub job: Option<JobId>,
     /// Where its host connected from.
     pub address: IpAddr,
     pub host: String,

@@ -22,6 +22,7 @@ fn a_broken_lane_is_named_fails_over_and_comes_back() {
             });
             let named = |line: &String| line.contains(&format!("(source port {port})"));
             assert!(logged.iter().any(named), "{logged:?}");
+            assert!(ends[0].link.stats().failovers > lane as u64);
         }
     }
 }

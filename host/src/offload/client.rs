@@ -38,6 +38,8 @@ pub struct Client {
     ranks: u64,
     pub calls: offload::Client,
     last_bytes: u64,
+    /// How many calls it has handed over, and the bytes in the longer buffer of each.
+    pub offloaded: (u64, u64),
 }
 
 impl Client {
@@ -58,7 +60,7 @@ impl Client {
             Box::pin(async move { answer.await.is_none().then_some(name) })
         }));
         let (calls, ranks) = (offload::Client::new(geometry, workers, links), group.size().into());
-        Self { session, id, rank, threshold_bytes, ranks, calls, last_bytes: 0 }
+        Self { session, id, rank, threshold_bytes, ranks, calls, last_bytes: 0, offloaded: (0, 0) }
     }
 
     /// The daemon, as messages name it.
@@ -96,6 +98,8 @@ impl Client {
         links: &mut Links<'_>,
     ) {
         self.last_bytes = self.weight(&command.call);
+        let (calls, bytes) = self.offloaded;
+        self.offloaded = (calls + 1, bytes.wrapping_add(command.input.len.max(command.output.len)));
         // SAFETY: the caller's promise is the same.
         unsafe { self.calls.submit(token, command, engine, links) };
     }

@@ -4,4 +4,4 @@ mod client;
 mod session;
 
 pub use client::{Client, Daemons};
-pub use session::Session;
+pub use session::{DaemonConnection, Session};

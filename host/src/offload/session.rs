@@ -14,7 +14,7 @@ use outrigger_fabric::job::{Control, Group};
 use outrigger_fabric::link::{DrivenLink, LinkContext, LinkId, LinkSpec};
 use outrigger_fabric::lock;
 use outrigger_fabric::session::{
-    CommunicatorSpec, Event, MAX_LIST_BYTES, MAX_WORKERS, Report, Request, SessionInfo,
+    CommunicatorSpec, Event, JobId, MAX_LIST_BYTES, MAX_WORKERS, Report, Request, SessionInfo,
     SessionRequest, keep_alive,
 };
 use outrigger_fabric::settings::{DaemonAddress, Settings};
@@ -34,7 +34,7 @@ pub struct Session {
 
 /// The connection to the daemon, as the session shares it with tasks.
 pub struct DaemonConnection {
-    address: String,
+    pub address: String,
     sender: Mutex<ControlConnection>,
     state: Mutex<State>,
     notifier: Notifier,
@@ -113,6 +113,11 @@ impl Session {
 
     pub fn is_alive(&self) -> bool {
         lock(&self.connection.state).loss.is_none()
+    }
+
+    /// Tells the daemon whose session this is.
+    pub fn name_job(&self, job: JobId) {
+        self.connection.send(&Request::Job(job));
     }
 
     /// Has the daemon run `group`. Any failure to do so becomes the group's.

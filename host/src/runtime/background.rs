@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -11,11 +11,13 @@ use outrigger_fabric::driver::Waiter;
 use outrigger_fabric::endpoint::{Progress, Worker};
 use outrigger_fabric::job::Control;
 use outrigger_fabric::link::LinkContext;
+use outrigger_fabric::lock;
 use outrigger_fabric::timeouts::{
     BACKGROUND_POLL, DROP_WAIT, LAST_MESSAGE, PROGRESS_TICK, backoff,
 };
 use outrigger_fabric::wait::{Wakeup, sleep};
 
+use super::report::{Gate, report};
 use super::{Driver, Guard, Runtime, State, or_abort};
 use crate::{Error, ErrorKind, Result};
 
@@ -29,6 +31,7 @@ pub struct Background {
     #[deref(forward)]
     runtime: Arc<Runtime>,
     thread: Option<JoinHandle<()>>,
+    gate: Gate,
 }
 
 impl Background {
@@ -51,6 +54,7 @@ impl Background {
             state,
             changed: Condvar::new(),
             contenders: AtomicU32::new(0),
+            pending_reports: Mutex::default(),
             poller,
             wakeup,
             thread_wakeup,
@@ -66,7 +70,10 @@ impl Background {
             .then(spawn)
             .transpose()
             .context(ErrorKind::System, "cannot start the progress thread")?;
-        Ok(Self { runtime, thread })
+        let gate = Arc::new(Mutex::new(Arc::downgrade(&runtime)));
+        let shared = Arc::clone(&gate);
+        control.set_reporter(Box::new(move |query| Box::pin(report(Arc::clone(&shared), query))));
+        Ok(Self { runtime, thread, gate })
     }
 }
 
@@ -90,6 +97,7 @@ impl Drop for Background {
         // A peer may yet send what a receive waits for, so the thread is left to finish those.
         let ends_now = state.worker.is_empty();
         drop(state);
+        *lock(&self.gate) = Weak::new();
         runtime.thread_wakeup.signal();
         let is_other =
             |thread: &JoinHandle<()>| thread.thread().id() != std::thread::current().id();

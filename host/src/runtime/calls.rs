@@ -1,11 +1,13 @@
 //! The calls in flight, and what waits for each.
 
 use std::task::Waker;
+use std::time::Instant;
 
 use outrigger_core::Rank;
 use outrigger_core::call::{Call, Collective};
 
 use super::command::Tables;
+use super::history::{History, Record};
 use crate::data::sealed::Operands;
 
 /// Names a call until its outcome is taken.
@@ -64,6 +66,9 @@ impl Default for Kind {
 struct Entry {
     status: Status,
     kind: Kind,
+    call: Option<Call>,
+    /// Only some calls have a place in the history.
+    started: Option<Instant>,
     source: Sender,
     waker: Option<Waker>,
     orphan: Option<Orphan>,
@@ -110,6 +115,8 @@ pub struct Calls {
     /// Whether a task has waited for a call since the last time that none was running.
     pub has_wakers: bool,
     pub deliveries: Deliveries,
+    pub history: History,
+    newest: CallId,
 }
 
 impl Calls {
@@ -119,6 +126,7 @@ impl Calls {
         if self.free.is_empty() {
             self.free.push(self.entries.len());
             self.entries.push(Entry::default());
+            self.history.reserve();
         }
         let id = self.free[self.free.len() - 1];
         (id, &mut self.entries[id].tables)
@@ -126,10 +134,11 @@ impl Calls {
 
     /// Starts the call that [`Calls::next`] named.
     #[inline]
-    pub fn begin(&mut self, completions: u8, kind: Kind) -> CallId {
+    pub fn begin(&mut self, completions: u8, call: Call, kind: Kind) -> CallId {
         let id = self.free.pop().expect("`next` has made room");
         let entry = &mut self.entries[id];
         (entry.status, entry.kind, entry.source) = (Status::Running(completions), kind, None);
+        (entry.call, entry.started, self.newest) = (Some(call), self.history.start(), id);
         self.running += 1;
         self.receives += usize::from(matches!(kind, Kind::Transfer(it) if it.is_receive()));
         id
@@ -144,6 +153,31 @@ impl Calls {
     pub fn oldest_collective(&self) -> Option<u64> {
         let number = |kind| if let Kind::Collective(number) = kind { Some(number) } else { None };
         self.kinds().filter_map(number).min()
+    }
+
+    /// Gives the last call a place in the history, if it is running and has none.
+    pub fn time_newest(&mut self, now: Instant) {
+        if let Some(Entry { status: Status::Running(_), started, .. }) =
+            self.entries.get_mut(self.newest)
+        {
+            started.get_or_insert(now);
+        }
+    }
+
+    /// The first collective that has not ended, or else a transfer that the timeout applies to. If
+    /// its start is not known, it is taken to be when the calls stalled.
+    pub fn oldest(&self, stalled_since: Option<Instant>, now: Instant) -> Option<Record> {
+        let running = self.entries.iter().filter(|it| matches!(it.status, Status::Running(_)));
+        let records = running.filter_map(|entry| {
+            let (call, number, peer) = match entry.kind {
+                Kind::Collective(number) => (entry.call?, Some(number), None),
+                Kind::Transfer(it) => it.is_timed.then_some((it.call, None, it.peer))?,
+            };
+            let started = entry.started.or(stalled_since).unwrap_or(now);
+            let duration = now.saturating_duration_since(started);
+            Some(Record { call, number, peer, started, duration })
+        });
+        records.min_by_key(|record| (record.number.unwrap_or(u64::MAX), record.started))
     }
 
     /// How many running calls the timeout applies to.
@@ -244,6 +278,11 @@ impl Calls {
         let entry = &mut self.entries[id];
         entry.status = status;
         self.running -= 1;
+        if let Some(started) = entry.started
+            && let Some(call) = entry.call
+        {
+            self.history.end(call, entry.kind, started);
+        }
         if let Kind::Transfer(transfer) = &entry.kind {
             self.receives -= usize::from(transfer.is_receive());
             self.untimed -= usize::from(!transfer.is_timed);

@@ -155,7 +155,7 @@ impl Driver {
             true => Kind::Transfer(Transfer::new(call, operation.tag, operation.is_from_any)),
             false => Kind::Collective(self.engine.submitted()),
         };
-        Ok(Some(self.calls.begin(1 + u8::from(call.offloaded), kind)))
+        Ok(Some(self.calls.begin(1 + u8::from(call.offloaded), call, kind)))
     }
 
     /// Gives a refused call its place, so that this rank's next call is not taken for it.
@@ -333,6 +333,7 @@ impl Progress for Driver {
         deliveries: &mut Deliveries,
         now: Instant,
     ) -> bool {
+        self.note_waiting(now);
         let has_changed = self.advance_phase(links, now);
         if has_changed {
             deliveries.absorb(&mut self.calls.deliveries);

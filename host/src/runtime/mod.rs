@@ -11,6 +11,8 @@ mod diagnosis;
 mod driver;
 mod failure;
 mod held;
+mod history;
+mod report;
 
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -102,6 +104,8 @@ pub struct Runtime {
     changed: Condvar,
     /// The threads that want the lock. The mutex is not fair, so its holder must step aside.
     contenders: AtomicU32,
+    /// Each of these counts as a contender.
+    pending_reports: Mutex<Vec<report::Pending>>,
     pub poller: Poller,
     /// Wakes whoever sleeps on the poller.
     wakeup: Wakeup,
@@ -275,10 +279,11 @@ impl Runtime {
     }
 
     #[inline]
-    fn step_aside<'a>(&'a self, state: Guard<'a>) -> Guard<'a> {
+    fn step_aside<'a>(&'a self, mut state: Guard<'a>) -> Guard<'a> {
         if self.contenders.load(Ordering::Relaxed) == 0 {
             return state;
         }
+        self.take_pending_snapshots(&mut state);
         drop(state);
         std::thread::yield_now();
         self.lock()

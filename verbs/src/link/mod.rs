@@ -265,6 +265,11 @@ impl VerbsLink {
         lanes.map(|(index, lane)| (lane.counters, self.failover.is_up(index)))
     }
 
+    /// How often a lane has failed, and its traffic has moved to the others.
+    pub fn failovers(&self) -> u64 {
+        self.failover.failovers()
+    }
+
     fn post(&mut self) {
         let (watched, doorbells) = (self.has_spare_lanes(), self.counters.doorbells);
         let most_backlog = most_backlog(self.geometry, self.lanes.len());

@@ -105,6 +105,7 @@ pub struct Failover {
     deadline: Option<Nanos>,
     cut_off: Option<CutOff>,
     failure: Option<Action>,
+    failovers: u64,
 }
 
 impl Failover {
@@ -127,6 +128,11 @@ impl Failover {
             up: set(|_| true),
             ..Self::default()
         }
+    }
+
+    /// How often a lane that this end sent on has failed, and the peer has agreed to close it.
+    pub fn failovers(&self) -> u64 {
+        self.failovers
     }
 
     /// The connections that are up and have met no fault.
@@ -357,6 +363,7 @@ impl Failover {
         let reopen = self.roles[index].reopen;
         match state {
             State::Closing(cause) if theirs.generation == generation => {
+                self.failovers += u64::from(cause.is_some() && self.roles[index].sends);
                 self.settle(index, sender, now);
                 Some(Action::Down { connection: index, generation, cause })
             }

@@ -331,7 +331,8 @@ impl DrivenLink for TcpLink {
             lane.received_bytes += inbox.received_bytes(connection);
         }
         let copied_bytes = inbox.copied_bytes + outbox.copied_bytes;
-        LinkStats { lanes, copied_bytes, ..self.sockets.batch.stats }
+        let failovers = self.stream.failover.failovers();
+        LinkStats { lanes, copied_bytes, failovers, ..self.sockets.batch.stats }
     }
 
     fn failure(&self) -> Option<LinkError> {

@@ -107,7 +107,8 @@ impl DrivenLink for VerbsLink {
             let LaneCounters { source_port, sent_bytes, received_bytes } = counters;
             LaneStats { source_port, is_down: !is_in_use, sent_bytes, received_bytes }
         });
-        LinkStats { lanes: lanes.collect(), copied_bytes, work_requests, doorbells, completions }
+        let (lanes, failovers) = (lanes.collect(), self.failovers());
+        LinkStats { lanes, copied_bytes, work_requests, doorbells, completions, failovers }
     }
 
     fn failure(&self) -> Option<LinkError> {

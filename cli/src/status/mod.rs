@@ -1,0 +1,114 @@
+//! `outrigger status`: the jobs on this host, and what the ranks of one are doing.
+
+mod culprit;
+mod job;
+mod links;
+mod local;
+mod metrics;
+mod stragglers;
+#[cfg(test)]
+mod tests;
+mod text;
+mod timeline;
+
+use std::collections::HashMap;
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+use std::thread;
+use std::time::Instant;
+
+use outrigger_fabric::job::inspect::JobReport;
+use outrigger_fabric::timeouts::{JOB_STATUS, RATE_SAMPLE, WATCH_INTERVAL};
+use outrigger_fabric::{Context, ErrorKind, Result};
+
+use self::job::Job;
+use self::local::LocalJob;
+use crate::output::{complain, print, print_json};
+
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A job's id, or the id of one of its processes on this host [default: list the jobs]
+    job: Option<String>,
+    /// Print one JSON object
+    #[arg(long, group = "format")]
+    json: bool,
+    /// Print Prometheus metrics, of all this host's jobs if none is named
+    #[arg(long, group = "format")]
+    metrics: bool,
+    /// Print the ranks' recent calls as a trace that Perfetto opens
+    #[arg(long, group = "format", requires = "job")]
+    timeline: bool,
+    /// Ask again every 2 s, until the job ends
+    #[arg(long, conflicts_with_all = ["metrics", "timeline"])]
+    watch: bool,
+}
+
+pub fn main(mut arguments: Arguments) -> Result<ExitCode> {
+    let mut watched = None;
+    loop {
+        let deadline = Instant::now() + JOB_STATUS;
+        let mut jobs = local::jobs()?;
+        if let Some(watched) = watched {
+            jobs.retain(|job| (job.id, job.uid) == watched);
+            if jobs.is_empty() {
+                return Ok(ExitCode::SUCCESS);
+            }
+        } else if let Some(name) = arguments.job.take() {
+            jobs = vec![local::choose(jobs, &name)?];
+            watched = Some((jobs[0].id, jobs[0].uid));
+        }
+        let clears = arguments.watch && io::stdout().is_terminal();
+        let show = |text| print(format_args!("{}{text}", if clears { CLEAR_SCREEN } else { "" }));
+        match jobs.first().filter(|_| watched.is_some()) {
+            _ if arguments.metrics => print(metrics::render(&examine_all(&jobs, deadline)?))?,
+            None if arguments.json => print_json(&HashMap::from([("jobs", &jobs)]))?,
+            None => show(text::list(&jobs))?,
+            Some(local) if arguments.timeline => {
+                print_json(&timeline::trace(&local.ask(deadline)?))?;
+            }
+            Some(local) => match examine(local, deadline) {
+                Ok(job) if arguments.json => print_json(&job)?,
+                Ok(job) => show(text::describe(&job))?,
+                Err(error) if arguments.watch => complain(error),
+                Err(error) => return Err(error),
+            },
+        }
+        if !arguments.watch {
+            return Ok(ExitCode::SUCCESS);
+        }
+        thread::sleep(WATCH_INTERVAL);
+    }
+}
+
+/// Asks twice, for the links' rates, if the first answer leaves time for that.
+fn examine(local: &LocalJob, deadline: Instant) -> Result<Job> {
+    let started = Instant::now();
+    let first = local.ask(deadline)?;
+    let again = (started.elapsed() < RATE_SAMPLE).then(|| {
+        thread::sleep(RATE_SAMPLE);
+        local.ask(deadline).ok()
+    });
+    Ok(match again.flatten() {
+        Some(second) => Job::new(local, &second, &first),
+        None => Job::new(local, &first, &JobReport::new()),
+    })
+}
+
+/// Asks all at once, so that jobs which hang do not take their time one after another.
+fn examine_all(jobs: &[LocalJob], deadline: Instant) -> Result<Vec<Job>> {
+    thread::scope(|scope| {
+        let start = |local| {
+            let ask = move || LocalJob::ask(local, deadline).inspect_err(|error| complain(error));
+            let work = move || Job::new(local, &ask().unwrap_or_default(), &JobReport::new());
+            let thread = thread::Builder::new().spawn_scoped(scope, work);
+            thread.context(ErrorKind::System, "cannot start a thread")
+        };
+        let threads = jobs.iter().map(start).collect::<Result<Vec<_>>>()?;
+        let join = |thread: thread::ScopedJoinHandle<'_, Job>| {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        Ok(threads.into_iter().map(join).collect())
+    })
+}

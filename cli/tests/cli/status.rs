@@ -1,0 +1,226 @@
+//! `outrigger status`, on jobs whose ranks are copies of this test.
+
+use std::io::Read;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Stdio};
+use std::time::Duration;
+use std::{env, fs, process, thread};
+
+use outrigger::{Communicator, ReduceOp};
+use rustix::process::{Pid, Signal, Uid, geteuid, kill_process};
+use serde_json::{Value, json};
+
+use crate::support::{Finish, OUTRIGGER, Sandbox, eventually};
+
+/// A running job, which is ended when this is dropped.
+struct Job {
+    sandbox: Sandbox,
+    launcher: Child,
+    pids: Vec<i32>,
+}
+
+impl Job {
+    /// Runs the calling test again as each of `ranks` ranks. There it does `work`, and never returns.
+    fn start(ranks: usize, options: &str, threads: bool, work: impl Fn(&Communicator)) -> Self {
+        if env::var_os("STATUS_TEST_RANK").is_some() {
+            let world = Communicator::builder().threads(threads).connect().unwrap();
+            world.barrier().unwrap();
+            fs::write(format!("pid{}", world.rank()), format!("{}\n", process::id())).unwrap();
+            loop {
+                work(&world);
+            }
+        }
+        let sandbox = Sandbox::new();
+        let mut run = sandbox.outrigger(&format!("run -n {ranks} {options} --"));
+        run.arg(env::current_exe().unwrap()).args(["--exact", thread::current().name().unwrap()]);
+        run.envs([("STATUS_TEST_RANK", "1"), ("OUTRIGGER_LOG", "info")]);
+        run.stdout(Stdio::null()).stderr(fs::File::create(sandbox.path("log")).unwrap());
+        let mut job = Self { launcher: run.spawn().unwrap(), sandbox, pids: Vec::new() };
+        for rank in 0..ranks {
+            let path = job.sandbox.path(&format!("pid{rank}"));
+            let read = || fs::read_to_string(&path).ok()?.strip_suffix('\n')?.parse::<i32>().ok();
+            eventually("the ranks have joined", || read().is_some());
+            job.pids.extend(read());
+        }
+        job
+    }
+
+    /// What the command prints of the job, once that satisfies `is_ready`.
+    #[track_caller]
+    fn text_when(&self, options: &str, is_ready: impl Fn(&str) -> bool) -> String {
+        let mut text = String::new();
+        eventually("the status is as expected", || {
+            let arguments = format!("status {} {options}", self.pids[0]);
+            let outcome = self.sandbox.outrigger(&arguments).outcome();
+            println!("{}{}", outcome.stdout, outcome.stderr);
+            text = outcome.stdout;
+            outcome.code == Some(0) && is_ready(&text)
+        });
+        text
+    }
+
+    #[track_caller]
+    fn json_when(&self, options: &str, is_ready: impl Fn(&Value) -> bool) -> Value {
+        let parse = |text: &str| serde_json::from_str(text).unwrap();
+        parse(&self.text_when(options, |text| is_ready(&parse(text))))
+    }
+
+    fn id(&self) -> String {
+        self.json_when("--json", |_| true)["id"].as_str().unwrap().to_owned()
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        _ = kill_process(Pid::from_child(&self.launcher), Signal::TERM);
+        _ = self.launcher.wait();
+    }
+}
+
+fn signal(pid: i32, signal: Signal) {
+    kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
+}
+
+fn step(world: &Communicator, late_rank: usize, count: usize) {
+    if world.rank() == late_rank {
+        thread::sleep(Duration::from_millis(20));
+    }
+    world.allreduce(&mut vec![0f32; count], ReduceOp::Sum).unwrap();
+}
+
+fn comes_first(status: &Value, rank: usize) -> bool {
+    // A loaded machine makes stragglers of its own, but not in most of many steps.
+    let worst = &status["stragglers"][0];
+    worst["rank"] == rank && worst["collectives"].as_u64() >= Some(40)
+}
+
+#[test]
+fn the_rank_that_is_late_at_each_step_comes_first() {
+    let job = Job::start(8, "", true, |world| step(world, 5, 2));
+    let status = job.json_when("--json", |status| {
+        comes_first(status, 5) && status["ranks"][0]["links"][0]["sent_bytes_per_s"].is_f64()
+    });
+    assert_eq!(status["ranks"][7]["pid"], job.pids[7]);
+    assert_eq!(status["ranks"][0]["links"][0]["to"], "rank 1");
+
+    let id = status["id"].as_str().unwrap();
+    let list = job.sandbox.outrigger("status").succeeds();
+    let line = list.lines().find(|line| line.starts_with(id)).unwrap();
+    assert!(job.pids.iter().all(|pid| line.contains(&pid.to_string())), "{line}");
+    let sample = format!("\noutrigger_rank_caused_wait_seconds{{job_id=\"{id}\"");
+    job.text_when("--metrics", |page| page.matches(&sample).count() == 8);
+    job.json_when("--timeline", |trace| {
+        let events = trace["traceEvents"].as_array().unwrap();
+        events.iter().any(|event| event["ph"] == "X" && event["args"]["waited_for"] == 5)
+    });
+}
+
+#[test]
+fn a_hang_is_traced_to_a_rank_in_its_own_code_and_then_stopped() {
+    let job = Job::start(3, "", true, |world| {
+        let pair = world.subset(&[1, 2]).unwrap();
+        match world.rank() {
+            0 => world.barrier().unwrap(),
+            1 => pair.unwrap().barrier().unwrap(),
+            _ => loop {
+                thread::park();
+            },
+        }
+    });
+    let status = job.json_when("--json", |status| status["culprit"]["ranks"] == json!([2]));
+    assert_eq!(status["ranks"][0]["communicators"][0]["current"]["waits_for"], json!([1, 2]));
+    assert_eq!(status["ranks"][1]["communicators"][1]["current"]["waits_for"], json!([2]));
+    job.text_when("", |text| text.contains(&format!("{}) is outside any call", job.pids[2])));
+
+    signal(job.pids[2], Signal::STOP);
+    job.text_when("", |text| text.contains(&format!("{}) is stopped, and rank", job.pids[2])));
+    job.pids.iter().for_each(|&pid| signal(pid, Signal::STOP));
+    eventually("it says that all are stopped", || {
+        let outcome = job.sandbox.outrigger(&format!("status {}", job.pids[0])).outcome();
+        outcome.code == Some(1) && outcome.stderr.contains("are stopped")
+    });
+    job.pids.iter().for_each(|&pid| signal(pid, Signal::CONT));
+}
+
+#[test]
+fn ranks_with_no_threads_answer_from_inside_their_calls() {
+    let job = Job::start(2, "", false, |world| {
+        _ = world.receive(&mut [0u8], 1 - world.rank(), 7);
+    });
+    job.text_when("", |text| text.contains("\nRanks 0, 1 wait for each other"));
+}
+
+#[test]
+fn offload_is_shown_and_the_daemon_knows_the_job() {
+    let job = Job::start(2, "--dpu", true, |world| step(world, 1, 1 << 18));
+    let status = job.json_when("--json", |status| {
+        let rank = &status["ranks"][0];
+        rank["communicators"][0]["offloaded_calls"].as_u64() > Some(0)
+            && rank["links"].to_string().contains("DPU of rank 1")
+    });
+    let (id, daemon) = (&status["id"], status["ranks"][0]["daemon"]["address"].as_str().unwrap());
+    let dpus = job.sandbox.outrigger(&format!("dpus status {daemon} --json")).succeeds();
+    assert_eq!(serde_json::from_str::<Value>(&dpus).unwrap()["dpus"][0]["sessions"][0]["job"], *id);
+    let log = fs::read_to_string(job.sandbox.path("log")).unwrap();
+    assert!(log.contains(&format!("job={}", id.as_str().unwrap())), "{log}");
+}
+
+#[test]
+fn watching_ends_with_the_job_although_a_forked_child_lives_on() {
+    let job = Job::start(1, "", true, |_| {
+        // SAFETY: the child only sleeps, until the launcher ends it.
+        #[allow(unsafe_code)]
+        if unsafe { libc::fork() } != 0 {
+            fs::write("forked", "").unwrap();
+            while !Path::new("leave").exists() {
+                thread::sleep(Duration::from_millis(10));
+            }
+            // The rank's process goes on, so the launcher leaves the child alone.
+            panic!("{}", process::Command::new("sleep").arg("600").exec());
+        }
+        loop {
+            thread::sleep(Duration::from_secs(1));
+        }
+    });
+    eventually("it has forked", || job.sandbox.path("forked").exists());
+    let mut watch = job.sandbox.outrigger(&format!("status {} --watch --json", job.id()));
+    let mut watch = watch.stdout(Stdio::piped()).spawn().unwrap();
+    watch.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    job.sandbox.write("leave", "");
+    eventually("the watch ends", || watch.try_wait().unwrap().is_some());
+    assert!(watch.wait().unwrap().success());
+}
+
+#[test]
+fn another_user_may_not_ask() {
+    const NOBODY: u32 = 65534;
+    if !geteuid().is_root() {
+        return eprintln!("skipped: only root can act as another user");
+    }
+    let job = Job::start(1, "", true, |_| thread::park());
+    let (id, sockets) = (job.id(), fs::read("/proc/net/unix").unwrap());
+    let sockets = String::from_utf8_lossy(&sockets);
+    let mut names = sockets.lines().filter_map(|line| Some(line.rsplit_once(" @")?.1));
+    let name = names.find(|name| name.starts_with(&format!("outrigger-status-{id}-"))).unwrap();
+    let greeted_bytes = |user| {
+        // Only this thread changes its user.
+        let greet = || {
+            rustix::thread::set_thread_uid(Uid::from_raw(user)).unwrap();
+            let address = SocketAddr::from_abstract_name(name).unwrap();
+            UnixStream::connect_addr(&address).unwrap().read(&mut [0]).unwrap()
+        };
+        thread::scope(|scope| scope.spawn(greet).join().unwrap())
+    };
+    assert_eq!([0, NOBODY].map(greeted_bytes), [1, 0]);
+}
+
+#[test]
+fn bad_arguments_are_refused() {
+    let sandbox = Sandbox::new();
+    sandbox.command(OUTRIGGER).args(["status", "no\nsuch"]).fails_with(&["no job or process"]);
+    sandbox.outrigger("status --timeline").fails_with(&["JOB"]);
+    sandbox.outrigger("status --json --metrics").fails_with(&["cannot be used with"]);
+}

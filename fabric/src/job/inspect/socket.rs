@@ -1,0 +1,82 @@
+//! The Unix socket at which an endpoint serves the command.
+//!
+//! It is in the abstract namespace, so it needs no directory and a killed job leaves nothing behind.
+//! Any local user can connect there, so the kernel is asked who has.
+//!
+//! The endpoint sends [`ADMITTED`], the client any byte, and the endpoint a [`JobReport`](super::JobReport)
+//! in JSON. A client can thus try several ranks, and put only one that is running to work.
+
+use std::io::{self, Read};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::Arc;
+
+use rustix::process::geteuid;
+
+use super::gather::gather;
+use crate::connect::PeerId;
+use crate::job::control::Shared;
+use crate::session::JobId;
+use crate::socket::{Uninherited, is_shortage};
+use crate::task::{pause, readable, send_all};
+use crate::timeouts::ACCEPT_RETRY;
+
+const PREFIX: &str = "outrigger-status-";
+pub const ADMITTED: u8 = b'+';
+
+pub fn name(job: JobId, endpoint: PeerId) -> String {
+    format!("{PREFIX}{job}-{endpoint:016x}")
+}
+
+pub fn parse_name(name: &str) -> Option<(JobId, PeerId)> {
+    let (job, endpoint) = name.strip_prefix(PREFIX)?.split_once('-')?;
+    Some((job.to_owned().try_into().ok()?, PeerId::from_str_radix(endpoint, 16).ok()?))
+}
+
+pub fn listen(shared: &Arc<Shared>, job: JobId) -> io::Result<()> {
+    let name = name(job, shared.identity.address.endpoint);
+    let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
+    listener.set_nonblocking(true)?;
+    shared.tasks.spawn(serve(Arc::clone(shared), Uninherited::new(listener.as_raw_fd(), listener)));
+    Ok(())
+}
+
+async fn serve(shared: Arc<Shared>, listener: Uninherited<UnixListener>) {
+    while readable(&[listener.as_fd()], None).await.is_some() {
+        match listener.accept() {
+            Ok((client, _)) if may_ask(&client) => {
+                let client = Uninherited::new(client.as_raw_fd(), client);
+                shared.serve_query(answer(Arc::clone(&shared), client));
+            }
+            Err(error) if is_shortage(&error) => pause(ACCEPT_RETRY).await,
+            _ => {}
+        }
+    }
+}
+
+fn may_ask(client: &UnixStream) -> bool {
+    let user = credentials(client).map(|it| it.uid);
+    user.is_ok_and(|user| user == 0 || user == geteuid().as_raw())
+}
+
+/// The process at the other end. Its id is 0 if it is outside this one's PID namespace.
+#[allow(unsafe_code)]
+pub fn credentials(socket: &UnixStream) -> io::Result<libc::ucred> {
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let (fd, mut len) = (socket.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+    let (level, option) = (libc::SOL_SOCKET, libc::SO_PEERCRED);
+    // SAFETY: the kernel writes at most `len` bytes. rustix's type for them cannot hold an id of 0.
+    match unsafe { libc::getsockopt(fd, level, option, (&raw mut peer).cast(), &mut len) } {
+        0 => Ok(peer),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+async fn answer(shared: Arc<Shared>, client: Uninherited<UnixStream>) -> io::Result<()> {
+    client.set_nonblocking(true)?;
+    send_all(client.as_fd(), &[ADMITTED]).await?;
+    readable(&[client.as_fd()], None).await;
+    (&*client).read_exact(&mut [0])?;
+    send_all(client.as_fd(), &serde_json::to_vec(&gather(shared).await)?).await
+}
