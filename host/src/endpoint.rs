@@ -7,9 +7,11 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
+use outrigger_fabric::endpoint::Member;
 use outrigger_fabric::job::Control;
 use outrigger_fabric::link::LinkContext;
 use outrigger_fabric::lock;
+use outrigger_fabric::session::JobId;
 use outrigger_fabric::settings::{DaemonAddress, Settings};
 use rustix::process::{Pid, getpid};
 use rustix::thread::gettid;
@@ -96,6 +98,16 @@ impl Endpoint {
             owner: gettid(),
             is_joining: AtomicBool::new(true),
             sessions: Mutex::default(),
+        })
+    }
+
+    /// Its job, as `outrigger status` names it. The first communicator's `members` decide that.
+    pub fn job(&self, members: &[Member]) -> JobId {
+        self.control.job().unwrap_or_else(|| {
+            let open = Vec::from_iter(lock(&ENDPOINTS).iter().filter_map(Weak::upgrade));
+            let others = open.iter().filter(|it| !it.is_inherited() && !std::ptr::eq(&***it, self));
+            let others = Vec::from_iter(others.map(|other| Arc::clone(&other.control)));
+            self.control.publish_job(members, &others)
         })
     }
 

@@ -185,7 +185,7 @@ pub fn assemble(
         });
         Driver::new(config, client, Arc::clone(group), settings.timeout, start_by)
     });
-    let job = endpoint.control.publish_job(members);
+    let job = endpoint.job(members);
     if let Some((daemons, spec)) = offload {
         if spec.preconnect {
             daemons.session.name_job(job);

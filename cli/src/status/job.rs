@@ -86,16 +86,20 @@ pub struct Wait {
 /// The reports of a job, indexed.
 pub struct Reports<'a> {
     pub members: &'a [MemberReport],
-    ranks: HashMap<PeerId, usize>,
+    /// Each endpoint's rank, and its index among that rank's endpoints.
+    ranks: HashMap<PeerId, (usize, usize)>,
     /// The side of each rank that has answered.
     pub communicators: BTreeMap<CommunicatorName, BTreeMap<usize, &'a CommunicatorReport>>,
 }
 
 impl<'a> Reports<'a> {
     pub fn new(members: &'a [MemberReport]) -> Self {
-        let ranks = members.iter().map(|member| member.endpoint).zip(0..).collect();
+        let mut ranks = HashMap::new();
         let mut communicators = BTreeMap::<_, BTreeMap<_, _>>::new();
         for (rank, member) in members.iter().enumerate() {
+            let siblings = process(member).into_iter().flat_map(|process| &process.siblings);
+            let endpoints = [&member.endpoint].into_iter().chain(siblings).enumerate();
+            ranks.extend(endpoints.map(|(index, &endpoint)| (endpoint, (rank, index))));
             for side in process(member).iter().flat_map(|process| &process.communicators) {
                 communicators.entry(side.name).or_default().insert(rank, side);
             }
@@ -104,13 +108,14 @@ impl<'a> Reports<'a> {
     }
 
     pub fn rank_of(&self, endpoint: PeerId) -> Option<usize> {
-        self.ranks.get(&endpoint).copied()
+        self.ranks.get(&endpoint).map(|&(rank, _)| rank)
     }
 
     /// The job's rank that is a communicator's rank 0, and that rank's id for it.
     pub fn name(&self, (leader, id): CommunicatorName) -> String {
-        match self.rank_of(leader) {
-            Some(rank) => format!("{rank}.{id}"),
+        match self.ranks.get(&leader) {
+            Some((rank, 0)) => format!("{rank}.{id}"),
+            Some((rank, endpoint)) => format!("{rank}.{endpoint}.{id}"),
             None => format!("{leader:x}.{id}"),
         }
     }
@@ -120,11 +125,18 @@ impl<'a> Reports<'a> {
         let (mut waits_for, mut is_made_by_all) = (Vec::new(), false);
         if let Some(number) = call.number {
             let listed = sides.values().map(|it| &it.members).find(|it| !it.is_empty());
-            let members = listed.into_iter().flatten().filter_map(|&it| self.rank_of(it));
+            let have_all_answered = sides.len() == side.size as usize;
+            let members = match listed {
+                _ if have_all_answered => Vec::new(),
+                Some(listed) => listed.iter().filter_map(|&it| self.rank_of(it)).collect(),
+                // Some member is missing, and may be any rank that is silent.
+                None => (0..self.members.len()).collect(),
+            };
             let is_silent = |&rank: &usize| matches!(self.members[rank].reply, Reply::Silent);
             let behind = sides.iter().filter(|(_, it)| it.calls < number).map(|(&rank, _)| rank);
-            waits_for.extend(members.filter(is_silent).chain(behind).take(MOST_AWAITED));
-            is_made_by_all = waits_for.is_empty() && sides.len() == side.size as usize;
+            waits_for
+                .extend(members.into_iter().filter(is_silent).chain(behind).take(MOST_AWAITED));
+            is_made_by_all = waits_for.is_empty() && have_all_answered;
         }
         if waits_for.is_empty() {
             waits_for.extend(call.peer.and_then(|peer| self.rank_of(peer)));
@@ -164,7 +176,7 @@ impl Job {
                 Reply::NotAsked => State::NotAsked,
             };
             let mut sides = Vec::from_iter(own.iter().flat_map(|it| &it.communicators));
-            sides.sort_by_key(|side| (reports.rank_of(side.name.0), side.name.1));
+            sides.sort_by_key(|side| (reports.ranks.get(&side.name.0), side.name.1));
             let before = earlier.get(&member.endpoint).copied().flatten();
             Rank {
                 rank,

@@ -10,6 +10,8 @@ use super::job::{Reports, seconds};
 pub struct Link {
     /// Such as "rank 3", "DPU worker 0" or "DPU of rank 3". The last is a link of the rank's daemon.
     pub to: String,
+    /// Which of the rank's endpoints has it. Most ranks have one.
+    pub endpoint: usize,
     pub transport: Transport,
     pub lanes: Vec<LaneStats>,
     pub failovers: u64,
@@ -33,12 +35,16 @@ pub fn describe(
         let rate = |count: fn(&LaneStats) -> u64| {
             let total =
                 |link: &LinkReport| link.stats.lanes.iter().map(count).fold(0, u64::saturating_add);
-            let old = before?.links.iter().find(|old| old.route == link.route)?;
+            let old = before?
+                .links
+                .iter()
+                .find(|old| (old.endpoint, old.route) == (link.endpoint, link.route))?;
             let time = now.time_us.checked_sub(before?.time_us).filter(|&time| time > 0)?;
             Some(total(link).checked_sub(total(old))? as f64 / seconds(time))
         };
         let link = Link {
             to,
+            endpoint: link.endpoint,
             transport: link.transport,
             lanes: link.stats.lanes.clone(),
             failovers: link.stats.failovers,

@@ -59,7 +59,9 @@ impl Page {
     }
 
     fn add_link(&mut self, link: &Link, labels: &str) {
-        let labels = format!("{labels},to=\"{}\",transport=\"{}\"", link.to, link.transport);
+        let Link { endpoint, to, transport, .. } = link;
+        let labels =
+            format!("{labels},endpoint=\"{endpoint}\",to=\"{to}\",transport=\"{transport}\"");
         let help = "How often a failed lane's traffic moved to the others.";
         self.add("link_failovers_total", help, &labels, link.failovers);
         for (index, lane) in link.lanes.iter().enumerate() {

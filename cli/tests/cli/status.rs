@@ -154,6 +154,40 @@ fn ranks_with_no_threads_answer_from_inside_their_calls() {
 }
 
 #[test]
+fn a_rank_with_two_endpoints_is_one_rank_of_one_job() {
+    let job = Job::start(3, "", true, |world| {
+        // Going without the progress thread takes another endpoint. Rank 0 has none, as when MPI splits its world.
+        let mut cards = vec![0; 3 * outrigger::MAX_CARD_BYTES];
+        let mut allgather = |card: &[u8]| {
+            cards[world.rank() * outrigger::MAX_CARD_BYTES..][..card.len()].copy_from_slice(card);
+            world.allgather(&mut cards)?;
+            let cards = cards.chunks(outrigger::MAX_CARD_BYTES).skip(1);
+            outrigger::Result::<_>::Ok(cards.map(Vec::from).collect())
+        };
+        let builder = Communicator::builder().progress_thread(false);
+        let pair = match world.rank() {
+            0 => allgather(&[]).map(|_| None),
+            rank => builder.connect_by(rank - 1, allgather).map(Some),
+        };
+        if let Some(pair) = pair.as_ref().unwrap().as_ref().filter(|pair| pair.rank() == 0) {
+            pair.barrier().unwrap();
+        }
+        loop {
+            thread::park();
+        }
+    });
+    let status = job.json_when("--json", |status| {
+        status["ranks"][1]["communicators"][1]["current"]["waited_s"].as_f64() > Some(1.0)
+    });
+    assert_eq!(status["ranks"][1]["communicators"][1]["name"], "1.1.1");
+    assert_eq!(status["culprit"]["ranks"], json!([2]));
+    job.sandbox.outrigger(&format!("status {} --timeline", job.pids[1])).succeeds();
+    signal(job.pids[2], Signal::STOP);
+    job.text_when("", |text| text.contains(&format!("{}) is stopped, and rank 1", job.pids[2])));
+    signal(job.pids[2], Signal::CONT);
+}
+
+#[test]
 fn offload_is_shown_and_the_daemon_knows_the_job() {
     let job = Job::start(2, "--dpu", true, |world| step(world, 1, 1 << 18));
     let status = job.json_when("--json", |status| {

@@ -50,7 +50,7 @@ pub async fn report(gate: Gate, query: Query) -> Option<ProcessReport> {
         let links = answer.into_iter().flat_map(|answer| answer.links);
         report.links.extend(links.filter_map(|PeerStats { rank, transport, link, .. }| {
             let route = Route::Daemons(members.get(rank)?.address.endpoint);
-            Some(LinkReport { route, transport, stats: link })
+            Some(LinkReport { endpoint: 0, route, transport, stats: link })
         }));
     }
     Some(report)
@@ -109,9 +109,10 @@ impl State {
             }
             links.extend((0..).map(Route::Worker).zip(own.offload_stats()));
         }
-        let link = |(route, (transport, stats))| LinkReport { route, transport, stats };
+        let link =
+            |(route, (transport, stats))| LinkReport { endpoint: 0, route, transport, stats };
         let (pid, links) = (std::process::id(), links.into_iter().map(link).collect());
-        let report = ProcessReport { pid, time_us, communicators, links, daemon: None };
+        let report = ProcessReport { pid, time_us, communicators, links, ..Default::default() };
         Snapshot { report, daemon }
     }
 }

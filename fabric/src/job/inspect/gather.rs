@@ -8,7 +8,7 @@ use futures::{StreamExt, stream};
 use itertools::Itertools;
 use outrigger_core::Rank;
 
-use super::{JobReport, MemberReport, Query, Reply};
+use super::{JobReport, MemberReport, Query, Reply, siblings};
 use crate::connect::PeerRequest;
 use crate::job::control::Shared;
 use crate::job::membership::Membership;
@@ -22,6 +22,8 @@ use crate::{ErrorKind, lock};
 const MOST_CALLS: usize = 16 << 10;
 
 pub async fn gather(shared: Arc<Shared>) -> JobReport {
+    let primary = shared.inspection.job.get().and_then(|job| job.primary.as_ref());
+    let shared = primary.and_then(siblings::if_open).unwrap_or(shared);
     let (members, deadline) = (members(&shared), Instant::now() + RANK_STATUS);
     let most_calls = (MOST_CALLS / members.len().max(1)) as u32;
     let query = Query { asker: shared.identity.address.endpoint, most_calls };
@@ -76,7 +78,7 @@ async fn ask(
     deadline: Instant,
 ) -> Option<Reply> {
     let report = if rank == membership.rank {
-        shared.own_report(query).await
+        siblings::report(shared, query).await
     } else {
         match membership.connect(rank, |_| PeerRequest::Report(query.most_calls), deadline).await {
             Ok(mut connection) => {

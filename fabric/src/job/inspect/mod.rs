@@ -13,10 +13,11 @@
 mod client;
 mod gather;
 mod report;
+mod siblings;
 mod socket;
 
 use std::os::fd::AsFd;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use futures::future::BoxFuture;
 
@@ -24,12 +25,12 @@ pub use self::client::{LocalProcess, ask_for_report, local_processes};
 pub use self::report::*;
 use super::Control;
 use super::control::Shared;
-use crate::ControlConnection;
 use crate::connect::PeerId;
 use crate::endpoint::Member;
 use crate::session::JobId;
 use crate::task::{pause, send_all, unless};
 use crate::timeouts::JOB_STATUS;
+use crate::{ControlConnection, lock};
 
 /// The most queries that an endpoint serves at once, since each takes a descriptor and a thread.
 const MAX_QUERIES: usize = 16;
@@ -48,9 +49,18 @@ pub type Reporter = Box<dyn Fn(Query) -> BoxFuture<'static, Option<ProcessReport
 #[derive(Default)]
 pub(super) struct Inspection {
     reporter: OnceLock<Reporter>,
-    job: OnceLock<JobId>,
+    job: OnceLock<Job>,
+    /// The endpoints whose primary this is.
+    siblings: Mutex<Vec<Weak<Shared>>>,
     /// Each query that is being served holds a clone.
     queries: Arc<()>,
+}
+
+struct Job {
+    id: JobId,
+    /// The size of the endpoint's first communicator.
+    ranks: usize,
+    primary: Option<Weak<Shared>>,
 }
 
 impl Control {
@@ -58,16 +68,28 @@ impl Control {
         self.shared.inspection.reporter.get_or_init(|| reporter);
     }
 
-    /// The endpoint's job, which its first communicator's `members` name. From then on the command
-    /// can find it.
-    pub fn publish_job(&self, members: &[Member]) -> JobId {
-        *self.shared.inspection.job.get_or_init(|| {
-            let job = JobId::led_by(&members[0]);
-            if let Err(error) = socket::listen(&self.shared, job) {
+    /// The endpoint's job, once that is [published](Control::publish_job).
+    pub fn job(&self) -> Option<JobId> {
+        self.shared.inspection.job.get().map(|job| job.id)
+    }
+
+    /// Names the endpoint's job by the `members` of its first communicator and the `others` of its
+    /// process. From then on the command can find it.
+    pub fn publish_job(&self, members: &[Member], others: &[Arc<Self>]) -> JobId {
+        let publish = || {
+            let primary = siblings::choose_primary(members, others);
+            let id = primary.and_then(Self::job).unwrap_or_else(|| JobId::led_by(&members[0]));
+            if let Some(primary) = primary {
+                let mut siblings = lock(&primary.shared.inspection.siblings);
+                siblings.retain(|sibling| sibling.strong_count() > 0);
+                siblings.push(Arc::downgrade(&self.shared));
+            }
+            if let Err(error) = socket::listen(&self.shared, id) {
                 tracing::warn!("`outrigger status` will not find this process: {error}");
             }
-            job
-        })
+            Job { id, ranks: members.len(), primary: primary.map(|it| Arc::downgrade(&it.shared)) }
+        };
+        self.shared.inspection.job.get_or_init(publish).id
     }
 }
 
@@ -76,15 +98,11 @@ impl Shared {
     pub(super) fn send_report(self: &Arc<Self>, query: Query, connection: ControlConnection) {
         let this = Arc::clone(self);
         self.serve_query(async move {
-            let report = this.own_report(query).await;
+            let report = siblings::report(&this, query).await;
             if let Ok(message) = ControlConnection::encode(&report) {
                 _ = send_all(connection.stream().as_fd(), &message).await;
             }
         });
-    }
-
-    async fn own_report(&self, query: Query) -> Option<ProcessReport> {
-        self.inspection.reporter.get()?(query).await
     }
 
     /// Runs `answer` for as long as its client would wait, unless too many are running.

@@ -34,6 +34,8 @@ pub enum Reply {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct ProcessReport {
     pub pid: u32,
+    /// The other endpoints of the same rank, which this covers too.
+    pub siblings: Vec<PeerId>,
     /// When it was made, in microseconds since 1970 by its host's clock.
     pub time_us: u64,
     pub communicators: Vec<CommunicatorReport>,
@@ -75,6 +77,8 @@ pub struct CallReport {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct LinkReport {
+    /// Which of the rank's endpoints has it: 0, or one of the siblings, counted from 1.
+    pub endpoint: usize,
     pub route: Route,
     pub transport: Transport,
     pub stats: LinkStats,
