@@ -134,6 +134,8 @@ pub const DEPARTURE_DELAY: Duration = ms(5);
 /// How long the command waits for a job's report. It outlasts [`RANK_STATUS`], and leaves time to
 /// print within 2 s.
 pub const JOB_STATUS: Duration = ms(1700);
+/// How much of that is kept for a rank on a crowded host to hand over what it has gathered.
+pub const REPORT_DELIVERY: Duration = ms(450);
 /// The time between the two reports that give the links' rates. It spans several steps of most jobs.
 pub const RATE_SAMPLE: Duration = ms(250);
 /// The pause between the answers of `--watch`, in which a person can read one.

@@ -50,6 +50,8 @@ pub enum State {
     /// Only this host's kernel can tell.
     #[display("is stopped")]
     Stopped,
+    #[display("does not answer in time, though it is not stopped")]
+    Slow,
     #[display("is stopped or cut off")]
     Silent,
     #[display("has no threads and is not calling progress, or is stopped or cut off")]
@@ -171,6 +173,7 @@ impl Job {
                 Reply::Here(_) => State::Answering,
                 _ if here.is_some_and(|it| local.stopped_pids.contains(&it.pid)) => State::Stopped,
                 Reply::Silent if member.is_threadless => State::SilentWithoutThreads,
+                Reply::Silent if here.is_some() => State::Slow,
                 Reply::Silent => State::Silent,
                 Reply::Gone => State::Gone,
                 Reply::NotAsked => State::NotAsked,

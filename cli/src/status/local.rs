@@ -72,7 +72,7 @@ impl LocalJob {
             let (id, pids) = (self.id, abridge(self.pids.iter()));
             let why = match are_all_stopped {
                 true => "are stopped",
-                false => "do not answer, as when they have no threads and are busy",
+                false => "do not answer, as when the host is overloaded, or they have no threads and are busy",
             };
             let cause = format!(
                 "the processes of job {id} on this host ({pids}) {why}; ask on another of its hosts"

@@ -188,6 +188,28 @@ fn a_rank_with_two_endpoints_is_one_rank_of_one_job() {
 }
 
 #[test]
+fn a_job_that_has_shrunk_keeps_its_id_and_loses_the_rank() {
+    let job = Job::start(3, "", true, |world| {
+        if world.rank() == 2 {
+            eventually("it may go", || Path::new("leave").exists());
+            process::exit(0);
+        }
+        world.barrier().unwrap_err();
+        let _survivors = world.shrink().unwrap();
+        loop {
+            thread::park();
+        }
+    });
+    let id = job.id();
+    job.sandbox.write("leave", "");
+    let status = job.json_when("--json", |status| {
+        status["ranks"].as_array().unwrap().len() == 2 && status["culprit"]["ranks"] == json!([])
+    });
+    assert_eq!(status["id"], id);
+    assert!(status["ranks"][1]["communicators"][0]["failure"].is_string(), "{status}");
+}
+
+#[test]
 fn offload_is_shown_and_the_daemon_knows_the_job() {
     let job = Job::start(2, "--dpu", true, |world| step(world, 1, 1 << 18));
     let status = job.json_when("--json", |status| {

@@ -13,7 +13,8 @@ use outrigger_fabric::job::inspect::{
     CallReport, CommunicatorReport, DaemonReport, LinkReport, ProcessReport, Query, Route,
 };
 use outrigger_fabric::lock;
-use outrigger_fabric::timeouts::DAEMON_STATUS;
+use outrigger_fabric::task::{pause, unless};
+use outrigger_fabric::timeouts::{DAEMON_STATUS, backoff};
 
 use super::history::Record;
 use super::{Driver, Runtime, State};
@@ -37,12 +38,7 @@ pub struct Snapshot {
 }
 
 pub async fn report(gate: Gate, query: Query) -> Option<ProcessReport> {
-    let (sender, snapshot) = oneshot::channel();
-    {
-        let gate = lock(&gate);
-        gate.upgrade()?.take_snapshot((query, sender));
-    }
-    let Snapshot { mut report, daemon } = snapshot.await.ok()?;
+    let Snapshot { mut report, daemon } = snapshot(&gate, query).await?;
     if let Some((daemon, id, members)) = daemon {
         let address = daemon.address.clone();
         let answer = daemon.query(id, DAEMON_STATUS).await;
@@ -56,22 +52,32 @@ pub async fn report(gate: Gate, query: Query) -> Option<ProcessReport> {
     Some(report)
 }
 
-impl Runtime {
-    fn take_snapshot(&self, (query, sender): Pending) {
-        // With no threads, this task may be running under the very lock that it needs.
-        let is_threadless = self.control.tasks().threadless().is_some();
-        match if is_threadless { self.state.try_lock().ok() } else { Some(self.lock()) } {
-            Some(mut state) => drop(sender.send(state.snapshot(query))),
-            None => {
-                let mut pending = lock(&self.pending_reports);
-                pending.push((query, sender));
-                self.contenders.fetch_add(1, Ordering::Relaxed);
-                self.wakeup.signal();
-            }
+/// It never waits for the worker's lock: a busy caller may keep that from it, and with no threads this
+/// task runs under it. The holder takes the snapshot when it steps aside, or this finds the lock free.
+async fn snapshot(gate: &Gate, query: Query) -> Option<Snapshot> {
+    let (sender, mut answer) = oneshot::channel();
+    with_runtime(gate, |runtime| {
+        let mut pending = lock(&runtime.pending_reports);
+        pending.push((query, sender));
+        runtime.contenders.fetch_add(1, Ordering::Relaxed);
+    })?;
+    let started = Instant::now();
+    loop {
+        with_runtime(gate, |runtime| match runtime.state.try_lock() {
+            Ok(mut state) => runtime.take_pending_snapshots(&mut state),
+            Err(_) => runtime.wakeup.signal(),
+        })?;
+        if let Some(snapshot) = unless(&mut answer, pause(backoff(started.elapsed()))).await {
+            return snapshot.ok();
         }
     }
+}
 
-    /// Serves the queries that could not take the lock.
+fn with_runtime(gate: &Gate, work: impl FnOnce(&Runtime)) -> Option<()> {
+    lock(gate).upgrade().map(|runtime| work(&runtime))
+}
+
+impl Runtime {
     #[cold]
     pub(super) fn take_pending_snapshots(&self, state: &mut State) {
         let pending = std::mem::take(&mut *lock(&self.pending_reports));

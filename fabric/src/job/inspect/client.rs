@@ -15,6 +15,7 @@ use crate::connect::PeerId;
 use crate::session::JobId;
 use crate::socket::send_some;
 use crate::task::{block_on, readable};
+use crate::timeouts::REPORT_DELIVERY;
 use crate::{Context, Error, ErrorKind, Result};
 
 /// How many ranks are tried at once.
@@ -56,9 +57,11 @@ pub fn ask_for_report(processes: &[LocalProcess], deadline: Instant) -> Result<O
             let files = Vec::from_iter(tried.iter().map(AsFd::as_fd));
             let Some(first) = readable(&files, Some(deadline)).await else { break };
             let (mut stream, mut greeting) = (tried.remove(first), [0]);
+            let time = deadline.saturating_duration_since(Instant::now() + REPORT_DELIVERY);
+            let time = u16::try_from(time.as_millis()).unwrap_or(u16::MAX);
             if stream.read_exact(&mut greeting).is_ok()
                 && greeting == [socket::ADMITTED]
-                && send_some(&stream, b"?").is_ok()
+                && send_some(&stream, &time.to_le_bytes()).is_ok()
                 && let Some(report) = receive(stream, deadline).await?
             {
                 return Ok(Some(report));

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream};
 use itertools::Itertools;
@@ -21,10 +21,10 @@ use crate::{ErrorKind, lock};
 /// The most recent calls in a job's report. Its ranks share them equally.
 const MOST_CALLS: usize = 16 << 10;
 
-pub async fn gather(shared: Arc<Shared>) -> JobReport {
+pub async fn gather(shared: Arc<Shared>, time: Duration) -> JobReport {
     let primary = shared.inspection.job.get().and_then(|job| job.primary.as_ref());
     let shared = primary.and_then(siblings::if_open).unwrap_or(shared);
-    let (members, deadline) = (members(&shared), Instant::now() + RANK_STATUS);
+    let (members, deadline) = (members(&shared), Instant::now() + time.min(RANK_STATUS));
     let most_calls = (MOST_CALLS / members.len().max(1)) as u32;
     let query = Query { asker: shared.identity.address.endpoint, most_calls };
     let reports = stream::iter(members.into_iter().enumerate()).map(|(index, (of, rank))| {

@@ -32,7 +32,7 @@ use crate::task::{pause, send_all, unless};
 use crate::timeouts::JOB_STATUS;
 use crate::{ControlConnection, lock};
 
-/// The most queries that an endpoint serves at once, since each takes a descriptor and a thread.
+/// The most queries that an endpoint serves at once, since each takes a descriptor.
 const MAX_QUERIES: usize = 16;
 
 #[derive(Clone, Copy)]
@@ -42,7 +42,7 @@ pub struct Query {
     pub most_calls: u32,
 }
 
-/// Describes the endpoint, unless that has ended. The future may block its thread for a moment.
+/// Describes the endpoint, unless that has ended.
 pub type Reporter = Box<dyn Fn(Query) -> BoxFuture<'static, Option<ProcessReport>> + Send + Sync>;
 
 /// An endpoint's part in this.
@@ -97,22 +97,21 @@ impl Shared {
     /// Sends this endpoint's report to another rank, which sees a closed connection if there is none.
     pub(super) fn send_report(self: &Arc<Self>, query: Query, connection: ControlConnection) {
         let this = Arc::clone(self);
-        self.serve_query(async move {
+        let answer = async move {
             let report = siblings::report(&this, query).await;
             if let Ok(message) = ControlConnection::encode(&report) {
                 _ = send_all(connection.stream().as_fd(), &message).await;
             }
-        });
+        };
+        self.admit_query(answer).into_iter().for_each(|task| self.tasks.spawn(task));
     }
 
-    /// Runs `answer` for as long as its client would wait, unless too many are running.
-    fn serve_query(&self, answer: impl Future + Send + 'static) {
+    /// A task that runs `answer` for as long as its client would wait, unless too many are running.
+    fn admit_query<F: Future>(&self, answer: F) -> Option<impl Future<Output = ()> + use<F>> {
         let place = Arc::clone(&self.inspection.queries);
-        if Arc::strong_count(&place) <= MAX_QUERIES + 1 {
-            self.tasks.spawn_dedicated("status", async move {
-                unless(answer, pause(JOB_STATUS)).await;
-                drop(place);
-            });
-        }
+        (Arc::strong_count(&place) <= MAX_QUERIES + 1).then_some(async move {
+            unless(answer, pause(JOB_STATUS)).await;
+            drop(place);
+        })
     }
 }

@@ -3,14 +3,16 @@
 //! It is in the abstract namespace, so it needs no directory and a killed job leaves nothing behind.
 //! Any local user can connect there, so the kernel is asked who has.
 //!
-//! The endpoint sends [`ADMITTED`], the client any byte, and the endpoint a [`JobReport`](super::JobReport)
-//! in JSON. A client can thus try several ranks, and put only one that is running to work.
+//! The endpoint sends [`ADMITTED`], the client how many milliseconds the ranks have to answer, and
+//! the endpoint a [`JobReport`](super::JobReport) in JSON. A client can thus try several ranks, and
+//! put only one that is running to work.
 
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::process::geteuid;
 
@@ -47,7 +49,10 @@ async fn serve(shared: Arc<Shared>, listener: Uninherited<UnixListener>) {
         match listener.accept() {
             Ok((client, _)) if may_ask(&client) => {
                 let client = Uninherited::new(client.as_raw_fd(), client);
-                shared.serve_query(answer(Arc::clone(&shared), client));
+                if let Some(task) = shared.admit_query(answer(Arc::clone(&shared), client)) {
+                    // A large job's report must not delay the news of a failure.
+                    shared.tasks.spawn_dedicated("status", task);
+                }
             }
             Err(error) if is_shortage(&error) => pause(ACCEPT_RETRY).await,
             _ => {}
@@ -77,6 +82,8 @@ async fn answer(shared: Arc<Shared>, client: Uninherited<UnixStream>) -> io::Res
     client.set_nonblocking(true)?;
     send_all(client.as_fd(), &[ADMITTED]).await?;
     readable(&[client.as_fd()], None).await;
-    (&*client).read_exact(&mut [0])?;
-    send_all(client.as_fd(), &serde_json::to_vec(&gather(shared).await)?).await
+    let mut time = [0; 2];
+    (&*client).read_exact(&mut time)?;
+    let time = Duration::from_millis(u16::from_le_bytes(time).into());
+    send_all(client.as_fd(), &serde_json::to_vec(&gather(shared, time).await)?).await
 }
