@@ -104,3 +104,11 @@ impl<D: Owned> Future for Persistent<D> {
         Poll::Ready(self.keep(result))
     }
 }
+
+impl<D: Owned> Request<D> {
+    /// Makes it the first start of a persistent call. `operation` must be the one that it runs.
+    #[doc(hidden)]
+    pub fn into_persistent(self, operation: Operation) -> Persistent<D> {
+        Persistent::started(Arc::clone(&self.handle), operation, self)
+    }
+}

@@ -11,7 +11,7 @@ use futures::future::FusedFuture;
 
 use crate::handle::Handle;
 use crate::runtime::{CallId, Driver, Outcome, Sender, State, Status, or_abort};
-use crate::{Error, Operation, Owned, Persistent, invalid};
+use crate::{Error, Operation, Owned, invalid};
 
 /// A call in flight. It runs whether or not it is polled, and gives its data back at the end.
 ///
@@ -20,7 +20,7 @@ use crate::{Error, Operation, Owned, Persistent, invalid};
 #[debug("Request {{ .. }}")]
 #[must_use = "the call runs anyway, but only its request has the result"]
 pub struct Request<D: Owned> {
-    handle: Arc<Handle>,
+    pub(crate) handle: Arc<Handle>,
     /// The data and its call, unless that succeeded at once or never began. `None` once the result is
     /// taken.
     held: Option<(D, Result<Option<CallId>, Error>)>,
@@ -86,12 +86,6 @@ impl<D: Owned> Request<D> {
             Some(id) => self.handle.enter(&mut self.handle.lock()).0.calls.set_timed(id, false),
             None => {}
         }
-    }
-
-    /// Makes it the first start of a persistent call. `operation` must be the one that it runs.
-    #[doc(hidden)]
-    pub fn into_persistent(self, operation: Operation) -> Persistent<D> {
-        Persistent::started(Arc::clone(&self.handle), operation, self)
     }
 
     /// Waits for at most `timeout`, and returns whether the call has ended.

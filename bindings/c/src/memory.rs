@@ -95,8 +95,8 @@ pub(crate) fn guard_forks() {
         _ = HELD.try_with(Cell::take);
     }
     static INSTALL: Once = Once::new();
-    // SAFETY: the handlers are plain functions, and the child's only unlocks.
     INSTALL.call_once(|| {
+        // SAFETY: the handlers are plain functions, and the child's only unlocks.
         _ = unsafe { libc::pthread_atfork(Some(take), Some(release), Some(release)) }
     });
 }

@@ -51,7 +51,7 @@ enum State {
 /// A waker that calls its function as it goes, which it does once it has been woken or replaced.
 struct Notification(unsafe extern "C" fn(*mut c_void), usize);
 
-#[allow(clippy::manual_noop_waker)]
+#[allow(unknown_lints, clippy::manual_noop_waker)]
 impl Wake for Notification {
     fn wake(self: Arc<Self>) {}
 }

@@ -112,7 +112,8 @@ fn an_untimed_receive_outlasts_the_timeout_and_its_peer_until_it_is_timed() {
             world.barrier().unwrap();
             if world.rank() == 2 {
                 drop(world);
-                return drop(has_left.wait());
+                has_left.wait();
+                return;
             }
             has_left.wait();
             let Some(standing) = standing else { return world.send(&[5u8], 0, 1).unwrap() };
