@@ -61,6 +61,8 @@ pub(crate) enum PeerRequest {
     Decision(CommunicatorId),
     /// The address table that was made for a ballot of the survivors.
     Table(CommunicatorId, (u64, Rank)),
+    /// What the endpoint is doing, with at most so many recent calls.
+    Report(u32),
     Probe,
     /// To report what its probes find.
     Findings,

@@ -18,6 +18,7 @@ use outrigger_core::mux::CommunicatorId;
 
 use super::connections::{Connections, Received};
 use super::decisions::{self, Record};
+use super::inspect::{Inspection, Query};
 use super::membership::Membership;
 use super::monitor::{Loss, Monitor};
 use super::notification::{Events, Intent, Notification, Successor};
@@ -89,6 +90,7 @@ pub(super) struct Shared {
     pub identity: Identity,
     pub tasks: Tasks,
     pub notifier: Notifier,
+    pub inspection: Inspection,
     epoll: Poller,
     /// Tells the task that `due` has changed.
     wakeup: Wakeup,
@@ -115,6 +117,7 @@ impl Control {
         let shared = Arc::new(Shared {
             tasks: listener.tasks().sibling(),
             notifier: Notifier::new()?,
+            inspection: Inspection::default(),
             wakeup: Wakeup::new()?,
             state: Mutex::new(state),
             identity,
@@ -388,6 +391,9 @@ impl Shared {
                 _ = connection.send(&self.with(|state| decisions::answer(state, id)));
             }
             PeerRequest::Table(id, table) => decisions::serve(self, id, table, connection),
+            PeerRequest::Report(most_calls) => {
+                self.send_report(Query { asker: peer.endpoint, most_calls }, connection);
+            }
             PeerRequest::Status(id) => {
                 let state = lock(&self.state);
                 let status = match state.entries.get(&id) {

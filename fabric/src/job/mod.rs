@@ -11,6 +11,7 @@
 //! running          group, membership, control, connections
 //! failing          monitor, notification, status_query
 //! replacing        regroup, election, consensus, decisions, port
+//! reporting        inspect
 //! ```
 
 mod address_table;
@@ -23,6 +24,7 @@ mod decisions;
 mod election;
 mod group;
 mod hydra;
+pub mod inspect;
 mod launch;
 mod launcher;
 mod membership;

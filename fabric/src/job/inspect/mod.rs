@@ -1,0 +1,117 @@
+//! Answers `outrigger status`.
+//!
+//! ```text
+//! the command          any rank on its host                every other rank
+//!    ── Unix socket ──────▶  checks the user
+//!                            ── handshake, Report ──────────▶
+//!                            ◀── ProcessReport ──────────────
+//!    ◀──── JobReport ──────
+//! ```
+//!
+//! A rank does the asking because it has the job's addresses and keys, which never leave the job.
+
+mod client;
+mod gather;
+mod report;
+mod siblings;
+mod socket;
+
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use futures::future::BoxFuture;
+
+pub use self::client::{LocalProcess, ask_for_report, local_processes};
+pub use self::report::*;
+use super::Control;
+use super::control::Shared;
+use crate::connect::PeerId;
+use crate::endpoint::Member;
+use crate::session::JobId;
+use crate::task::{pause, send_all, unless};
+use crate::timeouts::JOB_STATUS;
+use crate::{ControlConnection, lock};
+
+/// The most queries that an endpoint serves at once, since each takes a descriptor.
+const MAX_QUERIES: usize = 16;
+
+#[derive(Clone, Copy)]
+pub struct Query {
+    pub asker: PeerId,
+    /// How many recent calls to report.
+    pub most_calls: u32,
+}
+
+/// Describes the endpoint, unless that has ended.
+pub type Reporter = Box<dyn Fn(Query) -> BoxFuture<'static, Option<ProcessReport>> + Send + Sync>;
+
+/// An endpoint's part in this.
+#[derive(Default)]
+pub(super) struct Inspection {
+    reporter: OnceLock<Reporter>,
+    job: OnceLock<Job>,
+    /// The endpoints whose primary this is.
+    siblings: Mutex<Vec<Weak<Shared>>>,
+    /// Each query that is being served holds a clone.
+    queries: Arc<()>,
+}
+
+struct Job {
+    id: JobId,
+    /// The size of the endpoint's first communicator.
+    ranks: usize,
+    primary: Option<Weak<Shared>>,
+}
+
+impl Control {
+    pub fn set_reporter(&self, reporter: Reporter) {
+        self.shared.inspection.reporter.get_or_init(|| reporter);
+    }
+
+    /// The endpoint's job, once that is [published](Control::publish_job).
+    pub fn job(&self) -> Option<JobId> {
+        self.shared.inspection.job.get().map(|job| job.id)
+    }
+
+    /// Names the endpoint's job by the `members` of its first communicator and the `others` of its
+    /// process. From then on the command can find it.
+    pub fn publish_job(&self, members: &[Member], others: &[Arc<Self>]) -> JobId {
+        let publish = || {
+            let primary = siblings::choose_primary(members, others);
+            let id = primary.and_then(Self::job).unwrap_or_else(|| JobId::led_by(&members[0]));
+            if let Some(primary) = primary {
+                let mut siblings = lock(&primary.shared.inspection.siblings);
+                siblings.retain(|sibling| sibling.strong_count() > 0);
+                siblings.push(Arc::downgrade(&self.shared));
+            }
+            if let Err(error) = socket::listen(&self.shared, id) {
+                tracing::warn!("`outrigger status` will not find this process: {error}");
+            }
+            Job { id, ranks: members.len(), primary: primary.map(|it| Arc::downgrade(&it.shared)) }
+        };
+        self.shared.inspection.job.get_or_init(publish).id
+    }
+}
+
+impl Shared {
+    /// Sends this endpoint's report to another rank, which sees a closed connection if there is none.
+    pub(super) fn send_report(self: &Arc<Self>, query: Query, connection: ControlConnection) {
+        let this = Arc::clone(self);
+        let answer = async move {
+            let report = siblings::report(&this, query).await;
+            if let Ok(message) = ControlConnection::encode(&report) {
+                _ = send_all(connection.stream().as_fd(), &message).await;
+            }
+        };
+        self.admit_query(answer).into_iter().for_each(|task| self.tasks.spawn(task));
+    }
+
+    /// A task that runs `answer` for as long as its client would wait, unless too many are running.
+    fn admit_query<F: Future>(&self, answer: F) -> Option<impl Future<Output = ()> + use<F>> {
+        let place = Arc::clone(&self.inspection.queries);
+        (Arc::strong_count(&place) <= MAX_QUERIES + 1).then_some(async move {
+            unless(answer, pause(JOB_STATUS)).await;
+            drop(place);
+        })
+    }
+}
