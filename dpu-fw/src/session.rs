@@ -84,6 +84,13 @@ impl Session {
         self.is_over.load(Ordering::Acquire)
     }
 
+    /// Whether its job has started, and has no call with the daemon.
+    pub fn is_between_calls(&self) -> bool {
+        let Counters { calls, completed_calls, .. } = &self.counters;
+        self.rank.get().is_some()
+            && calls.load(Ordering::Relaxed) == completed_calls.load(Ordering::Relaxed)
+    }
+
     pub fn has_failed(&self) -> bool {
         self.fault().is_some() || self.has_lost_communicator.load(Ordering::Relaxed)
     }

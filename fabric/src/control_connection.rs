@@ -35,6 +35,8 @@ pub struct ControlConnection {
     /// Neither address is ever IPv4-mapped.
     pub local: SocketAddr,
     pub peer: SocketAddr,
+    /// Whether the other side is known to have connected to this one, and so to be able to.
+    pub(crate) was_accepted: bool,
     pub deadline: Instant,
     /// The longest message accepted. Raise it only for a peer that has authenticated.
     pub limit_bytes: usize,
@@ -72,8 +74,19 @@ impl ControlConnection {
 
     fn between(local: SocketAddr, peer: SocketAddr, stream: TcpStream, deadline: Instant) -> Self {
         let limit_bytes = Self::DEFAULT_LIMIT_BYTES;
-        let (uninherited, incoming, arrived, ending) = Default::default();
-        Self { uninherited, stream, local, peer, deadline, limit_bytes, incoming, arrived, ending }
+        let (uninherited, was_accepted, incoming, arrived, ending) = Default::default();
+        Self {
+            uninherited,
+            stream,
+            local,
+            peer,
+            was_accepted,
+            deadline,
+            limit_bytes,
+            incoming,
+            arrived,
+            ending,
+        }
     }
 
     /// Keeps the socket out of forked children, which would hide its closing from the peer.

@@ -1,6 +1,6 @@
 //! Every duration that a rank or a daemon goes by, with its reason.
 //!
-//! Users set the first two. Those of lanes and path probes are in `outrigger_core::timing`, since
+//! Users set the first three. Those of lanes and path probes are in `outrigger_core::timing`, since
 //! the simulator goes by them too.
 
 use std::time::{Duration, Instant};
@@ -13,6 +13,8 @@ const fn ms(milliseconds: u64) -> Duration {
 pub const DEFAULT_CALL: Duration = ms(600_000);
 /// `OUTRIGGER_CONNECT_TIMEOUT`, which covers the spread of a launcher's start times.
 pub const DEFAULT_CONNECT: Duration = ms(60_000);
+/// `OUTRIGGER_HOST_TIMEOUT`. It outlasts a routing protocol's repair, and names a host within 30 s.
+pub const DEFAULT_HOST: Duration = ms(25_000);
 
 // Waiting for work.
 
@@ -56,6 +58,11 @@ pub const RESOURCE_RETRY: Duration = ms(5);
 pub const CONNECT_STAGGER: Duration = ms(250);
 /// A listener that has not greeted by then is stopped, busy or another program's.
 pub const SLOW_CONNECT: Duration = CONNECT_STAGGER.saturating_mul(2);
+/// How long a peer's chosen addresses may be silent before its others are tried, and how long those
+/// have. Two lost SYNs must not put a link on a slow management network.
+pub const OTHER_NETWORK: Duration = ms(3000);
+/// How long a starting rank that cannot reach a neighbour waits for that one to connect instead.
+pub const NEIGHBOUR_START: Duration = ms(5000);
 /// How long either side waits for the other's part of the handshake. It allows for lost packets.
 pub const HANDSHAKE: Duration = ms(10_000);
 /// How long a listener that is full leaves new connections in the kernel's queue.
@@ -84,10 +91,9 @@ pub const SESSION_QUEUE: Duration = ms(1000);
 pub const DEFAULT_DRAIN: Duration = ms(10_000);
 /// How long a daemon or its client has to finish a message, or to take one.
 pub const SESSION_MESSAGE: Duration = ms(5000);
-/// How long the other machine of a session may be silent before each keepalive probe.
-pub const KEEPALIVE_INTERVAL: Duration = ms(5000);
-/// How long it may be silent before the session ends: three probes go unanswered.
-pub const KEEPALIVE_LIMIT: Duration = KEEPALIVE_INTERVAL.saturating_mul(4);
+/// How long a daemon keeps the session of a silent host that has no call with it. It outlasts a
+/// switch's restart, and a host that has vanished still gives its place back.
+pub const IDLE_SESSION: Duration = ms(600_000);
 
 // Failing and closing.
 
@@ -155,6 +161,33 @@ pub fn backoff(elapsed: Duration) -> Duration {
 /// have most of the connect timeout.
 pub fn parent_silence(connect_timeout: Duration) -> Duration {
     connect_timeout / 8
+}
+
+/// How long a link waits for a free port of the range, which others hold only while they open. The
+/// rest of the connect timeout is for telling the peer.
+pub fn port_wait(connect_timeout: Duration) -> Duration {
+    connect_timeout / 2
+}
+
+/// How long calls go without moving before each round of pings. Calls that are only slow cause few.
+pub fn ping_interval(host_timeout: Duration) -> Duration {
+    host_timeout / 5
+}
+
+/// How long a ping may go unacknowledged. The host may have vanished a whole interval before it.
+pub fn host_silence(host_timeout: Duration) -> Duration {
+    host_timeout - ping_interval(host_timeout)
+}
+
+/// How long a daemon's host may be silent before each keepalive probe, within what Linux takes.
+pub fn keepalive_interval(host_timeout: Duration) -> Duration {
+    ping_interval(host_timeout).clamp(ms(1000), IDLE_SESSION / 4)
+}
+
+/// How often a host that has not acknowledged a ping is tried by a new connection. So many tries
+/// will not all take a dead path.
+pub fn host_check(host_timeout: Duration) -> Duration {
+    host_timeout / 25
 }
 
 /// A deadline for a wait that has none.

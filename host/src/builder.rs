@@ -122,9 +122,14 @@ impl Builder {
         joining.finish(|bootstrap| bootstrap.join(narrow(rank), &addresses))
     }
 
-    fn rendezvous(&self, settings: Result<Arc<Settings>>, launch: &Launch) -> Result<Communicator> {
+    fn rendezvous(
+        &self,
+        mut settings: Result<Arc<Settings>>,
+        launch: &Launch,
+    ) -> Result<Communicator> {
         // A bad setting says more: it may be the job id's own variable, misspelt.
         launch.check_identity().map_err(|error| settings.clone().err().unwrap_or(error))?;
+        settings.iter_mut().for_each(|settings| launch.keep_port_free(settings));
         self.joining(settings, Some(launch), launch.local_rank)?
             .finish(|bootstrap| bootstrap.rendezvous(launch))
     }

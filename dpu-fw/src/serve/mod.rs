@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use outrigger_fabric::connect::EndpointAddress;
-use outrigger_fabric::session::{CommunicatorSpec, Event, MAX_LIST_BYTES, Request};
-use outrigger_fabric::timeouts::SESSION_MESSAGE;
+use outrigger_fabric::session::{CommunicatorSpec, Event, MAX_LIST_BYTES, Request, limit_silence};
+use outrigger_fabric::timeouts::{IDLE_SESSION, SESSION_MESSAGE, host_silence, keepalive_interval};
 use outrigger_fabric::wait::sleep;
 use outrigger_fabric::{ControlConnection, ErrorKind, Result};
 
@@ -93,13 +93,18 @@ impl SessionLoop<'_> {
 
     /// Returns when the host leaves or the session fails.
     fn serve_requests(&mut self) -> Result<()> {
-        let session = self.session;
+        let (session, timeout) = (self.session, self.daemon.listener.settings().host_timeout);
         while session.fault().is_none() {
+            let limit = host_silence(timeout);
+            let limit = if session.is_between_calls() { limit.max(IDLE_SESSION) } else { limit };
+            limit_silence(self.connection, limit)?;
+            // Calls do not wake this thread, so it looks as often as the kernel probes.
+            let until = Instant::now() + keepalive_interval(timeout);
             session.wakeup.arm();
             let events = session.take_events();
             events.iter().for_each(log);
             events.iter().try_for_each(|event| self.send(event))?;
-            if !sleep([self.connection.stream().as_fd(), session.wakeup.as_fd()], None)[0] {
+            if !sleep([self.connection.stream().as_fd(), session.wakeup.as_fd()], Some(until))[0] {
                 continue;
             }
             self.connection.deadline = Instant::now() + SESSION_MESSAGE;

@@ -10,8 +10,11 @@ use outrigger_core::offload::{Proxy, grades};
 use outrigger_fabric::connect::{Connector, EndpointAddress, Identity, establish, link_geometry};
 use outrigger_fabric::endpoint::{Notifier, Worker, engine_config};
 use outrigger_fabric::link::{LinkContext, LinkSpec, verbs};
-use outrigger_fabric::session::{CommunicatorSpec, SessionInfo, SessionRequest, keep_alive};
+use outrigger_fabric::session::{
+    CommunicatorSpec, SessionInfo, SessionRequest, keep_alive, limit_silence,
+};
 use outrigger_fabric::task::block_on;
+use outrigger_fabric::timeouts::{host_silence, keepalive_interval};
 use outrigger_fabric::{ControlConnection, Error, ErrorKind, Result};
 
 use crate::daemon::Daemon;
@@ -31,7 +34,8 @@ pub fn open(
     connection: &mut ControlConnection,
 ) -> Result<(Arc<EndpointAddress>, Vec<Shard>)> {
     let (settings, workers) = (daemon.listener.settings(), daemon.workers.count());
-    keep_alive(connection)?;
+    keep_alive(connection, keepalive_interval(settings.host_timeout))?;
+    limit_silence(connection, host_silence(settings.host_timeout))?;
     connection.deadline = Instant::now() + settings.connect_timeout;
     let SessionRequest { host } = connection.receive_blocking()?;
     session.note_host(&host.node.name);

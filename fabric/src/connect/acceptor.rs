@@ -118,6 +118,7 @@ impl Acceptor {
             return Ok(());
         };
         let mut connection = connection.uninherited();
+        connection.was_accepted = true;
         if connection.send(&greeting).is_err() {
             return Ok(());
         }

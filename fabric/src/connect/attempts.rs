@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use serde_json::value::RawValue;
@@ -54,6 +55,8 @@ pub struct Attempts<'a> {
     pub retry_until: Instant,
     /// More targets, for when some other program seems to hold one of the first.
     pub spares: Vec<SocketAddr>,
+    /// Set once the listener has greeted, or something has accepted a connection and is silent.
+    pub has_reached: Option<&'a AtomicBool>,
     untried: VecDeque<SocketAddr>,
     pending: Vec<Attempt>,
     /// The addresses to try again in the next round.
@@ -121,7 +124,10 @@ impl Attempts<'_> {
             {
                 let Attempt { target, stream, .. } = self.pending.remove(index);
                 match self.read_greeting(target, stream).await {
-                    Ok((connection, greeting)) => return Ok((target, connection, greeting)),
+                    Ok((connection, greeting)) => {
+                        self.note_reached();
+                        return Ok((target, connection, greeting));
+                    }
                     Err(failure) => self.record(target, failure),
                 }
             }
@@ -131,6 +137,7 @@ impl Attempts<'_> {
     /// Starts an attempt on the next address, or plans another round.
     fn advance(&mut self, now: Instant) -> Result<()> {
         if self.pending.iter().any(|attempt| attempt.stream.peer_addr().is_ok()) {
+            self.note_reached();
             self.untried.extend(self.spares.drain(..));
         }
         let Some(target) = self.untried.pop_front() else {
@@ -149,6 +156,10 @@ impl Attempts<'_> {
             Err(error) => self.record(target, classify(target, &error)),
         }
         Ok(())
+    }
+
+    fn note_reached(&self) {
+        self.has_reached.inspect(|flag| flag.store(true, Ordering::Relaxed));
     }
 
     fn start(&self, target: SocketAddr) -> io::Result<TcpStream> {

@@ -1,7 +1,7 @@
 //! What a process tells others about itself.
 
 use std::fs;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +10,7 @@ use crate::Result;
 use crate::link::verbs::{self, Availability};
 use crate::link::{Transport, secret, shm};
 use crate::settings::{InterfaceAddress, Settings, host_name};
+use crate::socket::is_foreign;
 
 const MAX_IPS: usize = 16;
 
@@ -41,6 +42,9 @@ pub struct Node {
     pub name: String,
     /// The IP addresses that peers should try, best first.
     pub ips: Vec<IpAddr>,
+    /// Those of its other interfaces, for a peer that cannot reach any of the first.
+    #[serde(default)]
+    pub(crate) other_ips: Vec<IpAddr>,
     pub(crate) has_rdma: bool,
     pub(crate) lacks_shm: bool,
     pub(crate) most_lanes: u32,
@@ -63,6 +67,7 @@ impl EndpointAddress {
             machine: machine(),
             name: host_name(),
             ips: Vec::new(),
+            other_ips: Vec::new(),
             has_rdma: has_rdma(settings),
             lacks_shm: settings.transport.is_none() && shm::probe().is_err(),
             most_lanes: settings.lanes.most_lanes(),
@@ -97,7 +102,16 @@ impl EndpointAddress {
     }
 
     pub(crate) fn at(&self, ips: &[IpAddr]) -> Self {
-        self.on(Node { ips: ips[..ips.len().min(MAX_IPS)].to_vec(), ..self.node.clone() })
+        let ips = ips[..ips.len().min(MAX_IPS)].to_vec();
+        self.on(Node { ips, other_ips: Vec::new(), ..self.node.clone() })
+    }
+
+    /// The same with as many of `all` as are new and there is room for, as its other addresses.
+    pub(crate) fn or_at(mut self, all: &[IpAddr]) -> Self {
+        let Node { ips, other_ips, .. } = &mut self.node;
+        let others = all.iter().filter(|ip| !ip.is_loopback() && !ips.contains(ip));
+        *other_ips = others.take(MAX_IPS.saturating_sub(ips.len())).copied().collect();
+        self
     }
 
     /// Where `client` should try. Loopback leads here only from the same machine, and from there
@@ -106,6 +120,10 @@ impl EndpointAddress {
         let ips = self.node.ips.iter().copied();
         let ips = match ips.clone().find(|ip| ip.is_loopback() && self.is_local_to(client)) {
             Some(loopback) => vec![loopback],
+            // It offers the outer address of a port mapping, which seldom works from inside.
+            None if self.is_local_to(client) && ips.len() > 0 && ips.clone().all(is_foreign) => {
+                vec![Ipv4Addr::LOCALHOST.into()]
+            }
             None => ips.filter(|ip| !ip.is_loopback()).collect(),
         };
         ips.into_iter().take(MAX_IPS).map(|ip| (ip, self.port).into()).collect()

@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
 use outrigger_core::Rank;
@@ -19,7 +19,7 @@ use super::endpoint_address::{best_first, has_rdma};
 use super::handshake::Incoming;
 use super::{EndpointAddress, Generation, Identity, Key, PeerId, SessionPolicy};
 use crate::lock;
-use crate::settings::{Settings, interface_addresses};
+use crate::settings::{InterfaceAddress, Settings, interface_addresses};
 use crate::task::Tasks;
 use crate::timeouts::WARNING_INTERVAL;
 use crate::{Context, ControlConnection, Error, ErrorKind, Result};
@@ -60,6 +60,18 @@ pub(crate) enum PeerRequest {
     Probe,
     /// To report what its probes find.
     Findings,
+    /// To be the connection that the server has asked for with this token, since it cannot connect.
+    Reversed(u64),
+}
+
+impl PeerRequest {
+    fn service(self) -> Service {
+        match self {
+            Self::Link(_) => Service::Links,
+            Self::Probe | Self::Findings => Service::Probe,
+            _ => Service::Control,
+        }
+    }
 }
 
 /// The part of an endpoint that handles a request.
@@ -101,7 +113,9 @@ impl Listener {
         settings: Arc<Settings>,
         tasks: Tasks,
     ) -> Result<Self> {
-        let socket = ListenSocket::open(listen)
+        let socket = settings
+            .port_range
+            .listen(listen, ListenSocket::open)
             .context(ErrorKind::System, format_args!("cannot listen on {listen}"))?;
         let mut address = EndpointAddress::local(socket.address().port(), &settings)?;
         address.is_threadless = tasks.threadless().is_some();
@@ -127,12 +141,7 @@ impl Listener {
 
     /// How peers can reach it now. A daemon passes the address by which its host reached it.
     pub fn address(&self, reached_by: Option<IpAddr>) -> EndpointAddress {
-        let mut interfaces = interface_addresses().unwrap_or_else(|error| {
-            tracing::warn!("{error}; set OUTRIGGER_ADDR");
-            Vec::new()
-        });
-        interfaces.retain(|found| found.address.is_ipv4() || self.local_addr().is_ipv6());
-        let mut address = self.address_at(&best_first(&interfaces, reached_by));
+        let mut address = self.address_at(&best_first(&self.interfaces(), reached_by));
         // A daemon may have started before its ports were up. A host's address must stay the one
         // that its connector has, or the two ends of a link could choose different transports.
         if reached_by.is_some() {
@@ -149,6 +158,28 @@ impl Listener {
             ([], listening) => self.address.at(&[listening]),
             (chosen, _) => self.address.at(chosen),
         }
+    }
+
+    /// `address` with its machine's other IP addresses to fall back on, where that is allowed.
+    pub(crate) fn with_other_ips(&self, address: EndpointAddress) -> EndpointAddress {
+        if self.shared.settings.has_chosen_network || !self.local_addr().ip().is_unspecified() {
+            return address;
+        }
+        address.or_at(&best_first(&self.interfaces(), None))
+    }
+
+    /// The addresses of this machine in the families that it listens to.
+    fn interfaces(&self) -> Vec<InterfaceAddress> {
+        let mut interfaces = interface_addresses().unwrap_or_else(|error| {
+            tracing::warn!("{error}; set OUTRIGGER_ADDR");
+            Vec::new()
+        });
+        interfaces.retain(|found| found.address.is_ipv4() || self.local_addr().is_ipv6());
+        interfaces
+    }
+
+    pub(crate) fn handlers(&self) -> Handlers {
+        Handlers(Arc::downgrade(&self.shared))
     }
 
     /// Starts to admit hosts, for sessions and for status queries alike. Only the first `handler`
@@ -224,11 +255,7 @@ impl Shared {
         peer: EndpointAddress,
         request: PeerRequest,
     ) -> Result<()> {
-        let service = match request {
-            PeerRequest::Link(_) => Service::Links,
-            PeerRequest::Probe | PeerRequest::Findings => Service::Probe,
-            _ => Service::Control,
-        };
+        let service = request.service();
         let registered = lock(&self.handlers).get(&(endpoint, shard, service)).cloned();
         let (key, handler) = match registered {
             Some(registered) => registered,
@@ -238,6 +265,17 @@ impl Shared {
         };
         handler(peer, request, incoming.admit(&key, "the client lacks this endpoint's key")?);
         Ok(())
+    }
+}
+
+/// A listener's services, for connections that come about in another way.
+pub(crate) struct Handlers(Weak<Shared>);
+
+impl Handlers {
+    pub fn find(&self, identity: &Identity, request: PeerRequest) -> Option<Arc<Handler>> {
+        let (shared, id) = (self.0.upgrade()?, identity.address.endpoint);
+        let handlers = lock(&shared.handlers);
+        handlers.get(&(id, identity.shard, request.service())).map(|it| Arc::clone(&it.1))
     }
 }
 

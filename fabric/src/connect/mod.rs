@@ -6,6 +6,7 @@
 //!
 //! ```text
 //! attempts   the client tries each of the server's IP addresses
+//! fallback   if none leads there, it tries other networks and asks the server to connect
 //! acceptor   the server holds the connection until the client's hello has come
 //! handshake  each proves that it has the key
 //! listener   the server hands the connection to the service that was asked for
@@ -17,6 +18,7 @@ mod admission;
 mod connector;
 mod daemon;
 mod endpoint_address;
+mod fallback;
 mod geometry;
 mod identity;
 mod key;
@@ -39,6 +41,7 @@ pub use listener::{Listener, Visit};
 pub use transport::establish;
 
 pub(crate) use daemon::connect_for_status;
+pub(crate) use fallback::Reverser;
 pub(crate) use key::{Key, digest};
-pub(crate) use listener::{HandlerGuard, PeerRequest, Service};
+pub(crate) use listener::{HandlerGuard, Handlers, PeerRequest, Service};
 pub(crate) use transport::{choose, choose_and_warn};

@@ -92,7 +92,8 @@ impl AddressTable {
         let member = |(address, id, delta): (EndpointAddress<usize>, _, Delta)| {
             let node = nodes.get(address.node).ok_or_else(|| malformed("a rank has no host"))?;
             // A node is copied for each of its ranks, so a long one could exhaust memory.
-            let node_bytes = node.name.len() + node.ips.len() * size_of::<IpAddr>();
+            let ips = node.ips.len() + node.other_ips.len();
+            let node_bytes = node.name.len() + ips * size_of::<IpAddr>();
             let last = &mut last_extras[address.node];
             let extra = delta.apply(last).filter(|it| node_bytes + it.len() <= MAX_ENTRY_BYTES);
             *last = extra.ok_or_else(|| malformed("an entry is too long"))?;

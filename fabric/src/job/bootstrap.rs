@@ -50,7 +50,8 @@ impl<T: Serialize + DeserializeOwned> Bootstrap<T> {
     }
 
     /// Meets the other ranks where `launch` says. Returns the group and every rank's extra.
-    pub fn rendezvous(self, launch: &Launch) -> Result<(Group, Vec<T>)> {
+    pub fn rendezvous(mut self, launch: &Launch) -> Result<(Group, Vec<T>)> {
+        launch.keep_port_free(&mut self.settings);
         check_rank(launch.rank, launch.size)?;
         if launch.size == 1 {
             let info = self.info_at(Some(launch), Some(&[Ipv4Addr::LOCALHOST.into()]));
@@ -133,7 +134,8 @@ impl<T> Bootstrap<T> {
         let member = self.reservation.get_or_init(reserve).as_ref().map(|reservation| {
             let listener = &reservation.control.listener;
             let all = || listener.address(None);
-            (ips.map_or_else(all, |ips| listener.address_at(ips)), reservation.id)
+            let address = ips.map_or_else(all, |ips| listener.address_at(ips));
+            (listener.with_other_ips(address), reservation.id)
         });
         RankInfo::new(member.map_err(Error::clone), self.extra.clone(), settings)
     }

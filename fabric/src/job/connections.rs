@@ -10,6 +10,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io::ErrorKind::BrokenPipe;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -17,8 +18,10 @@ use itertools::Itertools;
 use rustix::event::epoll::EventFlags;
 use serde::{Deserialize, Serialize};
 
+use super::liveness::Ping;
 use super::monitor::Loss;
 use super::notification::Notification;
+use super::reversal::Reversal;
 use crate::connect::{EndpointAddress, PeerId};
 use crate::control_connection::Ending;
 use crate::link::tcp::has_undelivered_bytes;
@@ -32,8 +35,10 @@ const BATCH: usize = 64;
 const LIMIT_BYTES: usize = BATCH * (32 << 10);
 
 #[derive(Serialize, Deserialize)]
-enum Message {
+pub enum Message {
     Notifications(Vec<Notification>),
+    Reversal(Reversal),
+    Ping(Ping),
     Goodbye,
 }
 
@@ -43,6 +48,8 @@ pub type Wanted = ([Arc<EndpointAddress>; 2], Option<Instant>);
 pub enum Received {
     Nothing,
     Notifications(PeerId, Vec<Notification>),
+    Reversal(Reversal),
+    Ping(Ping),
     Lost(PeerId, Loss),
 }
 
@@ -143,6 +150,27 @@ impl Connections {
         queued.push(notification);
     }
 
+    pub fn is_connected(&self, peer: PeerId) -> bool {
+        self.first_token(peer).is_some()
+    }
+
+    /// Sends a message at once, or drops it if there is no connection.
+    pub fn send(&mut self, to: PeerId, message: Message) {
+        if let Some(token) = self.first_token(to) {
+            self.write(token, [message]);
+        }
+    }
+
+    /// The peer's end of its connection, if its kernel has not acknowledged all that was sent.
+    pub fn unacknowledged(&self, peer: PeerId) -> Option<SocketAddr> {
+        let control = &self.by_token.get(&self.first_token(peer)?)?.control;
+        has_undelivered_bytes(control.stream()).then_some(control.peer)
+    }
+
+    fn first_token(&self, peer: PeerId) -> Option<u64> {
+        self.peers.get(&peer)?.tokens.first().copied()
+    }
+
     pub fn flush(&mut self) {
         while let Some(id) = self.unflushed.pop() {
             let Some(Peer { tokens, queued, .. }) = self.peers.get_mut(&id) else { continue };
@@ -168,6 +196,8 @@ impl Connections {
                 peer.is_present = true;
                 return Some(Received::Notifications(id, notifications));
             }
+            Ok(Some(Message::Reversal(reversal))) => return Some(Received::Reversal(reversal)),
+            Ok(Some(Message::Ping(ping))) => return Some(Received::Ping(ping)),
             Ok(Some(Message::Goodbye)) => {
                 peer.has_left = true;
                 None

@@ -17,13 +17,16 @@ use std::time::Instant;
 use outrigger_core::mux::CommunicatorId;
 
 use super::connections::{Connections, Received};
+use super::liveness::Watched;
 use super::membership::Membership;
 use super::monitor::{Loss, Monitor};
 use super::notification::{Events, Intent, Notification, Successor};
 use super::relay::{Children, MAX_CHILDREN};
+use super::reversal::Reversals;
 use super::status_query::{self, RankStatus};
 use crate::connect::{
-    Connector, EndpointAddress, HandlerGuard, Identity, Listener, PeerId, PeerRequest, Service,
+    Connector, EndpointAddress, HandlerGuard, Handlers, Identity, Listener, PeerId, PeerRequest,
+    Service,
 };
 use crate::endpoint::Notifier;
 use crate::link::LinkContext;
@@ -57,6 +60,8 @@ pub(super) struct State {
     /// The communicators that were left after their survivors had formed another.
     replaced: BTreeSet<CommunicatorId>,
     timers: Timers,
+    pub reversals: Reversals,
+    pub watched: Watched,
 }
 
 #[derive(Default)]
@@ -86,6 +91,7 @@ pub(super) struct Shared {
     pub identity: Identity,
     pub tasks: Tasks,
     pub notifier: Notifier,
+    pub handlers: Handlers,
     epoll: Poller,
     /// Tells the task that `due` has changed.
     wakeup: Wakeup,
@@ -108,15 +114,19 @@ impl Control {
         let epoll = Poller::new()?;
         let (entries, last_id, children, replaced, timers) = Default::default();
         let connections = Connections::new(epoll.clone());
-        let state = State { entries, connections, last_id, children, replaced, timers };
+        let (reversals, watched) = Default::default();
+        let state =
+            State { entries, connections, last_id, children, replaced, timers, reversals, watched };
         let shared = Arc::new(Shared {
             tasks: listener.tasks().sibling(),
             notifier: Notifier::new()?,
+            handlers: listener.handlers(),
             wakeup: Wakeup::new()?,
             state: Mutex::new(state),
             identity,
             epoll,
         });
+        shared.identity.reverser.get_or_init(|| Arc::<Shared>::downgrade(&shared));
         let server = Arc::clone(&shared);
         let handler = move |peer, request, connection| server.accept(&peer, request, connection);
         let _handler = listener.register(&shared.identity, Service::Control, handler);
@@ -248,6 +258,8 @@ impl Shared {
                     Received::Notifications(peer, notifications) => {
                         notifications.into_iter().for_each(|it| self.receive(state, peer, it));
                     }
+                    Received::Reversal(reversal) => self.receive_reversal(state, reversal),
+                    Received::Ping(ping) => self.receive_ping(state, ping),
                     Received::Lost(peer, loss) => self.lose(state, peer, &loss),
                 }
                 Some(())
@@ -293,7 +305,7 @@ impl Shared {
 
     /// Sets the monitor's timer, and tells the worker. Neighbours are told first, since a process
     /// that learns of a failure may exit.
-    fn note_change(&self, state: &mut State, id: CommunicatorId) {
+    pub fn note_change(&self, state: &mut State, id: CommunicatorId) {
         let Some(monitor) = state.monitor(id) else { return };
         let has_failed = lock(&monitor.membership.events).failure.is_some();
         if let Some(time) = monitor.skip_at {
@@ -377,6 +389,9 @@ impl Shared {
                     _ = inbox.try_send((rank, connection));
                 }
             }),
+            PeerRequest::Reversed(token) => {
+                self.with(|state| state.reversals.deliver(token, peer.endpoint, connection));
+            }
             PeerRequest::Status(id) => {
                 let state = lock(&self.state);
                 let status = match state.entries.get(&id) {

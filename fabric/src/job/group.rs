@@ -18,7 +18,7 @@ use super::{clip, name_ranks, status_query};
 use crate::endpoint::Member;
 use crate::lock;
 use crate::task::pause;
-use crate::timeouts::{RANK_STATUS, ROOT_CAUSE, START_AFTER_FAILURE, backoff};
+use crate::timeouts::{RANK_STATUS, ROOT_CAUSE, SLOW_CONNECT, START_AFTER_FAILURE, backoff};
 use crate::{Error, ErrorKind, Result};
 
 /// An id for a communicator that is being made. The endpoint keeps what peers send for it.
@@ -231,6 +231,7 @@ impl Group {
         mut deadline: Instant,
     ) -> Result<()> {
         let started = Instant::now();
+        let mut connect_at = Some(started + SLOW_CONNECT);
         loop {
             let mut late = self.with_monitor(|it| it.awaited.clone()).unwrap_or_default();
             let is_served = relay.as_ref().is_none_or(|relay| relay.unserved().next().is_none());
@@ -247,6 +248,13 @@ impl Group {
                 let names = name_ranks(&late);
                 let message = format!("{names} did not connect within OUTRIGGER_CONNECT_TIMEOUT");
                 return Err(Error::new(ErrorKind::Timeout, message).blaming(late));
+            }
+            if connect_at.take_if(|at| now >= *at).is_some() {
+                self.control.shared.with(|state| {
+                    if let Some(Entry::Live(monitor)) = state.entries.get(&self.id()) {
+                        monitor.connect_to_awaited(deadline, &mut state.connections);
+                    }
+                });
             }
             let delay = backoff(now - started);
             match &mut relay {

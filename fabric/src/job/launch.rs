@@ -1,6 +1,7 @@
 //! A process's rank in its job, what tells that job from others, and where it meets.
 
 use std::ffi::OsString;
+use std::sync::Arc;
 
 use outrigger_core::config::{Endpoint, Quoted};
 use outrigger_core::{MAX_RANKS, Rank};
@@ -37,6 +38,13 @@ impl Launch {
         let root = Root::parse(root, None)
             .map_err(|why| Error::new(ErrorKind::InvalidArgument, why).during("the root"))?;
         Ok(Self { rank, size, local_rank: rank, job_id: String::new(), store: None, root })
+    }
+
+    /// Keeps the listeners that are opened with `settings` off the port of the rendezvous.
+    pub fn keep_port_free(&self, settings: &mut Arc<Settings>) {
+        if settings.port_range.count() > 0 {
+            Arc::make_mut(settings).port_range.excluded = Some(self.root.port);
+        }
     }
 
     /// Takes the job id from the variables that `lookup` gives. A launcher's counts only if it
@@ -88,7 +96,7 @@ impl Launch {
         let JobIdentity { job_id, store } = identity(variables, Some(given), meets_at_master);
         let root = root(variables, &job_id, all_local, settings)
             .map_err(|why| Error::new(ErrorKind::Config, why))?;
-        Ok(Self { rank, size, local_rank, job_id, store, root })
+        Ok(Self { rank, size, local_rank, job_id, store, root: root.within(&settings.port_range) })
     }
 
     /// The index on its host of this process, which says that it is `rank` of `size`. Only a

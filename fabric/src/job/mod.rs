@@ -8,8 +8,8 @@
 //! ```text
 //! finding the job  launch, launcher, torchrun, hydra, slurm, ancestors, root, network
 //! starting         bootstrap, rank_info, rendezvous, address_table, tree, relay
-//! running          group, membership, control, connections
-//! failing          monitor, notification, status_query, regroup
+//! running          group, membership, control, connections, reversal
+//! failing          monitor, notification, liveness, status_query, regroup
 //! ```
 
 mod address_table;
@@ -21,6 +21,7 @@ mod group;
 mod hydra;
 mod launch;
 mod launcher;
+mod liveness;
 mod membership;
 mod monitor;
 mod network;
@@ -30,6 +31,7 @@ mod rank_info;
 mod regroup;
 mod relay;
 mod rendezvous;
+mod reversal;
 mod root;
 mod slurm;
 mod status_query;

@@ -23,6 +23,7 @@ use std::time::Instant;
 use outrigger_core::Rank;
 
 use super::connections::Connections;
+use super::liveness::LastRound;
 use super::membership::Membership;
 use super::notification::{Events, Intent, Notification, Successor};
 use crate::connect::PeerId;
@@ -45,7 +46,7 @@ pub enum Loss {
 
 pub struct Monitor {
     pub membership: Arc<Membership>,
-    neighbours: BTreeSet<Rank>,
+    pub neighbours: BTreeSet<Rank>,
     /// The neighbours that have not answered since this rank subscribed. They may have left.
     unheard: BTreeSet<Rank>,
     /// The neighbours that start-up waits for. One that was found by repairing the ring is not
@@ -56,6 +57,7 @@ pub struct Monitor {
     successor: Successor,
     /// When to skip the successor, if it has not answered.
     pub skip_at: Option<Instant>,
+    pub last_round: LastRound,
 }
 
 impl Monitor {
@@ -77,6 +79,7 @@ impl Monitor {
             gone: BTreeSet::new(),
             successor: Successor { rank: (rank + 1) % size, may_have_skipped: false },
             skip_at: None,
+            last_round: None,
             neighbours,
             membership,
         };
@@ -87,6 +90,15 @@ impl Monitor {
             }
         }
         monitor
+    }
+
+    /// Connects to the neighbours on other machines that should have connected by now. A firewall
+    /// may let connections pass only this way.
+    pub fn connect_to_awaited(&self, deadline: Instant, connections: &mut Connections) {
+        let ends = self.awaited.iter().map(|&rank| self.membership.ends(rank));
+        for ends in ends.filter(|[ours, theirs]| !theirs.is_local_to(ours)) {
+            connections.connect(ends, Some(deadline));
+        }
     }
 
     /// Whether every other rank is known to have gone.

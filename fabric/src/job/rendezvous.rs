@@ -169,7 +169,7 @@ impl<T> Rendezvous<'_, T> {
         if let Some(own) = own.as_ref().ok().map(|it| &it.address).filter(|it| !is_confined(it)) {
             for RankInfo { address, .. } in infos.iter_mut().flatten() {
                 if address.is_local_to(own) && is_confined(address) {
-                    *address = address.at(&own.node.ips);
+                    *address = address.at(&own.node.ips).or_at(&own.node.other_ips);
                 }
             }
         }

@@ -12,6 +12,7 @@ use outrigger_core::config::{Endpoint, Quoted};
 use crate::connect::acceptor::ListenSocket;
 use crate::connect::attempts::{Attempts, Failure};
 use crate::connect::digest;
+use crate::settings::PortRange;
 use crate::socket::{self, EVERYWHERE};
 use crate::task::block_on;
 use crate::timeouts::{LIVENESS_CHECK, SLOW_CONNECT};
@@ -28,6 +29,8 @@ pub struct Root {
     pub port: u16,
     /// The port to use when another program holds the first.
     spare: Option<u16>,
+    /// The port that was derived for the job, if `port` was not given. A range does not change it.
+    derived: Option<u16>,
 }
 
 impl Root {
@@ -35,7 +38,7 @@ impl Root {
     pub fn parse(text: &str, job_id: Option<&str>) -> Result<Self, String> {
         let Endpoint { host, port } = text.parse()?;
         match (port, job_id) {
-            (Some(port), _) => Ok(Self { hosts: vec![host], port, spare: None }),
+            (Some(port), _) => Ok(Self { hosts: vec![host], port, spare: None, derived: None }),
             (None, Some(job_id)) => Ok(Self::derived(vec![host], job_id)),
             (None, None) => Err(format!("{} has no port; expected HOST:PORT", Quoted(text))),
         }
@@ -47,18 +50,32 @@ impl Root {
             let offset = digest(format!("{label} {seed}")) % DERIVED_PORTS.len() as u64;
             DERIVED_PORTS.start + offset as u16
         };
-        Self { hosts, port: port("first"), spare: Some(port("spare")) }
+        let (port, spare) = (port("first"), Some(port("spare")));
+        Self { hosts, port, spare, derived: Some(port) }
     }
 
     /// At `MASTER_PORT`, unless PyTorch's store is known or found to be there.
     pub fn beside_store(hosts: Vec<String>, port: u16, is_taken: bool, job_id: &str) -> Self {
         let derived = Self::derived(hosts, &format!("{port} {job_id}"));
-        if is_taken { derived } else { Self { port, spare: Some(derived.port), ..derived } }
+        if is_taken {
+            derived
+        } else {
+            Self { port, spare: Some(derived.port), derived: None, ..derived }
+        }
+    }
+
+    /// With the port that `range` keeps for rendezvous in place of those that were derived.
+    pub fn within(self, range: &PortRange) -> Self {
+        match (range.rendezvous_port(), self.derived) {
+            (None, _) => self,
+            (Some(port), Some(_)) => Self { port, spare: None, ..self },
+            (Some(port), None) => Self { spare: self.spare.and(Some(port)), ..self },
+        }
     }
 
     /// The id with which this job's rendezvous greets its clients.
     pub fn id(&self, job_id: &str) -> u64 {
-        digest(format!("rendezvous {} {job_id}", self.port))
+        digest(format!("rendezvous {} {job_id}", self.derived.unwrap_or(self.port)))
     }
 
     /// The loopback address, if the job is confined to it. A name that merely resolves to loopback
@@ -159,7 +176,8 @@ mod tests {
         let bind = || ListenSocket::open((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
         let (store, spare) = (bind(), bind());
         let [port, spare_port] = [&store, &spare].map(|socket| socket.address().port());
-        let root = Root { hosts: vec!["127.0.0.1".into()], port, spare: Some(spare_port) };
+        let root =
+            Root { hosts: vec!["127.0.0.1".into()], port, spare: Some(spare_port), derived: None };
         let (tasks, deadline) =
             (crate::task::Tasks::new(true).unwrap(), Instant::now() + Duration::from_secs(30));
         spare.close();

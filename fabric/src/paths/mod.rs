@@ -72,7 +72,9 @@ pub(crate) async fn examine(
         Transport::Verbs => verbs::examine(control, spec, options).await,
         _ => {
             let ends = (control.local.ip(), control.peer.ip(), Transport::Tcp);
-            Ok(vec![finding::examine(control, spec.leads, &tcp::Connections, ends, options).await?])
+            let factory =
+                tcp::Connections { settings: &spec.settings, repeated: finding::REPEATED_PORTS };
+            Ok(vec![finding::examine(control, spec.leads, &factory, ends, options).await?])
         }
     }
 }

@@ -26,10 +26,13 @@ use super::FlowFactory;
 use super::auto::{self, Choice};
 use super::timestamps::{discard_stamped, stamp_arrivals};
 use crate::link::tcp::Lanes;
+use crate::link::tcp::listener::Listener;
 use crate::link::tcp::opening::{Hello, Opening, Token, bind};
 use crate::link::{DrivenLink, LinkSpec, secret};
+use crate::settings::Settings;
 use crate::socket::{is_shortage, send_some};
-use crate::task::ready;
+use crate::task::{pause, ready};
+use crate::timeouts::{LIVENESS_CHECK, port_wait};
 use crate::{Context, ControlConnection, Error, ErrorKind, Result};
 
 const FILLER_BYTES: usize = 256 << 10;
@@ -45,9 +48,35 @@ struct Echo {
     arrived_at: Le64,
 }
 
-pub(super) struct Connections;
+pub(super) struct Connections<'a> {
+    pub settings: &'a Settings,
+    /// How many of the last flows repeat the source port of another, and so need another destination.
+    pub repeated: usize,
+}
 
-impl FlowFactory for Connections {
+impl Connections<'_> {
+    /// Listeners for `flows`. If the port range is full, it waits for other links to finish opening.
+    async fn listen(
+        &self,
+        control: &ControlConnection,
+        token: &Token,
+        flows: usize,
+    ) -> Result<Vec<Listener>> {
+        let expected = Vec::from_iter((0..flows).map(|flow| (flow, Hello::new(token, flow, 0))));
+        let (first, repeats) = expected.split_at(flows.saturating_sub(self.repeated));
+        let open = |flows| Listener::open_all(control.local, &self.settings.port_range, flows);
+        let until = control.deadline_for_lane(port_wait(self.settings.connect_timeout));
+        loop {
+            match open(first).and_then(|it| Ok(it.into_iter().chain(open(repeats)?).collect())) {
+                Err(it) if it.kind() == io::ErrorKind::AddrInUse && Instant::now() < until => {}
+                opened => return opened.context(ErrorKind::Connect, CANNOT_ACCEPT),
+            }
+            pause(LIVENESS_CHECK).await;
+        }
+    }
+}
+
+impl FlowFactory for Connections<'_> {
     type Sender = Sender;
     type Receiver = Receiver;
 
@@ -78,14 +107,19 @@ impl FlowFactory for Connections {
     /// Accepts and echoes flows until the peer sends a message, or the deadline of `control` passes.
     async fn receive(&self, control: &mut ControlConnection, flows: usize) -> Result<Receiver> {
         let token = secret()?;
-        let listen = |flow| Opening::listen(control.local, Hello::new(&token, flow, 0));
-        let listeners = (0..flows).map(listen).collect::<io::Result<(Vec<_>, Vec<_>)>>();
-        let (openings, ports) = listeners.context(ErrorKind::Connect, CANNOT_ACCEPT)?;
-        control.send(&(token, ports))?;
-        let flows =
-            openings.into_iter().map(|opening| ReceivingFlow { opening, received_bytes: 0 });
+        let mut listeners = self.listen(control, &token, flows).await?;
+        control.send(&(token, Listener::ports(&listeners, flows)))?;
+        let flows = (0..flows).map(|_| ReceivingFlow::default());
         let (mut receiver, mut scratch) = (Receiver(flows.collect()), vec![0; READ_BYTES]);
-        while let Some(ready) = receiver.wait(control).await {
+        while let Some([ready, accepting]) = receiver.wait(&listeners, control).await {
+            for at in accepting {
+                let accepted = listeners[at].accept().context(ErrorKind::System, CANNOT_ACCEPT)?;
+                for (index, socket) in accepted {
+                    stamp_arrivals(&socket, true);
+                    receiver.0[index].opening = Opening::Open(socket);
+                }
+            }
+            listeners.retain(|listener| !listener.expected.is_empty());
             for index in ready {
                 match receiver.0[index].advance(&mut scratch) {
                     Err(error) if is_shortage(&error) => {
@@ -108,7 +142,8 @@ pub(super) async fn establish(
 ) -> Result<Box<dyn DrivenLink>> {
     let mut lanes = Lanes::agree(control, spec).await?;
     if lanes.is_auto {
-        match auto::choose(control, spec.leads, &Connections, lanes.ports.len()).await? {
+        let factory = Connections { settings: &spec.settings, repeated: 0 };
+        match auto::choose(control, spec.leads, &factory, lanes.ports.len()).await? {
             Choice::Unpinned(count) => lanes.ports = vec![(None, None); count],
             Choice::Pinned { flows, mut sender, mut receiver } => {
                 lanes.ports = flows.iter().map(|(a, b)| (Some(a.port), Some(b.port))).collect();
@@ -253,6 +288,7 @@ impl Flows for Sender {
 
 pub(super) struct Receiver(Vec<ReceivingFlow>);
 
+#[derive(Default)]
 struct ReceivingFlow {
     opening: Opening,
     received_bytes: u64,
@@ -264,29 +300,34 @@ impl Receiver {
         self.0.get_mut(flow)?.opening.take().inspect(|socket| stamp_arrivals(socket, false))
     }
 
-    /// Returns the flows that are ready, or `None` when it is time to stop.
-    async fn wait(&self, control: &ControlConnection) -> Option<Vec<usize>> {
-        let (mut flows, mut watched) = (Vec::new(), Vec::new());
-        for (index, ReceivingFlow { opening, .. }) in self.0.iter().enumerate() {
-            watched.extend(opening.interests());
-            watched.extend(opening.socket().map(|socket| (socket.as_fd(), PollFlags::IN)));
-            flows.resize(watched.len(), index);
+    /// Returns the flows and the listeners that are ready, or `None` when it is time to stop.
+    async fn wait(
+        &self,
+        listeners: &[Listener],
+        control: &ControlConnection,
+    ) -> Option<[Vec<usize>; 2]> {
+        let sockets = self.0.iter().enumerate().filter_map(|(index, flow)| {
+            Some((index, (flow.opening.socket()?.as_fd(), PollFlags::IN)))
+        });
+        let (mut flows, mut watched): (Vec<_>, Vec<_>) = sockets.unzip();
+        let mut accepting = Vec::new();
+        for (index, listener) in listeners.iter().enumerate() {
+            watched.extend(listener.interests());
+            accepting.resize(watched.len() - flows.len(), index);
         }
         watched.push((control.stream().as_fd(), PollFlags::IN));
         control.deadline.checked_duration_since(Instant::now())?;
         let mut are_ready = ready(&watched, Some(control.deadline)).await.into_iter();
         flows.retain(|_| are_ready.next() == Some(true));
-        (are_ready.next() == Some(false)).then_some(flows)
+        accepting.retain(|_| are_ready.next() == Some(true));
+        accepting.dedup();
+        (are_ready.next() == Some(false)).then_some([flows, accepting])
     }
 }
 
 impl ReceivingFlow {
     fn advance(&mut self, scratch: &mut [u8]) -> io::Result<()> {
-        let Some(socket) = self.opening.socket() else {
-            self.opening.advance()?;
-            self.opening.socket().inspect(|socket| stamp_arrivals(socket, true));
-            return Ok(());
-        };
+        let Some(socket) = self.opening.socket() else { return Ok(()) };
         let (len, time) = discard_stamped(socket, scratch)?;
         self.received_bytes += len as u64;
         let echo =

@@ -12,7 +12,7 @@
 //!    ◀──── link set-up ────────▶  once for each worker
 //!    ───── Request::Open ──────▶  for each communicator
 //!    ◀──── Event::Ready ────────  if it was to preconnect; or, at any time, Event::Failed
-//!    ───── Request::Report ────▶  when the host wants statistics, or a call has timed out
+//!    ───── Request::Report ────▶  when the host wants statistics, or a call does not move
 //!    ◀──── Event::Report ───────
 //!    ◀──── Event::Ended ────────  if the daemon ends the session
 //! ```
@@ -32,7 +32,6 @@ use socket2::{SockRef, TcpKeepalive};
 pub use self::status::{SessionStatus, Status, Totals, Usage};
 use crate::connect::{EndpointAddress, choose_geometry};
 use crate::endpoint::{Member, PeerStats};
-use crate::timeouts::{KEEPALIVE_INTERVAL, KEEPALIVE_LIMIT};
 use crate::{Context, ControlConnection, Error, ErrorKind, Result};
 
 pub const MAX_WORKERS: u32 = 64;
@@ -43,16 +42,21 @@ pub const MIN_STAGING_BYTES: u64 = 64 << 10;
 /// The longest message that has an entry for each rank or each session.
 pub const MAX_LIST_BYTES: usize = 16 << 20;
 
-/// Has the kernel end `connection` if the other machine vanishes without a word. A process that is only
-/// stopped or busy keeps its connection, since its kernel answers for it.
-pub fn keep_alive(connection: &ControlConnection) -> Result<()> {
-    let socket = SockRef::from(connection.stream());
-    socket
-        .set_tcp_keepalive(
-            &TcpKeepalive::new().with_time(KEEPALIVE_INTERVAL).with_interval(KEEPALIVE_INTERVAL),
-        )
-        .and_then(|()| socket.set_tcp_user_timeout(Some(KEEPALIVE_LIMIT)))
+/// Has the kernel probe the other machine whenever that has been silent for `interval`.
+pub fn keep_alive(connection: &ControlConnection, interval: Duration) -> Result<()> {
+    SockRef::from(connection.stream())
+        .set_tcp_keepalive(&TcpKeepalive::new().with_time(interval).with_interval(interval))
         .context(ErrorKind::System, "cannot turn on TCP keepalive")
+}
+
+/// Has the kernel end `connection` if a probe or a message goes unacknowledged for `limit`. A process
+/// that is only stopped or busy keeps its connection, since its kernel answers for it.
+pub fn limit_silence(connection: &ControlConnection, limit: Duration) -> Result<()> {
+    // The kernel takes an int of milliseconds.
+    let limit = limit.min(Duration::from_millis(i32::MAX as u64));
+    SockRef::from(connection.stream())
+        .set_tcp_user_timeout(Some(limit))
+        .context(ErrorKind::System, "cannot set TCP's user timeout")
 }
 
 /// A host's first message.

@@ -7,6 +7,7 @@ mod interfaces;
 mod lanes;
 mod names;
 mod offload;
+mod port_range;
 mod rdma;
 mod secret;
 mod stored;
@@ -34,6 +35,7 @@ pub use lanes::{
 };
 pub use names::{check_environment, nearest_name};
 pub use offload::{DEFAULT_DAEMON_PORT, DaemonAddress, OffloadSettings, host_name};
+pub use port_range::PortRange;
 pub use rdma::RdmaSettings;
 pub use secret::Secret;
 pub use stored::{PolicyStore, StoredPolicy};
@@ -41,7 +43,7 @@ pub use transport::Transport;
 
 pub(crate) use self::variables::Variables;
 use crate::Result;
-use crate::timeouts::{DEFAULT_CALL, DEFAULT_CONNECT};
+use crate::timeouts::{DEFAULT_CALL, DEFAULT_CONNECT, DEFAULT_HOST};
 
 /// Everything that an operator can set.
 #[derive(Clone, Debug, SmartDefault)]
@@ -54,10 +56,16 @@ pub struct Settings {
     pub timeout: Duration,
     #[default(DEFAULT_CONNECT)]
     pub connect_timeout: Duration,
+    /// How long a call may wait for a host whose kernel does not answer.
+    #[default(DEFAULT_HOST)]
+    pub host_timeout: Duration,
+    pub port_range: PortRange,
     /// The addresses to give peers, if the operator chose them.
     pub addresses: Vec<IpAddr>,
     /// The interfaces that ranks use, if they were chosen for another library and `addresses` is empty.
     pub interfaces: Option<InterfaceFilter>,
+    /// Whether the operator chose addresses or interfaces, so that no others may stand in for them.
+    pub(crate) has_chosen_network: bool,
     /// Whether every element is reduced in rank order.
     pub reproducible: bool,
     /// The algorithm to use wherever it fits the call, if the operator chose one.
@@ -99,14 +107,19 @@ impl Settings {
         let default = Self::default();
         let transports = [Transport::Shm, Transport::Verbs, Transport::Tcp];
         let connect_timeout = variables.seconds("OUTRIGGER_CONNECT_TIMEOUT")?;
+        let host_timeout = variables.seconds("OUTRIGGER_HOST_TIMEOUT")?;
         let addresses = variables.parse_or_auto("OUTRIGGER_ADDR", interfaces::parse_addresses)?;
+        let interfaces = InterfaceFilter::read(variables).filter(|_| addresses.is_none());
         let secret = variables.path("OUTRIGGER_SECRET_FILE")?.map(|path| Secret::load(&path));
         let split_kib = variables.integer("HCCL_MULTI_QP_THRESHOLD", 1..=8192u64)?;
         Ok(Self {
             transport: variables.choice("OUTRIGGER_TRANSPORT", &transports)?,
             timeout: variables.seconds("OUTRIGGER_TIMEOUT")?.unwrap_or(default.timeout),
             connect_timeout: connect_timeout.unwrap_or(default.connect_timeout),
-            interfaces: InterfaceFilter::read(variables).filter(|_| addresses.is_none()),
+            host_timeout: host_timeout.unwrap_or(default.host_timeout),
+            port_range: PortRange::read(variables)?,
+            has_chosen_network: addresses.is_some() || interfaces.is_some(),
+            interfaces,
             addresses: addresses.unwrap_or_default(),
             reproducible: variables.flag("OUTRIGGER_REPRODUCIBLE")?.unwrap_or(default.reproducible),
             algorithm: variables.choice("OUTRIGGER_ALGO", Algorithm::ALL)?,
@@ -148,7 +161,11 @@ impl Settings {
             let Self { transport, addresses, interfaces, segment_bytes, io_uring, rdma, .. } = it;
             let lanes = (&it.lanes, it.split_threshold_bytes);
             let all = (transport, addresses, interfaces, segment_bytes, io_uring, rdma, lanes);
-            (format!("{all:?}"), it.secret.as_ref().map(|secret| secret.bytes.to_vec()))
+            let listening = (it.port_range.to_string(), it.host_timeout);
+            (
+                format!("{all:?} {listening:?}"),
+                it.secret.as_ref().map(|secret| secret.bytes.to_vec()),
+            )
         };
         of_links(self) == of_links(other)
     }
@@ -162,6 +179,8 @@ impl Settings {
             ("OUTRIGGER_TRANSPORT", or_auto(self.transport)),
             ("OUTRIGGER_TIMEOUT", seconds(self.timeout)),
             ("OUTRIGGER_CONNECT_TIMEOUT", seconds(self.connect_timeout)),
+            ("OUTRIGGER_HOST_TIMEOUT", seconds(self.host_timeout)),
+            ("OUTRIGGER_PORT_RANGE", self.port_range.to_string()),
             ("OUTRIGGER_ADDR", or_auto(&self.addresses)),
             ("OUTRIGGER_IO_URING", u8::from(self.io_uring).to_string()),
             ("OUTRIGGER_DEVICES", devices),

@@ -44,6 +44,8 @@ fn each_variable_takes_effect_and_reads_back() {
         ("OUTRIGGER_TRANSPORT", "TCP", "tcp"),
         ("OUTRIGGER_TIMEOUT", "2.5\r", "2.5"),
         ("OUTRIGGER_CONNECT_TIMEOUT", "7", "7"),
+        ("OUTRIGGER_HOST_TIMEOUT", "90", "90"),
+        ("OUTRIGGER_PORT_RANGE", "7010-7019, 7000", "7000,7010-7019"),
         ("OUTRIGGER_ADDR", "::ffff:192.0.2.1, [fd00::1]", "192.0.2.1,fd00::1"),
         ("OUTRIGGER_IO_URING", "off", "0"),
         ("OUTRIGGER_DEVICES", "mlx5_0:2,rxe0", "mlx5_0:2,rxe0:1"),

@@ -3,7 +3,7 @@
 mod uninherited;
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::io::Errno;
@@ -68,6 +68,13 @@ pub fn listen(address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
     socket.listen(i32::MAX)?;
     let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported)?;
     Ok((socket, address))
+}
+
+/// Whether `ip` is known not to be this machine's, as the outer address of a NAT is not.
+pub fn is_foreign(ip: IpAddr) -> bool {
+    let address = SocketAddr::new(ip, 0);
+    let bound = open(address).and_then(|socket| bind_source(&socket, address));
+    bound.is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
 }
 
 /// Sends as much of `bytes` as the socket has room for, without blocking. Returns how much that was.

@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+mod firewalls;
+
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::net::{IpAddr, TcpListener};

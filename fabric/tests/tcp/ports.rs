@@ -25,6 +25,23 @@ fn listed_ports_are_the_connections_source_ports() {
 }
 
 #[test]
+fn lanes_are_opened_and_reopened_within_the_port_range() {
+    let (ports, range) = ([61501, 61502, 61503], 61510..=61512);
+    let lookup = |name: &str| (name == "OUTRIGGER_PORT_RANGE").then(|| "61510-61512".into());
+    let mut settings = [pinned(&ports), unpinned(1)];
+    settings[1].port_range = Settings::from_lookup(lookup).unwrap().port_range;
+    let mut ends = pair(LOOPBACK, settings);
+    for (lane, port) in ports.into_iter().enumerate() {
+        let peer = || sockets_from(port)[0].peer_addr().unwrap().as_socket().unwrap();
+        assert!(range.contains(&peer().port()), "{}", peer());
+        cut(port);
+        exchange(&mut ends, 100);
+        await_revival(&mut ends, lane);
+        assert!(range.contains(&peer().port()), "{}", peer());
+    }
+}
+
+#[test]
 fn an_end_without_a_line_is_unpinned_and_takes_the_others_count() {
     let mut ends = pair(LOOPBACK, [unpinned(8), pinned(&[61111, 61112])]);
     exchange(&mut ends, 100);

@@ -15,13 +15,16 @@ use outrigger_fabric::link::{DrivenLink, LinkContext, LinkId, LinkSpec};
 use outrigger_fabric::lock;
 use outrigger_fabric::session::{
     CommunicatorSpec, Event, MAX_LIST_BYTES, MAX_WORKERS, Report, Request, SessionInfo,
-    SessionRequest, keep_alive,
+    SessionRequest, limit_silence,
 };
 use outrigger_fabric::settings::{DaemonAddress, Settings};
 use outrigger_fabric::task::{Tasks, pause, unless};
-use outrigger_fabric::timeouts::{SESSION_MESSAGE, never};
+use outrigger_fabric::timeouts::{SESSION_MESSAGE, host_silence, never};
 
 use crate::{Error, ErrorKind, Result};
+
+/// The most pings that a stopped daemon is sent. More could fill its socket, which would pass for silence.
+const MOST_PINGS: u32 = 256;
 
 /// Whatever ends it, other than its drop, is the failure of all its communicators.
 pub struct Session {
@@ -48,6 +51,7 @@ struct State {
     /// Where the answer to each outstanding query goes, by its number.
     answers: HashMap<u64, async_channel::Sender<Report>>,
     last_query: u64,
+    unanswered_pings: u32,
     loss: Option<Loss>,
 }
 
@@ -74,7 +78,8 @@ impl Session {
         toward_dpu.rdma.filter = None;
         let context = LinkContext { local_rank: None, ..context.clone() };
         let start = async {
-            keep_alive(&connection)?;
+            // With no keepalive, an outage goes unnoticed until a call waits for the daemon.
+            limit_silence(&connection, host_silence(settings.host_timeout))?;
             let host = control.address().redacted();
             // A daemon that refuses the session may have disconnected, after sending its reason.
             let sent = connection.send(&SessionRequest { host: host.clone() });
@@ -167,6 +172,17 @@ impl DaemonConnection {
         report?.ok()
     }
 
+    /// Sends a query that nobody waits for. If the DPU's kernel does not acknowledge it, the session ends.
+    pub fn ping(&self, id: CommunicatorId) {
+        let mut state = lock(&self.state);
+        if state.loss.is_none() && state.unanswered_pings < MOST_PINGS {
+            state.unanswered_pings += 1;
+            drop(state);
+            // Other queries count from 1.
+            self.send(&Request::Report(id, 0));
+        }
+    }
+
     /// Half a message would spoil the rest, so a failure ends the session, as the watcher then finds.
     fn send(&self, request: &Request) {
         let mut connection = lock(&self.sender);
@@ -193,6 +209,7 @@ impl DaemonConnection {
                     let group = lock(&self.state).groups.get(&id).and_then(|it| it.0.upgrade());
                     group.into_iter().for_each(|it| self.fail(&it, Loss::Ended(fault.clone())));
                 }
+                Ok(Event::Report(0, _)) => lock(&self.state).unanswered_pings = 0,
                 Ok(Event::Report(number, report)) => {
                     lock(&self.state).answers.remove(&number).map(|to| to.try_send(report));
                 }

@@ -30,6 +30,8 @@ pub struct Driver {
     pub timeout: Duration,
     /// When the calls in flight were first seen to be stuck.
     pub(super) stalled_since: Option<Instant>,
+    /// When it last had the hosts checked, for calls that were stuck.
+    pub(super) pinged_at: Option<Instant>,
     /// What is being done about that, once they have timed out.
     pub(super) diagnosis: Diagnosis,
     /// When it must have reached its neighbours, until it has.
@@ -63,6 +65,7 @@ impl Driver {
             group,
             timeout,
             stalled_since: None,
+            pinged_at: None,
             diagnosis: Diagnosis::None,
             start_by,
             phase: Phase::Running,

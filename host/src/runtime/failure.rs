@@ -80,7 +80,10 @@ impl Driver {
         match self.phase {
             Phase::Running => match self.start_by {
                 Some(start_by) => self.offload.as_ref().map(|_| start_by + SESSION_MESSAGE),
-                None => self.finishing.map(|it| it.until).or_else(|| self.expires_at()),
+                None => self
+                    .finishing
+                    .map(|it| it.until)
+                    .or_else(|| self.expires_at().into_iter().chain(self.ping_due()).min()),
             },
             Phase::Suspecting { until, .. } => Some(until),
             Phase::Quiescing { .. } => Some(Instant::now() + QUIESCE_CHECK),
@@ -101,6 +104,7 @@ impl Driver {
             return reported;
         }
         let known = links.take_failure().or_else(|| self.departure_error());
+        self.ping_if_due(now);
         known.or_else(|| self.expiry(links, now))
     }
 

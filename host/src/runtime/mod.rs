@@ -11,6 +11,7 @@ mod diagnosis;
 mod driver;
 mod failure;
 mod held;
+mod pings;
 
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};

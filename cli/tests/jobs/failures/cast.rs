@@ -52,7 +52,7 @@ pub struct Process {
 }
 
 impl Process {
-    fn start(kind: Kind, daemon: Option<SocketAddr>) -> Self {
+    fn start(kind: Kind, daemon: Option<SocketAddr>, prepare: impl Fn(&mut Command)) -> Self {
         let mut command = Command::new(env::current_exe().unwrap());
         command
             .args([
@@ -68,6 +68,7 @@ impl Process {
                 .envs([("XCCL_TEAM_DPU_ENABLE", "1"), ("OUTRIGGER_OFFLOAD_THRESHOLD", "0")])
                 .env("XCCL_TEAM_DPU_SERVER_HOSTNAME", daemon.to_string());
         }
+        prepare(&mut command);
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let (lines, (sender, answers)) = (BufReader::new(child.stdout.take().unwrap()), channel());
         thread::spawn(move || {
@@ -150,11 +151,22 @@ impl Cast {
 
     /// One that has made none, and so has links only round the ring.
     pub fn joined(kind: Kind, ranks: usize, connect_timeout: Option<Duration>) -> Self {
+        Self::prepared(kind, ranks, connect_timeout, |_, _| {})
+    }
+
+    /// The same, after `prepare` has seen each rank's command, and each daemon's with no rank.
+    pub fn prepared(
+        kind: Kind,
+        ranks: usize,
+        connect_timeout: Option<Duration>,
+        prepare: impl Fn(Option<usize>, &mut Command),
+    ) -> Self {
         println!("{kind:?}");
-        let daemons = (0..2).filter(|_| kind.is_offloaded).map(|_| Process::start(kind, None));
+        let start = |rank, daemon| Process::start(kind, daemon, |command| prepare(rank, command));
+        let daemons = (0..2).filter(|_| kind.is_offloaded).map(|_| start(None, None));
         let daemons = Vec::from_iter(daemons);
         let addresses = Vec::from_iter(daemons.iter().map(|daemon| daemon.ask(Order::Serve)));
-        let ranks = (0..ranks).map(|rank| Process::start(kind, addresses.get(rank % 2).copied()));
+        let ranks = (0..ranks).map(|rank| start(Some(rank), addresses.get(rank % 2).copied()));
         let cast = Self { ranks: ranks.collect(), daemons };
         for (process, rank) in cast.ranks.iter().zip(0..) {
             process.tell(&Order::Join { rank, has_threads: kind.has_threads, connect_timeout });

@@ -5,6 +5,7 @@ mod closing;
 mod deaths;
 mod leaving;
 mod mismatches;
+mod outages;
 mod pauses;
 mod puppet;
 mod resources;

@@ -1,7 +1,8 @@
 //! Agrees on the lanes over the control connection, and opens their connections.
 //!
 //! Each end sends every message below, and waits for the other's before it goes on. Steps 2 and 3 are
-//! repeated for the connections that step 3 names.
+//! repeated for the connections that step 3 names. If either end has a port range, they also tell
+//! each other before step 2 whether they must wait for a free port.
 //!
 //! ```text
 //! 1. ◀── the lanes that it wants, and its token ───────▶  each opens its listeners
@@ -21,20 +22,30 @@ use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
 use super::link::TcpLink;
+use super::listener::Listener;
 use super::opening::{Opening, Token};
 use super::plan::ConnectionPlan;
 use crate::link::{DrivenLink, LinkSpec, secret};
 use crate::settings::LaneChoice;
-use crate::task::ready;
+use crate::task::{pause, ready};
+use crate::timeouts::{RESOURCE_RETRY, port_wait};
 use crate::{Context, ControlConnection, Error, ErrorKind, Result};
 
 /// How many destination ports a connection tries.
 const MOST_PORTS: usize = 16;
+/// The same for each port of a range. They are drawn at random, and other links may have all but one.
+const TRIES_PER_PORT: usize = 8;
 
 #[derive(Serialize, Deserialize)]
 struct Proposal {
     lanes: LaneChoice,
     token: Token,
+    /// See [`ControlConnection::was_accepted`].
+    #[serde(default)]
+    was_accepted: bool,
+    /// How many ports its range has, if it has one.
+    #[serde(default)]
+    range_ports: u16,
 }
 
 /// The lanes that two ends have agreed on. Both may change them alike before they are opened.
@@ -46,12 +57,18 @@ pub(crate) struct Lanes {
     /// Each lane's outgoing and incoming connection, if they are open already.
     pub sockets: Vec<[Option<Socket>; 2]>,
     tokens: [Token; 2],
+    /// Whether this end opens the lanes that are not pinned.
+    connects: bool,
+    /// How many ports the wider of the two ranges has.
+    range_ports: usize,
 }
 
 impl Lanes {
     pub async fn agree(control: &mut ControlConnection, spec: &LinkSpec) -> Result<Self> {
         let lanes = spec.settings.lanes.resolve(control.local.ip(), control.peer.ip());
-        let ours = Proposal { lanes, token: secret()? };
+        let (was_accepted, range_ports) =
+            (control.was_accepted, spec.settings.port_range.count() as u16);
+        let ours = Proposal { lanes, token: secret()?, was_accepted, range_ports };
         let theirs = control.exchange(&ours).await?;
         let ports =
             ours.lanes.agree(&theirs.lanes).into_iter().zip(theirs.lanes.agree(&ours.lanes));
@@ -60,6 +77,9 @@ impl Lanes {
             ports: ports.collect(),
             sockets: Vec::new(),
             tokens: [ours.token, theirs.token],
+            // A firewall or a NAT may let connections pass only the way that the first one went.
+            connects: if was_accepted == theirs.was_accepted { spec.leads } else { !was_accepted },
+            range_ports: range_ports.max(theirs.range_ports).into(),
         })
     }
 
@@ -69,14 +89,16 @@ impl Lanes {
         spec: &LinkSpec,
     ) -> Result<Box<dyn DrivenLink>> {
         let addresses = [control.local, control.peer];
-        let plan = ConnectionPlan::new(addresses, self.tokens, self.ports.into_iter(), spec.leads);
+        let ports = self.ports.into_iter();
+        let plan = ConnectionPlan::new(addresses, self.tokens, ports, self.connects, spec);
         let openings = plan.roles.iter().map(|role| {
             let sockets = self.sockets.get_mut(role.lane);
             let socket = sockets.and_then(|sockets| sockets[usize::from(role.receives)].take());
             socket.map_or(Opening::Closed, Opening::Open)
         });
-        let mut setup = Setup { control, openings: openings.collect(), plan };
-        setup.start_all().await?;
+        let mut setup =
+            Setup { control, openings: openings.collect(), listeners: Vec::new(), plan };
+        setup.start_all(self.range_ports, port_wait(spec.settings.connect_timeout)).await?;
         let peer_is_ready = setup.wait_for_all().await?;
         let Setup { plan, mut openings, .. } = setup;
         let link = TcpLink::new(spec, plan, openings.iter_mut().filter_map(Opening::take))?;
@@ -91,28 +113,48 @@ impl Lanes {
 struct Setup<'a> {
     control: &'a mut ControlConnection,
     plan: ConnectionPlan,
+    /// By connection. One that a listener expects is still closed.
     openings: Vec<Opening>,
+    listeners: Vec<Listener>,
 }
 
 impl Setup<'_> {
     /// Steps 2 and 3.
-    async fn start_all(&mut self) -> Result<()> {
+    async fn start_all(&mut self, range_ports: usize, port_wait: Duration) -> Result<()> {
         let (mut unlucky, all) = (0, 0..self.openings.len());
-        for _ in 0..MOST_PORTS {
-            let ports = all.clone().map(|index| self.listen(index)).collect::<Result<_>>()?;
+        let tries = MOST_PORTS.max(TRIES_PER_PORT * range_ports);
+        for _ in 0..tries {
+            let ports = self.listen((range_ports > 0).then_some(port_wait)).await?;
             let ports = self.exchange(ports).await?;
             let taken = all.clone().map(|it| self.connect(it, ports[it])).collect::<Result<_>>()?;
-            for (index, is_taken) in self.exchange(taken).await?.into_iter().enumerate() {
-                if is_taken && !self.plan.connects(index) {
-                    self.openings[index] = Opening::Closed;
-                }
-            }
-            match self.openings.iter().position(|opening| matches!(opening, Opening::Closed)) {
+            let taken = self.exchange(taken).await?;
+            self.listeners.retain_mut(|listener| {
+                listener.expected.retain(|&(index, _)| !taken[index]);
+                !listener.expected.is_empty()
+            });
+            match self.unstarted().next() {
                 Some(index) => unlucky = index,
                 None => return Ok(()),
             }
         }
-        Err(self.error(unlucky, format_args!("each of {MOST_PORTS} destination ports was taken")))
+        Err(match range_ports {
+            0 => self.error(unlucky, format_args!("each of {tries} destination ports was taken")),
+            _ => self.error(
+                unlucky,
+                "other links from that source port have every free port of the range; widen it",
+            ),
+        })
+    }
+
+    /// The connections that a listener waits for.
+    fn expected(&self) -> impl Iterator<Item = usize> {
+        self.listeners.iter().flat_map(|it| &it.expected).map(|&(index, _)| index)
+    }
+
+    fn unstarted(&self) -> impl Iterator<Item = usize> {
+        let is_closed = |&index: &usize| matches!(self.openings[index], Opening::Closed);
+        let closed = (0..self.openings.len()).filter(is_closed);
+        closed.filter(|&index| self.expected().all(|expected| expected != index))
     }
 
     /// Exchanges a value for each connection.
@@ -125,15 +167,45 @@ impl Setup<'_> {
         Ok(theirs)
     }
 
-    /// Opens a listener if the connection needs one. Returns its port, or 0.
-    fn listen(&mut self, index: usize) -> Result<u16> {
-        if self.plan.connects(index) || !matches!(self.openings[index], Opening::Closed) {
-            return Ok(0);
+    /// Listens for the connections that need it. Returns each connection's new port, or 0.
+    ///
+    /// With a `port_wait`, both ends wait until both have a port. Neither keeps its own meanwhile, so
+    /// links that are opening at once cannot deadlock.
+    async fn listen(&mut self, port_wait: Option<Duration>) -> Result<Vec<u16>> {
+        let wanted = Vec::from_iter(self.unstarted().filter(|&index| !self.plan.connects(index)));
+        let until = self.control.deadline_for_lane(port_wait.unwrap_or_default());
+        loop {
+            let listeners = match self.plan.listen(&wanted, 0) {
+                Err(it) if it.kind() == io::ErrorKind::AddrInUse && Instant::now() < until => None,
+                opened => {
+                    let opened = opened.context(ErrorKind::Connect, "cannot listen");
+                    Some(opened.map_err(|error| error.during(self.cannot_open(wanted[0])))?)
+                }
+            };
+            let peer_waits =
+                port_wait.is_some() && self.control.exchange(&listeners.is_none()).await?;
+            if let Some(listeners) = listeners.filter(|_| !peer_waits) {
+                let ports = Listener::ports(&listeners, self.openings.len());
+                self.listeners.extend(listeners);
+                return Ok(ports);
+            }
+            // A random pause keeps two links from taking each other's port time after time.
+            pause(RESOURCE_RETRY.mul_f32(1.0 + f32::from(secret::<u8>()?) / 64.0)).await;
         }
-        let listening = self.plan.listen(index, 0).context(ErrorKind::Connect, "cannot listen");
-        let (opening, port) = listening.map_err(|error| error.during(self.cannot_open(index)))?;
-        self.openings[index] = opening;
-        Ok(port)
+    }
+
+    /// Takes the connections that have come, and frees the ports that no more will come to.
+    fn accept(&mut self) -> Result<()> {
+        for at in 0..self.listeners.len() {
+            let action = self.cannot_open(self.listeners[at].expected[0].0);
+            for (index, socket) in
+                self.listeners[at].accept().context(ErrorKind::Connect, action)?
+            {
+                self.openings[index] = Opening::Open(socket);
+            }
+        }
+        self.listeners.retain(|listener| !listener.expected.is_empty());
+        Ok(())
     }
 
     /// Starts to connect if that is this end's part. Returns whether it needs another `port`.
@@ -162,9 +234,10 @@ impl Setup<'_> {
                 let advanced = self.openings[index].advance();
                 advanced.context(ErrorKind::Connect, self.cannot_open(index))?;
             }
-            let find = |is_wanted: fn(&Opening) -> bool| self.openings.iter().position(is_wanted);
-            let connecting = find(|opening| matches!(opening, Opening::Connecting(..)));
-            let listening = find(|opening| matches!(opening, Opening::Listening(_)));
+            self.accept()?;
+            let connecting =
+                self.openings.iter().position(|it| matches!(it, Opening::Connecting(..)));
+            let listening = self.expected().next();
             let Some(late) = connecting.or(listening) else { return Ok(peer_is_ready) };
             let deadline = if connecting.is_some() { connect_deadline } else { listen_deadline };
             if Instant::now() >= deadline {
@@ -172,6 +245,7 @@ impl Setup<'_> {
                 return Err(self.error(late, cause));
             }
             let mut watched = Vec::from_iter(self.openings.iter().flat_map(Opening::interests));
+            watched.extend(self.listeners.iter().flat_map(Listener::interests));
             let control_index = watched.len();
             watched
                 .extend((!peer_is_ready).then(|| (self.control.stream().as_fd(), PollFlags::IN)));

@@ -11,6 +11,7 @@ mod batch;
 mod establish;
 mod kernel;
 mod link;
+pub(crate) mod listener;
 pub(crate) mod opening;
 mod plan;
 mod recovery;

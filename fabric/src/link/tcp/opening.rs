@@ -1,37 +1,34 @@
 //! Opens one connection without blocking.
 //!
-//! One end listens on a port that the kernel picks, and tells the other end the port and a secret
-//! token by some other way. That end connects and sends a [`Hello`] with the token. Each connection
-//! has a listener of its own, so any number of links can share a pinned source port, and no listener
-//! outlives its purpose.
+//! One end listens on a free port, and tells the other end the port and a secret token by some other
+//! way. That end connects and sends a [`Hello`] with the token. Each link has listeners of its own,
+//! so many links can share a pinned source port, and no listener outlives its purpose.
 //!
 //! ```text
 //! listening end ── by another way: port and token ──────▶ connecting end
 //!               ◀── hello: token, connection, generation ──
 //! ```
 
-use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags};
+use rustix::net::SendFlags;
 use socket2::Socket;
 
+use super::listener::Listener;
 use crate::socket;
 
-/// How many accepted connections may wait at a listener without having sent a hello.
-const MOST_PENDING: usize = 32;
-const HELLO_BYTES: usize = 32;
+pub(super) const HELLO_BYTES: usize = 32;
 
 /// A secret that the listening end makes and the connecting end must present.
 pub(crate) type Token = [u8; 16];
 
 /// The first bytes on a connection.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Hello([u8; HELLO_BYTES]);
+pub(crate) struct Hello(pub(super) [u8; HELLO_BYTES]);
 
 impl Hello {
     pub fn new(token: &Token, connection: usize, generation: u64) -> Self {
@@ -46,20 +43,12 @@ pub(crate) enum Opening {
     #[default]
     Closed,
     Connecting(Socket, Hello),
+    /// At a listener that expects only this connection.
     Listening(Listener),
     Open(Socket),
 }
 
 impl Opening {
-    /// Listens at the address of `local` for the connection that sends `hello`. Returns the port too.
-    pub fn listen(mut local: SocketAddr, hello: Hello) -> io::Result<(Self, u16)> {
-        local.set_port(0);
-        let (socket, address) = socket::listen(local)?;
-        // An accepted socket inherits this.
-        socket.set_tcp_nodelay(true)?;
-        Ok((Self::Listening(Listener { socket, hello, pending: VecDeque::new() }), address.port()))
-    }
-
     /// Connects a socket from [`bind`] to `port` at the address of `peer`. It fails with
     /// [`io::ErrorKind::AddrNotAvailable`] if these two ports are connected already.
     pub fn connect(
@@ -84,7 +73,7 @@ impl Opening {
                 }
             }
             Self::Listening(mut listener) => {
-                listener.accept()?.map_or(Self::Listening(listener), Self::Open)
+                listener.accept()?.pop().map_or(Self::Listening(listener), |it| Self::Open(it.1))
             }
             finished => finished,
         };
@@ -95,10 +84,7 @@ impl Opening {
     pub fn interests(&self) -> Vec<(BorrowedFd<'_>, PollFlags)> {
         match self {
             Self::Connecting(socket, _) => vec![(socket.as_fd(), PollFlags::OUT)],
-            Self::Listening(Listener { socket, pending, .. }) => {
-                let sockets = pending.iter().map(|pending| &pending.socket).chain([socket]);
-                sockets.map(|socket| (socket.as_fd(), PollFlags::IN)).collect()
-            }
+            Self::Listening(listener) => listener.interests().collect(),
             Self::Closed | Self::Open(_) => Vec::new(),
         }
     }
@@ -110,54 +96,6 @@ impl Opening {
     pub fn take(&mut self) -> Option<Socket> {
         self.socket()?;
         if let Self::Open(socket) = std::mem::take(self) { Some(socket) } else { None }
-    }
-}
-
-/// Accepts the one connection that sends the right hello, and drops any other.
-pub(crate) struct Listener {
-    socket: Socket,
-    hello: Hello,
-    pending: VecDeque<Unverified>,
-}
-
-struct Unverified {
-    socket: Socket,
-    received: [u8; HELLO_BYTES],
-    len: usize,
-}
-
-impl Listener {
-    fn accept(&mut self) -> io::Result<Option<Socket>> {
-        for _ in 0..MOST_PENDING {
-            match self.socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
-                Ok((socket, _)) => {
-                    self.pending.push_back(Unverified {
-                        socket,
-                        received: [0; HELLO_BYTES],
-                        len: 0,
-                    });
-                }
-                Err(error) if socket::is_shortage(&error) => return Err(error),
-                // Nobody is waiting, or the connection has been reset already.
-                Err(_) => break,
-            }
-        }
-        for _ in 0..self.pending.len() {
-            let Some(mut pending) = self.pending.pop_front() else { break };
-            let rest = &mut pending.received[pending.len..];
-            match rustix::net::recv(&pending.socket, rest, RecvFlags::empty()) {
-                Ok((len @ 1.., _)) => pending.len += len,
-                Err(Errno::AGAIN) => {}
-                _ => continue,
-            }
-            if pending.len < HELLO_BYTES {
-                self.pending.push_back(pending);
-            } else if Hello(pending.received) == self.hello {
-                return Ok(Some(pending.socket));
-            }
-        }
-        self.pending.drain(..self.pending.len().saturating_sub(MOST_PENDING));
-        Ok(None)
     }
 }
 

@@ -6,11 +6,15 @@ use std::net::SocketAddr;
 use outrigger_core::lanes::failover::{Reopen, Role};
 use socket2::Socket;
 
+use super::listener::Listener;
 use super::opening::{Hello, Opening, Token, bind};
+use crate::link::LinkSpec;
+use crate::settings::PortRange;
 
 pub(super) struct ConnectionPlan {
     local: SocketAddr,
     peer: SocketAddr,
+    range: PortRange,
     our_token: Token,
     their_token: Token,
     /// By connection, in the same order at both ends.
@@ -22,19 +26,21 @@ pub(super) struct ConnectionPlan {
 impl ConnectionPlan {
     /// `lanes` gives each lane's source port at this end and at the peer's.
     ///
-    /// A lane that neither end pins is one two-way connection. Otherwise each end opens a connection
-    /// of its own, so that all it sends leaves from the port that it chose.
+    /// A lane that neither end pins is one two-way connection, opened by the end that `connects`.
+    /// Otherwise each end opens one of its own, so that all it sends leaves from the port that it chose.
     pub fn new(
         [local, peer]: [SocketAddr; 2],
         [our_token, their_token]: [Token; 2],
         lanes: impl Iterator<Item = (Option<u16>, Option<u16>)>,
-        leads: bool,
+        connects: bool,
+        spec: &LinkSpec,
     ) -> Self {
+        let (leads, range) = (spec.leads, spec.settings.port_range.clone());
         let (mut roles, mut source_ports) = (Vec::new(), Vec::new());
         let reopen = |connects| if connects { Reopen::Connect } else { Reopen::Listen };
         for (lane, (ours, theirs)) in lanes.enumerate() {
             if ours.or(theirs).is_none() {
-                roles.push(Role::two_way(lane, reopen(leads)));
+                roles.push(Role::two_way(lane, reopen(connects)));
                 source_ports.push(None);
                 continue;
             }
@@ -43,7 +49,7 @@ impl ConnectionPlan {
                 source_ports.push(if sends { ours } else { theirs });
             }
         }
-        Self { local, peer, our_token, their_token, roles, source_ports }
+        Self { local, peer, range, our_token, their_token, roles, source_ports }
     }
 
     /// Whether this end connects, rather than listens.
@@ -55,8 +61,10 @@ impl ConnectionPlan {
         self.local.ip() == self.peer.ip() || self.peer.ip().is_loopback()
     }
 
-    pub fn listen(&self, connection: usize, generation: u64) -> io::Result<(Opening, u16)> {
-        Opening::listen(self.local, Hello::new(&self.our_token, connection, generation))
+    /// Listeners for `connections`.
+    pub fn listen(&self, connections: &[usize], generation: u64) -> io::Result<Vec<Listener>> {
+        let expect = |&index: &usize| (index, Hello::new(&self.our_token, index, generation));
+        Listener::open_all(self.local, &self.range, &Vec::from_iter(connections.iter().map(expect)))
     }
 
     pub fn bind(&self, connection: usize) -> io::Result<Socket> {

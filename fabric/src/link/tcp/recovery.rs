@@ -52,9 +52,9 @@ impl Recovery {
                         plan.bind(connection).and_then(connect).unwrap_or_default();
                 }
                 Action::Reopen { connection, generation, .. } => {
-                    if let Ok((opening, port)) = plan.listen(connection, generation) {
-                        self.openings[connection] = opening;
-                        stream.failover.on_listening(connection, port);
+                    for listener in plan.listen(&[connection], generation).unwrap_or_default() {
+                        stream.failover.on_listening(connection, listener.port);
+                        self.openings[connection] = Opening::Listening(listener);
                     }
                 }
                 Action::Check { previous } => {

@@ -1,0 +1,26 @@
+//! Has the other hosts and the DPU checked while calls do not move, so that one that has vanished
+//! is named long before the calls time out.
+
+use std::time::Instant;
+
+use super::driver::Driver;
+
+impl Driver {
+    pub(super) fn ping_due(&self) -> Option<Instant> {
+        let since = self.stalled_since?;
+        self.pinged_at.map_or(since, |at| at.max(since)).checked_add(self.group.ping_interval())
+    }
+
+    pub(super) fn ping_if_due(&mut self, now: Instant) {
+        if self.ping_due().is_none_or(|due| now < due) {
+            return;
+        }
+        self.pinged_at = Some(now);
+        if self.calls.timed() > 0 {
+            self.group.ping_hosts();
+            if let Some(client) = self.offload.as_ref().filter(|it| it.stall().is_some()) {
+                client.session.connection.ping(self.group.id());
+            }
+        }
+    }
+}
