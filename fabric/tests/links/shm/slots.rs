@@ -50,11 +50,13 @@ fn ends_that_both_send_fill_the_slots_that_they_have_read() {
 
         let reply = frame(number, SEGMENT);
         assert_eq!(
-            reply.offer_to(&mut star.peers[0], reply.private(), Route::Slot),
+            reply.offer_to(&mut *star.peers[0], reply.private(), Route::Slot),
             Ok(Sent::Copied)
         );
-        let payload = star.hub.get(0).peek().unwrap().unwrap().payload.unwrap();
-        reply.take(star.hub.get(0)).unwrap();
+        let incoming = star.hub.get(0).peek().unwrap().unwrap();
+        let payload = incoming.payload.unwrap();
+        assert!(reply.matches(incoming));
+        star.hub.get(0).release().unwrap();
         addresses.push(payload.addr());
     }
     // An ordinary slot would be the same one every time, in the peer's own pool.
