@@ -19,13 +19,16 @@ use outrigger_core::mux::CommunicatorId;
 use super::connections::{Connections, Received};
 use super::decisions::{self, Record};
 use super::inspect::{Inspection, Query};
+use super::liveness::Watched;
 use super::membership::Membership;
 use super::monitor::{Loss, Monitor};
 use super::notification::{Events, Intent, Notification, Successor};
 use super::relay::{Children, MAX_CHILDREN};
+use super::reversal::Reversals;
 use super::status_query::{self, RankStatus};
 use crate::connect::{
-    Connector, EndpointAddress, HandlerGuard, Identity, Listener, PeerId, PeerRequest, Service,
+    Connector, EndpointAddress, HandlerGuard, Handlers, Identity, Listener, PeerId, PeerRequest,
+    Service,
 };
 use crate::endpoint::Notifier;
 use crate::link::LinkContext;
@@ -61,6 +64,8 @@ pub(super) struct State {
     /// Its votes and tables for the communicators that are being replaced, or just were.
     pub records: HashMap<CommunicatorId, Record>,
     timers: Timers,
+    pub reversals: Reversals,
+    pub watched: Watched,
 }
 
 #[derive(Default)]
@@ -91,6 +96,7 @@ pub(super) struct Shared {
     pub tasks: Tasks,
     pub notifier: Notifier,
     pub inspection: Inspection,
+    pub handlers: Handlers,
     epoll: Poller,
     /// Tells the task that `due` has changed.
     wakeup: Wakeup,
@@ -113,16 +119,29 @@ impl Control {
         let epoll = Poller::new()?;
         let (entries, last_id, children, replaced, records, timers) = Default::default();
         let connections = Connections::new(epoll.clone());
-        let state = State { entries, connections, last_id, children, replaced, records, timers };
+        let (reversals, watched) = Default::default();
+        let state = State {
+            entries,
+            connections,
+            last_id,
+            children,
+            replaced,
+            records,
+            timers,
+            reversals,
+            watched,
+        };
         let shared = Arc::new(Shared {
             tasks: listener.tasks().sibling(),
             notifier: Notifier::new()?,
+            handlers: listener.handlers(),
             inspection: Inspection::default(),
             wakeup: Wakeup::new()?,
             state: Mutex::new(state),
             identity,
             epoll,
         });
+        shared.identity.reverser.get_or_init(|| Arc::<Shared>::downgrade(&shared));
         let server = Arc::clone(&shared);
         let handler = move |peer, request, connection| server.accept(&peer, request, connection);
         let _handler = listener.register(&shared.identity, Service::Control, handler);
@@ -257,6 +276,8 @@ impl Shared {
                     Received::Notifications(peer, notifications) => {
                         notifications.into_iter().for_each(|it| self.receive(state, peer, it));
                     }
+                    Received::Reversal(reversal) => self.receive_reversal(state, reversal),
+                    Received::Ping(ping) => self.receive_ping(state, ping),
                     Received::Lost(peer, loss) => self.lose(state, peer, &loss),
                 }
                 Some(())
@@ -302,7 +323,7 @@ impl Shared {
 
     /// Sets the monitor's timer, and tells the worker. Neighbours are told first, since a process
     /// that learns of a failure may exit.
-    fn note_change(&self, state: &mut State, id: CommunicatorId) {
+    pub fn note_change(&self, state: &mut State, id: CommunicatorId) {
         let Some(monitor) = state.monitor(id) else { return };
         let has_failed = lock(&monitor.membership.events).failure.is_some();
         if let Some(time) = monitor.skip_at {
@@ -393,6 +414,9 @@ impl Shared {
             PeerRequest::Table(id, table) => decisions::serve(self, id, table, connection),
             PeerRequest::Report(most_calls) => {
                 self.send_report(Query { asker: peer.endpoint, most_calls }, connection);
+            }
+            PeerRequest::Reversed(token) => {
+                self.with(|state| state.reversals.deliver(token, peer.endpoint, connection));
             }
             PeerRequest::Status(id) => {
                 let state = lock(&self.state);

@@ -8,8 +8,8 @@
 //! ```text
 //! finding the job  launch, launcher, torchrun, hydra, slurm, ancestors, root, network
 //! starting         bootstrap, rank_info, rendezvous, address_table, tree, relay
-//! running          group, membership, control, connections
-//! failing          monitor, notification, status_query
+//! running          group, membership, control, connections, reversal
+//! failing          monitor, notification, liveness, status_query
 //! replacing        regroup, election, consensus, decisions, port
 //! reporting        inspect
 //! ```
@@ -27,6 +27,7 @@ mod hydra;
 pub mod inspect;
 mod launch;
 mod launcher;
+mod liveness;
 mod membership;
 mod monitor;
 mod network;
@@ -37,6 +38,7 @@ mod rank_info;
 mod regroup;
 mod relay;
 mod rendezvous;
+mod reversal;
 mod root;
 mod slurm;
 mod status_query;

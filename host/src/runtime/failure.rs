@@ -81,7 +81,10 @@ impl Driver {
         match self.phase {
             Phase::Running => match self.start_by {
                 Some(start_by) => self.offload.as_ref().map(|_| start_by + SESSION_MESSAGE),
-                None => self.finishing.map(|it| it.until).or_else(|| self.expires_at()),
+                None => self
+                    .finishing
+                    .map(|it| it.until)
+                    .or_else(|| self.expires_at().into_iter().chain(self.ping_due()).min()),
             },
             Phase::Suspecting { until, .. } => Some(until),
             Phase::Quiescing { .. } => Some(Instant::now() + QUIESCE_CHECK),
@@ -103,6 +106,7 @@ impl Driver {
         }
         let known = links.take_failure().or_else(|| self.departure_error());
         let known = known.or_else(|| self.closed_peer_error());
+        self.ping_if_due(now);
         // Calls that may finish have a shorter limit, which holds for untimed ones too.
         known.or_else(|| if reported.is_some() { None } else { self.expiry(links, now) })
     }

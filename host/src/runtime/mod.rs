@@ -12,6 +12,7 @@ mod driver;
 mod failure;
 mod held;
 mod history;
+mod pings;
 mod report;
 
 use std::os::fd::AsFd;
