@@ -132,7 +132,8 @@ impl Builder {
     /// Joins a running job, which has or will have a [port](Builder::open_port) at `address`. It
     /// waits until the ranks [grow](Communicator::grow), for up to the connect timeout.
     pub fn join(self, address: &str) -> Result<Communicator> {
-        let (settings, launch) = (self.settings()?, self.meeting_at(address)?);
+        let (mut settings, launch) = (self.settings()?, self.meeting_at(address)?);
+        launch.keep_port_free(&mut settings);
         launch.check_identity()?;
         let launched = Launch::from_lookup(&settings, |name| self.lookup(name));
         let joining =
