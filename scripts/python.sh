@@ -27,16 +27,20 @@ need_pytorch() {
     export PYTHON=$prefix/bin/python OMP_NUM_THREADS=1
 }
 
-# Sets $TRAINERS to an interpreter that also has Lightning, Hugging Face's libraries and what PyTorch's
-# own tests need.
+# Sets $TRAINERS to an interpreter that also has Lightning, Hugging Face's libraries, torchft and what
+# PyTorch's own tests need.
 need_trainers() {
     local prefix=$CACHE/trainers-$PYTORCH_VERSION
+    local packages=(lightning==2.6.6 accelerate==1.16.0 transformers==5.27.1 torchft==0.2.0
+        expecttest==0.3.0)
+    # torchft imports a name that the latest OpenTelemetry lacks.
+    packages+=(opentelemetry-sdk==1.39.1 opentelemetry-exporter-otlp-proto-http==1.39.1)
     TRAINERS=$prefix/bin/python
-    [[ -e $prefix/.installed ]] && return
+    [[ -e $prefix/.installed && $(<"$prefix/.installed") == "${packages[*]}" ]] && return
     "$PYTHON" -m venv --clear --system-site-packages --without-pip "$prefix"
-    "$TRAINERS" -m pip install --quiet --no-compile lightning==2.6.6 accelerate==1.16.0 \
-        transformers==5.27.1 expecttest==0.3.0 || cannot_run "pip could not install Lightning and Transformers"
-    touch "$prefix/.installed"
+    "$TRAINERS" -m pip install --quiet --no-compile "${packages[@]}" ||
+        cannot_run "pip could not install ${packages[*]}"
+    echo "${packages[*]}" >"$prefix/.installed"
 }
 
 # Builds $outrigger and the package, which it lays out in $work as maturin would.

@@ -6,6 +6,7 @@ import multiprocessing.util
 import os
 import secrets
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from datetime import timedelta
@@ -69,20 +70,33 @@ def create_backend(
     return _backend.group_of(options.store, backend) if is_alone else backend
 
 
-def join(
-    store: Store, rank: int, ranks: list[int], timeout: timedelta, name: str = ""
-) -> _backend.Backend:
-    """The backend of a group whose members all have `store`. `ranks` are their global ranks."""
+def seconds_of(timeout: timedelta) -> float:
+    """A group's timeout as the library takes it."""
     if timeout < timedelta(0):
         raise ValueError(f"a timeout cannot be negative, as {timeout.total_seconds():g} s is")
     # As in Gloo, 0 is no limit.
-    seconds = min(max(timeout.total_seconds(), _SHORTEST), _LONGEST) if timeout else _LONGEST
+    return min(max(timeout.total_seconds(), _SHORTEST), _LONGEST) if timeout else _LONGEST
+
+
+def join(
+    store: Store,
+    rank: int,
+    ranks: list[int],
+    timeout: timedelta,
+    name: str = "",
+    aborted: threading.Event | None = None,
+) -> _backend.Backend:
+    """The backend of a group whose members all have `store`. `ranks` are their global ranks.
+
+    Setting `aborted` ends the wait for the others.
+    """
+    seconds = seconds_of(timeout)
     # The environment's timeout stands in for PyTorch's default, never for the script's choice.
     variable = os.environ.get("OUTRIGGER_TIMEOUT", "") if timeout == default_pg_timeout else ""
     settings = [] if variable.strip() else [f"OUTRIGGER_TIMEOUT={seconds}"]
     if host := _host(store):
         settings.append(f"OUTRIGGER_ROOT={host}")
-    allgather = _Exchange(store, rank, ranks, seconds).allgather
+    allgather = _Exchange(store, rank, ranks, seconds, aborted or threading.Event()).allgather
     local_rank = _local_rank(rank, len(ranks))
     backend = _backend.connect(store, rank, ranks, name, local_rank, settings, allgather)
     # By now the library has checked the variable.
@@ -126,9 +140,11 @@ class _Exchange:
     Ctrl-C would not be heard.
     """
 
-    def __init__(self, store: Store, rank: int, ranks: list[int], seconds: float) -> None:
+    def __init__(
+        self, store: Store, rank: int, ranks: list[int], seconds: float, aborted: threading.Event
+    ) -> None:
         self._stores = (PrefixStore(f"outrigger/{step}", store) for step in itertools.count())
-        self._rank, self._ranks, self._seconds = rank, ranks, seconds
+        self._rank, self._ranks, self._seconds, self._aborted = rank, ranks, seconds, aborted
 
     def allgather(self, address: bytes) -> bytes:
         self._store = next(self._stores)
@@ -169,7 +185,8 @@ class _Exchange:
         started = time.monotonic()
         yield
         while (waited := time.monotonic() - started) < self._seconds:
-            time.sleep(min(0.001 + waited / 8, _LONGEST_PAUSE))
+            if self._aborted.wait(min(0.001 + waited / 8, _LONGEST_PAUSE)):
+                raise Error("the process group was aborted while its ranks were joining")
             yield
 
     def _missing_ranks(self, name: str | None) -> Error:
