@@ -1,6 +1,6 @@
 """Trains three replicas with torchft on Outrigger, on loopback, while killing and restarting them.
 
-python examples/train_torchft.py [--seed 0] [--kills 3] [--gloo]
+RUST_LOG=error python examples/train_torchft.py [--seed 0] [--kills 3] [--gloo]
 """
 
 import argparse
@@ -20,6 +20,7 @@ from unittest import mock
 import torch
 import torchft
 from torch import nn
+from torch._C._distributed_c10d import TCPStore
 from torchft.checkpointing.pg_transport import PGTransport
 from torchft.coordination import LighthouseServer, ManagerServer
 
@@ -49,7 +50,7 @@ def manager_of(replica: int, lighthouse: str, port: int, group: Any, model: nn.M
             checkpoint_transport=PGTransport(group, TIMEOUT, torch.device("cpu")),
             # An optimizer that has state, such as Adam, belongs in these too.
             state_dict=model.state_dict,
-            load_state_dict=model.load_state_dict,  # type: ignore[arg-type]
+            load_state_dict=model.load_state_dict,
             min_replica_size=2,
             replica_id=f"replica{replica}",
             rank=0,
@@ -64,7 +65,7 @@ def manager_of(replica: int, lighthouse: str, port: int, group: Any, model: nn.M
 def train(replica: int, lighthouse: str, report: Report, use_gloo: bool) -> None:
     listener = socket.create_server((HOST, 0))
     port = listener.getsockname()[1]
-    store = torch.distributed.TCPStore(HOST, port, 1, True, master_listen_fd=listener.detach())
+    store = TCPStore(HOST, port, 1, True, master_listen_fd=listener.detach())
     group = torchft.ProcessGroupGloo(TIMEOUT) if use_gloo else ProcessGroupOutrigger(TIMEOUT)
 
     # Every process starts from other weights, and gets the right ones from a peer.

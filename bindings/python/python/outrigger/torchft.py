@@ -4,7 +4,6 @@ manager = torchft.Manager(pg=outrigger.torchft.ProcessGroupOutrigger(), ...)
 """
 
 import threading
-from collections import deque
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -29,13 +28,14 @@ class ProcessGroupOutrigger(ProcessGroupWrapper):
         super().__init__(_limit(timeout))
         self._call_timeout = self._timeout
         self._join_timeout = None if join_timeout is None else _limit(join_timeout)
-        # The manager configures on one thread and calls on another, and any may abort.
-        self._lock = threading.RLock()
+        # The manager configures on one thread and calls on another, and any may abort. Whatever
+        # can run a call's callbacks, which may make calls, is done without this lock.
+        self._lock = threading.Lock()
         self._aborted = threading.Event()
         self._backend: _backend.Backend | None = None
         self._error: Exception | None = None
         #: The calls whose outcome `errored` has yet to learn, oldest first.
-        self._works: deque[Work] = deque()
+        self._works: dict[Work, None] = {}
 
     def getBackendName(self) -> str:
         return "torchft-outrigger"
@@ -74,14 +74,18 @@ class ProcessGroupOutrigger(ProcessGroupWrapper):
 
     def abort(self, errored: bool = True) -> None:
         """Fails the calls in flight, on the other ranks too, and a `configure` that is waiting."""
+        first = self.errored() if errored else None
         with self._lock:
             if errored:
                 self._aborted.set()
-                self._error = self.errored() or Error("the process group was aborted")
-            self._backend = None
-            self._works.clear()
-        # Not under the lock, since it runs the calls' callbacks.
-        super().abort(errored)
+                self._error = first or Error("the process group was aborted")
+            group, self._pg, self._backend = self._pg, None, None
+            works, self._works = self._works, {}
+            # With no group left, this only logs.
+            super().abort(errored)
+        if group is not None:
+            group.abort()
+        works.clear()
 
     def shutdown(self) -> None:
         """Waits for the calls in flight, so that the other ranks can finish theirs."""
@@ -94,11 +98,9 @@ class ProcessGroupOutrigger(ProcessGroupWrapper):
 
     def errored(self) -> Exception | None:
         """The first failure since `configure` began, even of a call that nobody has waited for."""
-        with self._lock:
-            works = [*self._works]
-            self._works.clear()
-            self._works.extend([work for work in works if not self._note_end(work)])
-            return self._error
+        for work in self._works.copy():
+            self._note_end(work)
+        return self._error
 
     def set_timeout(self, timeout: timedelta) -> None:
         """Applies to the present group and to later ones."""
@@ -107,7 +109,7 @@ class ProcessGroupOutrigger(ProcessGroupWrapper):
             if self._backend is not None:
                 self._backend.set_timeout(self._call_timeout)
 
-    def barrier(self, opts: BarrierOptions | None = None) -> Work:
+    def barrier(self, opts: BarrierOptions | None = None) -> Work:  # type: ignore[override]
         return super().barrier(opts or BarrierOptions())
 
     @property
@@ -130,16 +132,25 @@ class ProcessGroupOutrigger(ProcessGroupWrapper):
 
     def _wrap_work(self, work: Work, opts: object) -> Work:
         with self._lock:
-            while self._works and self._note_end(self._works[0]):
-                self._works.popleft()
-            self._works.append(work)
+            self._works[work] = None
+        while (oldest := self._oldest_work()) is not None and self._note_end(oldest):
+            pass
         return work
+
+    def _oldest_work(self) -> Work | None:
+        with self._lock:
+            return next(iter(self._works), None)
 
     def _note_end(self, work: Work) -> bool:
         """Returns whether the call has ended, and keeps its error if that is the first."""
         if not work.is_completed():
             return False
-        self._error = self._error or work.exception()
+        error = work.exception()
+        with self._lock:
+            # Otherwise another thread has noted it, or it was an earlier quorum's.
+            if work in self._works:
+                del self._works[work]
+                self._error = self._error or error
         return True
 
 

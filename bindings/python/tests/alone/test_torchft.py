@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from outrigger.torch import Error, _joining
 
@@ -60,6 +61,21 @@ def total(group):
     tensor = torch.ones(50_000)
     group.allreduce([tensor], dist.ReduceOp.SUM).wait()
     return tensor.unique().item()
+
+
+def test_the_other_collectives_and_callbacks_work(job, store):
+    def main(rank):
+        group = formed(store, rank, 2)
+        own, summed = torch.tensor([rank + 1.0]), torch.zeros(1)
+        gathered, swapped = [torch.zeros(1), torch.zeros(1)], torch.zeros(2)
+        group.allgather([gathered], [own], c10d.AllgatherOptions()).wait()
+        group.reduce_scatter([summed], [[own, own * 10]], c10d.ReduceScatterOptions()).wait()
+        group.alltoall_base(swapped, own.repeat(2), [], [], c10d.AllToAllOptions()).wait()
+        later = group.broadcast_one(own, 1).get_future().then(lambda _: total(group)).wait()
+        group.barrier().wait()
+        return torch.cat([*gathered, summed, swapped, own]).tolist(), later, group.errored()
+
+    assert run(job, main, 2) == [([1, 2, summed, 1, 2, 2], 2, None) for summed in (3, 30)]
 
 
 def test_reconfiguring_leaks_nothing(job, store):
@@ -213,7 +229,8 @@ def test_a_checkpoint_travels_over_the_group(job, store, in_place):
     assert run(job, main, 3) == [None, in_place, in_place]
 
 
-def test_training_through_kills_ends_with_equal_weights(job):
+def test_training_through_kills_ends_with_equal_weights(job, monkeypatch):
+    monkeypatch.setenv("RUST_LOG", "error")
     command = [sys.executable, EXAMPLE, "--seed", "1", "--kills", "3"]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, start_new_session=True
