@@ -135,6 +135,7 @@ def supervise(seed: int, kills: int, use_gloo: bool) -> None:
     dice = random.Random(seed)
     for _ in range(kills):
         wait_for(REPLICAS, steps=dice.randrange(5, 20))
+        time.sleep(dice.uniform(0, 0.02))  # To land anywhere in a step.
         victim, killed_at = dice.randrange(REPLICAS), time.monotonic()
         processes[victim].kill()
         processes[victim].join()
