@@ -56,7 +56,7 @@ struct Arguments {
     /// Serve Prometheus metrics at http://ADDR:PORT/metrics
     #[arg(long, value_name = "ADDR:PORT")]
     metrics: Option<SocketAddr>,
-    /// How long open sessions may go on after SIGTERM
+    /// How long calls in flight may go on after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_DRAIN.as_secs() as u32)]
     drain_timeout: u32,
     /// The form of the log on standard error

@@ -51,6 +51,8 @@ pub struct ProxyDriver {
     /// When its calls were first seen not to move.
     idle_since: Option<Instant>,
     phase: Phase,
+    /// Whether it leaves the host's calls unread, while a draining session decides whether to end.
+    pub is_paused: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,11 +84,25 @@ impl ProxyDriver {
         let (nonce, (block, priority, retry_at, transferring)) = (secret()?, Default::default());
         let counted = is_first.then(|| Arc::clone(&communicator.session));
         let state = StagingState { communicator, nonce, block, priority, retry_at, transferring };
-        Ok(Self { proxy, state, counted, start_by, idle_since: None, phase: Phase::Running })
+        Ok(Self {
+            proxy,
+            state,
+            counted,
+            start_by,
+            idle_since: None,
+            phase: Phase::Running,
+            is_paused: false,
+        })
     }
 
     pub fn has_calls(&self) -> bool {
         self.phase == Phase::Running && self.proxy.in_flight() > 0
+    }
+
+    /// Its communicator and the last collective that it may have begun, unless it has work.
+    pub fn idle_after(&self) -> Option<(CommunicatorId, u64)> {
+        let has_work = self.phase == Phase::Running && self.is_busy();
+        (!has_work).then(|| (self.state.communicator.id, self.proxy.last_voted()))
     }
 
     /// How long it is since a call moved, if it is running.
@@ -122,6 +138,11 @@ impl ProxyDriver {
                 self.state.communicator.session.fail(fault.into());
                 self.phase = Phase::Closing { since: Instant::now() };
             }
+            Fault::Link { error: LinkError::Closed, .. } if self.proxy.is_meeting() => {
+                let Communicator { id, session, .. } = &*self.state.communicator;
+                session.tell(Event::Interrupted(*id, fault.into()));
+                self.phase = Phase::Closing { since: Instant::now() };
+            }
             _ => self.fail(fault.into()),
         }
     }
@@ -132,7 +153,7 @@ impl Progress for ProxyDriver {
 
     #[inline]
     fn poll(&mut self, links: &mut Links<'_>, transferring: &mut Transferring) -> bool {
-        if self.phase != Phase::Running {
+        if self.phase != Phase::Running || self.is_paused {
             return false;
         }
         let count = |event| self.counted.iter().for_each(|session| session.counters.count(event));

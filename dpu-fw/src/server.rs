@@ -103,10 +103,11 @@ impl Server {
         self.daemon.status()
     }
 
-    /// Refuses new sessions, gives the open ones up to `timeout` to end, and stops.
+    /// Refuses new sessions, gives the open ones up to `timeout` to finish their calls, and stops.
     pub fn drain(self, timeout: Duration) {
         let open = self.daemon.session_table.close();
         tracing::info!("draining {open} sessions, for at most {timeout:?}");
+        self.daemon.session_table.snapshot().open.iter().for_each(|session| session.drain());
         self.daemon.session_table.wait_until_empty(timeout);
         drop(self);
         tracing::info!("stopped");

@@ -33,6 +33,7 @@ pub struct Session {
     pub workers: OnceLock<Vec<u32>>,
     fault: OnceLock<Error>,
     is_over: AtomicBool,
+    is_draining: AtomicBool,
     pub counters: Counters,
 }
 
@@ -60,6 +61,7 @@ impl Session {
             workers: OnceLock::new(),
             fault: OnceLock::new(),
             is_over: AtomicBool::new(false),
+            is_draining: AtomicBool::new(false),
             counters: Counters::default(),
         })
     }
@@ -74,6 +76,16 @@ impl Session {
 
     pub fn fault(&self) -> Option<&Error> {
         self.fault.get()
+    }
+
+    /// Has the session's thread tell the host to stop offloading, and end once it has no call.
+    pub fn drain(&self) {
+        self.is_draining.store(true, Ordering::Release);
+        self.wakeup.signal();
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.is_draining.load(Ordering::Acquire)
     }
 
     /// Tells the shards to close.

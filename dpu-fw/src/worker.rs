@@ -102,17 +102,36 @@ impl ShardSet<'_> {
 
     /// A communicator's report, added up over its shards.
     pub fn report(&self, id: CommunicatorId) -> Report {
-        let (sender, answers) = mpsc::channel();
-        for worker in self.each() {
-            let sender = sender.clone();
-            let work = move |shard: &mut Shard| drop(sender.send(shard.report(id)));
-            worker.send(Command::Run(self.session, Box::new(work)));
-        }
-        drop(sender);
-        let reports = Vec::from_iter(answers.into_iter().flatten());
+        let reports = Vec::from_iter(self.ask(move |shard| shard.report(id)).into_iter().flatten());
         let idle_time = reports.iter().filter_map(|report| report.idle_time).min();
         let links = sum_by_peer(reports.into_iter().flat_map(|it| it.links).collect());
         Report { links, idle_time }
+    }
+
+    /// If no shard has a call, they all take no more, and this returns the last collective that each
+    /// communicator may have begun on each.
+    pub fn stop_if_idle(&self) -> Option<Vec<(CommunicatorId, u64)>> {
+        let paused = Vec::from_iter(self.ask(Shard::pause).into_iter().flatten());
+        if paused.len() == self.indices.len() {
+            return Some(paused.concat());
+        }
+        self.ask(|shard| shard.set_paused(false));
+        None
+    }
+
+    /// The answers of the shards that have not closed.
+    fn ask<T: Send + 'static>(
+        &self,
+        question: impl Fn(&mut Shard) -> T + Copy + Send + 'static,
+    ) -> Vec<T> {
+        let (sender, answers) = mpsc::channel();
+        for worker in self.each() {
+            let sender = sender.clone();
+            let work = move |shard: &mut Shard| drop(sender.send(question(shard)));
+            worker.send(Command::Run(self.session, Box::new(work)));
+        }
+        drop(sender);
+        answers.into_iter().collect()
     }
 
     fn each(&self) -> impl Iterator<Item = &Worker> {

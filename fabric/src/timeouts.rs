@@ -89,6 +89,17 @@ pub const LOOKUP_LIFETIME: Duration = ms(10_000);
 pub const SESSION_QUEUE: Duration = ms(1000);
 /// `--drain-timeout`, which ends well before a service manager turns to SIGKILL.
 pub const DEFAULT_DRAIN: Duration = ms(10_000);
+/// How often a draining daemon looks for sessions with no call, which it ends. By the first look a
+/// host that is making calls has heard of the drain.
+pub const DRAIN_CHECK: Duration = ms(200);
+/// How long offloaded sends and receives may keep a communicator's collectives from moving to the
+/// hosts. By default a draining daemon waits no longer for them either.
+pub const LAST_TRANSFERS: Duration = DEFAULT_DRAIN;
+/// The least time between a host's tries to reach a daemon that has gone. A restart takes about as long.
+pub const DAEMON_RETRY: Duration = ms(250);
+/// How long a host whose link to its daemon has failed waits for the daemon's own account. That waits
+/// for [`ROOT_CAUSE`], and says more.
+pub const DAEMON_CAUSE: Duration = ROOT_CAUSE.saturating_add(ms(250));
 /// How long a daemon or its client has to finish a message, or to take one.
 pub const SESSION_MESSAGE: Duration = ms(5000);
 /// How long a daemon keeps the session of a silent host that has no call with it. It outlasts a

@@ -63,7 +63,7 @@ fn be_a_host(peers: &mut Peers) {
         // SAFETY: the peers keep the buffers and the tables for longer than the client lives.
         unsafe {
             if engine.check(&command, peers).is_ok() {
-                client.submit(token, &command, &engine, peers);
+                client.submit(token, &command, engine.submitted(), peers);
                 running.push(token);
             }
         }

@@ -9,7 +9,7 @@ use outrigger_fabric::settings::Settings;
 use outrigger_fabric::timeouts::{DROP_WAIT, LAST_RECEIVES, SESSION_MESSAGE};
 
 use crate::handle::{Handle, Polling};
-use crate::offload::Daemons;
+use crate::offload::{Client, Daemons};
 use crate::runtime::{Driver, Sender};
 use crate::{
     Borrowed, Error, ErrorKind, Operation, Owned, Persistent, Request, Result, Stats, WorkerStats,
@@ -41,7 +41,8 @@ impl Communicator {
         self.handle.group.size() as usize
     }
 
-    /// Whether calls above the offload threshold run on the DPUs. It is the same on every rank.
+    /// Whether calls above the offload threshold run on the DPUs, except while a daemon is away. It
+    /// is the same on every rank.
     pub fn is_offloaded(&self) -> bool {
         self.settings.offload.enabled
     }
@@ -194,15 +195,14 @@ impl Communicator {
     /// What each of this rank's links has carried. When offloaded, it also asks the daemon.
     pub fn stats(&self) -> Stats {
         let mut state = self.handle.lock();
-        let links = self.handle.enter(&mut state).1;
+        let (driver, links) = self.handle.enter(&mut state);
+        let daemon = driver.offload.as_ref().and_then(Client::daemon);
         let workers = links.offload_stats().into_iter();
         let to_dpu = workers.map(|(transport, link)| WorkerStats { transport, link }).collect();
         let peers = links.stats();
         drop(state);
-        let report = self.daemons.as_ref().and_then(|Daemons { session, .. }| {
-            let query =
-                Arc::clone(&session.connection).query(self.handle.group.id(), SESSION_MESSAGE);
-            self.handle.endpoint.control.tasks().run(query)
+        let report = daemon.and_then(|(connection, id)| {
+            self.handle.endpoint.control.tasks().run(connection.query(id, SESSION_MESSAGE))
         });
         Stats { peers, to_dpu, dpu_peers: report.unwrap_or_default().links }
     }

@@ -17,7 +17,7 @@ use rustix::process::{Pid, getpid};
 use rustix::thread::gettid;
 
 use crate::Result;
-use crate::offload::Session;
+use crate::offload::{Reconnector, Session};
 use crate::runtime::Background;
 
 static ENDPOINTS: Mutex<Vec<Weak<Endpoint>>> = Mutex::new(Vec::new());
@@ -43,7 +43,7 @@ pub struct Endpoint {
     /// The thread that opened it.
     owner: Pid,
     is_joining: AtomicBool,
-    sessions: Mutex<Vec<Weak<Session>>>,
+    daemons: Mutex<Vec<Weak<Reconnector>>>,
 }
 
 /// An endpoint that no other thread may take for a new job, until this is dropped.
@@ -97,7 +97,7 @@ impl Endpoint {
             settings,
             owner: gettid(),
             is_joining: AtomicBool::new(true),
-            sessions: Mutex::default(),
+            daemons: Mutex::default(),
         })
     }
 
@@ -112,18 +112,28 @@ impl Endpoint {
     }
 
     /// Its session with the daemon at `address`, which is opened if it has none that works.
-    pub fn session(&self, address: DaemonAddress, settings: &Settings) -> Result<Arc<Session>> {
-        let mut sessions = lock(&self.sessions);
-        sessions.retain(|session| session.strong_count() > 0);
-        let mut open = sessions.iter().filter_map(Weak::upgrade);
-        if let Some(session) = open.find(|it| it.address == address && it.is_alive()) {
-            return Ok(session);
+    pub fn session(
+        &self,
+        address: DaemonAddress,
+        settings: &Settings,
+    ) -> Result<(Arc<Session>, Arc<Reconnector>)> {
+        let mut daemons = lock(&self.daemons);
+        daemons.retain(|daemon| daemon.strong_count() > 0);
+        let known = daemons.iter().filter_map(Weak::upgrade).find(|it| it.address == address);
+        let daemon = known.unwrap_or_else(|| {
+            let new =
+                Arc::new(Reconnector::new(address.clone(), settings.clone(), self.context.clone()));
+            daemons.push(Arc::downgrade(&new));
+            new
+        });
+        if let Some(session) = daemon.session() {
+            return Ok((session, daemon));
         }
         let add_link = |link| self.lock().worker.add_link(link);
         let session =
             Arc::new(Session::open((&self.control, &self.context), address, settings, add_link)?);
-        sessions.push(Arc::downgrade(&session));
-        Ok(session)
+        daemon.set_session(&session);
+        Ok((session, daemon))
     }
 
     /// Whether this is a forked child's copy, in which the threads and the lock's holder are gone.

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::endpoint::{Claim, Endpoint, Threads};
 use crate::handle::Handle;
-use crate::offload::{Client, Daemons, Session};
+use crate::offload::{Client, Daemons, Reconnector, Session};
 use crate::runtime::Driver;
 use crate::{Communicator, Error, Result};
 
@@ -29,7 +29,7 @@ pub enum OffloadStatus {
 /// A rank that has connected to its daemon, and has yet to exchange addresses with the other ranks.
 pub struct Joining {
     pub bootstrap: Bootstrap<OffloadStatus>,
-    session: Option<Arc<Session>>,
+    session: Option<(Arc<Session>, Arc<Reconnector>)>,
     endpoint: Result<Arc<Endpoint>>,
     local_rank: u32,
     waits: bool,
@@ -69,7 +69,7 @@ impl Joining {
                 return Ok((OffloadStatus::HostOnly, None));
             }
             match endpoint.session(settings.daemon(local_rank)?, &settings) {
-                Ok(session) => Ok((OffloadStatus::Daemon(session.info.clone()), Some(session))),
+                Ok(session) => Ok((OffloadStatus::Daemon(session.0.info.clone()), Some(session))),
                 Err(it) if settings.offload.fallback => Ok((OffloadStatus::FallsBack(it), None)),
                 Err(error) => Err(error),
             }
@@ -108,8 +108,9 @@ impl Joining {
             }
         }
         let session = self.session.filter(|_| infos.len() == group.size() as usize);
-        let daemons = session.map(|session| Daemons {
+        let daemons = session.map(|(session, reconnector)| Daemons {
             session,
+            reconnector,
             workers: infos.iter().map(|info| info.workers).min().unwrap_or(1),
             addresses: infos.into_iter().map(|info| info.address).collect(),
         });
@@ -172,7 +173,7 @@ pub fn assemble(
     let geometry = choose_geometry(members.iter().map(|member| &*member.address));
     let tuning = Tuning::new(settings.algorithm, settings.reproducible);
     let config = engine_config(rank, members, geometry, tuning)?;
-    let mut map = RankMap::new(rank, Arc::clone(members), geometry);
+    let map = RankMap::new(rank, Arc::clone(members), geometry);
     let spec = daemons.as_ref().map(|Daemons { addresses, workers, .. }| CommunicatorSpec {
         rank,
         members: (addresses.iter().zip(members.iter()))
@@ -185,13 +186,15 @@ pub fn assemble(
         preconnect: start_by.is_some(),
     });
     let offload = daemons.as_ref().zip(spec);
-    if let Some((daemons, spec)) = &offload {
-        let links = &daemons.session.links[..daemons.workers as usize];
-        map = map.with_offload(links, group.id(), spec.geometry());
-    }
     let handle = Handle::new(Arc::clone(endpoint), Arc::clone(group), map, |links| {
         let client = offload.as_ref().map(|(daemons, spec)| {
-            Client::new(daemons, group, spec.geometry(), settings.offload.threshold_bytes, links)
+            Client::new(
+                daemons,
+                group,
+                (spec.clone(), config.clone()),
+                settings.offload.threshold_bytes,
+                links,
+            )
         });
         Driver::new(config, client, Arc::clone(group), settings.timeout, start_by)
     });

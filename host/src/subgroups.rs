@@ -17,8 +17,9 @@ impl Communicator {
         let reservation = colour.map(|_| Reservation::new(&self.handle.group.control));
         // No communicator has the id 0.
         let id = reservation.as_ref().map_or(0, |it| it.id);
-        let mut entries = vec![[0u64; 3]; self.size()];
-        entries[self.rank()] = [id, colour.unwrap_or(0), key.cast_unsigned()];
+        let mut entries = vec![[0u64; 4]; self.size()];
+        entries[self.rank()] =
+            [id, colour.unwrap_or(0), key.cast_unsigned(), self.has_moved().into()];
         self.allgather(entries.as_flattened_mut())?;
 
         let Some(reservation) = reservation else { return Ok(None) };
@@ -33,11 +34,18 @@ impl Communicator {
         };
         let group =
             Arc::new(reservation.into_group(index as u32, ranks.iter().map(member).collect()));
+        // The addresses of the daemons may be out of date, so it starts on the hosts and gathers them.
+        if entries.iter().any(|entry| entry[3] != 0) {
+            group.cut_off(0, 0);
+        }
         let daemons =
-            self.daemons.as_ref().map(|Daemons { session, addresses, workers }| Daemons {
-                session: Arc::clone(session),
-                addresses: ranks.iter().map(|&rank| Arc::clone(&addresses[rank])).collect(),
-                workers: *workers,
+            self.daemons.as_ref().map(|Daemons { session, reconnector, addresses, workers }| {
+                Daemons {
+                    session: Arc::clone(session),
+                    reconnector: Arc::clone(reconnector),
+                    addresses: ranks.iter().map(|&rank| Arc::clone(&addresses[rank])).collect(),
+                    workers: *workers,
+                }
             });
         assemble(&self.parent(&group), Arc::clone(&self.settings), daemons, None).map(Some)
     }
@@ -66,6 +74,11 @@ impl Communicator {
         }
         let index = ranks.iter().position(|&rank| rank == self.rank());
         self.split(index.map(|_| 0), index.unwrap_or(0) as i64)
+    }
+
+    /// Whether a daemon has gone since it was made.
+    fn has_moved(&self) -> bool {
+        self.handle.driver(&self.handle.lock()).offload.as_ref().is_some_and(|it| it.has_moved)
     }
 
     fn parent<'a>(&'a self, group: &'a Arc<Group>) -> Parent<'a> {

@@ -57,6 +57,7 @@ fn warm_workers_do_not_allocate_and_a_dropped_server_leaves_nothing() {
         eventually("its threads have gone", || {
             threads_named("worker-").is_empty() && threads_named("session").is_empty()
         });
-        assert!(each(&job, |world| world.barrier()).iter().all(Result::is_err));
+        eventually("its hosts leave it", || job.iter().all(|it| it.stats().to_dpu.is_empty()));
+        sum_all(&job, 1000);
     }
 }

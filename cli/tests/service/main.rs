@@ -11,6 +11,7 @@ mod endurance;
 mod heap;
 mod leaving;
 mod operations;
+mod restart;
 mod rogue;
 mod sharing;
 mod starting;

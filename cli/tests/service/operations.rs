@@ -7,6 +7,9 @@ use std::process::Command;
 use std::time::Duration;
 use std::{fs, thread};
 
+use outrigger::Operation;
+use outrigger_fabric::connect::connect_to_daemon;
+use outrigger_fabric::settings::Settings;
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use serde_json::Value;
@@ -110,12 +113,16 @@ fn metrics_are_served_past_slow_clients() {
 fn sigterm_lets_a_job_finish_and_the_port_is_free_at_once() {
     let mut daemon = Daemon::start("--drain-timeout 3600", &[]);
     let job = join(&[daemon.address; 4], UNMAPPED);
+    // A session that is still being set up keeps the daemon from exiting meanwhile.
+    let starting =
+        connect_to_daemon("127.0.0.1", daemon.address.port(), &Settings::default()).unwrap();
+    eventually("it is admitted", || daemon.status().sessions.len() == 5);
     daemon.process.signal(Signal::TERM);
     eventually("it drains", || daemon.status().draining);
     let late = try_join(&[daemon.address], &[], |_| Ok(())).remove(0);
     assert_has(late.unwrap_err(), "it is shutting down");
     sum_all(&job, 300_000);
-    drop(job);
+    drop((job, starting));
     assert!(daemon.process.exit().success());
 
     let successor = Daemon::start(&format!("--port {}", daemon.address.port()), &[]);
@@ -125,7 +132,9 @@ fn sigterm_lets_a_job_finish_and_the_port_is_free_at_once() {
 #[test]
 fn a_drain_is_bounded_and_tells_the_hosts() {
     let mut daemon = Daemon::start("--drain-timeout 1", &[]);
-    let job = join(&[daemon.address], &[]);
+    let job = join(&[daemon.address; 2], &[]);
+    let _unmet = job[0].start(&Operation::receive(1, 0), vec![0u8]);
+    eventually("it has the call", || daemon.status().totals.calls == 1);
     daemon.process.signal(Signal::TERM);
     assert!(daemon.process.exit().success());
     eventually("the host hears", || job[0].failure().is_some());
@@ -135,7 +144,9 @@ fn a_drain_is_bounded_and_tells_the_hosts() {
 #[test]
 fn a_second_signal_ends_it_at_once() {
     let mut daemon = Daemon::start("--drain-timeout 3600", &[]);
-    let _job = join(&[daemon.address], &[]);
+    let job = join(&[daemon.address; 2], &[]);
+    let _unmet = job[0].start(&Operation::receive(1, 0), vec![0u8]);
+    eventually("it has the call", || daemon.status().totals.calls == 1);
     daemon.process.signal(Signal::TERM);
     eventually("it drains", || daemon.status().draining);
     daemon.process.signal(Signal::INT);

@@ -118,7 +118,7 @@ impl Member {
         unsafe {
             self.engine.submit(token, &command, &mut self.host_links)?;
             if self.is_offloaded {
-                self.client.submit(token, &command, &self.engine, &mut self.host_links);
+                self.client.submit(token, &command, self.engine.submitted(), &mut self.host_links);
             }
         }
         self.unfinished += 1 + usize::from(self.is_offloaded);

@@ -94,7 +94,7 @@ impl Member {
         unsafe {
             engine.submit(token, command, port).unwrap();
             if command.call.offloaded {
-                client.submit(token, command, engine, port);
+                client.submit(token, command, engine.submitted(), port);
             }
         }
         1 + usize::from(command.call.offloaded)

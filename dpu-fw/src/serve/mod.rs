@@ -12,7 +12,9 @@ use std::time::Instant;
 
 use outrigger_fabric::connect::EndpointAddress;
 use outrigger_fabric::session::{CommunicatorSpec, Event, MAX_LIST_BYTES, Request, limit_silence};
-use outrigger_fabric::timeouts::{IDLE_SESSION, SESSION_MESSAGE, host_silence, keepalive_interval};
+use outrigger_fabric::timeouts::{
+    DRAIN_CHECK, IDLE_SESSION, SESSION_MESSAGE, host_silence, keepalive_interval,
+};
 use outrigger_fabric::wait::sleep;
 use outrigger_fabric::{ControlConnection, ErrorKind, Result};
 
@@ -92,9 +94,10 @@ impl SessionLoop<'_> {
         }
     }
 
-    /// Returns when the host leaves or the session fails.
+    /// Returns when the host leaves, or the session fails or has drained.
     fn serve_requests(&mut self) -> Result<()> {
         let (session, timeout) = (self.session, self.daemon.listener.settings().host_timeout);
+        let mut check_at = None;
         while session.fault().is_none() {
             let limit = host_silence(timeout);
             let limit = if session.is_between_calls() { limit.max(IDLE_SESSION) } else { limit };
@@ -102,9 +105,23 @@ impl SessionLoop<'_> {
             // Calls do not wake this thread, so it looks as often as the kernel probes.
             let until = Instant::now() + keepalive_interval(timeout);
             session.wakeup.arm();
+            if check_at.is_none() && session.is_draining() {
+                session.tell(Event::Draining);
+                check_at = Some(Instant::now() + DRAIN_CHECK);
+            }
+            let mut last_calls = None;
+            if check_at.is_some_and(|at| Instant::now() >= at) {
+                last_calls = self.shards.stop_if_idle();
+                check_at = Some(Instant::now() + DRAIN_CHECK);
+            }
+            // After that, so that the host has heard of every communicator that is not listed.
             let events = session.take_events();
             events.iter().for_each(log);
             events.iter().try_for_each(|event| self.send(event))?;
+            if let Some(last_calls) = last_calls {
+                return self.send(&Event::Drained(last_calls));
+            }
+            let until = check_at.unwrap_or(until);
             if !sleep([self.connection.stream().as_fd(), session.wakeup.as_fd()], Some(until))[0] {
                 continue;
             }
@@ -140,7 +157,11 @@ impl SessionLoop<'_> {
 }
 
 fn log(event: &Event) {
-    if let Event::Failed(communicator, fault) = event {
-        tracing::warn!(communicator, "failed: {fault}");
+    match event {
+        Event::Failed(communicator, fault) => tracing::warn!(communicator, "failed: {fault}"),
+        Event::Interrupted(communicator, cause) => {
+            tracing::info!(communicator, "interrupted: {cause}")
+        }
+        _ => {}
     }
 }

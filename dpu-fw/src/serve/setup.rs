@@ -8,7 +8,7 @@ use outrigger_core::engine::Config;
 use outrigger_core::link::Geometry;
 use outrigger_core::offload::{Proxy, grades};
 use outrigger_fabric::connect::{Connector, EndpointAddress, Identity, establish, link_geometry};
-use outrigger_fabric::endpoint::{Notifier, Worker, engine_config};
+use outrigger_fabric::endpoint::{Notifier, STANDBY, Worker, engine_config};
 use outrigger_fabric::link::{LinkContext, LinkSpec, verbs};
 use outrigger_fabric::session::{
     CommunicatorSpec, SessionInfo, SessionRequest, keep_alive, limit_silence,
@@ -73,6 +73,9 @@ pub fn check(spec: &CommunicatorSpec, address: &EndpointAddress, workers: u32) -
         () if own != Some(address.endpoint) => "the host's rank is not this session's",
         () if !are_distinct => "the host gives two ranks one session",
         () if !(1..=workers).contains(&spec.workers) => "the host's number of workers is wrong",
+        () if spec.members[spec.rank as usize].id >= STANDBY => {
+            "the host's id for a communicator is too large"
+        }
         () => return Ok(()),
     };
     Err(Error::new(ErrorKind::Protocol, fault))

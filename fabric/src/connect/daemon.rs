@@ -17,29 +17,40 @@ use crate::{ControlConnection, Error, ErrorKind, Result};
 
 /// Connects to a daemon for a session. The connection's deadline is the connect timeout.
 pub fn connect_to_daemon(host: &str, port: u16, settings: &Settings) -> Result<ControlConnection> {
-    connect((host, port), settings, Purpose::Session, DAEMON_START, settings.connect_timeout)
+    let timeout = settings.connect_timeout;
+    block_on(connect((host, port), settings, Purpose::Session, DAEMON_START, timeout))
+}
+
+/// The same as a task, which does not wait for a daemon that is not listening.
+pub async fn reconnect_to_daemon(
+    host: &str,
+    port: u16,
+    settings: &Settings,
+) -> Result<ControlConnection> {
+    connect((host, port), settings, Purpose::Session, Duration::ZERO, HANDSHAKE).await
 }
 
 pub fn connect_for_status(host: &str, port: u16, settings: &Settings) -> Result<ControlConnection> {
-    connect((host, port), settings, Purpose::Status, Duration::ZERO, HANDSHAKE)
+    block_on(connect((host, port), settings, Purpose::Status, Duration::ZERO, HANDSHAKE))
 }
 
-fn connect(
+async fn connect(
     (host, port): (&str, u16),
     settings: &Settings,
     purpose: fn(HostIdentity) -> Purpose,
     retry_time: Duration,
     timeout: Duration,
 ) -> Result<ControlConnection> {
-    let connected = resolve(host, port).and_then(|targets| {
+    let connected = async {
+        let targets = resolve(host, port)?;
         let (purpose, now) = (encode(&purpose(HostIdentity::local(settings)))?, Instant::now());
         // The other ranks are waiting at the rendezvous, and must learn the outcome in time.
         let deadline = now + HANDSHAKE.min(settings.connect_timeout / 2);
         let mut attempts = Attempts::new(targets, deadline);
         attempts.retry_until = now + retry_time;
-        block_on(attempts.connect(&Key::of_secret(settings), |_| Ok(purpose.clone())))
-    });
-    let mut connection = connected.map_err(|error| {
+        attempts.connect(&Key::of_secret(settings), |_| Ok(purpose.clone())).await
+    };
+    let mut connection = connected.await.map_err(|error: Error| {
         let is_local = error.kind() == ErrorKind::System;
         let kind = if is_local { ErrorKind::System } else { ErrorKind::Connect };
         let daemon = Endpoint { host: host.to_owned(), port: Some(port) };

@@ -32,7 +32,7 @@ pub(crate) mod handshake;
 
 pub use admission::SessionPolicy;
 pub use connector::{Connector, Generation};
-pub use daemon::connect_to_daemon;
+pub use daemon::{connect_to_daemon, reconnect_to_daemon};
 pub use endpoint_address::{EndpointAddress, Node, PeerId};
 pub use geometry::{choose_geometry, link_geometry};
 pub use identity::Identity;

@@ -6,7 +6,7 @@ use outrigger_core::mux::{CommunicatorId, Eviction};
 
 use super::links::Links;
 use super::network::Network;
-use super::rank_map::ChannelState;
+use super::rank_map::{ChannelState, STANDBY};
 use crate::link::{LinkId, Transport};
 use crate::timeouts::{SHARED_LINK_QUIESCE, never};
 
@@ -43,7 +43,8 @@ impl Links<'_> {
     /// communicator sent.
     pub fn linger(&mut self, timeout: Duration) {
         let until = Instant::now().checked_add(timeout).unwrap_or_else(never);
-        for link in self.network.links_of(self.map.id, Side::Peers) {
+        let ids = [self.map.id, self.map.id | STANDBY];
+        for link in ids.map(|id| self.network.links_of(id, Side::Peers)).concat() {
             let linger = self.network.linger(link);
             linger.until = linger.until.max(Some(until));
         }
@@ -60,6 +61,31 @@ impl Links<'_> {
     /// Closes the channels of one side, which the engine must not use again. It may be asked again.
     /// Once the peers' confirmation is `overdue`, it does without.
     pub fn close(&mut self, side: Side, overdue: Option<Duration>) -> Closing {
+        let has_standby = side == Side::Peers && self.map.standby.is_some();
+        let standby = has_standby.then(|| self.standby().close(side, overdue));
+        match (self.close_own(side, overdue), standby) {
+            (Closing::Pending, _) | (_, Some(Closing::Pending)) => Closing::Pending,
+            (Closing::Quiesced, Some(standby)) => standby,
+            (own, _) => own,
+        }
+    }
+
+    /// Closes the channels to the DPU while those to peers go on. It is to be asked until it returns
+    /// true, when the DPU can touch none of the communicator's memory.
+    pub fn leave_offload(&mut self) -> bool {
+        self.map.offload.iter_mut().for_each(|it| it.1 = ChannelState::Closed);
+        let is_quiesced = self.network.close(self.map.offload_id, Side::Offload);
+        if is_quiesced {
+            self.map.offload.clear();
+        }
+        is_quiesced
+    }
+
+    fn id_on(&self, side: Side) -> CommunicatorId {
+        if side == Side::Offload { self.map.offload_id } else { self.map.id }
+    }
+
+    fn close_own(&mut self, side: Side, overdue: Option<Duration>) -> Closing {
         match side {
             Side::Peers => {
                 let channels = self.map.peers.as_flattened_mut().iter_mut();
@@ -67,9 +93,9 @@ impl Links<'_> {
                     .filter(|it| **it != ChannelState::Unused)
                     .for_each(|it| *it = ChannelState::Closed);
             }
-            Side::Offload => self.map.offload.iter_mut().for_each(|it| it.2 = ChannelState::Closed),
+            Side::Offload => self.map.offload.iter_mut().for_each(|it| it.1 = ChannelState::Closed),
         }
-        let id = self.map.id;
+        let id = self.id_on(side);
         self.network.ended.insert(id..=id);
         if self.network.close(id, side) {
             Closing::Quiesced
@@ -88,7 +114,7 @@ impl Links<'_> {
     /// Returns false if it has spared one for now, going by how long confirmation is `overdue`.
     fn end_rdma_links(&mut self, side: Side, overdue: Duration) -> bool {
         let mut is_done = true;
-        for link in self.network.links_of(self.map.id, side) {
+        for link in self.network.links_of(self.id_on(side), side) {
             if self.network.links.link(link).transport() != Transport::Verbs {
                 continue;
             }

@@ -46,6 +46,11 @@ pub trait Progress {
     /// The number of the last collective that its engine has begun.
     fn begun(&self) -> u64;
 
+    /// The same for the engine on its [standby channels](Links::standby).
+    fn begun_on_standby(&self) -> u64 {
+        0
+    }
+
     /// Whether its engine may be holding a peer's window.
     fn may_hold_windows(&self) -> bool;
 

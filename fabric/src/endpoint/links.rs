@@ -7,17 +7,17 @@ use std::time::Instant;
 use outrigger_core::Rank;
 use outrigger_core::engine::{self, Channel, Fault, ScratchUse};
 use outrigger_core::link::{
-    Access, Incoming, Link, LinkError, Outgoing, RemoteKey, Sent, Started, Ticket,
+    Access, Geometry, Incoming, Link, LinkError, Outgoing, RemoteKey, Sent, Started, Ticket,
 };
 use outrigger_core::memory::{Span, View};
-use outrigger_core::mux::{ChannelId, Mux};
+use outrigger_core::mux::{ChannelId, CommunicatorId, Mux};
 use outrigger_core::offload::{Bridge, Reach};
 use serde::{Deserialize, Serialize};
 
 use super::network::Network;
 use super::rank_map::{ChannelState, RankMap};
 use crate::Error;
-use crate::link::{DrivenLink, LinkStats, Transport};
+use crate::link::{DrivenLink, LinkId, LinkStats, Transport};
 
 /// What the link to one peer has carried, for all the communicators that share it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,6 +42,22 @@ impl<'a> Links<'a> {
     #[inline(always)]
     pub(super) fn new(network: &'a mut Network, map: &'a mut RankMap) -> Self {
         Self { network, map, current: ChannelState::Closed }
+    }
+
+    /// A second set of channels to the same peers, for an engine with a sequence of its own.
+    pub fn standby(&mut self) -> Links<'_> {
+        self.network.expects_channels = true;
+        Links::new(self.network, self.map.standby())
+    }
+
+    /// As [`Worker::add_link`](super::Worker::add_link).
+    pub fn add_link(&mut self, link: Box<dyn DrivenLink>) -> crate::Result<LinkId> {
+        self.network.add_offload(link)
+    }
+
+    /// Gives it links to a DPU again, after it has [left](Links::leave_offload) the last ones.
+    pub fn set_offload(&mut self, links: &[LinkId], id: CommunicatorId, geometry: Geometry) {
+        self.map.set_offload(links, id, geometry);
     }
 
     /// Asks for the links to this rank's two neighbours round the ring, which must open by `deadline`.
@@ -78,7 +94,7 @@ impl<'a> Links<'a> {
     /// Why a link could not be set up, or scratch memory not be had. The engine just waits for those.
     #[inline]
     pub fn take_failure(&mut self) -> Option<Error> {
-        self.map.failure.take()
+        self.map.failure.take().or_else(|| self.map.standby.as_mut()?.failure.take())
     }
 
     /// The counters of the links to the peers that this communicator has talked to.
@@ -181,10 +197,10 @@ unsafe impl engine::Transport for Links<'_> {
 impl Bridge for Links<'_> {
     #[inline]
     fn offload_link(&mut self, index: usize) -> &mut Self {
-        let RankMap { id, offload_geometry: geometry, offload, .. } = &mut *self.map;
-        let (link, theirs, state) = &mut offload[index];
+        let RankMap { offload_id: id, offload_geometry: geometry, offload, .. } = &mut *self.map;
+        let (link, state) = &mut offload[index];
         if *state == ChannelState::Unused {
-            *state = self.network.open(*link, (*id, *theirs), Channel::Collective, *geometry);
+            *state = self.network.open(*link, (*id, *id), Channel::Collective, *geometry);
         }
         self.current = *state;
         self

@@ -23,7 +23,7 @@ pub use self::closing::{Closing, Side};
 pub use self::communicators::{CommunicatorKey, Progress};
 pub use self::links::{Links, PeerStats};
 pub use self::notifier::Notifier;
-pub use self::rank_map::{Member, RankMap};
+pub use self::rank_map::{MAX_GENERATION, Member, RankMap, STANDBY, offload_id};
 pub use self::worker::Worker;
 use crate::{Error, ErrorKind, Result};
 

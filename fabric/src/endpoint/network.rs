@@ -102,6 +102,14 @@ impl Network {
         Ok(id)
     }
 
+    /// Adds a link between a host and its DPU.
+    pub fn add_offload(&mut self, mut link: Box<dyn DrivenLink>) -> Result<LinkId> {
+        if crate::memory::keeps_pinned_pages() {
+            link.expose_ordinary_memory();
+        }
+        self.add(link, None)
+    }
+
     pub fn remove(&mut self, link: LinkId) {
         let LinkState { peer, users, .. } = std::mem::take(&mut self.states[link as usize]);
         if let Some((peer, _)) = peer.filter(|(peer, _)| self.peers.get(peer) == Some(&link)) {

@@ -13,6 +13,23 @@ use crate::Error;
 use crate::connect::EndpointAddress;
 use crate::link::LinkId;
 
+/// Set in the id of a communicator's standby channels, on which its hosts stand in for their DPUs.
+pub const STANDBY: CommunicatorId = 1 << 63;
+/// An id is never used again once its channels have closed, so each generation of offload has its
+/// own. The generation is above these bits.
+const OWN_BITS: u32 = 40;
+pub const MAX_GENERATION: u32 = (STANDBY >> OWN_BITS) as u32 - 1;
+
+/// What the daemons call the communicator `id` in this `generation` of offload.
+pub fn offload_id(id: CommunicatorId, generation: u32) -> CommunicatorId {
+    id | CommunicatorId::from(generation) << OWN_BITS
+}
+
+/// The host's communicator that has channels with this id.
+pub(super) fn owner_id(id: CommunicatorId) -> CommunicatorId {
+    id & ((1 << OWN_BITS) - 1)
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Member {
     pub address: Arc<EndpointAddress>,
@@ -54,8 +71,9 @@ pub struct RankMap {
     pub(super) geometry: Geometry,
     /// By rank, then by kind of channel.
     pub(super) peers: Vec<[ChannelState; 2]>,
-    /// The links between a host and its DPU, each with the id that its other end has.
-    pub(super) offload: Vec<(LinkId, CommunicatorId, ChannelState)>,
+    /// The links between a host and its DPU, and the id that both ends of those use.
+    pub(super) offload: Vec<(LinkId, ChannelState)>,
+    pub(super) offload_id: CommunicatorId,
     pub(super) offload_geometry: Geometry,
     /// During start-up, when a link must be open. Afterwards only the calls' timeout applies.
     pub(super) connect_by: Option<Instant>,
@@ -67,6 +85,8 @@ pub struct RankMap {
     pub(super) mapped: Vec<RegionId>,
     /// The blocks of scratch memory that they have borrowed.
     pub(super) scratch: Vec<View>,
+    /// The map of its standby channels, once those are wanted.
+    pub(super) standby: Option<Box<RankMap>>,
 }
 
 impl RankMap {
@@ -74,6 +94,8 @@ impl RankMap {
     pub fn new(rank: Rank, members: Arc<[Member]>, geometry: Geometry) -> Self {
         Self {
             id: members[rank as usize].id,
+            offload_id: members[rank as usize].id,
+            standby: None,
             rank,
             peers: vec![Default::default(); members.len()],
             members,
@@ -88,14 +110,36 @@ impl RankMap {
         }
     }
 
-    /// Adds the links between a host and its DPU, whose other end calls the communicator `theirs`.
+    /// Adds the links between a host and its DPU, on which the communicator is called `id`.
     pub fn with_offload(
-        self,
+        mut self,
         links: &[LinkId],
-        theirs: CommunicatorId,
+        id: CommunicatorId,
         geometry: Geometry,
     ) -> Self {
-        let offload = links.iter().map(|&link| (link, theirs, ChannelState::Unused)).collect();
-        Self { offload, offload_geometry: geometry, ..self }
+        self.set_offload(links, id, geometry);
+        self
+    }
+
+    pub(super) fn set_offload(&mut self, links: &[LinkId], id: CommunicatorId, geometry: Geometry) {
+        self.offload = links.iter().map(|&link| (link, ChannelState::Unused)).collect();
+        (self.offload_id, self.offload_geometry) = (id, geometry);
+    }
+
+    pub(super) fn standby(&mut self) -> &mut Self {
+        self.standby.get_or_insert_with(|| {
+            let member = |it: &Member| Member { id: it.id | STANDBY, ..it.clone() };
+            Box::new(Self::new(self.rank, self.members.iter().map(member).collect(), self.geometry))
+        })
+    }
+
+    /// The map that has the channels to peers with this id.
+    pub(super) fn part(&mut self, id: CommunicatorId) -> &mut Self {
+        if id == self.id | STANDBY { self.standby() } else { self }
+    }
+
+    pub(super) fn has_mapped(&self, region: RegionId) -> bool {
+        self.mapped.contains(&region)
+            || self.standby.as_ref().is_some_and(|it| it.has_mapped(region))
     }
 }

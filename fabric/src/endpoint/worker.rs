@@ -12,7 +12,7 @@ use super::communicators::{CommunicatorKey, Communicators, Entry, Progress};
 use super::links::Links;
 use super::network::Network;
 use super::notifier::{Notification, Notifier};
-use super::rank_map::{ChannelState, Member, RankMap};
+use super::rank_map::{ChannelState, Member, RankMap, STANDBY, owner_id};
 use crate::connect::Connector;
 use crate::driver::{LinkSet, Ticker};
 use crate::link::{DrivenLink, LinkId};
@@ -67,11 +67,8 @@ impl<C: Progress> Worker<C> {
     }
 
     /// Adds a link between a host and its DPU. It stays until it is [discarded](Notifier::discard).
-    pub fn add_link(&mut self, mut link: Box<dyn DrivenLink>) -> Result<LinkId> {
-        if crate::memory::keeps_pinned_pages() {
-            link.expose_ordinary_memory();
-        }
-        self.network.add(link, None)
+    pub fn add_link(&mut self, link: Box<dyn DrivenLink>) -> Result<LinkId> {
+        self.network.add_offload(link)
     }
 
     /// Whether the peers would get all that was sent to them, if the links closed now.
@@ -99,12 +96,24 @@ impl<C: Progress> Worker<C> {
         let communicator = make(&mut Links::new(&mut self.network, &mut map));
         self.network.expects_channels |= !self.is_empty() || !self.network.ended.is_empty();
         map.requests = self.early_requests.remove(&map.id).unwrap_or_default();
+        if let Some(requests) = self.early_requests.remove(&(map.id | STANDBY)) {
+            map.standby().requests = requests;
+        }
         self.table.insert(communicator, map)
     }
 
     /// Where the communicator with this id is, unless it is over.
     pub fn find(&self, id: CommunicatorId) -> Option<CommunicatorKey> {
         self.table.by_id.get(&id).copied()
+    }
+
+    /// The same for the id of any of a communicator's channels.
+    fn find_owner(&self, id: CommunicatorId) -> Option<CommunicatorKey> {
+        let is_owner = |&key: &CommunicatorKey| {
+            let map = &self.table.get(key).map;
+            id == map.id | STANDBY || id == map.offload_id
+        };
+        self.find(id).or_else(|| self.find(owner_id(id)).filter(is_owner))
     }
 
     /// A communicator that is not over.
@@ -242,7 +251,7 @@ impl<C: Progress> Worker<C> {
         self.network.regions.sweep(|region| {
             self.table.awake().any(|Entry { communicator, map, .. }| {
                 communicator.uses(region)
-                    || (communicator.may_hold_windows() && map.mapped.contains(&region))
+                    || (communicator.may_hold_windows() && map.has_mapped(region))
             })
         });
         self.network.links.sweep();
@@ -283,6 +292,14 @@ impl<C: Progress> Worker<C> {
         if !map.requests.is_empty() {
             let (id, begun) = (map.id, communicator.begun());
             self.network.clear(id, begun, &mut map.requests);
+        }
+        if let Some(map) = &mut map.standby {
+            if !communicator.may_hold_windows() {
+                map.mapped.clear();
+            }
+            if !map.requests.is_empty() {
+                self.network.clear(map.id, communicator.begun_on_standby(), &mut map.requests);
+            }
         }
         moved
     }
@@ -359,9 +376,12 @@ impl<C: Progress> Worker<C> {
 
     fn remove(&mut self, key: CommunicatorKey) {
         let Entry { mut communicator, map, .. } = *self.table.remove(key);
+        let ids = [map.id, map.id | STANDBY, map.offload_id];
         // Otherwise a NIC may still be reading them.
-        if self.network.retire(map.id) {
-            map.scratch.into_iter().for_each(|block| self.network.scratch.give(block));
+        if ids.map(|id| self.network.retire(id)) == [true; 3] {
+            let blocks =
+                map.scratch.into_iter().chain(map.standby.into_iter().flat_map(|it| it.scratch));
+            blocks.for_each(|block| self.network.scratch.give(block));
         }
         communicator.finish(&mut self.shared);
     }
@@ -372,8 +392,8 @@ impl<C: Progress> Worker<C> {
         let moved = self.network.needs_attention() && self.network.service(may_evict);
         while let Some((event, link)) = self.network.events.pop() {
             let (Event::Opened(id) | Event::Requested(id) | Event::Ready(id)) = event;
-            let requests = match self.find(id) {
-                Some(key) => &mut self.table.activate(key).map.requests,
+            let requests = match self.find_owner(id) {
+                Some(key) => &mut self.table.activate(key).map.part(id).requests,
                 None if event == Event::Requested(id) && !self.network.ended.contains(&id) => {
                     self.early_requests.entry(id).or_default()
                 }
@@ -410,8 +430,10 @@ impl<C: Progress> Worker<C> {
                 }
                 Notification::Abandoned(id) if self.knows(id) => {}
                 Notification::Abandoned(id) => {
-                    self.early_requests.remove(&id);
-                    self.network.retire(id);
+                    for id in [id, id | STANDBY] {
+                        self.early_requests.remove(&id);
+                        self.network.retire(id);
+                    }
                 }
                 Notification::Unwanted(link) => self.network.remove(link),
             }
@@ -422,9 +444,9 @@ impl<C: Progress> Worker<C> {
     fn take_outcomes(&mut self) {
         while let Some((waiters, failure)) = self.network.take_outcome() {
             for (id, peer, kind) in waiters {
-                let Some(key) = self.find(id) else { continue };
+                let Some(key) = self.find_owner(id) else { continue };
                 self.notify(key);
-                let map = &mut self.table.get_mut(key).map;
+                let map = self.table.get_mut(key).map.part(id);
                 let state = &mut map.peers[peer as usize][kind as usize];
                 match &failure {
                     _ if *state != ChannelState::Connecting => {}

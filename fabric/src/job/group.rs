@@ -169,6 +169,16 @@ impl Group {
         lock(&self.membership.events).departed
     }
 
+    /// Tells every rank that in this `generation` of offload, no collective from `number` on can run.
+    pub fn cut_off(&self, generation: u32, number: u64) {
+        self.publish(Events { cutoff: Some((generation, number)), ..Events::default() });
+    }
+
+    /// The lowest such number that this rank has heard of.
+    pub fn cutoff(&self, generation: u32) -> Option<u64> {
+        lock(&self.membership.events).cutoff.filter(|it| it.0 == generation).map(|it| it.1)
+    }
+
     pub fn is_last(&self) -> bool {
         self.with_monitor(Monitor::is_last).unwrap_or(false)
     }

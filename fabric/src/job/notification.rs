@@ -1,5 +1,7 @@
 //! What ranks tell each other about a communicator. [`monitor`](super::monitor) has the protocol.
 
+use std::cmp::Reverse;
+
 use outrigger_core::Rank;
 use outrigger_core::mux::CommunicatorId;
 use serde::{Deserialize, Serialize};
@@ -42,11 +44,17 @@ pub struct Events {
     pub departed: Option<(Rank, u64)>,
     /// Whether the survivors have formed a new communicator.
     pub regrouped: bool,
+    /// The latest generation of offload that is ending, and its cutoff: the number from which some
+    /// rank's daemon will have no collective.
+    pub cutoff: Option<(u32, u64)>,
 }
 
 impl Events {
     fn is_empty(&self) -> bool {
-        self.failure.is_none() && self.departed.is_none() && !self.regrouped
+        self.failure.is_none()
+            && self.departed.is_none()
+            && !self.regrouped
+            && self.cutoff.is_none()
     }
 
     /// Returns whether `received` added anything.
@@ -58,6 +66,10 @@ impl Events {
         self.departed = if departed { received.departed } else { self.departed };
         self.failure = self.failure.take().or(received.failure);
         self.regrouped |= regrouped;
-        failed || departed || regrouped
+        let order =
+            |cutoff: Option<(u32, u64)>| cutoff.map(|(generation, at)| (generation, Reverse(at)));
+        let is_cut = order(received.cutoff) > order(self.cutoff);
+        self.cutoff = if is_cut { received.cutoff } else { self.cutoff };
+        failed || departed || regrouped || is_cut
     }
 }

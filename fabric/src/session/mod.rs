@@ -15,6 +15,8 @@
 //!    ◀──── Event::Ready ────────  if it was to preconnect; or, at any time, Event::Failed
 //!    ───── Request::Report ────▶  when the host wants statistics, or a call does not move
 //!    ◀──── Event::Report ───────
+//!    ◀──── Event::Draining ─────  after SIGTERM
+//!    ◀──── Event::Drained ──────  then, once it has no call; this ends the session
 //!    ◀──── Event::Ended ────────  if the daemon ends the session
 //! ```
 
@@ -77,12 +79,25 @@ pub struct SessionInfo {
     pub workers: u32,
 }
 
+impl SessionInfo {
+    /// For the other ranks, which may get it padded with spaces.
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        serde_json::to_vec(self).context(ErrorKind::System, "cannot encode a session's address")
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        serde_json::from_slice(bytes)
+            .ok()
+            .filter(|it: &Self| (1..=MAX_WORKERS).contains(&it.workers))
+    }
+}
+
 /// A communicator for the daemon to run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CommunicatorSpec {
     /// The host's rank.
     pub rank: Rank,
-    /// Every rank's session. Each uses its host's id for the communicator.
+    /// Every rank's session. Each calls the communicator by its host's [id](crate::endpoint::offload_id).
     pub members: Arc<[Member]>,
     /// How many workers every daemon gives it.
     pub workers: u32,
@@ -131,6 +146,14 @@ pub enum Event {
     Ready(CommunicatorId),
     /// It is over, for this reason.
     Failed(CommunicatorId, Error),
+    /// It is over, because another daemon closed it before the next collective had begun. That daemon's
+    /// host knows whether this is a failure.
+    Interrupted(CommunicatorId, Error),
+    /// The daemon wants to exit, and should be given no more calls.
+    Draining,
+    /// The session is over, with no call running. Each communicator is listed with the last
+    /// collective that it may have begun.
+    Drained(Vec<(CommunicatorId, u64)>),
     /// The answer to the query with this number.
     Report(u64, Report),
     /// The whole session is over, for this reason.

@@ -1,14 +1,14 @@
 //! An endpoint's session with its daemon, which all its offloaded communicators share.
 //! [`outrigger_fabric::session`] has the protocol.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::Shutdown;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use outrigger_core::mux::CommunicatorId;
 use outrigger_fabric::ControlConnection;
-use outrigger_fabric::connect::{connect_to_daemon, establish, link_geometry};
+use outrigger_fabric::connect::{EndpointAddress, connect_to_daemon, establish, link_geometry};
 use outrigger_fabric::endpoint::Notifier;
 use outrigger_fabric::job::{Control, Group};
 use outrigger_fabric::link::{DrivenLink, LinkContext, LinkId, LinkSpec};
@@ -26,13 +26,41 @@ use crate::{Error, ErrorKind, Result};
 /// The most pings that a stopped daemon is sent. More could fill its socket, which would pass for silence.
 const MOST_PINGS: u32 = 256;
 
-/// Whatever ends it, other than its drop, is the failure of all its communicators.
 pub struct Session {
-    pub address: DaemonAddress,
     pub info: SessionInfo,
     /// To each of the daemon's workers.
     pub links: Arc<[LinkId]>,
     pub connection: Arc<DaemonConnection>,
+}
+
+/// A session that the daemon has granted, whose links no worker has yet.
+pub struct Established {
+    address: DaemonAddress,
+    connection: ControlConnection,
+    info: SessionInfo,
+    links: Vec<Box<dyn DrivenLink>>,
+}
+
+/// What the daemon has said of one communicator.
+#[derive(Clone, Default)]
+pub struct Health {
+    is_ready: bool,
+    /// Whether the daemon should be given no more calls.
+    pub is_ending: bool,
+    /// The last collective that it may have begun, if it has drained.
+    pub last_call: Option<u64>,
+    pub fault: Option<Fault>,
+}
+
+/// Why the daemon runs a communicator no longer. It matters only to calls that need the daemon.
+#[derive(Clone)]
+pub enum Fault {
+    /// As [`Event::Interrupted`].
+    Interrupted(Error),
+    /// It has lost another daemon, whose host may know why.
+    Secondary(Error),
+    /// The session is over.
+    Gone(Error),
 }
 
 /// The connection to the daemon, as the session shares it with tasks.
@@ -46,8 +74,9 @@ pub struct DaemonConnection {
 
 #[derive(Default)]
 struct State {
-    /// Each communicator, and whether the daemon has said that it is ready.
-    groups: HashMap<CommunicatorId, (Weak<Group>, bool)>,
+    /// Each communicator, by the daemon's id for it.
+    groups: HashMap<CommunicatorId, (Weak<Group>, Health)>,
+    is_draining: bool,
     /// Where the answer to each outstanding query goes, by its number.
     answers: HashMap<u64, async_channel::Sender<Report>>,
     last_query: u64,
@@ -62,15 +91,14 @@ enum Loss {
     Gone(Error),
 }
 
-impl Session {
-    /// Connects to the daemon, and gives `add_link` a link to each of its workers.
-    pub fn open(
-        (control, context): (&Control, &LinkContext),
+impl Established {
+    /// Asks for a session on `connection`, and sets up a link to each of the daemon's workers.
+    pub async fn new(
+        mut connection: ControlConnection,
+        (host, context): (EndpointAddress, &LinkContext),
         address: DaemonAddress,
         settings: &Settings,
-        add_link: impl Fn(Box<dyn DrivenLink>) -> Result<LinkId>,
     ) -> Result<Self> {
-        let mut connection = connect_to_daemon(&address.host, address.port, settings)?;
         let mut toward_dpu = settings.clone();
         toward_dpu.rdma.devices =
             address.device.clone().map_or(toward_dpu.rdma.devices, |it| vec![it]);
@@ -80,7 +108,6 @@ impl Session {
         let start = async {
             // With no keepalive, an outage goes unnoticed until a call waits for the daemon.
             limit_silence(&connection, host_silence(settings.host_timeout))?;
-            let host = control.address().redacted();
             // A daemon that refuses the session may have disconnected, after sending its reason.
             let sent = connection.send(&SessionRequest { host: host.clone() });
             let info: SessionInfo = connection.receive().await?;
@@ -95,9 +122,33 @@ impl Session {
             }
             Ok((info, links))
         };
-        let started = control.tasks().run(start);
-        let (info, links) = started
+        let (info, links) = start
+            .await
             .map_err(|error| error.during(format_args!("cannot use the daemon at {address}")))?;
+        Ok(Self { address, connection, info, links })
+    }
+}
+
+impl Session {
+    /// Connects to the daemon, and gives `add_link` a link to each of its workers.
+    pub fn open(
+        (control, context): (&Control, &LinkContext),
+        address: DaemonAddress,
+        settings: &Settings,
+        add_link: impl FnMut(Box<dyn DrivenLink>) -> Result<LinkId>,
+    ) -> Result<Self> {
+        let connection = connect_to_daemon(&address.host, address.port, settings)?;
+        let host = (control.address().redacted(), context);
+        let established =
+            control.tasks().run(Established::new(connection, host, address, settings))?;
+        Self::new(established, control, add_link)
+    }
+
+    pub fn new(
+        Established { address, mut connection, info, links }: Established,
+        control: &Control,
+        mut add_link: impl FnMut(Box<dyn DrivenLink>) -> Result<LinkId>,
+    ) -> Result<Self> {
         let shared = Arc::new(DaemonConnection {
             address: address.to_string(),
             sender: Mutex::new(connection.duplicate()?),
@@ -105,7 +156,7 @@ impl Session {
             notifier: control.notifier().clone(),
             tasks: control.tasks().sibling(),
         });
-        let mut session = Self { address, info, links: Arc::default(), connection: shared };
+        let mut session = Self { info, links: Arc::default(), connection: shared };
         for link in links {
             let id = add_link(link)?;
             session.links = session.links.iter().copied().chain([id]).collect();
@@ -116,8 +167,10 @@ impl Session {
         Ok(session)
     }
 
-    pub fn is_alive(&self) -> bool {
-        lock(&self.connection.state).loss.is_none()
+    /// Whether its daemon takes calls.
+    pub fn is_usable(&self) -> bool {
+        let state = lock(&self.connection.state);
+        state.loss.is_none() && !state.is_draining
     }
 
     /// Tells the daemon whose session this is.
@@ -125,20 +178,30 @@ impl Session {
         self.connection.send(&Request::Job(job));
     }
 
-    /// Has the daemon run `group`. Any failure to do so becomes the group's.
+    /// Has the daemon run `group`, which is notified whenever its [health](Session::health) changes.
     pub fn start(&self, group: &Arc<Group>, spec: CommunicatorSpec) {
-        let mut state = lock(&self.connection.state);
-        state.groups.insert(group.id(), (Arc::downgrade(group), !spec.preconnect));
-        let loss = state.loss.clone();
+        let (id, mut state) = (spec.members[spec.rank as usize].id, lock(&self.connection.state));
+        let is_ending = state.is_draining || state.loss.is_some();
+        let fault = state.loss.clone().map(|it| Fault::Gone(self.connection.describe(group, it)));
+        // A session that is over has begun nothing of a new communicator.
+        let last_call = fault.as_ref().map(|_| 0);
+        let health = Health { is_ready: !spec.preconnect, is_ending, last_call, fault };
+        state.groups.insert(id, (Arc::downgrade(group), health));
         drop(state);
-        match loss {
-            Some(loss) => self.connection.fail(group, loss),
-            None => self.connection.send(&Request::Open(spec)),
+        if last_call.is_none() {
+            self.connection.send(&Request::Open(spec));
+        }
+        if is_ending {
+            self.connection.notifier.notify(group.id());
         }
     }
 
     pub fn is_ready(&self, id: CommunicatorId) -> bool {
-        lock(&self.connection.state).groups.get(&id).is_some_and(|&(_, is_ready)| is_ready)
+        self.health(id).is_ready
+    }
+
+    pub fn health(&self, id: CommunicatorId) -> Health {
+        lock(&self.connection.state).groups.get(&id).map(|it| it.1.clone()).unwrap_or_default()
     }
 
     pub fn forget(&self, id: CommunicatorId) {
@@ -204,15 +267,27 @@ impl DaemonConnection {
     }
 
     async fn watch(self: Arc<Self>, mut connection: ControlConnection) {
+        // Each communicator keeps the highest number that any worker gave.
+        let mut drained = None::<HashMap<CommunicatorId, u64>>;
         let loss = loop {
             match connection.receive().await {
-                Ok(Event::Ready(id)) => {
-                    lock(&self.state).groups.entry(id).and_modify(|group| group.1 = true);
-                    self.notifier.notify(id);
+                Ok(Event::Ready(id)) => self.update(id, |_, health| health.is_ready = true),
+                Ok(Event::Failed(id, fault)) => self.update(id, |group, health| {
+                    let error = self.describe(group, Loss::Ended(fault));
+                    (health.is_ending, health.fault) = (true, Some(Fault::Secondary(error)));
+                }),
+                Ok(Event::Interrupted(id, cause)) => self.update(id, |group, health| {
+                    let error = self.describe(group, Loss::Ended(cause));
+                    health.is_ending = true;
+                    health.fault.get_or_insert(Fault::Interrupted(error));
+                }),
+                Ok(Event::Draining) => {
+                    lock(&self.state).is_draining = true;
+                    self.update_all(|_, _, health| health.is_ending = true);
                 }
-                Ok(Event::Failed(id, fault)) => {
-                    let group = lock(&self.state).groups.get(&id).and_then(|it| it.0.upgrade());
-                    group.into_iter().for_each(|it| self.fail(&it, Loss::Ended(fault.clone())));
+                Ok(Event::Drained(last_calls)) => {
+                    drained = Some(HashMap::from_iter(BTreeSet::from_iter(last_calls)));
+                    break Loss::Ended(Error::new(ErrorKind::PeerLost, "it was shut down"));
                 }
                 Ok(Event::Report(0, _)) => lock(&self.state).unanswered_pings = 0,
                 Ok(Event::Report(number, report)) => {
@@ -225,21 +300,40 @@ impl DaemonConnection {
         let mut state = lock(&self.state);
         state.loss = Some(loss.clone());
         state.answers.clear();
-        let groups = Vec::from_iter(state.groups.values().filter_map(|it| it.0.upgrade()));
         drop(state);
-        for group in groups {
-            // The end of a whole session is never secondary, so there is no cause to wait for.
-            group.report(self.describe(&group, loss.clone()));
-        }
+        self.update_all(|id, group, health| {
+            if let Some(drained) = &drained {
+                // One that is not listed has either ended before, or was never opened.
+                let unlisted = health.fault.is_none().then_some(0);
+                health.last_call = drained.get(&id).copied().or(unlisted);
+            }
+            health.is_ending = true;
+            // A daemon that was interrupted had no call to lose.
+            if !matches!(health.fault, Some(Fault::Interrupted(_))) {
+                health.fault = Some(Fault::Gone(self.describe(group, loss.clone())));
+            }
+        });
     }
 
-    fn fail(&self, group: &Arc<Group>, loss: Loss) {
-        let is_fault = matches!(loss, Loss::Ended(_));
-        let (error, group) = (self.describe(group, loss), Arc::clone(group));
-        match is_fault {
-            true => self.tasks.spawn(async move { drop(group.report_cause(error).await) }),
-            false => drop(group.report(error)),
+    fn update_all(&self, change: impl Fn(CommunicatorId, &Group, &mut Health)) {
+        let ids = Vec::from_iter(lock(&self.state).groups.keys().copied());
+        ids.into_iter().for_each(|id| self.update(id, |group, health| change(id, group, health)));
+    }
+
+    fn update(&self, id: CommunicatorId, change: impl FnOnce(&Group, &mut Health)) {
+        let mut state = lock(&self.state);
+        let Some((group, health)) = state.groups.get_mut(&id) else { return };
+        let Some(group) = group.upgrade() else { return };
+        change(&group, health);
+        let fault = health.fault.clone();
+        drop(state);
+        // Only a lost daemon or link can be part of a restart.
+        if let Some(Fault::Secondary(error) | Fault::Gone(error)) = fault
+            && !error.may_be_secondary()
+        {
+            group.report(error);
         }
+        self.notifier.notify(group.id());
     }
 
     fn describe(&self, group: &Group, loss: Loss) -> Error {

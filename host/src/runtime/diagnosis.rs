@@ -116,7 +116,7 @@ impl Driver {
             return Some(error.clone());
         }
         let line = self.offload.as_ref().filter(|_| offloaded.is_some());
-        let line = line.map(|client| Arc::clone(&client.session.connection));
+        let line = line.and_then(|client| client.daemon());
         let (place, suspect) = match stall.filter(|stall| !stall.call.collective.is_tagged()) {
             Some(Stall { call, number, peer: Some(peer), .. }) => {
                 let link = describe_link(links, peer);
@@ -130,7 +130,7 @@ impl Driver {
         let (control, id) = (&self.group.control, self.group.id());
         let find = async move {
             let mut silent = None;
-            if let Some(line) = line {
+            if let Some((line, id)) = line {
                 match Arc::clone(&line).query(id, DAEMON_STATUS).await.map(|it| it.idle_time) {
                     Some(Some(idle_time)) if idle_time < timeout => {
                         return Finding::Moving(idle_time);

@@ -120,7 +120,9 @@ impl Driver {
     /// Whether some call needs this host's own links to its peers.
     #[inline]
     pub fn waits_on_peers(&self) -> bool {
-        self.engine.in_flight() > 0 || !self.held.is_empty()
+        self.engine.in_flight() > 0
+            || !self.held.is_empty()
+            || self.offload.as_ref().is_some_and(Client::awaits_hosts)
     }
 
     /// Says what [`Driver::submit`] would refuse.
@@ -209,7 +211,9 @@ impl Driver {
         }
         let (id, tables) = self.calls.next();
         let mut command = command::build(operation, data, self.engine.config(), tables)?;
-        if self.offload.as_ref().is_some_and(|client| client.wants(&command.call)) {
+        if self.offload.as_ref().is_some_and(|client| client.wants(&command.call))
+            && self.may_offload(&command.call)
+        {
             (command.call.offloaded, command.location) = (true, Location::Offloaded);
         }
         let is_receive = operation.collective == Collective::Receive;
@@ -222,6 +226,15 @@ impl Driver {
         accepted.map_err(|refusal| command::refused(operation, refusal))?;
         self.group.note_call(self.engine.submitted());
         Ok(command.call)
+    }
+
+    /// Sends and receives stay on the hosts once a daemon has gone.
+    #[inline(never)]
+    fn may_offload(&mut self, call: &Call) -> bool {
+        self.offload.as_mut().is_some_and(|client| {
+            client.refresh();
+            !(call.collective.is_tagged() && client.has_moved)
+        })
     }
 
     /// Gives a command to the engine, and to the DPU if it is offloaded.
@@ -240,7 +253,7 @@ impl Driver {
         unsafe { self.engine.submit(id as u64, command, links) }?;
         if let Some(client) = self.offload.as_mut().filter(|_| command.call.offloaded) {
             // SAFETY: as above, and the engine has checked the command.
-            unsafe { client.submit(id as u64, command, &self.engine, links) };
+            unsafe { client.submit(id as u64, command, self.engine.submitted(), links) };
         }
         Ok(())
     }
@@ -265,7 +278,12 @@ impl Driver {
     fn post_held(&mut self, links: &mut Links<'_>) -> Result<bool> {
         let mut moved = self.engine.probe(links)?;
         while let Some(released) = self.held.release(&mut self.engine) {
-            let HeldReceive { id, command, is_from_any, refused_after, .. } = released;
+            let HeldReceive { id, mut command, is_from_any, refused_after, .. } = released;
+            if command.call.offloaded && !self.may_offload(&command.call) {
+                (command.call.offloaded, command.location) = (false, Location::Local);
+                // The DPU's completion will not come.
+                self.calls.complete(id);
+            }
             // SAFETY: the call has not ended, so whoever submitted it still keeps the data.
             unsafe { self.post(id, &command, links) }.map_err(|refusal| {
                 Error::new(ErrorKind::System, refusal).during("a held receive was refused")
@@ -303,7 +321,8 @@ impl Driver {
         }
         moved |= !self.held.is_empty() && self.post_held(links)?;
         if let Some(client) = &mut self.offload {
-            moved |= client.poll(links, |token| self.calls.complete(token as CallId))?;
+            let submitted = self.engine.submitted();
+            moved |= client.poll(submitted, links, |token| self.calls.complete(token as CallId))?;
         }
         if let Some((call, algorithm)) = self.engine.take_choice() {
             tracing::info!(rank = self.engine.config().rank(), %call, %algorithm, "chose an algorithm");
@@ -385,9 +404,19 @@ impl Progress for Driver {
         self.engine.begun()
     }
 
+    fn begun_on_standby(&self) -> u64 {
+        self.offload.as_ref().and_then(Client::standby).map_or(0, Engine::begun)
+    }
+
     /// A call owns its data, so only peers' windows can be in a region that has been freed.
     #[inline]
     fn may_hold_windows(&self) -> bool {
-        matches!(self.phase, Phase::Running) && self.engine.may_hold_windows()
+        matches!(self.phase, Phase::Running)
+            && (self.engine.may_hold_windows()
+                || self
+                    .offload
+                    .as_ref()
+                    .and_then(Client::standby)
+                    .is_some_and(Engine::may_hold_windows))
     }
 }

@@ -13,7 +13,7 @@ use std::time::Instant;
 use outrigger_core::Rank;
 use outrigger_fabric::endpoint::{Closing, Links, Side};
 use outrigger_fabric::timeouts::{
-    HOST_QUIESCE, LAST_CALL, LAST_FRAMES, QUIESCE_CHECK, ROOT_CAUSE, SESSION_MESSAGE,
+    DAEMON_CAUSE, HOST_QUIESCE, LAST_CALL, LAST_FRAMES, QUIESCE_CHECK, ROOT_CAUSE, SESSION_MESSAGE,
 };
 
 use super::driver::Driver;
@@ -48,8 +48,18 @@ impl Driver {
                 if self.finish_start(links) {
                     return true;
                 }
-                let Some(error) = self.detect_failure(links, now) else { return false };
-                self.fail(error, links);
+                let is_starting = self.start_by.is_some();
+                match self.offload.as_mut().map_or(Ok(false), |it| it.housekeep(is_starting, now)) {
+                    Ok(true) => {}
+                    Ok(false) => {
+                        let Some(error) = self.detect_failure(links, now) else { return false };
+                        self.fail(error, links);
+                    }
+                    // It has already waited for a cause.
+                    Err(error) => {
+                        self.begin_quiescing(self.departure_error().unwrap_or(error), links)
+                    }
+                }
             }
             Phase::Suspecting { error, until } => {
                 let reported = self.group.failure().or_else(|| self.departure_error());
@@ -79,13 +89,16 @@ impl Driver {
     /// When the phase must be looked at again.
     pub(super) fn phase_due(&self) -> Option<Instant> {
         match self.phase {
-            Phase::Running => match self.start_by {
-                Some(start_by) => self.offload.as_ref().map(|_| start_by + SESSION_MESSAGE),
-                None => self
-                    .finishing
-                    .map(|it| it.until)
-                    .or_else(|| self.expires_at().into_iter().chain(self.ping_due()).min()),
-            },
+            Phase::Running => {
+                let own = match self.start_by {
+                    Some(start_by) => self.offload.as_ref().map(|_| start_by + SESSION_MESSAGE),
+                    None => self
+                        .finishing
+                        .map(|it| it.until)
+                        .or_else(|| self.expires_at().into_iter().chain(self.ping_due()).min()),
+                };
+                own.into_iter().chain(self.offload.as_ref().and_then(|it| it.due())).min()
+            }
             Phase::Suspecting { until, .. } => Some(until),
             Phase::Quiescing { .. } => Some(Instant::now() + QUIESCE_CHECK),
             Phase::Ended { .. } | Phase::Over => None,
@@ -148,7 +161,7 @@ impl Driver {
             return self.begin_quiescing(error, links);
         }
         // The daemon's account of a lost link waits for such a report too, and says more than this one.
-        let grace = if self.offload.is_some() { ROOT_CAUSE + ROOT_CAUSE / 2 } else { ROOT_CAUSE };
+        let grace = if self.offload.is_some() { DAEMON_CAUSE } else { ROOT_CAUSE };
         self.phase = Phase::Suspecting { error, until: Instant::now() + grace };
         self.group.control.notifier().notify(self.group.id());
     }

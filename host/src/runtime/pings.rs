@@ -18,8 +18,9 @@ impl Driver {
         self.pinged_at = Some(now);
         if self.calls.timed() > 0 {
             self.group.ping_hosts();
-            if let Some(client) = self.offload.as_ref().filter(|it| it.stall().is_some()) {
-                client.session.connection.ping(self.group.id());
+            let client = self.offload.as_ref().filter(|it| it.stall().is_some());
+            if let Some((connection, id)) = client.and_then(|it| it.daemon()) {
+                connection.ping(id);
             }
         }
     }

@@ -103,8 +103,8 @@ impl State {
         let most_calls = query.most_calls as usize / with_records.max(1);
         let communicators = drivers().map(|it| it.report(query, most_calls, now)).collect();
         let daemon = drivers().filter(|it| it.failure().is_none()).find_map(|it| {
-            let connection = Arc::clone(&it.offload.as_ref()?.session.connection);
-            Some((connection, it.group.id(), Arc::clone(it.group.members())))
+            let (connection, id) = it.offload.as_ref()?.daemon()?;
+            Some((connection, id, Arc::clone(it.group.members())))
         });
         let mut links = BTreeMap::new();
         for &key in keys.iter().take(MOST_WITH_LINKS) {

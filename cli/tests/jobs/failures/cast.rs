@@ -120,6 +120,12 @@ impl Process {
         self.child.wait().unwrap().signal().and_then(Signal::from_named_raw)
     }
 
+    /// Its descriptors, and the KiB of its private memory that are resident.
+    pub fn usage(&self) -> (usize, u64) {
+        let process = procfs::process::Process::new(self.child.id() as i32).unwrap();
+        (process.fd().unwrap().count(), process.status().unwrap().rssanon.unwrap())
+    }
+
     /// The CPU time that it has used.
     pub fn cpu(&self) -> Duration {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.child.id())).unwrap();
@@ -166,7 +172,7 @@ impl Cast {
         let start = |rank, daemon| Process::start(kind, daemon, |command| prepare(rank, command));
         let daemons = (0..2).filter(|_| kind.is_offloaded).map(|_| start(None, None));
         let daemons = Vec::from_iter(daemons);
-        let addresses = Vec::from_iter(daemons.iter().map(|daemon| daemon.ask(Order::Serve)));
+        let addresses = Vec::from_iter(daemons.iter().map(|daemon| daemon.ask(Order::Serve(0))));
         let ranks = (0..ranks).map(|rank| start(Some(rank), addresses.get(rank % 2).copied()));
         let cast = Self { ranks: ranks.collect(), daemons, addresses };
         for (process, rank) in cast.ranks.iter().zip(0..) {
@@ -180,6 +186,14 @@ impl Cast {
     /// Another process like the ranks, which has joined nothing.
     pub fn spare(&self, kind: Kind) -> Process {
         Process::start(kind, self.addresses.first().copied(), |_| {})
+    }
+
+    /// Kills a daemon, and starts another on its port.
+    pub fn replace_daemon(&mut self, kind: Kind, index: usize) {
+        drop(self.daemons.remove(index));
+        let daemon = Process::start(kind, None, |_| {});
+        daemon.ask::<SocketAddr>(Order::Serve(self.addresses[index].port()));
+        self.daemons.insert(index, daemon);
     }
 
     pub fn tell_all(&self, order: &impl Serialize) {

@@ -39,7 +39,10 @@ fn every_rank_names_a_killed_one_and_the_survivors_shrink() {
 fn every_rank_names_a_killed_daemon() {
     for kind in kinds().into_iter().chain(threadless_kinds()).filter(|kind| kind.is_offloaded) {
         let cast = Cast::new(kind, 3);
-        cast.tell_all(&Order::SumForever(LARGE));
+        // A kill between two calls would fail neither.
+        cast.daemons[1].signal(Signal::STOP);
+        cast.all(&Order::Start(LARGE));
+        cast.tell_all(&Order::Await);
         cast.daemons[1].signal(Signal::KILL);
         for error in timed("from the kill to every error", || cast.errors()) {
             assert_error(&error, ErrorKind::PeerLost, &["the daemon of rank 1 at 127.0.0.1"]);

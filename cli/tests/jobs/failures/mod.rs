@@ -10,6 +10,7 @@ mod pauses;
 mod puppet;
 mod regrouping;
 mod resources;
+mod soak;
 mod stalls;
 
 use outrigger::{Error, ErrorKind};

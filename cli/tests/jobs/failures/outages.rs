@@ -26,7 +26,7 @@ fn run(line: &str) {
 }
 
 /// Moves this thread to a new network namespace.
-fn new_host() -> File {
+pub fn new_host() -> File {
     // SAFETY: only the network namespace changes, of this thread and the processes it starts.
     unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("this test needs root");
     run("ip link set lo up");
@@ -34,14 +34,14 @@ fn new_host() -> File {
 }
 
 /// Drops the packets that come to this thread's namespace and match `which`.
-fn cut(which: &str) {
+pub fn cut(which: &str) {
     run(&format!(
         "nft add table inet lab ; add chain inet lab cut {{ type filter hook input priority 0 ; }} ; \
          add rule inet lab cut {which} drop"
     ));
 }
 
-fn mend() {
+pub fn mend() {
     run("nft delete table inet lab");
 }
 

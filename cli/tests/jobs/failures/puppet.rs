@@ -17,8 +17,12 @@ pub const ANSWER: &str = "answer: ";
 /// Each is answered by a `Result` of the type in its comment, or of `()`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
-    /// Be a daemon: its address.
-    Serve,
+    /// Be a daemon on this port, or on any if it is 0: its address.
+    Serve(u16),
+    /// Stop being one, as after SIGTERM.
+    Drain,
+    /// Whether its daemon has links for the world: `bool`.
+    UsesDaemon,
     /// Join as this rank. Its address comes first, and all the addresses are sent back.
     Join {
         rank: usize,
@@ -28,6 +32,10 @@ pub enum Order {
     SetTimeout(Duration),
     /// An allreduce of this many elements, whose sums are checked.
     Sum(usize),
+    Sums {
+        count: usize,
+        times: u32,
+    },
     /// The same, over and over until it fails.
     SumForever(usize),
     /// Start an allreduce of a pool buffer.
@@ -140,8 +148,8 @@ impl Puppet {
 
     fn carry_out(&mut self, order: Order) -> Result<()> {
         match order {
-            Order::Serve => {
-                let options = Options::new(([127, 0, 0, 1], 0).into());
+            Order::Serve(port) => {
+                let options = Options::new(([127, 0, 0, 1], port).into());
                 let server = Server::start(&options, Settings::from_env()?)?;
                 return answer(self.server.insert(server).address());
             }
@@ -153,6 +161,11 @@ impl Puppet {
                         builder.set("OUTRIGGER_CONNECT_TIMEOUT", timeout.as_secs().to_string());
                 }
                 self.world = Some(builder.connect_by(rank, exchange)?);
+            }
+            Order::Drain => self.server.take().unwrap().drain(Duration::from_secs(60)),
+            Order::UsesDaemon => return answer(!self.world().stats().dpu_peers.is_empty()),
+            Order::Sums { count, times } => {
+                (0..times).try_for_each(|_| sum(self.world(), count))?
             }
             Order::SetTimeout(timeout) => self.world().set_timeout(timeout),
             Order::Sum(count) => sum(self.world(), count)?,

@@ -14,7 +14,7 @@ type Survivors = (Vec<usize>, Vec<u64>);
 
 /// The answer to a shrink or a growth, which must be the same on every rank.
 #[track_caller]
-fn agreed(cast: &Cast) -> Survivors {
+pub fn agreed(cast: &Cast) -> Survivors {
     let answers = Vec::from_iter(cast.ranks.iter().map(|rank| rank.hear::<Survivors>().unwrap()));
     assert!(answers.iter().all(|it| *it == answers[0]), "{answers:?}");
     answers[0].clone()
@@ -33,12 +33,12 @@ fn settle(cast: &Cast, size: usize) {
 }
 
 /// An address that is free, on a loopback IP address that no other test uses.
-fn free_address(host: u8) -> String {
+pub fn free_address(host: u8) -> String {
     let listener = std::net::TcpListener::bind(format!("127.0.19.{host}:0")).unwrap();
     listener.local_addr().unwrap().to_string()
 }
 
-fn join(process: Process, address: &str, settings: &[(&str, &str)]) -> Process {
+pub fn join(process: Process, address: &str, settings: &[(&str, &str)]) -> Process {
     let settings = settings.iter().map(|&(name, value)| (name.into(), value.into())).collect();
     process.tell(&Order::JoinRunning { address: address.into(), settings });
     process

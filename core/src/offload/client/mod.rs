@@ -10,7 +10,7 @@ use super::Bridge;
 use super::raw::Workers;
 use crate::call::Call;
 use crate::engine::raw::CallBuffers;
-use crate::engine::{Command, Engine, Fault, Result, Token};
+use crate::engine::{Command, Fault, Result, Token};
 use crate::link::{Geometry, LinkError};
 use crate::queues::{Table, trim};
 use crate::wire::offload::MAX_UNEVEN_OFFLOADS;
@@ -35,7 +35,8 @@ impl Client {
         Self { slice_bytes: geometry.slice_bytes() as u64, workers, ..Self::default() }
     }
 
-    /// Queues a call that `engine` has just accepted. Nothing is sent before the next poll.
+    /// Queues a call that the host's engine has accepted, which has the number `sequence` if it is a
+    /// collective. Nothing is sent before the next poll.
     ///
     /// # Safety
     ///
@@ -47,7 +48,7 @@ impl Client {
         &mut self,
         token: Token,
         command: &Command,
-        engine: &Engine,
+        sequence: u64,
         links: &mut impl Bridge,
     ) {
         // SAFETY: the caller's promise is the same.
@@ -57,7 +58,6 @@ impl Client {
         let is_shared =
             collective.is_uneven() || (call.bytes() > self.slice_bytes && !collective.is_tagged());
         let workers = if is_shared { self.workers.len() } else { 1 };
-        let sequence = engine.submitted();
         let job = Job { call, tag, in_place, sequence, buffers, workers, workers_left: workers };
         let number = self.jobs.insert(job);
         if collective.is_tagged() {
@@ -99,9 +99,13 @@ impl Client {
             self.held_back.pop_front();
             self.workers[..job.workers].iter_mut().for_each(|worker| worker.post(number));
         }
-        let mut moved = false;
+        let (mut moved, mut closed) = (false, Ok(()));
         for worker in &mut self.workers {
-            moved |= worker.poll(links, &self.jobs)?;
+            match worker.poll(links, &self.jobs) {
+                // The other workers may still complete the calls that this one has finished.
+                Err(fault @ Fault::Link { error: LinkError::Closed, .. }) => closed = Err(fault),
+                polled => moved |= polled?,
+            }
         }
         for number in self.workers.iter_mut().flat_map(|worker| worker.ended.drain(..)) {
             self.jobs[number].workers_left -= 1;
@@ -115,7 +119,7 @@ impl Client {
             trim(&mut self.held_back);
             self.workers.iter_mut().for_each(Worker::trim);
         }
-        Ok(moved)
+        if moved { Ok(true) } else { closed.map(|()| false) }
     }
 
     /// Whether some call cannot end without this host's CPU.

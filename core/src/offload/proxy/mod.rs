@@ -73,6 +73,16 @@ impl Proxy {
         self.calls.len()
     }
 
+    /// The host's number for the last collective that the other DPUs may have begun, or 0.
+    pub fn last_voted(&self) -> u64 {
+        self.state.sequencer.last_voted()
+    }
+
+    /// Whether it waits for the other DPUs to have its next collective, whose data is untouched.
+    pub fn is_meeting(&self) -> bool {
+        self.state.sequencer.is_meeting()
+    }
+
     /// See [`Engine::take_choice`].
     #[inline]
     pub fn take_choice(&mut self) -> Option<(Call, Algorithm)> {

@@ -110,6 +110,15 @@ impl Sequencer {
         self.numbers[(number % HISTORY) as usize]
     }
 
+    /// The host's number for the last collective that it has voted on, or 0.
+    pub fn last_voted(&self) -> u64 {
+        self.own.numbers[0]
+    }
+
+    pub fn is_meeting(&self) -> bool {
+        self.stage == Stage::Meet
+    }
+
     /// Starts what waits for no peer. Returns whether there was anything.
     #[inline]
     pub fn poll(&mut self, host: &mut Host<impl Bridge, impl Staging>) -> Result<bool> {

@@ -1,0 +1,131 @@
+//! The engine on which the hosts run their DPUs' collectives while a daemon is away.
+//!
+//! Before each collective the ranks vote, by a small allreduce, on whether all have a daemon again.
+//! If so they gather the sessions' addresses, and the DPUs take over from that collective.
+
+#![allow(unsafe_code)]
+
+use outrigger_core::call::{Call, Collective};
+use outrigger_core::engine::{Command, Config, Engine, Location};
+use outrigger_core::memory::Span;
+use outrigger_fabric::endpoint::Links;
+use outrigger_fabric::session::SessionInfo;
+
+use crate::{DataType, Error, ErrorKind, ReduceOp, Result};
+
+/// The longest address that is gathered. A vote for more is a vote to stay on the hosts.
+const MAX_INFO_BYTES: u64 = 32 << 10;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Idle,
+    Vote,
+    Gather,
+    Run,
+}
+
+pub enum Step {
+    /// Whether anything moved.
+    Pending(bool),
+    /// The collective has run on the hosts.
+    Completed,
+    /// It has not, because every rank has a session: these.
+    Resumed(Vec<SessionInfo>),
+}
+
+pub struct Standby {
+    pub engine: Engine,
+    stage: Stage,
+    /// The length of this rank's address, and then of the longest. It is boxed so that it never moves.
+    vote: Box<u64>,
+    /// This rank's address, and then every rank's.
+    infos: Vec<u8>,
+}
+
+impl Standby {
+    pub fn new(config: Config) -> Self {
+        let (vote, infos) = Default::default();
+        Self { engine: Engine::borrowing(config), stage: Stage::Idle, vote, infos }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.stage == Stage::Idle
+    }
+
+    /// Begins the vote before a collective, with this rank's session if it has one. It must be idle.
+    pub fn begin(&mut self, session: Option<&SessionInfo>, links: &mut Links<'_>) -> Result<()> {
+        self.infos = session.map(SessionInfo::encode).transpose()?.unwrap_or_default();
+        *self.vote = if session.is_some() { self.infos.len() as u64 } else { u64::MAX };
+        let call = Call::new(Collective::Allreduce, DataType::U64, 1).with_op(ReduceOp::Max);
+        let vote = Span::private((&raw mut *self.vote).cast_const().cast(), size_of::<u64>());
+        // SAFETY: the vote is left alone until the engine is done, and outlives its channels.
+        unsafe { self.submit(Stage::Vote, &Command::in_place(call, vote), links) }
+    }
+
+    /// Moves `collective`, or the vote before it.
+    ///
+    /// # Safety
+    ///
+    /// Its memory must stay valid, and be left alone, until the step is not pending, or the standby
+    /// channels are quiesced.
+    pub unsafe fn poll(&mut self, collective: &Command, links: &mut Links<'_>) -> Result<Step> {
+        let moved = self.engine.poll(links)?;
+        if self.engine.completed().is_none() {
+            return Ok(Step::Pending(moved));
+        }
+        let longest = *self.vote;
+        match std::mem::replace(&mut self.stage, Stage::Idle) {
+            Stage::Vote if longest > MAX_INFO_BYTES => {
+                let mut command = *collective;
+                (command.call.offloaded, command.location) = (false, Location::Local);
+                // SAFETY: the caller's promise is the same.
+                unsafe { self.submit(Stage::Run, &command, links) }?;
+            }
+            Stage::Vote => self.gather(longest as usize, links)?,
+            Stage::Gather => {
+                let infos = std::mem::take(&mut self.infos);
+                let infos = infos.chunks(longest as usize).map(SessionInfo::decode);
+                return infos.collect::<Option<_>>().map(Step::Resumed).ok_or_else(malformed);
+            }
+            Stage::Run | Stage::Idle => return Ok(Step::Completed),
+        }
+        Ok(Step::Pending(true))
+    }
+
+    fn gather(&mut self, longest: usize, links: &mut Links<'_>) -> Result<()> {
+        // Only a faulty peer can have lost this rank's vote.
+        if !(1..=longest).contains(&self.infos.len()) {
+            return Err(malformed());
+        }
+        let config = self.engine.config();
+        let (offset, bytes) = (config.rank() as usize * longest, config.ranks() as usize * longest);
+        let own = std::mem::replace(&mut self.infos, vec![b' '; bytes]);
+        self.infos[offset..][..own.len()].copy_from_slice(&own);
+        let all = self.infos.as_mut_ptr().cast_const();
+        let call = Call::new(Collective::Allgather, DataType::U8, longest as u64);
+        let mut command = Command::in_place(call, Span::private(all, bytes));
+        command.input = Span::private(all.wrapping_add(offset), longest);
+        // SAFETY: the addresses are left alone until the engine is done, and outlive its channels.
+        unsafe { self.submit(Stage::Gather, &command, links) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Engine::submit`].
+    unsafe fn submit(
+        &mut self,
+        stage: Stage,
+        command: &Command,
+        links: &mut Links<'_>,
+    ) -> Result<()> {
+        self.stage = stage;
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.engine.submit(0, command, links) }.map_err(|refusal| {
+            Error::new(ErrorKind::System, refusal).during("the host cannot run its DPU's call")
+        })
+    }
+}
+
+fn malformed() -> Error {
+    Error::new(ErrorKind::Protocol, "a rank sent a malformed address for its daemon")
+}
