@@ -51,10 +51,12 @@ fn overwrite_behind_a_stopped_daemon(
         assert_eq!(input.len(), count, "the input was not given back");
         input.fill(LATE);
         daemons[0].process.signal(Signal::CONT);
-        eventually("rank 1's daemon has ended the call", || {
-            let status = daemons[1].status();
-            status.totals.completed_calls > calls || daemons[1].log().contains("failed: ")
+        // A receive stays posted in its daemon after the sender's has given up.
+        eventually("a daemon has ended the call", || {
+            let has_failed = daemons.iter().any(|daemon| daemon.log().contains("failed: "));
+            has_failed || daemons[1].status().totals.completed_calls > calls
         });
+        thread::sleep(Duration::from_millis(200));
         if let Ok(result) = request.wait() {
             assert!(result.iter().all(|&value| value == EARLY), "{count}: {:?}", &result[..4]);
         }
