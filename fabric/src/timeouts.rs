@@ -95,6 +95,9 @@ pub const DRAIN_CHECK: Duration = ms(200);
 /// How long offloaded sends and receives may keep a communicator's collectives from moving to the
 /// hosts. By default a draining daemon waits no longer for them either.
 pub const LAST_TRANSFERS: Duration = DEFAULT_DRAIN;
+/// How long a collective whose daemons have lost each other waits to hear that one is restarting. A
+/// rank with no threads says so only in its next call, and after a reset of their link nobody does.
+pub const LATE_CUTOFF: Duration = ms(30_000);
 /// The least time between a host's tries to reach a daemon that has gone. A restart takes about as long.
 pub const DAEMON_RETRY: Duration = ms(250);
 /// How long a host whose link to its daemon has failed waits for the daemon's own account. That waits

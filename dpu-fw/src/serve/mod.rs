@@ -97,7 +97,7 @@ impl SessionLoop<'_> {
     /// Returns when the host leaves, or the session fails or has drained.
     fn serve_requests(&mut self) -> Result<()> {
         let (session, timeout) = (self.session, self.daemon.listener.settings().host_timeout);
-        let mut check_at = None;
+        let (mut check_at, mut opens) = (None, 0);
         while session.fault().is_none() {
             let limit = host_silence(timeout);
             let limit = if session.is_between_calls() { limit.max(IDLE_SESSION) } else { limit };
@@ -119,7 +119,7 @@ impl SessionLoop<'_> {
             events.iter().for_each(log);
             events.iter().try_for_each(|event| self.send(event))?;
             if let Some(last_calls) = last_calls {
-                return self.send(&Event::Drained(last_calls));
+                return self.send(&Event::Drained { opens, last_calls });
             }
             let until = check_at.unwrap_or(until);
             if !sleep([self.connection.stream().as_fd(), session.wakeup.as_fd()], Some(until))[0] {
@@ -132,7 +132,10 @@ impl SessionLoop<'_> {
                         tracing::Span::current().record("job", tracing::field::display(job));
                     }
                 }
-                Request::Open(spec) => self.open(spec)?,
+                Request::Open(spec) => {
+                    opens += 1;
+                    self.open(spec)?;
+                }
                 Request::Report(id, number) => {
                     self.send(&Event::Report(number, self.shards.report(id)))?;
                 }

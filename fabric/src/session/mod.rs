@@ -151,9 +151,13 @@ pub enum Event {
     Interrupted(CommunicatorId, Error),
     /// The daemon wants to exit, and should be given no more calls.
     Draining,
-    /// The session is over, with no call running. Each communicator is listed with the last
-    /// collective that it may have begun.
-    Drained(Vec<(CommunicatorId, u64)>),
+    /// The session is over, with no call running.
+    Drained {
+        /// How many requests to open it has read.
+        opens: u64,
+        /// Each open communicator, with the last collective that it may have begun.
+        last_calls: Vec<(CommunicatorId, u64)>,
+    },
     /// The answer to the query with this number.
     Report(u64, Report),
     /// The whole session is over, for this reason.

@@ -59,6 +59,7 @@ impl Reconnector {
         }
         let mut state = lock(&self.state);
         match std::mem::replace(&mut state.attempt, Attempt::Running) {
+            Attempt::Done(established) if established.is_stale() => self.connect(control),
             Attempt::Done(established) => {
                 state.attempt = Attempt::Due(Instant::now() + DAEMON_RETRY);
                 let session = Session::new(*established, control, |link| links.add_link(link));

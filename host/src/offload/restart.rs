@@ -23,7 +23,7 @@ use std::time::{Duration, Instant};
 use outrigger_core::engine::Token;
 use outrigger_fabric::endpoint::{Links, MAX_GENERATION, Member, offload_id};
 use outrigger_fabric::session::SessionInfo;
-use outrigger_fabric::timeouts::{DAEMON_CAUSE, LAST_TRANSFERS, ROOT_CAUSE, backoff};
+use outrigger_fabric::timeouts::{DAEMON_CAUSE, LAST_TRANSFERS, LATE_CUTOFF, ROOT_CAUSE, backoff};
 
 use super::client::{Client, Place, forget};
 use super::session::Fault;
@@ -84,11 +84,10 @@ impl Client {
     fn failure(&self, is_starting: bool) -> Option<(Error, Duration)> {
         match (self.session.health(self.id).fault, &self.link_error) {
             (Some(Fault::Gone(error)), _) => Some((error, Duration::ZERO)),
-            // The rank that must give the cutoff may be away, as it may from any call.
-            (Some(Fault::Interrupted(_)), _)
+            (Some(Fault::Interrupted(error)), _)
                 if !is_starting && self.transfers == 0 && self.group.failure().is_none() =>
             {
-                None
+                Some((error, LATE_CUTOFF))
             }
             (Some(Fault::Interrupted(error) | Fault::Secondary(error)), _) => {
                 Some((error, ROOT_CAUSE))
@@ -154,7 +153,11 @@ impl Client {
         if standby.is_idle() {
             let session = self.reconnector.poll(&self.group.control, links);
             let session = session.filter(|_| self.generation < MAX_GENERATION);
-            standby.begin(session.as_ref().map(|it| &it.info), &mut links.standby())?;
+            standby.begin(
+                first.number,
+                session.as_ref().map(|it| &it.info),
+                &mut links.standby(),
+            )?;
             if let Some(session) = session {
                 self.session = session;
             }

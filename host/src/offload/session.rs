@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::Shutdown;
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -20,6 +21,7 @@ use outrigger_fabric::session::{
 use outrigger_fabric::settings::{DaemonAddress, Settings};
 use outrigger_fabric::task::{Tasks, pause, unless};
 use outrigger_fabric::timeouts::{SESSION_MESSAGE, host_silence, never};
+use outrigger_fabric::wait::sleep;
 
 use crate::{Error, ErrorKind, Result};
 
@@ -45,6 +47,8 @@ pub struct Established {
 #[derive(Clone, Default)]
 pub struct Health {
     is_ready: bool,
+    /// Its place among the session's requests to open, from 1.
+    open_number: u64,
     /// Whether the daemon should be given no more calls.
     pub is_ending: bool,
     /// The last collective that it may have begun, if it has drained.
@@ -67,6 +71,8 @@ pub enum Fault {
 pub struct DaemonConnection {
     pub address: String,
     sender: Mutex<ControlConnection>,
+    /// Counts the requests to open, and is held while one is sent.
+    opens: Mutex<u64>,
     state: Mutex<State>,
     notifier: Notifier,
     tasks: Tasks,
@@ -127,6 +133,11 @@ impl Established {
             .map_err(|error| error.during(format_args!("cannot use the daemon at {address}")))?;
         Ok(Self { address, connection, info, links })
     }
+
+    /// Whether the daemon has since drained or died. It has nothing else to say to a new session.
+    pub fn is_stale(&self) -> bool {
+        sleep([self.connection.stream().as_fd()], Some(Instant::now()))[0]
+    }
 }
 
 impl Session {
@@ -152,6 +163,7 @@ impl Session {
         let shared = Arc::new(DaemonConnection {
             address: address.to_string(),
             sender: Mutex::new(connection.duplicate()?),
+            opens: Mutex::default(),
             state: Mutex::default(),
             notifier: control.notifier().clone(),
             tasks: control.tasks().sibling(),
@@ -180,12 +192,15 @@ impl Session {
 
     /// Has the daemon run `group`, which is notified whenever its [health](Session::health) changes.
     pub fn start(&self, group: &Arc<Group>, spec: CommunicatorSpec) {
+        let mut opens = lock(&self.connection.opens);
+        *opens += 1;
         let (id, mut state) = (spec.members[spec.rank as usize].id, lock(&self.connection.state));
         let is_ending = state.is_draining || state.loss.is_some();
         let fault = state.loss.clone().map(|it| Fault::Gone(self.connection.describe(group, it)));
         // A session that is over has begun nothing of a new communicator.
         let last_call = fault.as_ref().map(|_| 0);
-        let health = Health { is_ready: !spec.preconnect, is_ending, last_call, fault };
+        let (is_ready, open_number) = (!spec.preconnect, *opens);
+        let health = Health { is_ready, open_number, is_ending, last_call, fault };
         state.groups.insert(id, (Arc::downgrade(group), health));
         drop(state);
         if last_call.is_none() {
@@ -268,7 +283,7 @@ impl DaemonConnection {
 
     async fn watch(self: Arc<Self>, mut connection: ControlConnection) {
         // Each communicator keeps the highest number that any worker gave.
-        let mut drained = None::<HashMap<CommunicatorId, u64>>;
+        let mut drained = None::<(u64, HashMap<CommunicatorId, u64>)>;
         let loss = loop {
             match connection.receive().await {
                 Ok(Event::Ready(id)) => self.update(id, |_, health| health.is_ready = true),
@@ -285,8 +300,8 @@ impl DaemonConnection {
                     lock(&self.state).is_draining = true;
                     self.update_all(|_, _, health| health.is_ending = true);
                 }
-                Ok(Event::Drained(last_calls)) => {
-                    drained = Some(HashMap::from_iter(BTreeSet::from_iter(last_calls)));
+                Ok(Event::Drained { opens, last_calls }) => {
+                    drained = Some((opens, HashMap::from_iter(BTreeSet::from_iter(last_calls))));
                     break Loss::Ended(Error::new(ErrorKind::PeerLost, "it was shut down"));
                 }
                 Ok(Event::Report(0, _)) => lock(&self.state).unanswered_pings = 0,
@@ -302,10 +317,10 @@ impl DaemonConnection {
         state.answers.clear();
         drop(state);
         self.update_all(|id, group, health| {
-            if let Some(drained) = &drained {
-                // One that is not listed has either ended before, or was never opened.
-                let unlisted = health.fault.is_none().then_some(0);
-                health.last_call = drained.get(&id).copied().or(unlisted);
+            if let Some((opens, last_calls)) = &drained {
+                // One that was opened and is not listed has ended, perhaps after any of its calls.
+                let unlisted = (health.open_number > *opens).then_some(0);
+                health.last_call = last_calls.get(&id).copied().or(unlisted);
             }
             health.is_ending = true;
             // A daemon that was interrupted had no call to lose.

@@ -33,11 +33,21 @@ pub enum Step {
     Resumed(Vec<SessionInfo>),
 }
 
+/// What each rank says before a collective. The ranks learn the largest of each field.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Vote {
+    /// The length of its session's address.
+    info_bytes: u64,
+    /// The collective's number and its complement. Both come back unchanged only if all ranks agree.
+    numbers: [u64; 2],
+}
+
 pub struct Standby {
     pub engine: Engine,
     stage: Stage,
-    /// The length of this rank's address, and then of the longest. It is boxed so that it never moves.
-    vote: Box<u64>,
+    /// It is boxed so that it never moves.
+    vote: Box<Vote>,
     /// This rank's address, and then every rank's.
     infos: Vec<u8>,
 }
@@ -52,12 +62,19 @@ impl Standby {
         self.stage == Stage::Idle
     }
 
-    /// Begins the vote before a collective, with this rank's session if it has one. It must be idle.
-    pub fn begin(&mut self, session: Option<&SessionInfo>, links: &mut Links<'_>) -> Result<()> {
+    /// Begins the vote before collective `number`, with this rank's session if it has one. It must be
+    /// idle.
+    pub fn begin(
+        &mut self,
+        number: u64,
+        session: Option<&SessionInfo>,
+        links: &mut Links<'_>,
+    ) -> Result<()> {
         self.infos = session.map(SessionInfo::encode).transpose()?.unwrap_or_default();
-        *self.vote = if session.is_some() { self.infos.len() as u64 } else { u64::MAX };
-        let call = Call::new(Collective::Allreduce, DataType::U64, 1).with_op(ReduceOp::Max);
-        let vote = Span::private((&raw mut *self.vote).cast_const().cast(), size_of::<u64>());
+        let info_bytes = if session.is_some() { self.infos.len() as u64 } else { u64::MAX };
+        *self.vote = Vote { info_bytes, numbers: [number, !number] };
+        let call = Call::new(Collective::Allreduce, DataType::U64, 3).with_op(ReduceOp::Max);
+        let vote = Span::private((&raw mut *self.vote).cast_const().cast(), size_of::<Vote>());
         // SAFETY: the vote is left alone until the engine is done, and outlives its channels.
         unsafe { self.submit(Stage::Vote, &Command::in_place(call, vote), links) }
     }
@@ -73,8 +90,17 @@ impl Standby {
         if self.engine.completed().is_none() {
             return Ok(Step::Pending(moved));
         }
-        let longest = *self.vote;
+        let Vote { info_bytes: longest, numbers: [last, first] } = *self.vote;
         match std::mem::replace(&mut self.stage, Stage::Idle) {
+            // This engine counts only its own calls, and so would pair different ones.
+            Stage::Vote if !first != last => {
+                let first = !first;
+                let cause = format!(
+                    "ranks disagree on collective {first}: some have refused it or made a smaller \
+                     one, and are at collective {last}"
+                );
+                return Err(Error::new(ErrorKind::Mismatch, cause));
+            }
             Stage::Vote if longest > MAX_INFO_BYTES => {
                 let mut command = *collective;
                 (command.call.offloaded, command.location) = (false, Location::Local);
