@@ -65,8 +65,8 @@ need_backend() {
     in_job=("${pytest[@]}" --exitfirst bindings/python/tests/in_job)
 }
 
-# job NAME COMMAND...: shows the ranks' output only if one fails, and otherwise what could not run.
-job() {
+# run_tests NAME COMMAND...: shows the ranks' output only if one fails, and otherwise what could not run.
+run_tests() {
     timeout 600 "${@:2}" </dev/null &>"$work/log" || { cat "$work/log"; exit 1; }
     grep ^SKIPPED "$work/log" | sort -u || true
     echo "$1: $(grep -Eo '[0-9]+ passed.*' "$work/log" | tail -n 1)"
