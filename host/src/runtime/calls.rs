@@ -167,8 +167,7 @@ impl Calls {
     /// The first collective that has not ended, or else a transfer that the timeout applies to. If
     /// its start is not known, it is taken to be when the calls stalled.
     pub fn oldest(&self, stalled_since: Option<Instant>, now: Instant) -> Option<Record> {
-        let running = self.entries.iter().filter(|it| matches!(it.status, Status::Running(_)));
-        let records = running.filter_map(|entry| {
+        let records = self.running_entries().filter_map(|entry| {
             let (call, number, peer) = match entry.kind {
                 Kind::Collective(number) => (entry.call?, Some(number), None),
                 Kind::Transfer(it) => it.is_timed.then_some((it.call, None, it.peer))?,
@@ -209,8 +208,11 @@ impl Calls {
     }
 
     fn kinds(&self) -> impl Iterator<Item = Kind> {
-        let running = self.entries.iter().filter(|it| matches!(it.status, Status::Running(_)));
-        running.map(|entry| entry.kind)
+        self.running_entries().map(|entry| entry.kind)
+    }
+
+    fn running_entries(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().filter(|it| matches!(it.status, Status::Running(_)))
     }
 
     #[inline]
