@@ -9,8 +9,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#define CHECK(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
-#define OK(call) CHECK((call) == OUTRIGGER_OK)
+#include "rxe-check.h"
+
 #define ARGS(...) OUTRIGGER_STRUCT(outrigger_args_t, .dtype = OUTRIGGER_INT32, __VA_ARGS__)
 #define SUM(data, count)                                                                       \
     ARGS(.collective = OUTRIGGER_ALLREDUCE, .op = OUTRIGGER_SUM, .flags = OUTRIGGER_IN_PLACE, \
@@ -18,15 +18,6 @@
 
 /* Several windows of 16 KiB segments, and more than the guests move before an abort is heard of. */
 enum { STALLED_COUNT = 100 << 10, ABORTED_COUNT = 4 << 20, SMALL_COUNT = 5000 };
-
-static outrigger_comm_t *world;
-static int rank, size;
-
-static void fail(int line, const char *condition) {
-    fprintf(stderr, "line %d: on rank %d, not so: %s\n  last error: %s\n", line, rank, condition,
-            outrigger_last_error());
-    _exit(1);
-}
 
 /* What a communicator must not add to. */
 struct resources {

@@ -14,8 +14,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define CHECK(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
-#define OK(call) CHECK((call) == OUTRIGGER_OK)
+#include "rxe-check.h"
+
 #define ARGS(...) OUTRIGGER_STRUCT(outrigger_args_t, __VA_ARGS__)
 #define REDUCE(type, operator, ...) \
     ARGS(.collective = OUTRIGGER_ALLREDUCE, .dtype = type, .op = operator, __VA_ARGS__)
@@ -23,15 +23,6 @@
 
 /* Several segments of every type. */
 enum { COUNT = 40000, EARLY = 1, LATE = 1000 };
-
-static outrigger_comm_t *world;
-static int rank, size;
-
-static void fail(int line, const char *condition) {
-    fprintf(stderr, "line %d: on rank %d, not so: %s\n  last error: %s\n", line, rank, condition,
-            outrigger_last_error());
-    _exit(1);
-}
 
 static void reach(const char *step) {
     char name[64];
