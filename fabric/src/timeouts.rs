@@ -145,9 +145,6 @@ pub const QUIESCE_CHECK: Duration = ms(1);
 pub const SHARED_LINK_QUIESCE: Duration = ms(5000);
 /// How long a drop helps the calls that nobody waits for. A failed communicator ends within it.
 pub const DROP_WAIT: Duration = HOST_QUIESCE;
-/// How long a rank that drains waits for receives alone, which may have been posted just in case. One
-/// that has met its send may be waiting for a retransmission.
-pub const LAST_RECEIVES: Duration = SHARED_LINK_QUIESCE;
 /// How long a last message is given to reach a peer that is running.
 pub const LAST_MESSAGE: Duration = ms(100);
 /// How long an owner waits for its cancelled tasks. One that takes longer ends by itself.

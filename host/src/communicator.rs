@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outrigger_fabric::settings::Settings;
-use outrigger_fabric::timeouts::{DROP_WAIT, LAST_RECEIVES, SESSION_MESSAGE};
+use outrigger_fabric::timeouts::{DROP_WAIT, SESSION_MESSAGE};
 
 use crate::handle::{Handle, Polling};
 use crate::offload::{Client, Daemons};
@@ -132,8 +132,8 @@ impl Communicator {
     /// Tells the other ranks that this one will make no more calls, and waits for about `timeout` for
     /// those in flight. Returns whether all have ended.
     ///
-    /// A send or a receive ends with an error if its peer drains or leaves without meeting it. So do
-    /// receives that are all that is left, after 5 s with no progress. That fails no other rank.
+    /// A send or a receive ends with an error if its peer drains or leaves without meeting it, or is
+    /// stuck in a receive that this rank will never meet. That fails no other rank.
     pub fn drain(&self, timeout: Duration) -> bool {
         let (handle, started) = (&self.handle, Instant::now());
         if self.in_flight() > 0 {
@@ -143,9 +143,6 @@ impl Communicator {
             let state = handle.change(|driver, _| {
                 driver.is_draining = true;
                 driver.calls.time_all();
-                if !driver.calls.owes_peers() {
-                    driver.timeout = driver.timeout.min(LAST_RECEIVES);
-                }
             });
             let deadline =
                 Instant::now() + timeout.saturating_sub(started.elapsed()).min(DROP_WAIT);
@@ -155,11 +152,13 @@ impl Communicator {
                 return true;
             }
             let peers: Option<BTreeSet<_>> = calls.timed_transfers().map(|it| it.peer).collect();
+            let sends = calls.transfers().filter(|it| !it.is_receive());
+            let receivers: BTreeSet<_> = sends.filter_map(|it| it.peer).collect();
             let has_only_transfers = calls.oldest_collective().is_none();
             drop(state);
             let others = (0..handle.group.size()).filter(|&rank| rank != handle.group.rank());
-            let have_finished =
-                handle.group.have_finished(peers.unwrap_or_else(|| others.collect()));
+            let peers = peers.unwrap_or_else(|| others.collect());
+            let have_finished = handle.group.have_finished(peers, |it| receivers.contains(&it));
             if has_only_transfers && handle.endpoint.control.tasks().run(have_finished) {
                 // Those that have been met keep moving, and so outlast this.
                 drop(handle.change(|driver, _| driver.timeout = driver.timeout.min(DROP_WAIT)));

@@ -77,13 +77,15 @@ impl Reservation {
         self.is_used = true;
         let shared = &self.control.shared;
         let identity = shared.identity.clone();
-        let (calls, is_draining, events, regrouping, daemon_check) = Default::default();
+        let (calls, is_draining, awaited_senders) = Default::default();
+        let (events, regrouping, daemon_check) = Default::default();
         let membership = Arc::new(Membership {
             rank,
             members,
             identity,
             calls,
             is_draining,
+            awaited_senders,
             events,
             regrouping,
             daemon_check,
@@ -206,12 +208,24 @@ impl Group {
         }
     }
 
-    /// Whether none of `ranks` will make another call.
-    pub async fn have_finished(&self, ranks: impl IntoIterator<Item = Rank>) -> bool {
+    /// Lets a rank that drains find out that this one is stuck in a receive from it.
+    pub fn set_awaited_senders(&self, ranks: Vec<Rank>) {
+        *lock(&self.membership.awaited_senders) = ranks;
+    }
+
+    /// Whether none of `ranks` will make another call. Nor will one that is stuck in a receive from
+    /// this rank, unless this rank `is_sending_to` it.
+    pub async fn have_finished(
+        &self,
+        ranks: impl IntoIterator<Item = Rank>,
+        is_sending_to: impl Fn(Rank) -> bool,
+    ) -> bool {
         for rank in ranks {
             match status_query::ask(&self.membership, rank, RANK_STATUS).await {
                 Ok(Answer::Here(RankStatus { draining: true, .. }))
                 | Ok(Answer::Gone | Answer::Refused) => {}
+                Ok(Answer::Here(status))
+                    if status.awaited_senders.contains(&self.rank()) && !is_sending_to(rank) => {}
                 _ => return false,
             }
         }

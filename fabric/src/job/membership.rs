@@ -29,6 +29,8 @@ pub struct Membership {
     pub calls: AtomicU64,
     /// Whether it will make no more calls, and only waits for those in flight.
     pub is_draining: AtomicBool,
+    /// The ranks from which it has long been waiting to receive.
+    pub awaited_senders: Mutex<Vec<Rank>>,
     /// No other lock is taken, and no system call made, while this one is held.
     pub events: Mutex<Events>,
     /// Where join requests go while this rank is regrouping.

@@ -36,6 +36,7 @@ pub const MAX_QUERIES: usize = 32;
 pub struct RankStatus {
     pub calls: u64,
     pub draining: bool,
+    pub awaited_senders: Vec<Rank>,
     pub regrouping: bool,
     pub regrouped: bool,
     /// The name of the rank's daemon, if that does not answer.
@@ -59,6 +60,7 @@ pub fn answer(tasks: &Tasks, membership: &Membership, mut connection: ControlCon
     let status = RankStatus {
         calls: membership.calls(),
         draining: membership.is_draining.load(Ordering::Relaxed),
+        awaited_senders: lock(&membership.awaited_senders).clone(),
         regrouping: lock(&membership.regrouping).is_some(),
         regrouped: events.regrouped,
         silent_daemon: None,

@@ -356,6 +356,10 @@ impl Progress for Driver {
         });
         if moved {
             self.stalled_since = None;
+            // Whoever the calls were waiting for may have been heard from.
+            if self.pinged_at.take().is_some() {
+                self.group.set_awaited_senders(Vec::new());
+            }
         }
         if self.calls.running != running {
             deliveries.absorb(&mut self.calls.deliveries);

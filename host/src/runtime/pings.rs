@@ -1,8 +1,10 @@
 //! Has the other hosts and the DPU checked while calls do not move, so that one that has vanished
 //! is named long before the calls time out.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
+use super::calls::Transfer;
 use super::driver::Driver;
 
 impl Driver {
@@ -16,6 +18,11 @@ impl Driver {
             return;
         }
         self.pinged_at = Some(now);
+        let receives = self.calls.timed_transfers().filter(Transfer::is_receive);
+        // A receive from any rank can still be met by another, unless there are only two.
+        let is_pair = self.group.size() == 2;
+        let senders = receives.filter_map(|it| it.peer.or(is_pair.then_some(it.call.root)));
+        self.group.set_awaited_senders(BTreeSet::from_iter(senders).into_iter().collect());
         if self.calls.timed() > 0 {
             self.group.ping_hosts();
             let client = self.offload.as_ref().filter(|it| it.stall().is_some());

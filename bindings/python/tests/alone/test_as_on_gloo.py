@@ -187,6 +187,21 @@ def test_a_group_with_an_unmet_receive_is_destroyed_before_its_peer_gets_there(e
     assert either.run(rank, rank) == [2, 2]
 
 
+def test_a_rank_that_leaves_a_receive_behind_does_not_wait_for_a_peer_that_waits_for_it(either):
+    def leaver():
+        kept = dist.irecv(torch.zeros(1), 0)  # noqa: F841
+        dist.barrier()
+        dist.destroy_process_group()
+        os._exit(0)
+
+    def waiter():
+        dist.barrier()
+        dist.recv(torch.zeros(1), 1)
+
+    [error] = either.run(waiter, leaver, awaited=1)
+    assert isinstance(error, RuntimeError) and "timed out" not in str(error).lower()
+
+
 def test_a_group_is_destroyed_in_an_except_block_with_a_call_in_flight(either):
     def early():
         work = dist.all_reduce(torch.ones(1), async_op=True)

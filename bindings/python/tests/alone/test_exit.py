@@ -66,6 +66,70 @@ def test_a_rank_that_leaves_with_calls_in_flight(tmp_path, how):
         assert "[2.0, 1.0, 2.0] status 0\n" in ended.stdout and "rank 1 left" in ended.stdout
 
 
+LATE_PEER = """
+import os, sys, time, torch, torch.distributed as dist, outrigger.torch
+
+path, how = sys.argv[1:]
+child = os.fork()
+rank = 0 if child else 1
+dist.init_process_group("outrigger", init_method=f"file://{path}", rank=rank, world_size=2)
+group, tensor = dist.new_group(), torch.full((1 << 20,), 1.0 + rank)
+dist.barrier()
+if rank == 0:
+    if how == "subgroup":
+        dist.barrier()
+    # Longer than any grace that closing gives.
+    time.sleep(6)
+    dist.all_reduce(tensor) if how == "except" else dist.send(tensor, 1, group)
+    assert os.waitpid(child, 0)[1] == 0
+elif how == "except":
+    dist.all_reduce(tensor, async_op=True)
+    try:
+        raise KeyError
+    except KeyError:
+        dist.destroy_process_group()
+else:
+    work = dist.irecv(tensor, 0, group)
+    if how == "subgroup":
+        dist.destroy_process_group(group)
+        dist.barrier()
+    if how != "exit":
+        dist.destroy_process_group()
+        os._exit(not tensor.eq(1).all())
+"""
+
+
+def test_a_late_peers_call_completes_however_a_rank_closes(tmp_path):
+    ranks = {
+        how: subprocess.Popen([sys.executable, "-c", LATE_PEER, tmp_path / how, how])
+        for how in ["destroy", "subgroup", "except", "exit"]
+    }
+    try:
+        statuses = {how: rank.wait(120) for how, rank in ranks.items()}
+    finally:
+        for rank in ranks.values():
+            rank.kill()
+    assert statuses == dict.fromkeys(ranks, 0)
+
+
+def test_an_exit_with_an_error_does_not_wait_for_a_peer_that_is_busy_elsewhere(tmp_path):
+    script = """
+import os, sys, torch, torch.distributed as dist, outrigger.torch
+
+child = os.fork()
+dist.init_process_group("outrigger", f"file://{sys.argv[1]}", rank=int(not child), world_size=2)
+dist.barrier()
+if child:
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+else:
+    dist.irecv(torch.ones(1), 0), dist.all_reduce(torch.ones(1), async_op=True)
+    sys.exit(3)
+"""
+    command = [sys.executable, "-c", script, tmp_path / "store"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert ended.stdout == "3\n", ended.stderr
+
+
 def test_a_script_need_not_destroy_its_group(tmp_path):
     command = [sys.executable, "-c", SCRIPT, tmp_path / "store"]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=120)

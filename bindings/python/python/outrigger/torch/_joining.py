@@ -109,7 +109,8 @@ def join(
 def _leave_with_worker(_pid: int) -> None:
     """A forked worker ends with `os._exit`, which peers in its last call would take for a crash."""
     if multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn":
-        multiprocessing.util.Finalize(None, _backend.close_idle, exitpriority=-sys.maxsize)
+        close = _backend.close_before_worker_exit
+        multiprocessing.util.Finalize(None, close, exitpriority=-sys.maxsize)
 
 
 def _local_rank(rank: int, size: int) -> int:

@@ -19,7 +19,7 @@ class Call;
 
 using Milliseconds = std::chrono::milliseconds;
 
-class Group {
+class Group : public std::enable_shared_from_this<Group> {
 public:
     // It takes over `comm`. `ranks` are the members' global ranks. `set_timeout` comes next.
     static std::shared_ptr<Group> make(outrigger_comm_t* comm, std::vector<int64_t> ranks);
@@ -71,29 +71,40 @@ public:
     // Fails the group on every rank, and leaves it.
     void abort(const char* reason);
     // Waits for the calls in flight, and for those that callbacks have yet to start. Then it
-    // leaves. A script that is failing aborts them instead, since its peers may never meet them.
+    // leaves. Where that wait could hold up the peers or an error's report, it ends in the
+    // background.
     void close(bool is_failing);
 
-    // For the interpreter's exit. The first comes while callbacks can still run, and the second
-    // last.
+    // The steps of the interpreter's exit. Callbacks can still run during the first.
     static void settle_all(bool is_failing);
-    static void close_all();
-    // For an exit that must not wait. It closes the groups that have no call in flight.
     static void close_idle();
+    static void close_all(bool is_failing);
+    // For a forked worker, which ends without those.
+    static void close_before_worker_exit();
 
 private:
+    // Transfers are numbered from here, so that every collective comes before them.
+    static constexpr uint64_t FIRST_TRANSFER = uint64_t{1} << 63;
+    using Deadline = std::chrono::steady_clock::time_point;
+
     Group(outrigger_comm_t* comm, std::vector<int64_t> ranks);
+    // In the order in which they were made, which is the same on every rank.
+    static std::vector<std::shared_ptr<Group>> all();
     void fail(const char* reason) const;
-    bool await_calls(std::chrono::steady_clock::time_point deadline);
-    void settle(bool is_failing);
+    bool await_calls(Deadline deadline, uint64_t before = UINT64_MAX);
+    bool settle(Deadline deadline);
+    bool drain(Deadline deadline);
+    void finish();
+    void finish_in_background();
     void release();
 
     const unsigned generation_;
     outrigger_comm_t* const comm_;
     mutable std::shared_mutex comm_mutex_;
-    std::atomic<bool> is_closing_ = false, is_closed_ = false;
+    // In this order: it was told to close, it takes no more calls, and its communicator is gone.
+    std::atomic<bool> is_closing_ = false, is_draining_ = false, is_closed_ = false;
     std::atomic<Milliseconds> timeout_ = Milliseconds(0);
-    std::once_flag is_named_;
+    std::once_flag is_named_, is_released_;
     std::string name_, description_;
     std::atomic<uint64_t> collectives_ = 0, transfers_ = 0;
     mutable std::mutex running_mutex_;

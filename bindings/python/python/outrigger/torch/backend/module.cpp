@@ -90,7 +90,11 @@ PYBIND11_MODULE(_backend, module) {
     future_class =
         py::object(py::module_::import("outrigger.torch._future").attr("Future")).release();
     // Last of all, since the script's own exit handlers and destructors may still make calls.
-    Py_AtExit(Group::close_all);
+    Py_AtExit([] {
+        Group::close_idle();
+        // Only the C library tells of the exit status.
+        on_exit([](int status, void*) { Group::close_all(status != 0); }, nullptr);
+    });
 
     py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
         .def("dump", &Backend::dump, Released())
@@ -119,7 +123,7 @@ PYBIND11_MODULE(_backend, module) {
             c10::make_intrusive<outrigger::ProcessGroup>(std::move(store), std::move(backend)));
     });
     module.def("before_finalizing", &before_finalizing, Released());
-    module.def("close_idle", &Group::close_idle, Released());
+    module.def("close_before_worker_exit", &Group::close_before_worker_exit, Released());
     module.def("is_pooled", &is_pooled);
     module.def("pooled_bytes", [](int64_t count) {
         try {
