@@ -65,6 +65,20 @@ def test_comm_debug_mode_counts_them(job):
     assert job.run(rank, rank) == [(10, 1)] * 2
 
 
+@pytest.mark.skipif(
+    not hasattr(dist.ProcessGroup, "register_pre_hook"), reason="this PyTorch has no such hooks"
+)
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_a_groups_hooks_see_them(job, when):
+    def rank():
+        seen = []
+        getattr(dist.group.WORLD, f"register_{when}_hook")(1, lambda _: seen.append(1))
+        each_collective()
+        return len(seen)
+
+    assert job.run(rank, rank) == [11, 11]
+
+
 def test_the_trace_analyser_finds_the_rank_that_skipped_a_call(job, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "100")
     (traces := tmp_path / "traces").mkdir()
