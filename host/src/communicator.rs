@@ -32,6 +32,7 @@ pub struct Communicator {
 
 impl Communicator {
     /// This process's rank, from 0.
+    #[inline]
     pub fn rank(&self) -> usize {
         self.handle.group.rank() as usize
     }

@@ -87,7 +87,7 @@ impl Handle {
         let polls = state.inline_polls();
         let (driver, mut links) = self.enter(&mut state);
         // SAFETY: the loop below does not unwind, and ends only when the call has.
-        let id = match or_abort(|| unsafe { driver.submit(operation, *data, &mut links, polls) }) {
+        let id = match or_abort(|| unsafe { driver.submit(operation, data, &mut links, polls) }) {
             Ok(Some(id)) => id,
             Ok(None) if state.worker.is_quiet() => return Ok(None),
             ended => {

@@ -19,14 +19,22 @@ pub struct Operation {
 }
 
 impl Operation {
+    /// For the C library, which learns the collective only at run time.
+    #[doc(hidden)]
     #[inline]
-    const fn new(collective: Collective, op: ReduceOp, root: usize) -> Self {
+    pub const fn new(collective: Collective, op: ReduceOp, root: usize) -> Self {
         Self { collective, op, root, tag: 0, is_from_any: false, blocks: [None, None] }
     }
 
     #[inline]
     const fn moving(collective: Collective, root: usize) -> Self {
         Self::new(collective, ReduceOp::Sum, root)
+    }
+
+    /// Gives the blocks of the input and the output to an uneven call from [`Operation::new`].
+    #[doc(hidden)]
+    pub fn set_blocks(&mut self, blocks: [Option<Blocks>; 2]) {
+        self.blocks = blocks;
     }
 
     fn with_input(mut self, blocks: impl Into<Blocks>) -> Self {
@@ -111,16 +119,19 @@ impl Operation {
     }
 
     /// A send to the rank `to`.
+    #[inline]
     pub fn send(to: usize, tag: u64) -> Self {
         Self { tag, ..Self::moving(Collective::Send, to) }
     }
 
     /// A receive from the rank `from`.
+    #[inline]
     pub fn receive(from: usize, tag: u64) -> Self {
         Self { tag, ..Self::moving(Collective::Receive, from) }
     }
 
     /// A receive from any rank. [`Request::source`](crate::Request::source) tells which it was.
+    #[inline]
     pub fn receive_any(tag: u64) -> Self {
         Self { is_from_any: true, ..Self::receive(0, tag) }
     }

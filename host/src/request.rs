@@ -66,7 +66,7 @@ impl<D: Owned> Request<D> {
         // SAFETY: owned data stays in place when it moves. The request keeps it until the call has
         // ended, or hands it to the driver, or is forgotten and leaks it.
         let call =
-            or_abort(|| unsafe { driver.submit(operation, data.describe(), &mut links, polls) });
+            or_abort(|| unsafe { driver.submit(operation, &data.describe(), &mut links, polls) });
         Self { handle: Arc::clone(handle), held: Some((data, call)), source: None }
     }
 

@@ -1,13 +1,15 @@
 //! From the caller's description of a call to an operation and its data.
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::ops::Range;
 
-use outrigger::{Blocks, Communicator, DataType, Operation, ReduceOp, Result};
+use outrigger::{Blocks, Communicator, DataType, Error, Operation, ReduceOp, Result};
 use outrigger_core::call::Collective;
 
 use crate::kinds;
 use crate::memory::{Operand, byte_range, overlap};
-use crate::pointers::{Growing, array, read_struct};
+use crate::pointers::{Growing, array, borrow_struct};
 use crate::status::invalid;
 
 /// For `outrigger_args_t.flags`: `dst` is also the input, and `src` is not used. Where one buffer has a
@@ -55,99 +57,107 @@ unsafe impl Growing for outrigger_args_t {
     const FIRST_BYTES: usize = std::mem::offset_of!(Self, dst_offsets) + size_of::<usize>();
 }
 
-pub(crate) struct Call {
-    pub(crate) operation: Operation,
-    /// `None` if the call is in place.
-    pub(crate) input: Option<Operand>,
-    pub(crate) output: Operand,
+/// What the fields that every call has come to on this rank.
+struct Checked {
+    dtype: DataType,
+    op: ReduceOp,
+    in_place: bool,
+    src: Range<usize>,
+    dst: Range<usize>,
 }
 
-impl Call {
-    /// Reads a call, or counts it as refused.
-    ///
-    /// # Safety
-    ///
-    /// `args` and its pointers are null or valid, and its buffers are left to the call while it runs.
-    #[inline]
-    pub(crate) unsafe fn read(args: *const outrigger_args_t, world: &Communicator) -> Result<Self> {
-        // SAFETY: the caller's promise is the same.
-        let args =
-            unsafe { read_struct(args, "args") }.inspect_err(|_| refuse_collective(world))?;
-        let collective = kinds::read(Collective::ALL, args.collective, "collective")
-            .inspect_err(|_| refuse_collective(world))?;
-        // SAFETY: as above.
-        unsafe { Self::new(args, collective, world) }.map_err(|error| {
-            world.refuse(&match collective {
-                Collective::Send | Collective::Receive => transfer(&args, collective),
-                _ => Operation::barrier(),
-            });
-            error.during(collective)
-        })
-    }
-
-    #[inline]
-    unsafe fn new(
-        mut args: outrigger_args_t,
-        collective: Collective,
-        world: &Communicator,
-    ) -> Result<Self> {
-        use Collective::*;
-        if args.flags & !(OUTRIGGER_IN_PLACE | OUTRIGGER_FROM_ANY) != 0 {
-            return Err(invalid(format_args!("flags of {:#x} has unknown bits", args.flags)));
+/// Reads a call and gives it to `make`, or counts it as refused. The input is `None` if the call is in
+/// place. Returning the call instead would copy it, which is a large part of a small call's time.
+///
+/// # Safety
+///
+/// `args` and its pointers are null or valid, and its buffers are left to the call while it runs.
+#[inline(always)]
+pub(crate) unsafe fn read_call<T>(
+    args: *const outrigger_args_t,
+    world: &Communicator,
+    make: impl FnOnce(&Operation, Option<Operand>, Operand) -> Result<T>,
+) -> Result<T> {
+    let mut copy = MaybeUninit::uninit();
+    // SAFETY: the caller's promise is the same.
+    let args = unsafe { borrow_struct(args, "args", &mut copy) }
+        .inspect_err(|_| refuse_collective(world))?;
+    let collective = kinds::read(Collective::ALL, args.collective, "collective")
+        .inspect_err(|_| refuse_collective(world))?;
+    let refuse = move |cause| refuse(cause, args, collective, world);
+    let is_away = collective.is_rooted() && args.root as usize != world.rank();
+    let Checked { dtype, op, in_place, src, dst } =
+        check(args, collective, is_away).map_err(refuse)?;
+    let mut operation = operation(args, collective, op);
+    // SAFETY: the caller vouches for the tables and the buffers, which do not overlap.
+    unsafe {
+        if collective.is_uneven() {
+            operation.set_blocks(read_blocks(args, collective, is_away, world).map_err(refuse)?);
         }
-        if args.flags & OUTRIGGER_FROM_ANY != 0 && collective != Receive {
-            return Err(invalid("OUTRIGGER_FROM_ANY is only for a receive"));
-        }
-        let in_place = args.flags & OUTRIGGER_IN_PLACE != 0
-            || matches!(collective, Broadcast | Barrier | Receive);
-        if in_place && collective == Send {
-            return Err(invalid("it has only src, and cannot be in place"));
-        }
-        let is_root = args.root as usize == world.rank();
-        if in_place || (matches!(collective, Scatter | Scatterv) && !is_root) {
-            (args.src, args.src_count) = (std::ptr::null(), 0);
-        }
-        let has_no_output =
-            matches!(collective, Reduce | Gather | Gatherv) && !is_root && !in_place;
-        if has_no_output || matches!(collective, Send | Barrier) {
-            (args.dst, args.dst_count) = (std::ptr::null_mut(), 0);
-        }
-        if in_place && collective == Alltoallv {
-            (args.src_counts, args.src_offsets) = (args.dst_counts, args.dst_offsets);
-        }
-
-        let dtype = match collective {
-            Barrier => DataType::U8,
-            _ => kinds::read(DataType::ALL, args.dtype, "dtype")?,
-        };
-        let (src, dst) = (args.src.cast::<u8>().cast_mut(), args.dst.cast::<u8>());
-        let read = byte_range(src, args.src_count, dtype, "src")?;
-        if overlap(&read, &byte_range(dst, args.dst_count, dtype, "dst")?) {
-            return Err(invalid("src and dst overlap; for one buffer, set OUTRIGGER_IN_PLACE"));
-        }
-        // SAFETY: the caller vouches for the tables and the buffers, which do not overlap.
-        unsafe {
-            let input = (!in_place).then(|| Operand::new(src, args.src_count, dtype, "src"));
-            Ok(Self {
-                operation: operation(&args, collective, world)?,
-                input: input.transpose()?,
-                output: Operand::new(dst, args.dst_count, dtype, "dst")?,
-            })
-        }
+        let input =
+            if in_place { None } else { Some(Operand::new(src, dtype, "src").map_err(refuse)?) };
+        make(&operation, input, Operand::new(dst, dtype, "dst").map_err(refuse)?)
     }
 }
 
-#[inline]
-unsafe fn operation(
+/// A rank `is_away` if the call has a root, and that is another.
+#[inline(always)]
+fn check(args: &outrigger_args_t, collective: Collective, is_away: bool) -> Result<Checked> {
+    use Collective::*;
+    let allowed = match collective {
+        Send => 0,
+        Receive => OUTRIGGER_IN_PLACE | OUTRIGGER_FROM_ANY,
+        _ => OUTRIGGER_IN_PLACE,
+    };
+    if args.flags & !allowed != 0 {
+        return Err(unfit_flags(args.flags));
+    }
+    let in_place =
+        args.flags & OUTRIGGER_IN_PLACE != 0 || matches!(collective, Broadcast | Barrier | Receive);
+    let has_no_input = in_place || (is_away && matches!(collective, Scatter | Scatterv));
+    let has_no_output = matches!(collective, Send | Barrier)
+        || (is_away && !in_place && matches!(collective, Reduce | Gather | Gatherv));
+
+    let dtype = match collective {
+        Barrier => DataType::U8,
+        _ => kinds::read(DataType::ALL, args.dtype, "dtype")?,
+    };
+    let src = if has_no_input { 0..0 } else { byte_range(args.src, args.src_count, dtype, "src")? };
+    let dst =
+        if has_no_output { 0..0 } else { byte_range(args.dst, args.dst_count, dtype, "dst")? };
+    if overlap(&src, &dst) {
+        return Err(invalid("src and dst overlap; for one buffer, set OUTRIGGER_IN_PLACE"));
+    }
+    let op = match collective.reduces() {
+        true => kinds::read(ReduceOp::ALL, args.op, "op")?,
+        false => ReduceOp::Sum,
+    };
+    Ok(Checked { dtype, op, in_place, src, dst })
+}
+
+#[inline(always)]
+fn operation(args: &outrigger_args_t, collective: Collective, op: ReduceOp) -> Operation {
+    let root = args.root as usize;
+    match collective {
+        Collective::Send => Operation::send(root, args.tag),
+        Collective::Receive if args.flags & OUTRIGGER_FROM_ANY != 0 => {
+            Operation::receive_any(args.tag)
+        }
+        Collective::Receive => Operation::receive(root, args.tag),
+        _ => Operation::new(collective, op, if collective.is_rooted() { root } else { 0 }),
+    }
+}
+
+/// The blocks of an uneven call's input and output.
+#[inline(never)]
+unsafe fn read_blocks(
     args: &outrigger_args_t,
     collective: Collective,
+    is_away: bool,
     world: &Communicator,
-) -> Result<Operation> {
-    let root = args.root as usize;
-    let op = || kinds::read(ReduceOp::ALL, args.op, "op");
-    let op = if collective.reduces() { op()? } else { ReduceOp::Sum };
-    let blocks = |counts, offsets: *const usize, [counts_name, offsets_name]: [&str; 2]| {
-        if collective.is_rooted() && root != world.rank() {
+) -> Result<[Option<Blocks>; 2]> {
+    let read = |counts, offsets: *const usize, [counts_name, offsets_name]: [&str; 2]| {
+        if is_away {
             return Ok(Blocks::packed(&[]));
         }
         // SAFETY: a table is null, or has an entry for each rank.
@@ -157,38 +167,36 @@ unsafe fn operation(
             (counts, false) => Blocks::at(counts, table(offsets, offsets_name)?),
         }
     };
-    let input = || blocks(args.src_counts, args.src_offsets, ["src_counts", "src_offsets"]);
-    let output = || blocks(args.dst_counts, args.dst_offsets, ["dst_counts", "dst_offsets"]);
-    Ok(match collective {
-        Collective::Allreduce => Operation::allreduce(op),
-        Collective::Reduce => Operation::reduce(op, root),
-        Collective::Broadcast => Operation::broadcast(root),
-        Collective::Barrier => Operation::barrier(),
-        Collective::Allgather => Operation::allgather(),
-        Collective::Allgatherv => Operation::allgatherv(output()?),
-        Collective::ReduceScatter => Operation::reduce_scatter(op),
-        Collective::ReduceScatterv => Operation::reduce_scatterv(input()?, op),
-        Collective::Alltoall => Operation::alltoall(),
-        Collective::Alltoallv => {
-            let output = output()?;
-            Operation::alltoallv(input()?, output)
-        }
-        Collective::Gather => Operation::gather(root),
-        Collective::Gatherv => Operation::gatherv(output()?, root),
-        Collective::Scatter => Operation::scatter(root),
-        Collective::Scatterv => Operation::scatterv(input()?, root),
-        Collective::Send | Collective::Receive => transfer(args, collective),
-        _ => return Err(invalid("the C library does not have it")),
-    })
+    let output = || read(args.dst_counts, args.dst_offsets, ["dst_counts", "dst_offsets"]);
+    let output = collective.has_output_blocks().then(output).transpose()?;
+    let input = || match &output {
+        Some(output) if args.flags & OUTRIGGER_IN_PLACE != 0 => Ok(output.clone()),
+        _ => read(args.src_counts, args.src_offsets, ["src_counts", "src_offsets"]),
+    };
+    Ok([collective.has_input_blocks().then(input).transpose()?, output])
 }
 
-#[inline]
-fn transfer(args: &outrigger_args_t, collective: Collective) -> Operation {
-    match collective {
-        Collective::Send => Operation::send(args.root as usize, args.tag),
-        _ if args.flags & OUTRIGGER_FROM_ANY != 0 => Operation::receive_any(args.tag),
-        _ => Operation::receive(args.root as usize, args.tag),
+#[cold]
+fn unfit_flags(flags: u64) -> Error {
+    if flags & !(OUTRIGGER_IN_PLACE | OUTRIGGER_FROM_ANY) != 0 {
+        invalid(format_args!("flags of {flags:#x} has unknown bits"))
+    } else if flags & OUTRIGGER_FROM_ANY != 0 {
+        invalid("OUTRIGGER_FROM_ANY is only for a receive")
+    } else {
+        invalid("it has only src, and cannot be in place")
     }
+}
+
+/// Counts a call that was refused for `cause`, and returns its error.
+#[cold]
+fn refuse(
+    cause: Error,
+    args: &outrigger_args_t,
+    collective: Collective,
+    world: &Communicator,
+) -> Error {
+    world.refuse(&operation(args, collective, ReduceOp::Sum));
+    cause.during(collective)
 }
 
 /// Counts a refused collective. A call whose kind cannot be read is taken for one.

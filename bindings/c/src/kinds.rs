@@ -3,7 +3,7 @@
 
 #![allow(dead_code, reason = "only the header names the variants")]
 
-use outrigger::Result;
+use outrigger::{Error, Result};
 
 use crate::status::invalid;
 
@@ -65,10 +65,13 @@ pub enum outrigger_op_t {
 }
 
 /// What `value` means in `field`, whose Rust enum has `all`.
-#[inline]
+#[inline(always)]
 pub(crate) fn read<T: Copy>(all: &[T], value: u32, field: &str) -> Result<T> {
-    let unknown = || invalid(format_args!("{field} is {value}, which is no outrigger_{field}_t"));
-    all.get((value as usize).wrapping_sub(1)).copied().ok_or_else(unknown)
+    #[cold]
+    fn unknown(value: u32, field: &str) -> Error {
+        invalid(format_args!("{field} is {value}, which is no outrigger_{field}_t"))
+    }
+    all.get((value as usize).wrapping_sub(1)).copied().ok_or_else(|| unknown(value, field))
 }
 
 #[cfg(test)]

@@ -6,10 +6,12 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Once, PoisonError, RwLock, RwLockWriteGuard};
 
-use outrigger::{Buffer, DataType, Foreign, Registration, Result};
+use outrigger::{DataType, Error, Foreign, Registration, Result};
+use outrigger_core::memory::{RegionId, Span, View};
+use outrigger_fabric::memory::{self, Block};
 
 use crate::pointers::result;
 use crate::status::{invalid, outrigger_status_t, shielded};
@@ -17,19 +19,25 @@ use crate::status::{invalid, outrigger_status_t, shielded};
 /// By first address. No two overlap.
 static KNOWN: RwLock<BTreeMap<usize, Arc<Known>>> = RwLock::new(BTreeMap::new());
 
+/// No address outside these has ever been in the table, so a call on the stack or on a small
+/// allocation is mostly spared the lock.
+static LOWEST: AtomicUsize = AtomicUsize::new(usize::MAX);
+static HIGHEST: AtomicUsize = AtomicUsize::new(0);
+
 /// Each call and request that uses it holds it.
 pub(crate) struct Known {
     range: Range<usize>,
+    span: Span,
     source: Source,
     is_quarantined: AtomicBool,
 }
 
 enum Source {
-    Pool(Arc<Buffer<u8>>),
-    Registered(Arc<Registration>),
+    Pool(Block),
+    Registered(Registration),
 }
 
-/// One buffer of a call.
+/// One buffer of a call. `within` must be kept for as long as a call has `data`.
 pub(crate) struct Operand {
     pub(crate) data: Foreign,
     pub(crate) within: Option<Arc<Known>>,
@@ -46,10 +54,10 @@ pub unsafe extern "C" fn outrigger_mem_alloc(
         // SAFETY: the pointer is null or valid.
         let address = unsafe { result(address, "address", std::ptr::null_mut()) }?;
         if bytes > 0 {
-            let mut buffer = Buffer::<u8>::zeroed(bytes)?;
-            let first = buffer.as_mut_ptr();
-            enter(first, bytes, Source::Pool(Arc::new(buffer)))?;
-            *address = first.cast();
+            let block = memory::allocate(bytes)?;
+            let view = block.view();
+            enter(view, Source::Pool(block))?;
+            *address = view.address.cast();
         }
         Ok(())
     })
@@ -58,7 +66,16 @@ pub unsafe extern "C" fn outrigger_mem_alloc(
 /// Frees pool memory that no request uses. Null does nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn outrigger_mem_free(address: *mut c_void) -> outrigger_status_t {
-    shielded(|| if address.is_null() { Ok(()) } else { remove(address, true).map(drop) })
+    shielded(|| {
+        if !address.is_null()
+            && let Known { source: Source::Pool(block), is_quarantined, .. } =
+                remove(address, true)?
+            && is_quarantined.into_inner()
+        {
+            std::mem::forget(block);
+        }
+        Ok(())
+    })
 }
 
 /// Registers the caller's own memory, so that a NIC, or a DPU over RDMA, reaches any part of it in
@@ -71,15 +88,15 @@ pub unsafe extern "C" fn outrigger_mem_register(
     shielded(|| {
         // SAFETY: the caller keeps the memory until it is deregistered.
         let registration = unsafe { Registration::new(address.cast(), bytes, ()) }?;
-        enter(address.cast(), bytes, Source::Registered(Arc::new(registration)))
+        enter(registration.view(), Source::Registered(registration))
     })
 }
 
 /// Ends a registration that no request uses. On success no device can reach the memory any more.
 #[unsafe(no_mangle)]
 pub extern "C" fn outrigger_mem_deregister(address: *mut c_void) -> outrigger_status_t {
-    shielded(|| match remove(address, false)? {
-        Source::Registered(it) => Arc::into_inner(it).map_or(Ok(()), Registration::end),
+    shielded(|| match remove(address, false)?.source {
+        Source::Registered(registration) => registration.end(),
         Source::Pool(_) => Ok(()),
     })
 }
@@ -118,58 +135,58 @@ impl Known {
 }
 
 impl Operand {
-    /// `count` elements at `address`, which the caller calls `name`.
+    /// The elements at `range`, which the caller calls `name`.
     ///
     /// # Safety
     ///
     /// They must be valid, and left to the library, while a call has them.
-    #[inline]
-    pub(crate) unsafe fn new(
-        address: *mut u8,
-        count: usize,
-        dtype: DataType,
-        name: &str,
-    ) -> Result<Self> {
-        let range = byte_range(address, count, dtype, name)?;
-        let within = if range.is_empty() { None } else { holder(&range, name)? };
-        // SAFETY: the caller's promise is the same, and `Buffer` is never borrowed as a slice again.
-        let data = unsafe {
-            match within.as_ref().map(|known| &known.source) {
-                Some(Source::Pool(it)) => Foreign::pooled(address, count, dtype, Arc::clone(it)),
-                Some(Source::Registered(it)) => {
-                    Foreign::registered(address, count, dtype, Arc::clone(it))
-                }
-                None => Foreign::new(address, count, dtype, ()),
-            }
-        }?;
-        Ok(Self { data, within })
+    #[inline(always)]
+    pub(crate) unsafe fn new(range: Range<usize>, dtype: DataType, name: &str) -> Result<Self> {
+        let (start, len) = (range.start as u64, range.len() as u64);
+        let may_be_known = range.start >= LOWEST.load(Ordering::Relaxed)
+            && range.start < HIGHEST.load(Ordering::Relaxed);
+        let within = if may_be_known && len > 0 { holder(range, name)? } else { None };
+        let (span, is_shared) = match within.as_deref() {
+            None => (Span { region: RegionId::PRIVATE, offset: start, len }, false),
+            Some(Known { range, span, source, .. }) => (
+                Span { offset: span.offset + (start - range.start as u64), len, ..*span },
+                matches!(source, Source::Pool(_)) && span.region != RegionId::PRIVATE,
+            ),
+        };
+        // SAFETY: the caller's promise is the same, and `within` keeps the region.
+        Ok(Self { data: unsafe { Foreign::unowned(span, dtype, is_shared) }, within })
     }
 }
 
 /// The addresses of `count` elements, if memory could hold them.
-#[inline]
+#[inline(always)]
 pub(crate) fn byte_range(
-    address: *const u8,
+    address: *const c_void,
     count: usize,
     dtype: DataType,
     name: &str,
 ) -> Result<Range<usize>> {
-    if address.is_null() && count > 0 {
-        return Err(invalid(format_args!("{name} is null, and {name}_count is {count}")));
+    #[cold]
+    fn unfit(is_null: bool, count: usize, name: &str) -> Error {
+        match is_null {
+            true => invalid(format_args!("{name} is null, and {name}_count is {count}")),
+            false => invalid(format_args!("{name}_count of {count} overflows the address space")),
+        }
     }
-    let end = count.checked_mul(dtype.size()).and_then(|bytes| address.addr().checked_add(bytes));
-    let end = end.filter(|&end| isize::try_from(end).is_ok());
-    let overflow = || invalid(format_args!("{name}_count of {count} overflows the address space"));
-    Ok(address.addr()..end.ok_or_else(overflow)?)
+    let start = address.expose_provenance();
+    match count.checked_mul(dtype.size()).and_then(|bytes| start.checked_add(bytes)) {
+        Some(end) if isize::try_from(end).is_ok() && (start != 0 || count == 0) => Ok(start..end),
+        _ => Err(unfit(start == 0, count, name)),
+    }
 }
 
+#[inline]
 pub(crate) fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
     one.start.max(other.start) < one.end.min(other.end)
 }
 
 /// What holds all of `range`. Memory that is only partly registered counts as ordinary memory.
-#[inline]
-fn holder(range: &Range<usize>, name: &str) -> Result<Option<Arc<Known>>> {
+fn holder(range: Range<usize>, name: &str) -> Result<Option<Arc<Known>>> {
     let table = KNOWN.read().unwrap_or_else(PoisonError::into_inner);
     let below = table.range(..=range.start).next_back().map(|(_, known)| known);
     let Some(known) = below.filter(|known| range.start < known.range.end) else { return Ok(None) };
@@ -183,7 +200,8 @@ fn holder(range: &Range<usize>, name: &str) -> Result<Option<Arc<Known>>> {
     }
 }
 
-fn enter(first: *mut u8, bytes: usize, source: Source) -> Result<()> {
+fn enter(view: View, source: Source) -> Result<()> {
+    let (first, bytes) = (view.address, view.len());
     let range = first.addr()..first.addr() + bytes;
     let mut table = KNOWN.write().unwrap_or_else(PoisonError::into_inner);
     let below = table.range(..range.end).next_back().map(|(_, known)| known);
@@ -194,11 +212,15 @@ fn enter(first: *mut u8, bytes: usize, source: Source) -> Result<()> {
             "{bytes} bytes at {first:p} overlap {len} bytes of {kind} memory at {start:#x}"
         )));
     }
-    table.insert(range.start, Arc::new(Known { range, source, is_quarantined: false.into() }));
+    // Whoever is told of the memory is thereby also ordered after these.
+    LOWEST.fetch_min(range.start, Ordering::Relaxed);
+    HIGHEST.fetch_max(range.end, Ordering::Relaxed);
+    let known = Known { range, span: view.span, source, is_quarantined: false.into() };
+    table.insert(first.addr(), Arc::new(known));
     Ok(())
 }
 
-fn remove(address: *mut c_void, is_pool: bool) -> Result<Source> {
+fn remove(address: *mut c_void, is_pool: bool) -> Result<Known> {
     let mut table = KNOWN.write().unwrap_or_else(PoisonError::into_inner);
     let is_right = |known: &Arc<Known>| matches!(known.source, Source::Pool(_)) == is_pool;
     let found = table.get(&address.addr()).is_some_and(is_right);
@@ -206,7 +228,7 @@ fn remove(address: *mut c_void, is_pool: bool) -> Result<Source> {
         let kind = if is_pool { "an allocation from the pool" } else { "a registration" };
         return Err(invalid(format_args!("{address:p} is not the start of {kind}")));
     };
-    Arc::try_unwrap(known).map(|known| known.source).map_err(|known| {
+    Arc::try_unwrap(known).map_err(|known| {
         table.insert(address.addr(), known);
         invalid(format_args!("the memory at {address:p} is in use; destroy its requests first"))
     })

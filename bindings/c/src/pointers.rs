@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
 
-use outrigger::Result;
+use outrigger::{Error, Result};
 
 use crate::status::invalid;
 
@@ -48,7 +48,7 @@ pub(crate) unsafe fn text<'a>(pointer: *const c_char, name: &str) -> Result<&'a 
 
 /// A copy of the caller's struct. Fields that its header lacked are zero, and those that this library
 /// lacks must be.
-#[inline]
+#[inline(never)]
 pub(crate) unsafe fn read_struct<T: Growing>(pointer: *const T, name: &str) -> Result<T> {
     // SAFETY: the struct holds as many bytes as it says, and any bytes are a `T`.
     unsafe {
@@ -61,6 +61,25 @@ pub(crate) unsafe fn read_struct<T: Growing>(pointer: *const T, name: &str) -> R
         let mut copy = MaybeUninit::<T>::zeroed();
         copy.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(known.as_ptr(), known.len());
         Ok(copy.assume_init())
+    }
+}
+
+/// The same, but a struct of this library's own size is used where it lies. Another goes in `copy`.
+#[inline(always)]
+pub(crate) unsafe fn borrow_struct<'a, T: Growing>(
+    pointer: *const T,
+    name: &str,
+    copy: &'a mut MaybeUninit<T>,
+) -> Result<&'a T> {
+    // SAFETY: as for `read_struct`.
+    unsafe {
+        match !pointer.is_null()
+            && pointer.is_aligned()
+            && *pointer.cast::<usize>() == size_of::<T>()
+        {
+            true => Ok(&*pointer),
+            false => Ok(copy.write(read_struct(pointer, name)?)),
+        }
     }
 }
 
@@ -87,11 +106,12 @@ unsafe fn struct_size<T: Growing>(pointer: *const T, name: &str) -> Result<usize
 
 #[inline]
 fn check<T>(pointer: *const T, name: &str) -> Result<()> {
-    if pointer.is_null() {
-        Err(invalid(format_args!("{name} is null")))
-    } else if !pointer.is_aligned() {
-        Err(invalid(format_args!("{name} is misaligned")))
-    } else {
-        Ok(())
+    #[cold]
+    fn unfit(name: &str, is_null: bool) -> Error {
+        invalid(format_args!("{name} is {}", if is_null { "null" } else { "misaligned" }))
+    }
+    match pointer.is_null() || !pointer.is_aligned() {
+        true => Err(unfit(name, pointer.is_null())),
+        false => Ok(()),
     }
 }

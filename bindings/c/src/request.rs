@@ -9,9 +9,9 @@ use std::time::Duration;
 use outrigger::{Error, Foreign, Operation, Persistent, Result};
 use outrigger_fabric::lock;
 
-use crate::arguments::{Call, outrigger_args_t};
+use crate::arguments::{outrigger_args_t, read_call};
 use crate::communicator::{Member, Origin, outrigger_comm_t};
-use crate::memory::Known;
+use crate::memory::{Known, Operand};
 use crate::pointers::{given, result};
 use crate::status::{aborting_on_panic, invalid, outrigger_status_t, shielded, shielded_wait};
 
@@ -91,20 +91,20 @@ pub unsafe extern "C" fn outrigger_run_polling(
     shielded(|| {
         // SAFETY: the pointers are null or valid, and the caller is blocked while the call runs.
         let world = &unsafe { outrigger_comm_t::member(comm) }?.world;
-        // SAFETY: as above.
-        let Call { operation, input, mut output } = unsafe { Call::read(args, world) }?;
         let interval = poll.map_or(Duration::MAX, |_| Duration::from_micros(microseconds.into()));
         // SAFETY: the caller vouches for its function and the context.
-        let poll = || poll.into_iter().for_each(|poll| unsafe { poll(context) });
-        let data = &mut output.data;
-        let outcome = aborting_on_panic(world, || match &input {
-            Some(input) => world.run_polling(&operation, (&input.data, data), interval, poll),
-            None => world.run_polling(&operation, data, interval, poll),
-        });
-        outcome.map_err(|error| match output.data.is_quarantined() {
-            true => quarantine(output.within.as_deref(), &error),
-            false => error,
-        })
+        let poll = move || poll.into_iter().for_each(|poll| unsafe { poll(context) });
+        let run = |operation: &Operation, input: Option<Operand>, mut output: Operand| {
+            let data = (input.as_ref().map(|input| &input.data), &mut output.data);
+            aborting_on_panic(world, || world.run_polling(operation, data, interval, poll)).map_err(
+                |error| match output.data.is_quarantined() {
+                    true => quarantine(output.within.as_deref(), &error),
+                    false => error,
+                },
+            )
+        };
+        // SAFETY: as above.
+        unsafe { read_call(args, world, run) }
     })
 }
 
@@ -118,54 +118,71 @@ pub unsafe extern "C" fn outrigger_run_for(
     microseconds: u32,
     request: *mut *mut outrigger_request_t,
 ) -> outrigger_status_t {
-    shielded_wait(|| {
-        // SAFETY: the caller's promise is the same.
-        let (member, Call { operation, input, output }, request) =
-            unsafe { read_request(comm, args, request) }?;
-        let (world, limit) = (&member.world, Duration::from_micros(microseconds.into()));
-        let (input, input_within) = input.map(|it| (it.data, it.within)).unzip();
-        let data = (input, output.data);
-        let started = aborting_on_panic(world, || match limit.is_zero() {
-            true => world.start(&operation, data),
-            false => world.run_for(&operation, data, limit),
-        });
-        let has_ended = started.is_done();
-        if has_ended && started.source().is_none() {
-            return started.wait().map(|_| true).map_err(|failed| match failed.into_parts() {
-                (error, None) => quarantine(output.within.as_deref(), &error),
-                (error, Some(_)) => error,
+    let start =
+        |member: &Arc<Member>, operation: &Operation, input: Option<Operand>, output: Operand| {
+            let (world, limit) = (&member.world, Duration::from_micros(microseconds.into()));
+            let (input, input_within) = input.map(|it| (it.data, it.within)).unzip();
+            let data = (input, output.data);
+            let started = aborting_on_panic(world, || match limit.is_zero() {
+                true => world.start(operation, data),
+                false => world.run_for(operation, data, limit),
             });
-        }
-        let call = Persistent::started(operation.clone(), started);
-        let within = [input_within.flatten(), output.within];
-        let attached = Some(Attached { call, operation, within, member: Arc::clone(member) });
-        let mut made = Request { attached, state: State::Posted, is_unclaimed: !has_ended };
-        if has_ended {
-            made.collect(None);
-        }
-        *request = outrigger_request_t::boxed(made, member);
-        Ok(has_ended)
-    })
+            let has_ended = started.is_done();
+            if has_ended && started.source().is_none() {
+                return started.wait().map(|_| (true, None)).map_err(|failed| {
+                    match failed.into_parts() {
+                        (error, None) => quarantine(output.within.as_deref(), &error),
+                        (error, Some(_)) => error,
+                    }
+                });
+            }
+            let call = Persistent::started(operation.clone(), started);
+            let within = [input_within.flatten(), output.within];
+            let attached = Some(Attached {
+                call,
+                operation: operation.clone(),
+                within,
+                member: Arc::clone(member),
+            });
+            let mut made = Request { attached, state: State::Posted, is_unclaimed: !has_ended };
+            if has_ended {
+                made.collect(None);
+            }
+            Ok((has_ended, Some(made)))
+        };
+    // SAFETY: the caller's promise is the same.
+    shielded_wait(|| unsafe { make_request(comm, args, request, start) })
 }
 
-/// Reads the arguments of a function that makes a request. A bad one counts as a refused call.
+/// Reads the arguments of a function that may `make` a request. A bad one counts as a refused call.
 ///
 /// # Safety
 ///
 /// The pointers are null or valid, and the call's buffers outlive the request.
-#[inline]
-unsafe fn read_request<'a>(
+#[inline(always)]
+unsafe fn make_request<T>(
     comm: *mut outrigger_comm_t,
     args: *const outrigger_args_t,
     request: *mut *mut outrigger_request_t,
-) -> Result<(&'a Arc<Member>, Call, &'a mut *mut outrigger_request_t)> {
+    make: impl FnOnce(
+        &Arc<Member>,
+        &Operation,
+        Option<Operand>,
+        Operand,
+    ) -> Result<(T, Option<Request>)>,
+) -> Result<T> {
     // SAFETY: the caller's promise is the same, and a request cannot be destroyed while it runs.
     unsafe {
         let request = result(request, "request", std::ptr::null_mut());
         let member = outrigger_comm_t::member(comm)?;
-        let call = Call::read(args, &member.world)?;
-        let request = request.inspect_err(|_| member.world.refuse(&call.operation))?;
-        Ok((member, call, request))
+        read_call(args, &member.world, |operation, input, output| {
+            let request = request.inspect_err(|_| member.world.refuse(operation))?;
+            let (outcome, made) = make(member, operation, input, output)?;
+            if let Some(made) = made {
+                *request = outrigger_request_t::boxed(made, member);
+            }
+            Ok(outcome)
+        })
     }
 }
 
@@ -177,18 +194,21 @@ pub unsafe extern "C" fn outrigger_request_init(
     args: *const outrigger_args_t,
     request: *mut *mut outrigger_request_t,
 ) -> outrigger_status_t {
-    shielded(|| {
-        // SAFETY: the caller's promise is the same.
-        let (member, Call { operation, input, output }, request) =
-            unsafe { read_request(comm, args, request) }?;
-        let (input, input_within) = input.map(|it| (it.data, it.within)).unzip();
-        let call = member.world.persistent(operation.clone(), (input, output.data))?;
-        let within = [input_within.flatten(), output.within];
-        let attached = Some(Attached { call, operation, within, member: Arc::clone(member) });
-        let made = Request { attached, state: State::Unposted, is_unclaimed: false };
-        *request = outrigger_request_t::boxed(made, member);
-        Ok(())
-    })
+    let check =
+        |member: &Arc<Member>, operation: &Operation, input: Option<Operand>, output: Operand| {
+            let (input, input_within) = input.map(|it| (it.data, it.within)).unzip();
+            let call = member.world.persistent(operation.clone(), (input, output.data))?;
+            let within = [input_within.flatten(), output.within];
+            let attached = Some(Attached {
+                call,
+                operation: operation.clone(),
+                within,
+                member: Arc::clone(member),
+            });
+            Ok(((), Some(Request { attached, state: State::Unposted, is_unclaimed: false })))
+        };
+    // SAFETY: the caller's promise is the same.
+    shielded(|| unsafe { make_request(comm, args, request, check) })
 }
 
 /// Starts the call, which takes its place in the communicator's sequence now. Its buffers are the

@@ -42,15 +42,32 @@ impl Engine {
         command: &Command,
         transport: &mut impl Transport,
     ) -> Result<(), Refusal> {
-        // SAFETY: the caller's promise is the same. Only local commands have cached plans.
+        // SAFETY: the caller's promise is the same.
         unsafe {
-            if let Some(plan) = self.cached_plan(command)
-                && self.start_eager(plan, CallBuffers::new(token, command, true, transport))
-            {
-                return Ok(());
+            match self.submit_cached(token, command, transport) {
+                true => Ok(()),
+                false => self.submit_uncached(token, command, transport),
             }
-            self.submit_uncached(token, command, transport)
         }
+    }
+
+    /// Starts a command on the eager path, if it has a cached plan and can start at once. Otherwise
+    /// it does nothing and returns false.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Engine::submit`].
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn submit_cached(
+        &mut self,
+        token: Token,
+        command: &Command,
+        transport: &mut impl Transport,
+    ) -> bool {
+        let Some(plan) = self.cached_plan(command) else { return false };
+        // SAFETY: the caller's promise is the same. Only local commands have cached plans.
+        self.start_eager(plan, unsafe { CallBuffers::new(token, command, true, transport) })
     }
 
     /// The rest of [`Engine::submit`], kept out of the way of small calls.

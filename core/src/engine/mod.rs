@@ -134,7 +134,7 @@ impl Engine {
     }
 
     /// The cached plan with which `command` could start at once.
-    #[inline]
+    #[inline(always)]
     fn cached_plan(&self, command: &Command) -> Option<usize> {
         let is_next = self.can_start() && !self.has_waiting();
         let has_room = self.tagged.in_flight() + self.tagged.completed.len() < MAX_IN_FLIGHT;
@@ -142,7 +142,7 @@ impl Engine {
     }
 
     /// Returns false if the call must take the general path after all.
-    #[inline]
+    #[inline(always)]
     fn start_eager(&mut self, plan: usize, buffers: CallBuffers<2>) -> bool {
         let Some(fingerprint) = self.eager.begin(plan, buffers) else { return false };
         self.shared.agreement.begin(fingerprint);
@@ -303,10 +303,22 @@ impl Engine {
         self.tagged.take_unexpected_tag()
     }
 
-    /// Whether a collective is running on the eager path, and so needs only a few small frames.
-    #[inline]
-    pub fn is_eager(&self) -> bool {
-        self.running == Running::Eager
+    /// Polls a call that [`Engine::submit_cached`] has started, when no other is in flight. Returns
+    /// whether anything moved, and whether the call is over. Its token then does not come back.
+    #[inline(always)]
+    pub fn poll_cached(&mut self, transport: &mut impl Transport) -> Result<(bool, bool)> {
+        let (moved, finished) = self.eager.advance(&mut self.shared, transport)?;
+        if finished.is_some() {
+            self.shared.scratch.give_back(transport);
+            self.running = Running::Nothing;
+            self.shared.agreement.catch_up(transport)?;
+        }
+        Ok((moved, finished.is_some()))
+    }
+
+    /// The last call that was started on the eager path.
+    pub fn cached_call(&self) -> Call {
+        self.eager.stall().0
     }
 
     /// Whether some call may hold a peer's window. Receives never do.

@@ -125,7 +125,7 @@ impl<C: Progress> Communicators<C> {
 
     #[inline(always)]
     pub fn activate(&mut self, key: CommunicatorKey) -> &mut Entry<C> {
-        if self.get(key).list != List::Active {
+        if self.get_mut(key).list != List::Active {
             self.move_to(key, List::Active);
         }
         let entry = self.get_mut(key);

@@ -73,7 +73,20 @@ impl Foreign {
         Ok(Self { dtype, span, is_shared: false, owner: Some(Box::new(registration)) })
     }
 
+    /// For the C library, which keeps its own account of memory.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Foreign::new`], for as long as this lives. If a call quarantines it, as it may when it
+    /// `is_shared`, the memory must never be used again.
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn unowned(span: Span, dtype: DataType, is_shared: bool) -> Self {
+        Self { dtype, span, is_shared, owner: Some(Box::new(())) }
+    }
+
     /// Whether a failed call has given the memory up, because another process may still write it.
+    #[inline]
     pub fn is_quarantined(&self) -> bool {
         self.owner.is_none()
     }
@@ -88,6 +101,7 @@ fn inside(whole: View, name: &str, address: *mut u8, bytes: usize) -> Result<Spa
 impl Readable for Foreign {
     type Element = ();
 
+    #[inline]
     fn as_input(&self) -> (DataType, Span) {
         memory::discard_snapshots();
         (self.dtype, self.span)
@@ -95,10 +109,12 @@ impl Readable for Foreign {
 }
 
 impl Writable for Foreign {
+    #[inline]
     fn as_output(&mut self) -> (DataType, Span) {
         self.as_input()
     }
 
+    #[inline]
     fn quarantine(&mut self) -> bool {
         let is_shared = std::mem::take(&mut self.is_shared);
         if is_shared {

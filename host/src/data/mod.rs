@@ -162,12 +162,28 @@ owned_data!([T: Element + Unpin] Vec<T>, [T: Element + Unpin] Buffer<T>, [] Fore
 #[doc(hidden)]
 impl Owned for (Option<Foreign>, Foreign) {}
 
-impl Operands for (Option<Foreign>, Foreign) {
+#[doc(hidden)]
+impl Borrowed for (Option<&Foreign>, &mut Foreign) {}
+
+impl Operands for (Option<&Foreign>, &mut Foreign) {
+    #[inline]
     fn describe(&mut self) -> Described {
         match self {
-            (Some(input), output) => (&*input, output).describe(),
+            (Some(input), output) => (*input, &mut **output).describe(),
             (None, output) => output.describe(),
         }
+    }
+
+    #[inline]
+    fn quarantine(&mut self) -> bool {
+        Writable::quarantine(self.1)
+    }
+}
+
+impl Operands for (Option<Foreign>, Foreign) {
+    #[inline]
+    fn describe(&mut self) -> Described {
+        (self.0.as_ref(), &mut self.1).describe()
     }
 
     fn quarantine(&mut self) -> bool {

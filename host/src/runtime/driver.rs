@@ -139,8 +139,9 @@ impl Driver {
             .map_err(|refusal| command::refused(operation, refusal))
     }
 
-    /// Starts a call. A small collective is then polled up to `polls` times. If that completes it, the
-    /// result is `None`, and the call has been spared the bookkeeping of one that must be waited for.
+    /// Starts a call. A small collective like an earlier one is then polled up to `polls` times. If that
+    /// completes it, the result is `None`, and the call has been spared the bookkeeping of one that must
+    /// be waited for.
     ///
     /// # Safety
     ///
@@ -150,31 +151,84 @@ impl Driver {
     pub unsafe fn submit(
         &mut self,
         operation: &Operation,
-        data: Described,
+        data: &Described,
         links: &mut Links<'_>,
         polls: u32,
     ) -> Result<Option<CallId>> {
         // SAFETY: the caller's promise is the same.
-        let call = unsafe { self.try_submit(operation, data, links) };
-        let call = call.inspect_err(|_| self.refuse(operation))?;
-        let is_small = self.engine.is_eager() && matches!(self.phase, Phase::Running);
-        for _ in 0..if is_small { polls } else { 0 } {
-            match self.engine.poll(links) {
-                Ok(false) => {}
-                Ok(true) if !links.flush() && self.engine.is_eager() => break,
-                Ok(true) if self.engine.completed().is_some() => return Ok(None),
-                Ok(true) => {}
+        if polls == 0 || !unsafe { self.submit_cached(operation, data, links) } {
+            // SAFETY: as above.
+            return unsafe { self.submit_any(operation, data, links) }.map(Some);
+        }
+        for _ in 0..polls {
+            match self.engine.poll_cached(links) {
+                Ok((_, true)) => {
+                    links.flush();
+                    return Ok(None);
+                }
+                Ok((true, _)) if !links.flush() => break,
+                Ok(_) => {}
                 Err(fault) => {
                     self.fail(fault.into(), links);
                     break;
                 }
             }
         }
+        Ok(Some(self.begin_cached()))
+    }
+
+    /// Starts a collective if it stays on the host and has a cached plan.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Driver::submit`].
+    #[inline(always)]
+    unsafe fn submit_cached(
+        &mut self,
+        operation: &Operation,
+        data: &Described,
+        links: &mut Links<'_>,
+    ) -> bool {
+        let collective = operation.collective;
+        if collective.is_uneven() || !matches!(self.phase, Phase::Running) {
+            return false;
+        }
+        let (id, tables) = self.calls.next();
+        let Ok(command) = command::build(operation, *data, self.engine.config(), tables) else {
+            return false;
+        };
+        let is_started = !self.offload.as_ref().is_some_and(|client| client.wants(&command.call))
+            // SAFETY: the caller keeps the data, and an even call has no tables.
+            && unsafe { self.engine.submit_cached(id as u64, &command, links) };
+        self.group.note_call(self.engine.submitted());
+        is_started
+    }
+
+    /// Does the bookkeeping for the call that [`Driver::submit_cached`] has started.
+    #[inline(never)]
+    fn begin_cached(&mut self) -> CallId {
+        let kind = Kind::Collective(self.engine.submitted());
+        self.calls.begin(1, self.engine.cached_call(), kind)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Driver::submit`].
+    #[inline(never)]
+    unsafe fn submit_any(
+        &mut self,
+        operation: &Operation,
+        data: &Described,
+        links: &mut Links<'_>,
+    ) -> Result<CallId> {
+        // SAFETY: the caller's promise is the same.
+        let call = unsafe { self.try_submit(operation, *data, links) };
+        let call = call.inspect_err(|_| self.refuse(operation))?;
         let kind = match operation.collective.is_tagged() {
             true => Kind::Transfer(Transfer::new(call, operation.tag, operation.is_from_any)),
             false => Kind::Collective(self.engine.submitted()),
         };
-        Ok(Some(self.calls.begin(1 + u8::from(call.offloaded), call, kind)))
+        Ok(self.calls.begin(1 + u8::from(call.offloaded), call, kind))
     }
 
     /// Gives a refused call its place, so that this rank's next call is not taken for it.

@@ -53,7 +53,7 @@ struct EagerRun {
 
 impl Eager {
     /// The index of the command's cached plan. A command that has one passes all checks.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, command: &Command) -> Option<usize> {
         let key = CallKey::of(command);
         self.keys.iter().position(|known| *known == key).filter(|_| command.geometry.is_none())
@@ -61,7 +61,7 @@ impl Eager {
 
     /// Begins a call with the plan at `index` and returns its fingerprint, unless a buffer is in no
     /// region.
-    #[inline]
+    #[inline(always)]
     pub fn begin(&mut self, index: usize, buffers: CallBuffers<2>) -> Option<Fingerprint> {
         let (plan, state) = (&self.plans[index], &mut self.state);
         if !buffers.is_mapped(INPUT) || !buffers.is_mapped(OUTPUT) {
@@ -158,7 +158,7 @@ impl EagerRun {
         Ok(awaited.inspect(|&peer| self.awaited = peer).is_none())
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn send(
         &mut self,
         to: Rank,

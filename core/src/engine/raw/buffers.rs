@@ -206,7 +206,7 @@ impl Scratch {
     }
 
     /// Borrows `bytes` unless it has memory already. Returns false if that must be waited for.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self, bytes: u64, transport: &mut impl Transport) -> Result<bool> {
         if bytes > 0
             && self.view.is_empty()
