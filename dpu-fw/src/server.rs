@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outrigger_fabric::connect::{IpNet, Listener, SessionPolicy, Visit};
+use outrigger_fabric::link::verbs::inventory::common_numa_node;
+use outrigger_fabric::link::verbs::{self, Availability};
 use outrigger_fabric::session::{MAX_WORKERS, Status};
 use outrigger_fabric::settings::Settings;
 use outrigger_fabric::{Error, ErrorKind, Result};
@@ -65,7 +67,8 @@ impl Server {
             .with_dpu_list(listener.settings(), listener.local_addr().port())?;
         let metrics = options.metrics.map(metrics::bind).transpose()?;
         let Options { staging_bytes, link_bytes, .. } = *options;
-        let staging = Staging::new(staging_bytes, link_bytes, options.max_sessions)?;
+        let numa_node = common_numa_node(&verbs::ports(&listener.settings().rdma));
+        let staging = Staging::new(staging_bytes, link_bytes, options.max_sessions, numa_node)?;
         let daemon = Arc::new(Daemon {
             listener,
             workers: Workers::start(options.threads)?,
@@ -115,11 +118,17 @@ impl Server {
 
     fn log_setup(&self, policy: &SessionPolicy) {
         let Daemon { listener, workers, staging, .. } = &*self.daemon;
+        const LOOKS_AGAIN: &str = "each new session looks again";
         let (version, address) = (env!("CARGO_PKG_VERSION"), self.address());
         let cpus = workers.cpus();
         tracing::info!("dpu_server {version} at {address}, with workers on CPUs {cpus:?}");
         tracing::info!("{staging}");
         let settings = listener.settings();
+        match verbs::availability(settings) {
+            Availability::Usable => tracing::info!("RDMA is usable"),
+            Availability::NoDevice => tracing::info!("there is no RDMA device; {LOOKS_AGAIN}"),
+            Availability::Unusable(why) => tracing::info!("{why}; {LOOKS_AGAIN}"),
+        }
         if settings.secret.is_none() {
             tracing::info!("there is no secret, so sessions are admitted only from {policy}");
         } else if policy.applies(settings) {

@@ -71,14 +71,19 @@ pub struct Block {
 }
 
 impl Staging {
-    pub fn new(staging_bytes: u64, link_bytes: u64, max_sessions: u32) -> Result<Arc<Self>> {
+    pub fn new(
+        staging_bytes: u64,
+        link_bytes: u64,
+        max_sessions: u32,
+        numa_node: Option<u32>,
+    ) -> Result<Arc<Self>> {
         let sizes = [("DPU_DATA_BUFFER_SIZE", staging_bytes), ("--link-memory", link_bytes)];
         if let Some((setting, bytes)) = sizes.into_iter().find(|&(_, bytes)| bytes < SLOT_BYTES) {
             let cause = format!("{setting} is {bytes} bytes, and must be at least {SLOT_BYTES}");
             return Err(Error::new(ErrorKind::Config, cause));
         }
         let free_slots = (staging_bytes / SLOT_BYTES) as usize;
-        let region = Region::local(free_slots * SLOT_BYTES as usize)
+        let region = Region::local_on(free_slots * SLOT_BYTES as usize, numa_node)
             .map_err(|error| error.during("DPU_DATA_BUFFER_SIZE"))?;
         // At most half is held back, so that a lone job still has room to pipeline.
         let max_sessions = free_slots.div_ceil(2).min(max_sessions as usize) as u32;
@@ -301,7 +306,7 @@ mod tests {
     const SIZES: [usize; 4] = [8 << 20, 2 << 20, 256 << 10, 40 << 10];
 
     fn staging() -> Arc<Staging> {
-        Staging::new(16 << 20, 1 << 30, 64).unwrap()
+        Staging::new(16 << 20, 1 << 30, 64, None).unwrap()
     }
 
     fn priority(clock: u64) -> Priority {
@@ -326,7 +331,7 @@ mod tests {
 
     #[test]
     fn the_floor_goes_to_the_first_that_waits() {
-        let lease = Staging::new(128 << 10, 1 << 30, 1).unwrap().lease(0).unwrap();
+        let lease = Staging::new(128 << 10, 1 << 30, 1, None).unwrap().lease(0).unwrap();
         let running = lease.reserve(priority(1), &SIZES, 1).unwrap();
         assert!([3, 2].iter().all(|&clock| lease.reserve(priority(clock), &SIZES, 1).is_none()));
         drop(running);
@@ -355,7 +360,7 @@ mod tests {
 
     #[test]
     fn a_shortage_names_its_fix() {
-        let lease = Staging::new(128 << 10, 1 << 20, 1).unwrap().lease(0).unwrap();
+        let lease = Staging::new(128 << 10, 1 << 20, 1, None).unwrap().lease(0).unwrap();
         let error = lease.admit(1 << 20, &[0], 1).unwrap_err().to_string();
         assert!(error.ends_with("raise DPU_DATA_BUFFER_SIZE"), "{error}");
         let error = lease.admit(0, &[1 << 20], 1).unwrap_err().to_string();

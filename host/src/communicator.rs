@@ -197,8 +197,10 @@ impl Communicator {
         let mut state = self.handle.lock();
         let (driver, links) = self.handle.enter(&mut state);
         let daemon = driver.offload.as_ref().and_then(Client::daemon);
-        let workers = links.offload_stats().into_iter();
-        let to_dpu = workers.map(|(transport, link)| WorkerStats { transport, link }).collect();
+        let workers = links.offload_stats().into_iter().zip(links.offload_rails());
+        let to_dpu = workers
+            .map(|((transport, link), rails)| WorkerStats { transport, link, rails })
+            .collect();
         let peers = links.stats();
         drop(state);
         let report = daemon.and_then(|(connection, id)| {

@@ -72,6 +72,8 @@ pub struct WorkerStats {
     pub transport: Transport,
     /// Its counters.
     pub link: LinkStats,
+    /// The devices and addresses that it joins, for a person to read.
+    pub rails: Vec<String>,
 }
 
 /// The error for a call that is refused before it begins.

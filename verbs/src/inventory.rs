@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::mutex::lock;
 
 pub const DOWN: &str = "is down";
+pub(crate) const EFA: &str = "is an EFA device, which has no reliable connected QPs";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Display)]
 #[display("{device}:{number}")]
@@ -33,6 +34,9 @@ pub struct Port {
     pub numa_node: Option<u32>,
     /// Whether this process may run on a core of that node.
     pub is_near: bool,
+    /// The addresses of the PCIe bridges that lead to it, from the root port down.
+    pub bridges: Vec<String>,
+    pub firmware: Option<String>,
     /// The local identifier on InfiniBand, and 0 on Ethernet.
     pub lid: u16,
     /// The entries of the GID table that are readable and not empty.
@@ -112,6 +116,25 @@ pub fn ports() -> Vec<Port> {
     ports
 }
 
+pub fn numa_node_of(device: &str) -> Option<u32> {
+    read_numa_node(&Path::new("/sys/class/infiniband").join(device))
+}
+
+/// The NUMA node for memory that any of `ports` may use: that of the fastest, or of those among them
+/// that are near, if they share one. Ports that are down count while none is up.
+pub fn common_numa_node(ports: &[Port]) -> Option<u32> {
+    let merit = |port: &Port| match port.fault.as_deref() {
+        None if port.gids.iter().any(Gid::is_usable) => {
+            Some((Some(port.rate_mbit_s), port.is_near))
+        }
+        None | Some(DOWN) => Some((None, port.is_near)),
+        Some(_) => None,
+    };
+    let best = ports.iter().filter_map(merit).max()?;
+    let mut nodes = ports.iter().filter(|it| merit(it) == Some(best)).map(|it| it.numa_node);
+    nodes.next()?.filter(|&first| nodes.all(|node| node == Some(first)))
+}
+
 fn ports_under(sys: &Path, cores: &CpuSet) -> Vec<Port> {
     let (class, mut ports) = (sys.join("class/infiniband"), Vec::new());
     for device in names_in(&class) {
@@ -130,15 +153,12 @@ fn read_port(sys: &Path, cores: &CpuSet, name: &str, number: u8) -> Option<Port>
     let driver = driver.and_then(|path| Some(path.file_name()?.to_str()?.to_owned()));
     let is_iwarp = read(&device.join("node_type")).is_some_and(|it| it.ends_with(": RNIC"));
     let fault = match driver.as_deref() {
-        Some("efa") => Some("is an EFA device, which has no reliable connected QPs"),
+        Some("efa") => Some(EFA),
         _ if is_iwarp => Some("is an iWARP device, whose QPs connect only through librdmacm"),
         _ => (!read(&port.join("state"))?.ends_with(": ACTIVE")).then_some(DOWN),
     };
     let gids = Vec::from_iter((0..=u8::MAX).filter_map(|index| read_gid(&port, index, infiniband)));
-    // A sub-function has no node of its own. The PCI function above it has.
-    let numa_node = ["device/numa_node", "device/../numa_node"]
-        .into_iter()
-        .find_map(|file| read(&device.join(file))?.parse().ok());
+    let numa_node = read_numa_node(&device);
     let has_core = |node| {
         let entries = names_in(&sys.join(format!("devices/system/node/node{node}")));
         let mut of_node = entries.filter_map(|name| name.strip_prefix("cpu")?.parse().ok());
@@ -152,10 +172,28 @@ fn read_port(sys: &Path, cores: &CpuSet, name: &str, number: u8) -> Option<Port>
         rate_mbit_s: read_rate(sys, &port, &gids),
         numa_node,
         is_near: numa_node.is_none_or(has_core),
+        bridges: read_bridges(&device),
+        firmware: read(&device.join("fw_ver")).filter(|version| !version.is_empty()),
         lid: read_hex(&port.join("lid")).filter(|_| infiniband).unwrap_or(0),
         gids,
         pkeys: if infiniband { read_pkeys(&port) } else { vec![Pkey::DEFAULT] },
     })
+}
+
+fn read_numa_node(device: &Path) -> Option<u32> {
+    // A sub-function has no node of its own. The PCI function above it has.
+    let files = ["device/numa_node", "device/../numa_node"];
+    files.into_iter().find_map(|file| read(&device.join(file))?.parse().ok())
+}
+
+/// The kernel keeps each PCI function in the directory of its bridge.
+fn read_bridges(device: &Path) -> Vec<String> {
+    let path = fs::canonicalize(device.join("device")).unwrap_or_default();
+    let is_function = |name: &&str| name.split([':', '.']).count() == 4 && name.contains(':');
+    let functions = path.iter().filter_map(|name| name.to_str()).filter(is_function);
+    let mut bridges = Vec::from_iter(functions.map(str::to_owned));
+    bridges.pop();
+    bridges
 }
 
 /// A bonded port may show the rate of one member. Its interface shows that of all.

@@ -7,11 +7,12 @@ mod choice;
 
 use std::cmp::Reverse;
 use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{IpAddr, Ipv6Addr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::inventory::{Gid, Pkey, Port, Protocol};
+use crate::inventory::{DOWN, Gid, Pkey, Port, Protocol};
 use crate::{Error, Result};
 
 /// Keeps the list within one set-up message on a host with very many addresses.
@@ -33,11 +34,19 @@ pub struct NicAddress {
     is_near: bool,
     /// Its port's place among the host's ports of that rate. Hosts are usually cabled alike.
     position: usize,
+    /// Equal on hosts that have the same devices in the same slots, whichever of them are down.
+    layout: u32,
+    /// The most PCIe bridges that its port shares with an earlier one, and how many it has in all.
+    bridges: (usize, usize),
     is_control_address: bool,
     is_of_control_family: bool,
 }
 
 impl NicAddress {
+    pub fn device_and_port(&self) -> (&str, u8) {
+        (&self.device, self.port)
+    }
+
     /// The IP address that its packets carry. InfiniBand's have none.
     pub fn address(&self) -> Option<IpAddr> {
         (self.protocol != Protocol::InfiniBand).then(|| self.gid.to_canonical())
@@ -62,6 +71,20 @@ pub struct Rail {
 }
 
 impl Rail {
+    /// Its two ends in full, for a person who is looking for a fault.
+    pub fn describe(&self, mtu_bytes: u32) -> String {
+        let [local, remote] = [&self.local, &self.remote].map(|end| {
+            let address = end.address().map_or(format!("LID {}", end.lid), |ip| ip.to_string());
+            format!("{}:{} GID {} ({address})", end.device, end.port, end.gid_index)
+        });
+        let NicAddress { protocol, pkey, .. } = self.local;
+        let partition = match protocol {
+            Protocol::InfiniBand => format!(", partition {:#06x}", pkey.value),
+            _ => String::new(),
+        };
+        format!("{local} to {remote}, {protocol}{partition}, MTU {mtu_bytes}")
+    }
+
     /// This end's address and the peer's, if packets between them have a UDP source port.
     pub fn pinnable_addresses(&self) -> Option<(IpAddr, IpAddr)> {
         let addresses = self.local.address().zip(self.remote.address());
@@ -154,10 +177,13 @@ fn addresses(ports: &[Port], needs: Requirements<'_>, room: usize) -> Result<Vec
     let Requirements { gid_index, pkey, control_ip, .. } = needs;
     let gid_fits = |gid: &&Gid| gid_index.map_or(gid.is_usable(), |index| index == gid.index);
     let pkey_fits = |it: &&Pkey| pkey.is_none_or(|pkey| pkey & 0x7fff == it.partition());
-    let mut found = Vec::new();
+    let (mut found, layout) = (Vec::new(), layout(ports));
     for (index, port) in ports.iter().enumerate().filter(|(_, port)| port.fault.is_none()) {
         let is_alike = |it: &&Port| it.fault.is_none() && it.rate_mbit_s == port.rate_mbit_s;
-        let position = ports[..index].iter().filter(is_alike).count();
+        let earlier = Vec::from_iter(ports[..index].iter().filter(is_alike));
+        let shared_with =
+            |it: &&Port| it.bridges.iter().zip(&port.bridges).take_while(|(a, b)| a == b).count();
+        let bridges = (earlier.iter().map(shared_with).max().unwrap_or(0), port.bridges.len());
         for gid in port.gids.iter().filter(gid_fits) {
             found.extend(port.pkeys.iter().filter(pkey_fits).map(|&pkey| NicAddress {
                 device: port.device.clone(),
@@ -171,7 +197,9 @@ fn addresses(ports: &[Port], needs: Requirements<'_>, room: usize) -> Result<Vec
                 rate_mbit_s: port.rate_mbit_s,
                 numa_node: port.numa_node,
                 is_near: port.is_near,
-                position,
+                position: earlier.len(),
+                layout,
+                bridges,
                 is_control_address: gid.address() == control_ip,
                 is_of_control_family: gid.address().is_ipv4() == control_ip.is_ipv4(),
             }));
@@ -199,6 +227,14 @@ fn addresses(ports: &[Port], needs: Requirements<'_>, room: usize) -> Result<Vec
         [] => "this host has no RDMA device".to_owned(),
         _ => format!("no usable RDMA device: {}", list(ports.iter().map(fault))),
     }))
+}
+
+fn layout(ports: &[Port]) -> u32 {
+    let mut hasher = DefaultHasher::new();
+    for port in ports.iter().filter(|port| matches!(port.fault.as_deref(), None | Some(DOWN))) {
+        (&port.device, port.number, &port.bridges).hash(&mut hasher);
+    }
+    hasher.finish() as u32
 }
 
 fn list(items: impl IntoIterator<Item: fmt::Display>) -> String {

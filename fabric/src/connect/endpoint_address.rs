@@ -9,7 +9,7 @@ use super::digest;
 use crate::Result;
 use crate::link::verbs::{self, Availability};
 use crate::link::{Transport, secret, shm};
-use crate::settings::{InterfaceAddress, Settings, host_name};
+use crate::settings::{InterfaceAddress, Settings, host_name, outdone_interface};
 use crate::socket::is_foreign;
 
 const MAX_IPS: usize = 16;
@@ -142,18 +142,15 @@ fn machine() -> u64 {
 }
 
 /// Orders a machine's addresses for its peers. The one that a host `reached_by` may be the same on
-/// every DPU, so it comes late. Those of a BlueField's slow management interfaces come later still.
+/// every DPU, so it comes late. Those of a slow management interface are left out if there is a faster.
 pub(super) fn best_first(
     interfaces: &[InterfaceAddress],
     reached_by: Option<IpAddr>,
 ) -> Vec<IpAddr> {
     let mut ips = Vec::from_iter(interfaces.iter().map(|found| found.address));
     ips.extend(reached_by.filter(|address| !ips.contains(address)));
-    let slowness = |ip| {
-        let name = &interfaces.iter().find(|found| found.address == ip)?.interface;
-        ["oob_net", "tmfifo_net"].iter().position(|prefix| name.starts_with(prefix))
-    };
-    ips.sort_by_key(|&ip| (ip.is_loopback(), slowness(ip), Some(ip) == reached_by, ip.is_ipv6()));
+    ips.retain(|&ip| outdone_interface(interfaces, ip).is_none());
+    ips.sort_by_key(|&ip| (ip.is_loopback(), Some(ip) == reached_by, ip.is_ipv6()));
     let loopback = ips.iter().copied().find(IpAddr::is_loopback);
     ips.retain(|address| !address.is_loopback());
     ips.truncate(MAX_IPS - 1);
@@ -170,11 +167,12 @@ mod tests {
     }
 
     #[test]
-    fn private_and_management_addresses_come_last() {
+    fn a_management_address_is_offered_only_if_there_is_no_faster() {
         let all = [
             ("lo", "127.0.0.1"),
             ("lo", "::1"),
             ("tmfifo_net0", "192.168.100.2"),
+            ("docker0", "172.17.0.1"),
             ("oob_net0", "172.16.0.2"),
             ("enp3s0f1s0", "10.1.0.2"),
             ("enp3s0f0s0", "fd00::2"),
@@ -185,8 +183,15 @@ mod tests {
             address: address.parse().unwrap(),
             prefix_len: 24,
         });
-        let best = ["10.0.0.2", "fd00::2", "10.1.0.2", "172.16.0.2", "192.168.100.2", "127.0.0.1"];
-        assert_eq!(best_first(&all, Some(all[4].address)), ips(best));
+        let with_ports = [&all[..3], &all[4..]].concat();
+        let best = ips(["10.0.0.2", "fd00::2", "10.1.0.2", "127.0.0.1"]);
+        assert_eq!(best_first(&with_ports, Some(all[5].address)), best);
+        let by_tmfifo = Some(all[2].address);
+        let best = ips(["10.1.0.2", "10.0.0.2", "fd00::2", "127.0.0.1"]);
+        assert_eq!(best_first(&with_ports, by_tmfifo), best);
+        let best = ips(["172.17.0.1", "172.16.0.2", "127.0.0.1"]);
+        assert_eq!(best_first(&all[..5], by_tmfifo), best);
+        assert_eq!(best_first(&all[..3], by_tmfifo), ips(["192.168.100.2", "127.0.0.1"]));
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::sync::{Arc, Once};
 use super::{EndpointAddress, Node};
 use crate::link::verbs::{self, Availability};
 use crate::link::{DrivenLink, LinkSpec, Transport};
+use crate::settings::{interface_addresses, outdone_interface};
 use crate::{ControlConnection, Error, ErrorKind, Result, paths};
 
 /// Sets up the best link that both ends can use. Both run this at once on their connection.
@@ -18,7 +19,18 @@ pub async fn establish(
 ) -> Result<Box<dyn DrivenLink>> {
     let mut spec = spec.clone();
     Arc::make_mut(&mut spec.settings).lanes.auto = false;
-    establish_with_probes(connection, &spec, theirs, ours).await
+    let link = establish_with_probes(connection, &spec, theirs, ours).await?;
+    if link.transport() == Transport::Tcp && !ours.is_local_to(theirs) {
+        let all = interface_addresses().unwrap_or_default();
+        if let Some(slow) = outdone_interface(&all, connection.local.ip()) {
+            tracing::warn!(
+                "data for {} crosses {slow}, which is for management; name the DPU by the address \
+                 of a sub-function",
+                theirs.node.name
+            );
+        }
+    }
+    Ok(link)
 }
 
 /// The same for ends that may have several paths between them.

@@ -29,6 +29,8 @@ pub struct PeerStats {
     pub transport: Transport,
     /// Its counters.
     pub link: LinkStats,
+    /// The devices and addresses that it joins, for a person to read.
+    pub rails: Vec<String>,
 }
 
 /// One communicator's channels. As a [`Link`] it is the channel that was asked for last.
@@ -106,7 +108,12 @@ impl<'a> Links<'a> {
                 ChannelState::Unused | ChannelState::Connecting => None,
             });
             let link = self.network.links.link(link?);
-            Some(PeerStats { rank, transport: link.transport(), link: link.stats() })
+            Some(PeerStats {
+                rank,
+                transport: link.transport(),
+                link: link.stats(),
+                rails: link.rails(),
+            })
         });
         stats.collect()
     }
@@ -115,6 +122,11 @@ impl<'a> Links<'a> {
     pub fn offload_stats(&self) -> Vec<(Transport, LinkStats)> {
         let links = self.map.offload.iter().map(|&(link, ..)| self.network.links.link(link));
         links.map(|link| (link.transport(), link.stats())).collect()
+    }
+
+    /// The rails of each of those.
+    pub fn offload_rails(&self) -> Vec<Vec<String>> {
+        self.map.offload.iter().map(|&(link, ..)| self.network.links.link(link).rails()).collect()
     }
 
     #[inline(always)]

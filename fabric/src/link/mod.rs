@@ -168,6 +168,11 @@ pub trait DrivenLink: Link + Send + Any {
 
     fn stats(&self) -> LinkStats;
 
+    /// Each pair of network addresses that it joins, for a person to read.
+    fn rails(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     fn failure(&self) -> Option<LinkError>;
 }
 

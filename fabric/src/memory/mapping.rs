@@ -127,6 +127,32 @@ impl Mapping {
         self.advise(0..self.len(), libc::MADV_HUGEPAGE)
     }
 
+    /// Asks that the pages to come be on a NUMA node, unless the thread has a policy of its own, as
+    /// under `numactl`. It only affects speed, so a refusal is no error.
+    pub(super) fn prefer_node(&self, node: Option<u32>) {
+        const WORD_BITS: usize = libc::c_ulong::BITS as usize;
+        /// The most that Linux supports.
+        const MOST_NODES: usize = 1024;
+        let Some(node) = node.map(|it| it as usize).filter(|&it| it < MOST_NODES) else { return };
+        let mut mask = [0 as libc::c_ulong; MOST_NODES / WORD_BITS];
+        mask[node / WORD_BITS] = 1 << (node % WORD_BITS);
+        let (mut policy, none) = (libc::MPOL_DEFAULT, 0usize);
+        // SAFETY: the first call writes only `policy`. The second reads one bit less of the mask than
+        // it is told, and changes no byte of the range, which is this mapping's.
+        let is_refused = unsafe {
+            libc::syscall(libc::SYS_get_mempolicy, &raw mut policy, none, none, none, none);
+            let (mode, mask) = (libc::MPOL_PREFERRED as usize, mask.as_ptr());
+            let (address, len) = (self.address(), self.len());
+            policy == libc::MPOL_DEFAULT
+                && libc::syscall(libc::SYS_mbind, address, len, mode, mask, MOST_NODES + 1, none)
+                    != 0
+        };
+        if is_refused {
+            let error = io::Error::last_os_error();
+            tracing::debug!("cannot put memory on NUMA node {node}: {error}");
+        }
+    }
+
     /// Moves `range` to transparent huge pages, also where the system gives none unasked.
     pub(super) fn collapse(&self, range: Range<usize>) -> io::Result<()> {
         self.advise(range, MADV_COLLAPSE)

@@ -79,12 +79,12 @@ pub(super) struct Backing {
 
 impl Backing {
     /// At least `len` zero bytes, with every page present.
-    pub(super) fn new(len: usize, sharing: Sharing) -> Result<Self> {
+    pub(super) fn new(len: usize, sharing: Sharing, node: Option<u32>) -> Result<Self> {
         let mut sizes = HUGE_SIZES.iter().copied().filter(|&size| suits(size, len));
-        if let Some(backing) = sizes.find_map(|size| Self::reserved(len, size, sharing)) {
+        if let Some(backing) = sizes.find_map(|size| Self::reserved(len, size, sharing, node)) {
             return Ok(backing);
         }
-        let backing = Self::ordinary(len, sharing)?;
+        let backing = Self::ordinary(len, sharing, node)?;
         backing.log_fallback();
         Ok(backing)
     }
@@ -104,7 +104,12 @@ impl Backing {
         Ok(Self { mapping, file: file.map(uninherited), pages, pinned: reserved })
     }
 
-    fn reserved(len: usize, page_bytes: usize, sharing: Sharing) -> Option<Self> {
+    fn reserved(
+        len: usize,
+        page_bytes: usize,
+        sharing: Sharing,
+        node: Option<u32>,
+    ) -> Option<Self> {
         let len = len.checked_next_multiple_of(page_bytes)?;
         let (mapping, file) = match sharing {
             Sharing::Local => (Mapping::anonymous_huge(len, page_bytes).ok()?, None),
@@ -117,12 +122,13 @@ impl Backing {
                 (mapping, Some(file))
             }
         };
+        mapping.prefer_node(node);
         mapping.populate(0..len).ok()?;
         // The kernel never swaps these pages, so they need no lock and `ulimit -l` does not apply.
         Some(Self { mapping, file: file.map(uninherited), pages: Pages::Huge, pinned: true })
     }
 
-    fn ordinary(len: usize, sharing: Sharing) -> Result<Self> {
+    fn ordinary(len: usize, sharing: Sharing, node: Option<u32>) -> Result<Self> {
         limits::check_memory(len)?;
         let len = len.max(1).next_multiple_of(page_size());
         let file = match sharing {
@@ -134,6 +140,7 @@ impl Backing {
             None => Mapping::anonymous(len),
         };
         let mapping = explain(mapping, "cannot map memory")?;
+        mapping.prefer_node(node);
         let pages = fill(&mapping, sharing)?;
         let pinned = mapping.lock();
         Ok(Self { mapping, file: file.map(uninherited), pages, pinned })

@@ -50,16 +50,21 @@ pub struct Region {
 impl Region {
     /// `len` zero bytes that other processes can be given.
     pub fn shared(len: usize) -> Result<Arc<Self>> {
-        Self::new(len, Sharing::Shared)
+        Self::new(len, Sharing::Shared, None)
     }
 
     /// `len` zero bytes that only this process maps.
     pub fn local(len: usize) -> Result<Arc<Self>> {
-        Self::new(len, Sharing::Local)
+        Self::local_on(len, None)
     }
 
-    fn new(len: usize, sharing: Sharing) -> Result<Arc<Self>> {
-        let backing = Backing::new(len, sharing)
+    /// The same on `numa_node`, if that has room and the user has set no memory policy.
+    pub fn local_on(len: usize, numa_node: Option<u32>) -> Result<Arc<Self>> {
+        Self::new(len, Sharing::Local, numa_node)
+    }
+
+    fn new(len: usize, sharing: Sharing, numa_node: Option<u32>) -> Result<Arc<Self>> {
+        let backing = Backing::new(len, sharing, numa_node)
             .map_err(|error| error.during(format_args!("cannot allocate {len} bytes")))?;
         Ok(Self::enter(backing.mapping.address(), len, Some(backing), None))
     }

@@ -31,6 +31,21 @@ pub fn interface_addresses() -> Result<Vec<InterfaceAddress>> {
     Ok(addresses.collect())
 }
 
+/// The interface that has `address`, if it is one of a BlueField's slow management interfaces and
+/// one of `all` is faster.
+pub fn outdone_interface(all: &[InterfaceAddress], address: IpAddr) -> Option<&str> {
+    let position = |prefixes: [&str; 2], entry: &InterfaceAddress| {
+        prefixes.iter().position(|prefix| entry.interface.starts_with(prefix))
+    };
+    let slowness = |entry| position(["oob_net", "tmfifo_net"], entry);
+    let leaves_machine = |entry: &&InterfaceAddress| {
+        !entry.address.is_loopback() && position(["docker", "virbr"], entry).is_none()
+    };
+    let own = all.iter().find(|entry| entry.address == address)?;
+    let is_outdone = all.iter().filter(leaves_machine).any(|it| slowness(it) < slowness(own));
+    is_outdone.then_some(&own.interface)
+}
+
 /// Reads a list of addresses and interface names, each of which stands for its addresses.
 pub(super) fn parse_addresses(list: &str) -> Result<Vec<IpAddr>, String> {
     let mut addresses = Vec::new();

@@ -108,3 +108,31 @@ fn with_none_reserved_regions_fall_back_locked_and_say_so_once() {
     eprint!("{log}");
     assert_eq!(log.matches("sysctl vm.nr_hugepages").count(), 1);
 }
+
+#[test]
+#[ignore = "needs memory policies, which containers forbid"]
+fn a_region_prefers_its_node_unless_the_user_has_a_policy() {
+    let policy = |node| {
+        let region = Region::local_on(MIB, node).unwrap();
+        bytes(region.view()).fill(1);
+        let (mut mode, address, of_address) = (-1, region.view().address, 2usize);
+        // SAFETY: it writes only `mode`.
+        unsafe {
+            libc::syscall(
+                libc::SYS_get_mempolicy,
+                &raw mut mode,
+                0usize,
+                0usize,
+                address,
+                of_address,
+            )
+        };
+        mode
+    };
+    assert_eq!(policy(None), libc::MPOL_DEFAULT);
+    assert_eq!(policy(Some(0)), libc::MPOL_PREFERRED);
+    assert_eq!([1023, u32::MAX].map(|absent| policy(Some(absent))), [libc::MPOL_DEFAULT; 2]);
+    // SAFETY: it reads one word, and affects only this test's thread.
+    unsafe { libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_INTERLEAVE, &1u64, 64usize) };
+    assert_eq!(policy(Some(0)), libc::MPOL_DEFAULT);
+}

@@ -1,14 +1,14 @@
 use super::*;
 
 /// The ports that a process on core 5 finds, given these files under `/sys/class/infiniband`. A
-/// `driver` is a link.
+/// `driver` or a `device` is a link.
 fn ports_of(files: &[(&str, &str)]) -> Vec<Port> {
     let (sys, mut cores) = (tempfile::tempdir().unwrap(), CpuSet::new());
     for (name, text) in files {
         let file = sys.path().join("class/infiniband").join(name);
         fs::create_dir_all(file.parent().unwrap()).unwrap();
-        match name.ends_with("/driver") {
-            true => std::os::unix::fs::symlink(format!("../drivers/{text}"), file).unwrap(),
+        match name.ends_with("/driver") || name.ends_with("/device") {
+            true => std::os::unix::fs::symlink(format!("../../../devices/{text}"), file).unwrap(),
             false => fs::write(file, format!("{text}\n")).unwrap(),
         }
     }
@@ -89,4 +89,24 @@ fn efa_and_iwarp_are_called_that() {
     ]);
     assert!(ports[0].fault.as_ref().unwrap().contains("EFA"));
     assert!(ports[1].fault.as_ref().unwrap().contains("iWARP"));
+}
+
+#[test]
+fn a_sub_function_has_the_bridges_and_the_node_of_its_card() {
+    let card = "pci0000:00/0000:00:01.1/0000:01:00.0/0000:02:08.0/0000:03:00.0";
+    let ports = ports_of(&[
+        (&format!("../../devices/{card}/numa_node"), "1"),
+        (&format!("../../devices/{card}/mlx5_core.sf.2/sfnum"), "0"),
+        ("mlx5_0/device", card),
+        ("mlx5_0/ports/1/link_layer", "Ethernet"),
+        ("mlx5_0/ports/1/state", "4: ACTIVE"),
+        ("mlx5_2/device", &format!("{card}/mlx5_core.sf.2")),
+        ("mlx5_2/ports/1/link_layer", "Ethernet"),
+        ("mlx5_2/ports/1/state", "4: ACTIVE"),
+    ]);
+    assert_eq!(ports.len(), 2);
+    for port in ports {
+        assert_eq!(port.bridges, ["0000:00:01.1", "0000:01:00.0", "0000:02:08.0"], "{port}");
+        assert_eq!(port.numa_node, Some(1), "{port}");
+    }
 }

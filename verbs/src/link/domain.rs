@@ -38,6 +38,7 @@ pub fn revoke(id: RegionId) -> bool {
 pub(super) struct Domain {
     pub(super) handle: Arc<ProtectionDomain>,
     pub(super) protection: Protection,
+    pub(super) numa_node: Option<u32>,
     memory: &'static dyn Memory,
     /// Keyed by an id that is never used twice, so an entry cannot outlast its pages.
     registered: Mutex<Vec<(RegionId, Weak<MemoryRegion>)>>,
@@ -62,12 +63,14 @@ impl Domain {
         // This is slow, and a fork meanwhile must not leave the child with the lock taken.
         let handle = open.map_or_else(|| Device::open(device), Ok).and_then(ProtectionDomain::new);
         let handle = handle.map_err(Error::doing("open", device))?;
+        let numa_node = crate::inventory::numa_node_of(device);
         let mut domains = lock(&DOMAINS);
         if let Some(domain) = find(&domains) {
             return Ok(domain);
         }
         domains.retain(|domain| domain.strong_count() > 0);
-        let domain = Arc::new(Self { handle, protection, memory, registered: Mutex::default() });
+        let domain =
+            Arc::new(Self { handle, protection, numa_node, memory, registered: Mutex::default() });
         domains.push(Arc::downgrade(&domain));
         Ok(domain)
     }
@@ -82,7 +85,7 @@ impl Domain {
 
     /// `len` new bytes, registered only in this domain.
     pub(super) fn allocate(self: &Arc<Self>, len: usize, rights: Rights) -> Result<Registered> {
-        Registered::new(&self.memory.allocate(len)?, slice::from_ref(self), rights)
+        Registered::new(&self.memory.allocate(len, self.numa_node)?, slice::from_ref(self), rights)
     }
 
     /// Registers `memory`, unless a link that is still open has. A region always has the same rights.

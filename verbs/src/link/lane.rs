@@ -134,6 +134,10 @@ impl Lane {
         Ok(())
     }
 
+    pub(super) fn describe_rail(&self) -> String {
+        self.config.rail.describe(self.config.mtu_bytes(&self.peer))
+    }
+
     /// Connects a QP that is new or reset. Both ends work out the same packet numbers.
     pub(super) fn connect(&mut self, generation: u64) -> io::Result<()> {
         self.generation = generation as u8;

@@ -265,6 +265,10 @@ impl VerbsLink {
         lanes.map(|(index, lane)| (lane.counters, self.failover.is_up(index)))
     }
 
+    pub fn rails(&self) -> Vec<String> {
+        self.lanes.chunk_by(|a, b| a.rail == b.rail).map(|lanes| lanes[0].describe_rail()).collect()
+    }
+
     /// How often a lane has failed, and its traffic has moved to the others.
     pub fn failovers(&self) -> u64 {
         self.failover.failovers()

@@ -12,8 +12,8 @@ use crate::Result;
 use crate::objects::{MemoryRegion, Pinned, Rights};
 
 pub trait Memory: std::fmt::Debug + Sync {
-    /// A new region of `len` zero bytes for the link's own use.
-    fn allocate(&self, len: usize) -> Result<Arc<dyn Pinned>>;
+    /// A new region of `len` zero bytes for the link's own use, on `numa_node` if there is room.
+    fn allocate(&self, len: usize, numa_node: Option<u32>) -> Result<Arc<dyn Pinned>>;
 
     /// The region with this id, unless it is retired.
     fn lookup(&self, id: RegionId) -> Option<Arc<dyn Pinned>>;
@@ -74,7 +74,8 @@ impl Regions {
     }
 
     pub(super) fn allocate(&self, len: usize, rights: Rights) -> Result<Registered> {
-        Registered::new(&self.memory.allocate(len)?, &self.domains, rights)
+        let numa_node = self.domains.first().and_then(|domain| domain.numa_node);
+        Registered::new(&self.memory.allocate(len, numa_node)?, &self.domains, rights)
     }
 
     /// Where `view` is for this side's requests, if the NIC can reach it.

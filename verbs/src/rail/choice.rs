@@ -26,7 +26,7 @@ pub(super) fn best_pair<'a>(
     keep_best(&mut pairs, |(a, b)| (a.is_of_control_family, b.is_of_control_family));
     keep_best(&mut pairs, |(a, b)| a.pkey.is_full_member() && b.pkey.is_full_member());
     keep_best(&mut pairs, |pair| Reverse(subnet_distance(pair)));
-    keep_best(&mut pairs, |(a, b)| a.position == b.position);
+    keep_best(&mut pairs, is_aligned);
     if let Some(local_rank) = local_rank {
         keep_own_nic(&mut pairs, local_rank as usize);
     }
@@ -39,6 +39,14 @@ fn can_connect((a, b): Pair) -> bool {
         (end.protocol, end.address().map(|address| address.is_ipv4()), end.pkey.partition())
     };
     kind(a) == kind(b) && (a.pkey.is_full_member() || b.pkey.is_full_member())
+}
+
+fn is_aligned((a, b): Pair) -> bool {
+    // A port that is down shifts the positions after it, and leaves the names as they were.
+    match a.layout == b.layout {
+        true => a.device_and_port() == b.device_and_port(),
+        false => a.position == b.position,
+    }
 }
 
 fn keep_best<'a, K: Ord>(pairs: &mut Vec<Pair<'a>>, merit: impl Fn(Pair<'a>) -> K) {
@@ -58,16 +66,17 @@ fn subnet_distance(pair: Pair) -> u32 {
     subnet_bits.saturating_sub(shared_prefix(pair))
 }
 
-/// Gives each of a host's ranks one of the NICs that are near it, in turn.
+/// Gives each of a host's ranks one of the NICs that are near it, in turn. Those that share a PCIe
+/// link with another come last, and before that those that are furthest from the CPU.
 fn keep_own_nic(pairs: &mut Vec<Pair>, local_rank: usize) {
     let nodes = BTreeSet::from_iter(pairs.iter().map(|(a, _)| a.numa_node)).len();
     keep_best(pairs, |(a, _)| a.is_near);
-    let ports = BTreeSet::from_iter(pairs.iter().map(|(a, _)| (&a.device, a.port)));
+    let ports = BTreeSet::from_iter(pairs.iter().map(|(a, _)| (a.bridges, a.device_and_port())));
     // Where a launcher deals ranks to the nodes in turn, those of one node differ by `nodes`. The
     // turn therefore skips a NIC whenever it would come back to the same ones.
     let Some(period) = (1..=nodes).map(|n| n * ports.len()).find(|n| n % nodes == 0) else {
         return;
     };
     let own = ports.iter().nth((local_rank + local_rank / period) % ports.len()).copied();
-    pairs.retain(|(a, _)| Some((&a.device, a.port)) == own);
+    pairs.retain(|(a, _)| Some((a.bridges, a.device_and_port())) == own);
 }

@@ -1,7 +1,6 @@
 mod machines;
 
 use super::*;
-use crate::inventory::DOWN;
 
 fn roce(device: &str, addresses: &[&str]) -> Port {
     let gids = addresses.iter().zip(0..).map(|(address, index)| {

@@ -335,6 +335,10 @@ impl DrivenLink for TcpLink {
         LinkStats { lanes, copied_bytes, failovers, ..self.sockets.batch.stats }
     }
 
+    fn rails(&self) -> Vec<String> {
+        vec![self.recovery.plan.describe_ends()]
+    }
+
     fn failure(&self) -> Option<LinkError> {
         self.failure
     }

@@ -83,6 +83,10 @@ impl ConnectionPlan {
         Opening::connect(socket, self.peer, port, hello)
     }
 
+    pub fn describe_ends(&self) -> String {
+        format!("{} to {}", self.local.ip(), self.peer.ip())
+    }
+
     pub fn describe(&self, connection: usize) -> String {
         let (local, peer) = (self.local.ip(), self.peer.ip());
         let (from, to) = if self.connects(connection) { (local, peer) } else { (peer, local) };

@@ -163,7 +163,8 @@ impl Staging {
 
     fn grow(&mut self, requester: Requester<'_>) -> Result<()> {
         let bytes = slab_bytes(requester.segment_bytes);
-        let memory = self.memory.allocate(bytes)?;
+        let numa_node = requester.domains.first().and_then(|domain| domain.numa_node);
+        let memory = self.memory.allocate(bytes, numa_node)?;
         let mut slab = Slab { memory, block_bytes: bytes / BLOCKS, used: 0, regions: Vec::new() };
         slab.locate(0, requester.domains)?;
         self.slabs.push(slab);

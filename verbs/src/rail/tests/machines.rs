@@ -1,6 +1,7 @@
 //! The choices that ranks make on machines as clusters have them.
 
 use super::*;
+use crate::inventory::{EFA, common_numa_node};
 
 fn at_rate(gbit_s: u32, port: Port) -> Port {
     Port { rate_mbit_s: gbit_s * 1000, ..port }
@@ -11,19 +12,86 @@ fn rank(ports: &[Port], from: &str, local_rank: u32) -> Result<Candidates> {
 }
 
 /// Eight InfiniBand NICs on two sockets and a RoCE port for management, as a rank sees them that is
-/// bound to `socket`. NIC 3 of host 1 has LID 13.
-fn training_rank(host: u16, local_rank: u32, socket: Option<u32>) -> Result<Candidates> {
+/// bound to `socket`. Each two share a PCIe switch. NIC 3 of host 1 has LID 13.
+fn training_host(host: u16, socket: Option<u32>) -> Vec<Port> {
     let nic = |index: u16| {
         let (device, node) = (format!("mlx5_{}", index + 1), u32::from(index / 4));
         let is_near = socket.is_none_or(|socket| socket == node);
-        at_rate(
-            400,
-            Port { device, numa_node: Some(node), is_near, ..infiniband(10 * host + index) },
-        )
+        let port = Port { device, numa_node: Some(node), is_near, ..infiniband(10 * host + index) };
+        behind(&[index / 2, index / 2, index], at_rate(400, port))
     };
-    let from = format!("10.0.0.{host}");
-    let management = at_rate(25, roce("mlx5_0", &[&from]));
-    rank(&Vec::from_iter([management].into_iter().chain((0..8).map(nic))), &from, local_rank)
+    let management = at_rate(25, roce("mlx5_0", &[&format!("10.0.0.{host}")]));
+    [Port { numa_node: Some(0), ..management }].into_iter().chain((0..8).map(nic)).collect()
+}
+
+fn training_rank(host: u16, local_rank: u32, socket: Option<u32>) -> Result<Candidates> {
+    rank(&training_host(host, socket), &format!("10.0.0.{host}"), local_rank)
+}
+
+fn behind(bridges: &[u16], port: Port) -> Port {
+    Port { bridges: bridges.iter().map(u16::to_string).collect(), ..port }
+}
+
+/// The rails of the first `ranks` ranks of two hosts.
+fn rails_of_ranks(ranks: u32, [ours, theirs]: [&[Port]; 2]) -> Vec<String> {
+    let rail = |it| joined(rank(ours, "192.0.2.1", it), rank(theirs, "192.0.2.2", it));
+    (0..ranks).flat_map(rail).collect()
+}
+
+#[test]
+fn ranks_share_a_pcie_link_only_when_they_must() {
+    let rails = rails_of_ranks(4, [&training_host(1, None), &training_host(2, None)]);
+    assert_eq!(rails, ["10 20", "12 22", "14 24", "16 26"]);
+
+    // A card with two ports and another behind one switch, and a third in a slot of the CPU's.
+    let host = |host: u16| {
+        let slots = [&[0, 1, 2][..], &[0, 1, 2], &[0, 1, 3], &[4]].into_iter().zip(0..);
+        Vec::from_iter(slots.map(|(bridges, index)| {
+            behind(
+                bridges,
+                Port { device: format!("mlx5_{index}"), ..infiniband(10 * host + index) },
+            )
+        }))
+    };
+    assert_eq!(rails_of_ranks(4, [&host(1), &host(2)]), ["13 23", "10 20", "12 22", "11 21"]);
+}
+
+#[test]
+fn rails_stay_aligned_when_a_nic_is_down_or_hosts_number_them_differently() {
+    let aligned =
+        |lids: &[u16]| Vec::from_iter(lids.iter().map(|lid| format!("{lid} {}", lid + 10)));
+    let (ours, mut theirs) = (training_host(1, None), training_host(2, None));
+    theirs[2] = down(at_rate(10, theirs[2].clone()));
+    let mut rails = rails_of_ranks(7, [&ours, &theirs]);
+    rails.sort();
+    assert_eq!(rails, aligned(&[10, 12, 13, 14, 15, 16, 17]));
+
+    let rename = |(port, index)| Port { device: format!("mlx5_{index}"), ..port };
+    let theirs = Vec::from_iter(training_host(2, None).into_iter().skip(1).zip(0..).map(rename));
+    assert_eq!(rails_of_ranks(4, [&ours, &theirs]), aligned(&[10, 12, 14, 16]));
+}
+
+#[test]
+fn shared_memory_goes_on_the_node_of_the_fast_nics() {
+    let mut host = training_host(1, None);
+    assert_eq!(common_numa_node(&host), None);
+    assert_eq!(common_numa_node(&training_host(1, Some(1))), Some(1));
+    host.drain(1..5);
+    assert_eq!(common_numa_node(&host), Some(1));
+    host[0].fault = Some("cannot be opened".into());
+    assert_eq!(common_numa_node(&host[..1]), None);
+    host[1] = down(host[1].clone());
+    assert_eq!(common_numa_node(&host[..2]), Some(1));
+}
+
+#[test]
+fn an_efa_host_is_told_why_it_has_no_rail() {
+    let efa = |device| Port { fault: Some(EFA.into()), ..at_rate(100, roce(device, &[])) };
+    let mut ports = vec![efa("rdmap16s27"), efa("rdmap32s27")];
+    let error = rank(&ports, "10.0.0.1", 0).unwrap_err().to_string();
+    assert!(error.contains("rdmap32s27:1 is an EFA device, which has no reliable"), "{error}");
+    ports.push(at_rate(25, roce("mlx5_0", &["10.0.0.1"])));
+    assert_eq!(rails_of_ranks(1, [&ports, &host(2)]), ["10.0.0.1 10.0.0.2"]);
 }
 
 #[test]

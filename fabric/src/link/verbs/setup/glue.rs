@@ -20,8 +20,9 @@ use crate::memory::{self, Region};
 pub(super) struct ProcessMemory;
 
 impl Memory for ProcessMemory {
-    fn allocate(&self, len: usize) -> Result<Arc<dyn Pinned>, VerbsError> {
-        let region = Region::local(len).map_err(|error| VerbsError::System(error.to_string()))?;
+    fn allocate(&self, len: usize, numa_node: Option<u32>) -> Result<Arc<dyn Pinned>, VerbsError> {
+        let region = Region::local_on(len, numa_node);
+        let region = region.map_err(|error| VerbsError::System(error.to_string()))?;
         region.hide_from_children();
         Ok(region)
     }
@@ -109,6 +110,10 @@ impl DrivenLink for VerbsLink {
         });
         let (lanes, failovers) = (lanes.collect(), self.failovers());
         LinkStats { lanes, copied_bytes, work_requests, doorbells, completions, failovers }
+    }
+
+    fn rails(&self) -> Vec<String> {
+        VerbsLink::rails(self)
     }
 
     fn failure(&self) -> Option<LinkError> {

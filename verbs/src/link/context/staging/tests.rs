@@ -28,7 +28,7 @@ unsafe impl Pinned for Heap {
 struct Allocator;
 
 impl Memory for Allocator {
-    fn allocate(&self, len: usize) -> Result<Arc<dyn Pinned>> {
+    fn allocate(&self, len: usize, _: Option<u32>) -> Result<Arc<dyn Pinned>> {
         Ok(Arc::new(Heap(vec![0; len])))
     }
 
