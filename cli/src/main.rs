@@ -32,8 +32,8 @@ enum Command {
     Perf(perf::Arguments),
     /// List this host's jobs, or show what the ranks of one are doing
     Status(status::Arguments),
-    /// Report what this machine offers, and how to fix what it lacks
-    Doctor,
+    /// Report what this machine or a job offers, and how to fix what it lacks
+    Doctor(doctor::Arguments),
     /// Check a source-port file, or see which lanes a pair of addresses gets
     #[command(subcommand)]
     Ports(ports::Arguments),
@@ -69,14 +69,14 @@ fn main() -> ExitCode {
 fn dispatch(command: Command) -> Result<ExitCode> {
     output::start_log()?;
     // `doctor` puts the fault in its report, and a rank passes it on to the other ranks.
-    if !matches!(command, Command::Doctor | Command::Perf(_) | Command::Paths(_)) {
+    if !matches!(command, Command::Doctor(_) | Command::Perf(_) | Command::Paths(_)) {
         check_environment()?;
     }
     match command {
         Command::Run(job) => job.run(false, &[]),
         Command::Perf(arguments) => perf::main(arguments),
         Command::Status(arguments) => status::main(arguments),
-        Command::Doctor => doctor::main(),
+        Command::Doctor(arguments) => doctor::main(arguments),
         Command::Ports(arguments) => ports::main(arguments),
         Command::Paths(arguments) => paths::main(arguments),
         Command::Dpus(arguments) => dpus::main(arguments),

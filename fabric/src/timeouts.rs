@@ -168,6 +168,15 @@ pub const LONG_WAIT: Duration = ms(1000);
 /// On average one call in this long is timed from its start, which costs about a thousandth of that.
 pub const TIMED_CALL_INTERVAL: Duration = Duration::from_micros(100);
 
+// `outrigger doctor --job`.
+
+/// `--seconds`. It outlasts a QP's first retransmission on each of several rails.
+pub const DEFAULT_CHECK: Duration = ms(30_000);
+/// A burst that takes this long spans many round trips and time slices, and so gives a fair rate.
+pub const TIMED_BURST: Duration = ms(50);
+/// How long after a check's deadline its outcome may take to reach another rank.
+pub const CHECK_VERDICT: Duration = ms(2000);
+
 // The launcher.
 
 /// How long a daemon that the launcher has started may take to listen, on a loaded machine.

@@ -13,6 +13,13 @@ const AMPLE_DESCRIPTORS: u64 = 4096;
 /// A whole number of 2 MiB pages.
 const TRIAL_BYTES: usize = 4 << 20;
 
+pub fn versions() -> Check {
+    let (version, system) = (env!("CARGO_PKG_VERSION"), rustix::system::uname());
+    let [host, kernel, machine] =
+        [system.nodename(), system.release(), system.machine()].map(|it| it.to_string_lossy());
+    Check::new("version", format_args!("{version} on {host}, Linux {kernel}, {machine}"))
+}
+
 pub fn simd() -> Check {
     match Isa::best() {
         Isa::Portable => Check::new("SIMD", "portable kernels only").warns(

@@ -1,5 +1,6 @@
 //! `outrigger doctor`: what this machine offers, and how to fix what it lacks.
 
+mod job;
 mod machine;
 mod network;
 
@@ -8,10 +9,24 @@ use std::process::ExitCode;
 
 use outrigger_fabric::Result;
 use outrigger_fabric::settings::{Settings, host_name};
+use serde::{Deserialize, Serialize};
 
 use crate::output::{one_line, print};
 
-pub fn main() -> Result<ExitCode> {
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Also move checked data over a job's rails and through its daemons. Start it with a launcher
+    #[arg(long)]
+    job: bool,
+    #[command(flatten)]
+    options: job::Options,
+}
+
+pub fn main(arguments: Arguments) -> Result<ExitCode> {
+    if arguments.job { job::main(arguments.options) } else { conclude(&check_machine()) }
+}
+
+fn check_machine() -> Vec<Check> {
     let (settings, about_settings) = match Settings::from_env() {
         Ok(settings) => {
             let checks = vec![offload(&settings), in_force(&settings)];
@@ -23,6 +38,7 @@ pub fn main() -> Result<ExitCode> {
         }
     };
     let mut checks = vec![
+        machine::versions(),
         machine::simd(),
         machine::locked_memory(),
         machine::huge_pages(),
@@ -35,7 +51,11 @@ pub fn main() -> Result<ExitCode> {
     checks.extend(about_settings);
     let weaknesses = settings.secret.iter().flat_map(|secret| &secret.weaknesses);
     checks.extend(weaknesses.map(|(fault, fix)| Check::new("secret", fault).warns(fix)));
+    checks
+}
 
+/// Prints the report.
+fn conclude(checks: &[Check]) -> Result<ExitCode> {
     checks.iter().try_for_each(print)?;
     let failed = checks.iter().any(|check| matches!(check.verdict, Verdict::Fails(_)));
     Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
@@ -48,7 +68,7 @@ fn offload(settings: &Settings) -> Check {
     match settings.offload.daemons_of(&host_name()) {
         Ok(daemons) => {
             let daemons: Vec<_> = daemons.iter().map(ToString::to_string).collect();
-            Check::new("offload", format_args!("to {} (not tried)", daemons.join(", ")))
+            Check::new("offload", format_args!("to {} (only --job tries it)", daemons.join(", ")))
         }
         Err(error) => Check::new("offload", error)
             .fails("name this host's DPU, or set XCCL_TEAM_DPU_ENABLE=0"),
@@ -63,14 +83,16 @@ fn in_force(settings: &Settings) -> Check {
         .details([format!("lanes: {}", settings.lanes), format!("secret: {secret}")])
 }
 
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Check {
-    topic: &'static str,
+    topic: String,
     summary: String,
     details: Vec<String>,
     verdict: Verdict,
 }
 
 /// A problem always comes with its fix.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 enum Verdict {
     Fine,
     /// It costs speed, scale or safety.
@@ -80,8 +102,13 @@ enum Verdict {
 }
 
 impl Check {
-    fn new(topic: &'static str, summary: impl Display) -> Self {
-        Self { topic, summary: one_line(summary), details: Vec::new(), verdict: Verdict::Fine }
+    fn new(topic: &str, summary: impl Display) -> Self {
+        Self {
+            topic: topic.into(),
+            summary: one_line(summary),
+            details: Vec::new(),
+            verdict: Verdict::Fine,
+        }
     }
 
     fn details(mut self, details: impl IntoIterator<Item = String>) -> Self {

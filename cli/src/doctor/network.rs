@@ -84,6 +84,8 @@ fn port(port: &Port) -> Check {
         "RDMA device",
         format_args!("{port} ({driver}, {rate} Gbit/s{node}{lid}) {state}"),
     )
+    .details(port.firmware.iter().map(|version| format!("firmware {version}")))
+    .details((!port.bridges.is_empty()).then(|| format!("behind {}", port.bridges.join(", "))))
     .details(port.gids.iter().map(describe_gid));
     match port.gids.iter().find(|gid| gid.is_usable()) {
         _ if state == DOWN => check.warns("check its cable, and bring its interface up"),

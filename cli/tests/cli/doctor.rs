@@ -7,7 +7,7 @@ use crate::support::{Finish, OUTRIGGER, Sandbox};
 
 /// The report's entry on `topic`, with the lines under it and single spaces.
 #[track_caller]
-fn entry(report: &str, topic: &str) -> String {
+pub fn entry(report: &str, topic: &str) -> String {
     let entries = report.replace("\n ", " ");
     let found = entries.lines().find(|line| line[6..].starts_with(topic));
     let found = found.unwrap_or_else(|| panic!("no {topic} in {report}"));
@@ -20,7 +20,7 @@ fn every_topic_is_reported_with_the_settings_in_force() {
     doctor.current_dir("/").env("HCCL_RDMA_SL", "3").env("HCCL_RDMA_QPS_PER_CONNECTION", "4");
     let report =
         doctor.env("TORCH_UCC_TLS", "dpu").env("XCCL_TEAM_DPU_SERVER_HOSTNAME", "::1").succeeds();
-    for topic in ["SIMD", "memlock", "huge pages", "descriptors", "io_uring", "RDMA"] {
+    for topic in ["version", "SIMD", "memlock", "huge pages", "descriptors", "io_uring", "RDMA"] {
         let entry = entry(&report, topic);
         assert_eq!(entry.starts_with("warn"), entry.contains("fix: "), "{entry}");
     }

@@ -2,6 +2,7 @@
 
 mod admin;
 mod doctor;
+mod doctor_job;
 mod dpus;
 mod environment;
 mod launchers;

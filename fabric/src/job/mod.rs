@@ -11,7 +11,7 @@
 //! running          group, membership, control, connections, reversal
 //! failing          monitor, notification, liveness, status_query
 //! replacing        regroup, election, consensus, decisions, port
-//! reporting        inspect
+//! reporting        inspect, rounds, path_probe
 //! ```
 
 mod address_table;
@@ -40,6 +40,7 @@ mod relay;
 mod rendezvous;
 mod reversal;
 mod root;
+mod rounds;
 mod slurm;
 mod status_query;
 mod torchrun;
@@ -55,6 +56,7 @@ pub use path_probe::{ProbeProgress, probe_paths};
 pub use port::{Newcomers, Port};
 pub use rank_info::MAX_CARD_BYTES;
 pub use regroup::Regrouped;
+pub use rounds::Rounds;
 pub use traffic::most_bytes_sent;
 
 use crate::Error;

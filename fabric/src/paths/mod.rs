@@ -14,8 +14,10 @@
 
 mod auto;
 mod finding;
+mod rail_check;
 mod tcp;
 mod timestamps;
+mod transfer;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod verbs;
 
@@ -27,6 +29,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::finding::{Conclusion, Finding, Path, ProbeOptions};
+pub(crate) use self::rail_check::check_rails;
+pub use self::rail_check::{RailCheck, lanes_at_fault};
 use crate::link::{self, DrivenLink, LinkSpec, Transport};
 use crate::{ControlConnection, Error, ErrorKind, Result};
 

@@ -5,14 +5,15 @@ use std::time::{Duration, Instant};
 
 use outrigger_core::paths::Flows;
 use outrigger_core::timing::{Nanos, VERBS_JITTER, VERBS_PROBE_SPIN};
-use outrigger_verbs::link::{ProbeQps, RailPlan};
+use outrigger_verbs::link::{Device, ProbeQps, RailPlan};
 use outrigger_verbs::rail::Rail;
 
 use super::auto::{self, Choice};
-use super::{Finding, FlowFactory, ProbeOptions, finding};
+use super::{Finding, FlowFactory, ProbeOptions, RailCheck, finding};
 use crate::link::verbs::setup::{self, qp_settings};
 use crate::link::{DrivenLink, LinkSpec, Transport};
 use crate::task::readable;
+use crate::timeouts::CHECK_VERDICT;
 use crate::{ControlConnection, Error, ErrorKind, Result};
 
 struct QueuePairs<'a> {
@@ -123,6 +124,47 @@ pub(crate) async fn establish(
     control: &mut ControlConnection,
     spec: &LinkSpec,
 ) -> Result<Box<dyn DrivenLink>> {
+    let rails = plan(control, spec).await?;
+    setup::open(control, spec, rails).await
+}
+
+/// Adds to `checks` until the control connection is of no more use. The rails share its time.
+pub(super) async fn check_rails(
+    control: &mut ControlConnection,
+    spec: &LinkSpec,
+    checks: &mut Vec<RailCheck>,
+) -> Result<()> {
+    let (end, plans) = (control.deadline, plan(control, spec).await?);
+    for (left, plan) in (1..=plans.len() as u32).rev().zip(plans) {
+        let deadline = Instant::now() + end.saturating_duration_since(Instant::now()) / left;
+        control.deadline = deadline + CHECK_VERDICT;
+        let (device, port) = plan.rail.local.device_and_port();
+        let limits = Device::open(device).and_then(|device| device.limits(port));
+        let ours = (limits.map_or(0, |it| it.mtu_bytes), plan.source_ports.clone());
+        let theirs = control.exchange(&ours).await?;
+        let (rail, source_ports) = (plan.rail.describe(ours.0.min(theirs.0)), [ours.1, theirs.1]);
+        let (check, outcome) = match setup::open(control, spec, vec![plan]).await {
+            Ok(link) => match RailCheck::of_link(control, link, spec.leads, deadline) {
+                Ok(check) => (check, Ok(())),
+                Err(error) => {
+                    (RailCheck::failed(Some(Transport::Verbs), error.clone()), Err(error))
+                }
+            },
+            Err(error) => {
+                let check = RailCheck::failed(Some(Transport::Verbs), error.clone());
+                (check, control.restart_setup(error).await.map(drop))
+            }
+        };
+        checks.push(RailCheck { rail, source_ports, ..check });
+        match outcome {
+            Err(error) if left > 1 => return Err(error.during("the other rails were not tried")),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+async fn plan(control: &mut ControlConnection, spec: &LinkSpec) -> Result<Vec<RailPlan>> {
     let mut rails = Vec::new();
     for (RailPlan { rail, source_ports }, is_auto) in setup::agree_on_lanes(control, spec).await? {
         let (most, factory) = (source_ports.len(), QueuePairs { spec, rail: &rail });
@@ -140,5 +182,5 @@ pub(crate) async fn establish(
         };
         rails.push(RailPlan { rail, source_ports });
     }
-    setup::open(control, spec, rails).await
+    Ok(rails)
 }
