@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# More cases for the verbs stage: `doctor --job`, and where a daemon puts its memory. Source it after
-# rxe-cases.sh.
+# More cases for the verbs stage: `doctor --job`, and what follows from a machine's devices. Source it
+# after rxe-cases.sh.
 
 # doctor_job STATUS VARIABLES [OPTIONS]: rank 0 ends with that status, and rank 1 prints nothing.
 doctor_job() {
@@ -70,7 +70,19 @@ END
     kill_job daemon8 2
 }
 
+# As in a container, sysfs lists both devices and /dev has only the second.
+a_device_that_cannot_be_opened_is_skipped() {
+    cat >"$LAB/contained.sh" <<'END'
+mkdir -p /run/devices
+cp -a /dev/infiniband/uverbs1 /run/devices/
+mount --bind /run/devices /dev/infiniband
+exec "$@"
+END
+    takes_device "unshare --mount sh -e contained.sh" 1
+}
+
 RXE_CASES+=(
+    a_device_that_cannot_be_opened_is_skipped
     doctor_tries_each_rail_and_daemon
     doctor_flags_a_dead_rail_and_a_slow_one
     memory_goes_on_the_node_of_the_nic

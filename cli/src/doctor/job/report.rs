@@ -13,8 +13,8 @@ use crate::output::counted;
 
 /// The most items of a list, unless all are asked for.
 const MOST_LISTED: usize = 8;
-/// A trial is slow if the median of its kind is this many times as fast. Ranks that share a NIC or a
-/// core differ by less.
+/// A trial is slow if the upper quartile of its kind is this many times as fast. Ranks that share a
+/// NIC or a core differ by less. The median would not do: of three ranks, one is in most pairs.
 const SLOW_FACTOR: f64 = 4.0;
 
 pub struct Report<'a> {
@@ -88,8 +88,8 @@ impl Report<'_> {
         let rates = working.iter().flat_map(|it| it.check.rates.iter().flatten().copied());
         let mut rates = Vec::from_iter(rates);
         rates.sort_by(f64::total_cmp);
-        let median = rates.get(rates.len() / 2).copied().unwrap_or_default();
-        let is_slow = |trial: &Trial| slower_rate(trial) * SLOW_FACTOR < median;
+        let quartile = rates.get(rates.len() * 3 / 4).copied().unwrap_or_default();
+        let is_slow = |trial: &Trial| slower_rate(trial) * SLOW_FACTOR < quartile;
         let (slow, fine) = working.split_at(working.partition_point(is_slow));
 
         let transport = transport.map_or("not connected".to_owned(), |it| format!("over {it}"));
@@ -102,7 +102,7 @@ impl Report<'_> {
             (!part.is_empty())
                 .then(|| check.details(self.abridge(part.iter().map(|it| self.line(it)))))
         };
-        let median = format!("the median is {}", bits_a_second(median));
+        let usual = format!("where a quarter reach {}", bits_a_second(quartile));
         let (failed_fix, slow_fix) = match topic {
             "rails" => (
                 "check the route, the MTU and the firewalls between those addresses",
@@ -115,8 +115,8 @@ impl Report<'_> {
         };
         let entries = [
             entry(failed, "failed", true).map(|check| check.fails(failed_fix)),
-            entry(slow, &format!("slow, where {median}"), true).map(|check| check.warns(slow_fix)),
-            entry(fine, &format!("passed, and {median}"), false),
+            entry(slow, &format!("slow, {usual}"), true).map(|check| check.warns(slow_fix)),
+            entry(fine, &format!("passed, {usual}"), false),
         ];
         entries.into_iter().flatten().collect()
     }
@@ -244,7 +244,7 @@ mod tests {
             "ok    job          1000 ranks on 125 hosts, 2000 of 499500 pairs tried",
             "rank 7 (node0), and 992 more",
             "FAIL  rails        over verbs: 16 of 1000 failed; each involves node7",
-            "2 of 1000 slow, where the median is 100.0 Gbit/s; each involves rank 500 (node62)",
+            "2 of 1000 slow, where a quarter reach 100.0 Gbit/s; each involves rank 500 (node62)",
             "rank 492 (node61) to rank 500 (node62): 100.0 Gbit/s, and 10.0 Gbit/s back; a to b; \
              2 lanes, source ports 61100,61101, and any back",
             "ok    rails        over verbs: 982 of 1000 passed",
