@@ -128,8 +128,9 @@ impl Report<'_> {
             let mut common = ends.reduce(|a, b| &a & &b)?;
             common.pop_first().filter(|_| common.is_empty() && trials.len() > 1)
         };
-        let suspect =
-            only(&|rank| self.name(rank)).or_else(|| only(&|rank| self.host(rank).into()));
+        let has_several_hosts = self.hosts.iter().any(|&host| host != self.host(0));
+        let host = || only(&|rank| self.host(rank).into()).filter(|_| has_several_hosts);
+        let suspect = only(&|rank| self.name(rank)).or_else(host);
         suspect.map(|suspect| format!("; each involves {suspect}"))
     }
 
