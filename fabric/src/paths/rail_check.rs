@@ -5,7 +5,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 use super::transfer::Transfer;
-use crate::link::{DrivenLink, LaneStats, LinkSpec, Transport};
+use crate::link::{DrivenLink, LaneStats, LinkSpec, LinkStats, Transport};
 use crate::timeouts::CHECK_VERDICT;
 use crate::{ControlConnection, Error, ErrorKind, Result};
 
@@ -36,9 +36,9 @@ impl RailCheck {
     ) -> Result<Self> {
         let mut transfer = Transfer { link: link.as_mut(), deadline };
         let rate = transfer.both_ways(leads);
-        let lanes = transfer.link.stats().lanes;
-        let rate = rate.and_then(|rate| lanes_at_fault(&lanes).map_or(Ok(rate), Err));
-        let ports = Vec::from_iter(lanes.iter().map(|lane| lane.source_port));
+        let stats = transfer.link.stats();
+        let rate = rate.and_then(|rate| lanes_at_fault(&stats).map_or(Ok(rate), Err));
+        let ports = Vec::from_iter(stats.lanes.iter().map(|lane| lane.source_port));
         control.deadline = deadline.max(Instant::now()) + CHECK_VERDICT;
         control.send(&(&ports, &rate))?;
         // The peer may still need this end's last frames.
@@ -56,13 +56,18 @@ impl RailCheck {
 }
 
 /// Names the lanes that failed while others carried the data, if any did.
-pub fn lanes_at_fault(lanes: &[LaneStats]) -> Option<Error> {
+pub fn lanes_at_fault(LinkStats { lanes, failovers, .. }: &LinkStats) -> Option<Error> {
     let name = |(index, lane): (usize, &LaneStats)| match lane.source_port {
         Some(port) => format!("lane {index} (source port {port}) is down"),
         None => format!("lane {index} is down"),
     };
     let down = Vec::from_iter(lanes.iter().enumerate().filter(|(_, it)| it.is_down).map(name));
-    (!down.is_empty()).then(|| Error::new(ErrorKind::Connect, down.join(", ")))
+    let fault = match (&down[..], failovers) {
+        ([], 0) => return None,
+        ([], _) => "a lane failed, and came back".to_owned(),
+        _ => down.join(", "),
+    };
+    Some(Error::new(ErrorKind::Connect, fault))
 }
 
 /// Checks each rail with the other end of `control`, which does the same. It blocks the thread, for

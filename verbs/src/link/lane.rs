@@ -134,10 +134,6 @@ impl Lane {
         Ok(())
     }
 
-    pub(super) fn describe_rail(&self) -> String {
-        self.config.rail.describe(self.config.mtu_bytes(&self.peer))
-    }
-
     /// Connects a QP that is new or reset. Both ends work out the same packet numbers.
     pub(super) fn connect(&mut self, generation: u64) -> io::Result<()> {
         self.generation = generation as u8;
@@ -280,6 +276,10 @@ impl Lane {
     pub(super) fn error(&self, cause: &'static str) -> LinkError {
         let port = self.counters.source_port.unwrap_or(0);
         LinkError::Lane { lane: self.index.into(), port, cause }
+    }
+
+    pub(super) fn describe_rail(&self) -> String {
+        self.config.rail.describe(self.config.mtu_bytes(&self.peer))
     }
 }
 

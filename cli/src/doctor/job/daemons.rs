@@ -26,7 +26,7 @@ pub fn check_own(local_rank: u32, time: Duration) -> RailCheck {
             transport: Some(worker.transport),
             rail: worker.rails.join(" and "),
             source_ports: [ports(&worker.link.lanes), Vec::new()],
-            rates: lanes_at_fault(&worker.link.lanes).map_or(Ok([rate; 2]), Err),
+            rates: lanes_at_fault(&worker.link).map_or(Ok([rate; 2]), Err),
         })
     })
 }
@@ -47,7 +47,7 @@ pub fn check_pair(
         let world = builder(local_rank, time).connect_by(usize::from(!leads), exchange)?;
         let rate = exercise(&world).inspect_err(|error| world.abort(&error.to_string()))?;
         let peer = world.stats().dpu_peers.into_iter().next().ok_or_else(has_gone)?;
-        let ours = (ports(&peer.link.lanes), lanes_at_fault(&peer.link.lanes));
+        let ours = (ports(&peer.link.lanes), lanes_at_fault(&peer.link));
         let theirs = block_on(control.exchange(&ours))?;
         Ok(RailCheck {
             transport: Some(peer.transport),

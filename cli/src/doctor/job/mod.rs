@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
 use outrigger_fabric::job::{Bootstrap, Group, Launch, Rounds};
+use outrigger_fabric::link::verbs::{Availability, availability};
 use outrigger_fabric::paths::RailCheck;
 use outrigger_fabric::settings::Settings;
 use outrigger_fabric::timeouts::{CHECK_VERDICT, DEFAULT_CHECK};
@@ -86,7 +87,9 @@ pub fn main(options: Options) -> Result<ExitCode> {
         return outcome.err().filter(is_unreported).map_or(Ok(ExitCode::SUCCESS), Err);
     }
     let hosts = group.members().iter().map(|it| it.address.node.name.as_str()).collect();
-    let report = Report { hosts, is_verbose: options.verbose };
+    let expects_rdma =
+        settings.transport.is_none() && availability(settings) == Availability::Usable;
+    let report = Report { hosts, expects_rdma, is_verbose: options.verbose };
     checks.extend(report.checks(rank.all, outcome));
     conclude(&checks)
 }

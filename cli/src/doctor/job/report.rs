@@ -20,6 +20,8 @@ const SLOW_FACTOR: f64 = 4.0;
 pub struct Report<'a> {
     /// By rank.
     pub hosts: Vec<&'a str>,
+    /// Whether rank 0 has RDMA and may use it, so that TCP is a fallback.
+    pub expects_rdma: bool,
     pub is_verbose: bool,
 }
 
@@ -92,6 +94,7 @@ impl Report<'_> {
         let is_slow = |trial: &Trial| slower_rate(trial) * SLOW_FACTOR < quartile;
         let (slow, fine) = working.split_at(working.partition_point(is_slow));
 
+        let is_fallback = self.expects_rdma && transport == Some(Transport::Tcp);
         let transport = transport.map_or("not connected".to_owned(), |it| format!("over {it}"));
         let place = if is_local { " within a host" } else { "" };
         let entry = |part: &[Trial], verdict: &str, is_fault: bool| {
@@ -116,7 +119,12 @@ impl Report<'_> {
         let entries = [
             entry(failed, "failed", true).map(|check| check.fails(failed_fix)),
             entry(slow, &format!("slow, {usual}"), true).map(|check| check.warns(slow_fix)),
-            entry(fine, &format!("passed, {usual}"), false),
+            entry(fine, &format!("passed, {usual}"), false).map(|check| match is_fallback {
+                true => check.warns(
+                    "rank 0 has RDMA, so see why these do not in the ranks' and daemons' logs",
+                ),
+                false => check,
+            }),
         ];
         entries.into_iter().flatten().collect()
     }
@@ -214,6 +222,23 @@ mod tests {
     use crate::doctor::job::schedule;
 
     #[test]
+    fn tcp_is_flagged_only_where_rdma_was_expected() {
+        for expects_rdma in [false, true] {
+            let (transport, rates) = (Some(Transport::Tcp), Ok([1e9; 2]));
+            let check = RailCheck {
+                transport,
+                rail: String::new(),
+                source_ports: Default::default(),
+                rates,
+            };
+            let trial = Finding::Trial(Trial { route: Route::Daemon(0, "dpu".into()), check });
+            let report = Report { hosts: vec!["host"], expects_rdma, is_verbose: false };
+            let text = report.checks(vec![trial], Ok(()))[1].to_string();
+            assert_eq!(text.starts_with("warn  host to DPU  over tcp"), expects_rdma, "{text}");
+        }
+    }
+
+    #[test]
     fn a_thousand_ranks_get_a_short_report_that_names_the_slow_and_the_dead() {
         let names = Vec::from_iter((0..1000).map(|rank| format!("node{}", rank / 8)));
         let machines = Vec::from_iter((0..1000).map(|rank| rank / 8));
@@ -236,7 +261,11 @@ mod tests {
             let low_limit =
                 |rank| Finding::Problem(rank, Check::new("memlock", "low").warns("raise"));
             let trials = schedule::rounds(&machines, false).concat().into_iter().map(trial);
-            let report = Report { hosts: names.iter().map(String::as_str).collect(), is_verbose };
+            let report = Report {
+                hosts: names.iter().map(String::as_str).collect(),
+                expects_rdma: true,
+                is_verbose,
+            };
             let checks = report.checks(trials.chain((0..1000).map(low_limit)).collect(), Ok(()));
             Vec::from_iter(checks.iter().map(Check::to_string)).join("\n")
         };

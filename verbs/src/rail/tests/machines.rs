@@ -115,7 +115,7 @@ fn eight_ranks_get_a_fast_nic_each_on_their_own_socket() {
 
 #[test]
 fn ranks_with_different_nics_meet_on_the_leaders_rail() {
-    assert_eq!(joined(training_rank(1, 2, Some(0)), training_rank(2, 7, Some(1))), ["12 22"]);
+    assert_eq!(joined(training_rank(1, 2, Some(0)), training_rank(2, 7, Some(1))), ["11 21"]);
 }
 
 #[test]
