@@ -81,7 +81,25 @@ END
     takes_device "unshare --mount sh -e contained.sh" 1
 }
 
+# Both hosts reach their daemons by addresses that are labelled as a BlueField's management interface.
+daemons_keep_off_a_management_interface() {
+    local guest
+    for guest in 1 2; do
+        on "$guest" "ip address add 10.79.0.$guest/24 dev eth0 label oob_net0"
+        start "managed$guest" "$guest" "exec env OUTRIGGER_TRANSPORT=tcp dpu_server --port 13342"
+        await -s "$LAB/managed$guest.out"
+    done
+    doctor_job 0 "XCCL_TEAM_DPU_ENABLE=1 XCCL_TEAM_DPU_SERVER_HOSTNAME=10.79.0.\$((3 - @)) XCCL_TEAM_DPU_SERVER_PORT=13342" "--seconds 120"
+    reports 'DPU to DPU .*over tcp.*; 10.7[78].0.2 to 10.7[78].0.1;'
+    grep -q 'data for guest1 crosses oob_net0' "$LAB/managed2.err" || fail "no warning names the interface"
+    for guest in 1 2; do
+        kill_job "managed$guest" "$guest"
+        on "$guest" "ip address del 10.79.0.$guest/24 dev eth0"
+    done
+}
+
 RXE_CASES+=(
+    daemons_keep_off_a_management_interface
     a_device_that_cannot_be_opened_is_skipped
     doctor_tries_each_rail_and_daemon
     doctor_flags_a_dead_rail_and_a_slow_one
