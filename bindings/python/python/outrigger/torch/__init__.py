@@ -18,8 +18,9 @@ _build.check_version()
 from outrigger.torch import _attributes, _backend, _joining  # noqa: E402
 from outrigger.torch._error import Error  # noqa: E402
 from outrigger.torch._pool import empty, is_pooled  # noqa: E402
+from outrigger.torch._regrouping import Port, Survivors, grow, join, sequence, shrink  # noqa: E402
 
-__all__ = ["Error", "empty", "is_pooled"]
+__all__ = ["Error", "Port", "Survivors", "empty", "grow", "is_pooled", "join", "sequence", "shrink"]
 
 
 def _register() -> None:

@@ -8,7 +8,7 @@ import secrets
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 
 import torch
@@ -24,7 +24,7 @@ from torch._C._distributed_c10d import (
 from torch.distributed.constants import default_pg_timeout
 
 from outrigger import _native
-from outrigger.torch import _backend
+from outrigger.torch import _backend, _storeless
 from outrigger.torch._error import Error
 
 _LONGEST_PAUSE = 0.1
@@ -55,12 +55,18 @@ def export_launch() -> None:
 
 
 def create_backend(
-    options: _DistributedBackendOptions, _: object
+    options: _DistributedBackendOptions, made: object
 ) -> _backend.Backend | dist.ProcessGroup:
-    """What PyTorch calls for each new group. It lists no ranks for the default one."""
+    """What PyTorch calls for each new group. It lists no ranks for the default one.
+
+    `made` is the group's `pg_options`, in which a shrink or a grow passes the new backend.
+    """
     # This has DDP ask the backend for its buckets. It would also change what NCCL does with GPUs.
     if torch.accelerator.device_count() == 0:
         os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
+    if isinstance(made, _backend.Backend):
+        _leave_with_worker(os.getpid())
+        return _backend.group_of(options.store, made)
     ranks = options.global_ranks_in_group or list(range(options.group_size))
     backend = join(options.store, options.group_rank, ranks, options.timeout, options.group_id)
     # A whole group gives its backend's name, but PyTorch can then add no other backend to it, nor
@@ -91,18 +97,29 @@ def join(
     Setting `aborted` ends the wait for the others.
     """
     seconds = seconds_of(timeout)
-    # The environment's timeout stands in for PyTorch's default, never for the script's choice.
-    variable = os.environ.get("OUTRIGGER_TIMEOUT", "") if timeout == default_pg_timeout else ""
-    settings = [] if variable.strip() else [f"OUTRIGGER_TIMEOUT={seconds}"]
-    if host := _host(store):
+    settings = [] if _timeout_variable(timeout) else [f"OUTRIGGER_TIMEOUT={seconds}"]
+    host, local_rank = place(store, rank, len(ranks))
+    if host:
         settings.append(f"OUTRIGGER_ROOT={host}")
-    allgather = _Exchange(store, rank, ranks, seconds, aborted or threading.Event()).allgather
-    local_rank = _local_rank(rank, len(ranks))
+    allgather: Callable[[bytes], bytes]
+    if isinstance(_innermost(store), _storeless.NoStore):
+        allgather = functools.partial(_storeless.allgather, rank, ranks)
+    else:
+        allgather = _Exchange(store, rank, ranks, seconds, aborted or threading.Event()).allgather
     backend = _backend.connect(store, rank, ranks, name, local_rank, settings, allgather)
-    # By now the library has checked the variable.
-    backend.set_timeout(timedelta(seconds=float(variable.strip() or seconds)))
+    set_timeout(backend, timeout)
     _leave_with_worker(os.getpid())
     return backend
+
+
+def set_timeout(backend: _backend.Backend, timeout: timedelta) -> None:
+    """For a backend that has just connected, so that the library has checked the variable."""
+    backend.set_timeout(timedelta(seconds=float(_timeout_variable(timeout) or seconds_of(timeout))))
+
+
+def _timeout_variable(timeout: timedelta) -> str:
+    """The environment's timeout stands in for PyTorch's default, never for the script's choice."""
+    return os.environ.get("OUTRIGGER_TIMEOUT", "").strip() if timeout == default_pg_timeout else ""
 
 
 @functools.cache
@@ -125,11 +142,18 @@ def _local_rank(rank: int, size: int) -> int:
     return _native.local_rank(rank, size)
 
 
-def _host(store: Store) -> str | None:
-    """The host of the store's server, if it has one."""
+def place(store: Store, rank: int, size: int) -> tuple[str | None, int]:
+    """The host at which the ranks meet, if there is one, and this process's index on its own."""
+    store = _innermost(store)
+    if isinstance(store, _storeless.NoStore):
+        return store.host, store.local_rank
+    return store.host if isinstance(store, TCPStore) else None, _local_rank(rank, size)
+
+
+def _innermost(store: Store) -> Store:
     while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return store.host if isinstance(store, TCPStore) else None
+    return store
 
 
 class _Exchange:

@@ -105,6 +105,7 @@ Backend::BackendPtr Backend::split(const StorePtr& store, const std::vector<int>
 
 Backend::BackendPtr Backend::shrink(const std::vector<int64_t>& excluded, int flags,
                                     const OptionsPtr& opts) {
+    TORCH_CHECK_VALUE(store_, "a group that has shrunk or grown needs outrigger.torch.shrink()");
     std::vector<bool> is_excluded(size_);
     for (int64_t member : excluded) {
         TORCH_CHECK_VALUE(member >= 0 && member < size_ && member != rank_, "rank ", rank_,

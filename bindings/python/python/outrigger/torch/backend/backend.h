@@ -35,6 +35,7 @@ public:
     c10d::ErrorType getError() override;
     std::string dump();
     bool is_offloaded();
+    Group& open_group();
 
     void abort() override;
     void shutdown() override;
@@ -89,7 +90,6 @@ private:
         Tensors inputs, outputs;
     };
 
-    Group& open_group();
     template <typename CallOptions, typename Add>
     WorkPtr collective(const Shown& shown, const CallOptions& opts, Add add_steps);
     WorkPtr transfer(const Shown& shown, Step step);

@@ -9,6 +9,7 @@
 #include "process.h"
 #include "process_group.h"
 #include "promise.h"
+#include "regrouping.h"
 #include "threads.h"
 #include "work.h"
 
@@ -117,6 +118,7 @@ PYBIND11_MODULE(_backend, module) {
         .def("attach", &Promise::attach)
         .def("wait", &Promise::wait);
 
+    bind_regrouping(module, join_through_python);
     module.def("connect", &outrigger::connect);
     module.def("group_of", [](StorePtr store, c10::intrusive_ptr<Backend> backend) {
         return c10::intrusive_ptr<c10d::ProcessGroup>(
