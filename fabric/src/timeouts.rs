@@ -61,7 +61,7 @@ pub const SLOW_CONNECT: Duration = CONNECT_STAGGER.saturating_mul(2);
 /// How long a peer's chosen addresses may be silent before its others are tried, and how long those
 /// have. Two lost SYNs must not put a link on a slow management network.
 pub const OTHER_NETWORK: Duration = ms(3000);
-/// How long a starting rank that cannot reach a neighbour waits for that one to connect instead.
+/// How long a starting rank or daemon that cannot reach a neighbour waits for that one to connect instead.
 pub const NEIGHBOUR_START: Duration = ms(5000);
 /// How long either side waits for the other's part of the handshake. It allows for lost packets.
 pub const HANDSHAKE: Duration = ms(10_000);
@@ -154,11 +154,11 @@ pub const DEPARTURE_DELAY: Duration = ms(5);
 
 // `outrigger status`.
 
-/// How long the command waits for a job's report. It outlasts [`RANK_STATUS`], and leaves time to
-/// print within 2 s.
-pub const JOB_STATUS: Duration = ms(1700);
-/// How much of that is kept for a rank on a crowded host to hand over what it has gathered.
-pub const REPORT_DELIVERY: Duration = ms(450);
+/// How long the command waits for a job's report. It outlasts [`RANK_STATUS`], and leaves a command
+/// on a crowded host time to start and to print within 2 s.
+pub const JOB_STATUS: Duration = ms(1500);
+/// How much of that is kept for a rank on a crowded host to say which ranks were silent.
+pub const REPORT_DELIVERY: Duration = ms(250);
 /// The time between the two reports that give the links' rates. It spans several steps of most jobs.
 pub const RATE_SAMPLE: Duration = ms(250);
 /// The pause between the answers of `--watch`, in which a person can read one.

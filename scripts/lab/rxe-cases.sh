@@ -179,6 +179,26 @@ hosts_send_from_their_ports() {
     data_came_from fd77::1.{61103,61104,61105} fd77::2.{61106,61107}
 }
 
+status_shows_lanes_and_source_ports() {
+    local link='.ranks[1].links[0] | .transport == "verbs" and .lanes[0].sent_bytes > 0'
+    local deadline=$((SECONDS + 60)) rank
+    write_port_file host-ports 61100
+    start_ranks "1 2" "$SMALL HCCL_RDMA_QP_PORT_CONFIG_PATH=host-ports" \
+        "allreduce --sizes 64K --iters 1000000"
+    await -s "$LAB/rank0.pid"
+    until on 1 "outrigger status $(<"$LAB/rank0.pid") --json" >"$LAB/status.json" 2>/dev/null &&
+        jq -e "$link" "$LAB/status.json" >/dev/null; do
+        ((SECONDS < deadline)) || fail "the status shows no link: $(<"$LAB/status.json")"
+    done
+    jq -e '[.ranks[].links[0].lanes | map(.source_port) | unique] ==
+        [[49152, 61100, 61101], [61102, 65535]]' "$LAB/status.json" >/dev/null ||
+        fail "the status has other source ports: $(<"$LAB/status.json")"
+    kill_job rank0 1
+    for rank in 0 1; do
+        ! finish "rank$rank" || fail "rank $rank outlived the job"
+    done
+}
+
 # drop_midway GUEST PORT: the guest drops what comes from the port, in the middle of its first segment.
 drop_midway() {
     on "$1" "nft 'table inet cut { chain in {
@@ -454,6 +474,7 @@ export RXE_CASES=(
     ranks_take_their_own_devices
     a_port_that_is_down_is_left_out_until_it_is_up
     hosts_send_from_their_ports
+    status_shows_lanes_and_source_ports
     a_port_is_dropped_mid_collective
     ports_are_found_by_probing
     every_collective_on_hosts

@@ -15,6 +15,18 @@ pub struct Culprit {
 }
 
 pub fn find(ranks: &[Rank]) -> Culprit {
+    let mut culprit = follow_waits(ranks);
+    let unheard = |it: &&Rank| matches!(it.state, State::NotAsked | State::Slow);
+    let unheard = ranks.iter().filter(unheard).map(|it| it.rank);
+    let unheard = abridge(unheard.filter(|rank| !culprit.ranks.contains(rank)));
+    if !unheard.is_empty() {
+        culprit.sentence.pop();
+        culprit.sentence += &format!(" (no answer in time from: {unheard}).");
+    }
+    culprit
+}
+
+fn follow_waits(ranks: &[Rank]) -> Culprit {
     let waits = ranks.iter().flat_map(|rank| rank.waits().map(move |wait| (rank, wait)));
     let longest = waits.max_by(|(_, (_, a)), (_, (_, b))| a.waited_s.total_cmp(&b.waited_s));
     let Some((waiter, (communicator, wait))) =

@@ -90,7 +90,9 @@ fn examine(local: &LocalJob, deadline: Instant) -> Result<Job> {
         thread::sleep(RATE_SAMPLE);
         local.ask(deadline).ok()
     });
-    Ok(match again.flatten() {
+    let answers = |report: &JobReport| report.iter().filter_map(job::process).count();
+    let is_cut_short = |it: &JobReport| Instant::now() >= deadline && answers(it) < answers(&first);
+    Ok(match again.flatten().filter(|second| !is_cut_short(second)) {
         Some(second) => Job::new(local, &second, &first),
         None => Job::new(local, &first, &JobReport::new()),
     })

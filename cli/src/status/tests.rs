@@ -53,7 +53,9 @@ fn waits_are_followed_across_communicators() {
     report[2].reply = Reply::Silent;
     assert!(job(&report).culprit.sentence.starts_with("Rank 2 on node is stopped or cut off"));
     report[2].reply = Reply::NotAsked;
-    assert_eq!(job(&report).culprit.ranks, [0; 0]);
+    let culprit = job(&report).culprit;
+    assert_eq!(culprit.ranks, [0; 0]);
+    assert!(culprit.sentence.ends_with("barrier (no answer in time from: 2)."));
 }
 
 #[test]

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
+use std::mem::take;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 use rustix::process::geteuid;
+use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::{JobReport, socket};
@@ -45,7 +47,7 @@ pub fn local_processes() -> Result<Vec<LocalProcess>> {
     Ok(found.collect())
 }
 
-/// Asks whichever of a job's `processes` greets first. `None` if no report has come by `deadline`.
+/// Asks whichever of a job's `processes` greets first. `None` if none has answered by `deadline`.
 pub fn ask_for_report(processes: &[LocalProcess], deadline: Instant) -> Result<Option<JobReport>> {
     let reach = |it: &LocalProcess| {
         // Another user may have taken the name since.
@@ -71,21 +73,37 @@ pub fn ask_for_report(processes: &[LocalProcess], deadline: Instant) -> Result<O
     })
 }
 
+/// Takes in the lines that come by `deadline`, or before the rank ends.
 async fn receive(stream: UnixStream, deadline: Instant) -> Result<Option<JobReport>> {
-    let (mut json, mut stream) = (Vec::new(), stream.take(MAX_REPORT_BYTES as u64));
-    while let Err(error) = stream.read_to_end(&mut json) {
-        if error.kind() != io::ErrorKind::WouldBlock || Instant::now() >= deadline {
-            return Ok(None);
+    let mut stream = BufReader::new(stream.take(MAX_REPORT_BYTES as u64));
+    let (mut line, mut report) = (Vec::new(), None::<JobReport>);
+    loop {
+        match stream.read_until(b'\n', &mut line) {
+            Ok(_) if line.ends_with(b"\n") => match &mut report {
+                None => report = Some(parse(&take(&mut line))?),
+                Some(report) => {
+                    let (index, reply): (usize, _) = parse(&take(&mut line))?;
+                    if let Some(member) = report.get_mut(index) {
+                        member.reply = reply;
+                    }
+                }
+            },
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                readable(&[stream.get_ref().get_ref().as_fd()], Some(deadline)).await;
+            }
+            _ => return Ok(report),
         }
-        readable(&[stream.get_ref().as_fd()], Some(deadline)).await;
+        if Instant::now() >= deadline {
+            return Ok(report);
+        }
     }
-    match serde_json::from_slice(&json) {
-        Ok(report) => Ok(Some(report)),
-        // The rank ended meanwhile.
-        Err(error) if error.is_eof() => Ok(None),
-        Err(error) => Err(Error::new(ErrorKind::Protocol, error)
-            .during("cannot read the job's report; use the command of the job's own release")),
-    }
+}
+
+fn parse<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
+    serde_json::from_slice(line).map_err(|error| {
+        Error::new(ErrorKind::Protocol, error)
+            .during("cannot read the job's report; use the command of the job's own release")
+    })
 }
 
 /// It does not block, even if the process is stopped and its queue is full.
@@ -95,4 +113,26 @@ fn connect(job: JobId, endpoint: PeerId) -> io::Result<(UnixStream, libc::ucred)
     let stream = UnixStream::from(OwnedFd::from(client));
     let peer = socket::credentials(&stream)?;
     Ok((stream, peer))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+    use crate::job::inspect::Reply;
+    use crate::timeouts::RATE_SAMPLE;
+
+    #[test]
+    fn the_replies_that_have_come_are_kept_when_the_rank_stalls_or_ends() {
+        let member = r#"{"endpoint":1,"host":"n","is_threadless":false,"reply":"NotAsked"}"#;
+        for ends in [false, true] {
+            let (ours, mut rank) = UnixStream::pair().unwrap();
+            ours.set_nonblocking(true).unwrap();
+            write!(rank, "[{member},{member}]\n[1,\"Gone\"]\n[7,\"Gone\"]\n[0,\"Go").unwrap();
+            let _open = (!ends).then_some(rank);
+            let report = block_on(receive(ours, Instant::now() + RATE_SAMPLE)).unwrap().unwrap();
+            assert!(matches!([&report[0].reply, &report[1].reply], [Reply::NotAsked, Reply::Gone]));
+        }
+    }
 }

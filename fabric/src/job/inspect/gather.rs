@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures::{StreamExt, stream};
+use futures::{Stream, StreamExt, stream};
 use itertools::Itertools;
 use outrigger_core::Rank;
 
@@ -21,13 +21,27 @@ use crate::{ErrorKind, lock};
 /// The most recent calls in a job's report. Its ranks share them equally.
 const MOST_CALLS: usize = 16 << 10;
 
-pub async fn gather(shared: Arc<Shared>, time: Duration) -> JobReport {
+/// The job's processes with no reply yet, and each one's place and reply as that comes.
+pub fn gather(
+    shared: Arc<Shared>,
+    time: Duration,
+) -> (JobReport, impl Stream<Item = (usize, Reply)>) {
     let primary = shared.inspection.job.get().and_then(|job| job.primary.as_ref());
     let shared = primary.and_then(siblings::if_open).unwrap_or(shared);
     let (members, deadline) = (members(&shared), Instant::now() + time.min(RANK_STATUS));
     let most_calls = (MOST_CALLS / members.len().max(1)) as u32;
     let query = Query { asker: shared.identity.address.endpoint, most_calls };
-    let reports = stream::iter(members.into_iter().enumerate()).map(|(index, (of, rank))| {
+    let unasked = |(of, rank): &(Arc<Membership>, Rank)| {
+        let address = &of.members[*rank as usize].address;
+        MemberReport {
+            endpoint: address.endpoint,
+            host: address.node.name.clone(),
+            is_threadless: address.is_threadless,
+            reply: Reply::NotAsked,
+        }
+    };
+    let report = members.iter().map(unasked).collect();
+    let replies = stream::iter(members.into_iter().enumerate()).map(move |(index, (of, rank))| {
         let shared = Arc::clone(&shared);
         async move {
             let left = deadline.saturating_duration_since(Instant::now());
@@ -37,18 +51,10 @@ pub async fn gather(shared: Arc<Shared>, time: Duration) -> JobReport {
                 true => None,
                 false => unless(ask(&shared, &of, rank, query, deadline), pause(left)).await,
             };
-            let address = &of.members[rank as usize].address;
-            let report = MemberReport {
-                endpoint: address.endpoint,
-                host: address.node.name.clone(),
-                is_threadless: address.is_threadless,
-                reply: reply.flatten().unwrap_or(late),
-            };
-            (index, report)
+            (index, reply.flatten().unwrap_or(late))
         }
     });
-    let reports: Vec<_> = reports.buffer_unordered(MAX_QUERIES).collect().await;
-    reports.into_iter().sorted_by_key(|(index, _)| *index).map(|(_, report)| report).collect()
+    (report, replies.buffer_unordered(MAX_QUERIES))
 }
 
 /// Each process once, as a rank of some communicator. One that a shrink has replaced counts only if

@@ -4,17 +4,21 @@
 //! Any local user can connect there, so the kernel is asked who has.
 //!
 //! The endpoint sends [`ADMITTED`], the client how many milliseconds the ranks have to answer, and
-//! the endpoint a [`JobReport`](super::JobReport) in JSON. A client can thus try several ranks, and
-//! put only one that is running to work.
+//! the endpoint lines of JSON. A client can thus try several ranks, and put only one that is running
+//! to work. The first line is a [`JobReport`](super::JobReport) with no replies, and each other line
+//! adds one, so that a client which runs out of time has those that came.
 
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::StreamExt;
 use rustix::process::geteuid;
+use serde::Serialize;
 
 use super::gather::gather;
 use crate::connect::PeerId;
@@ -85,5 +89,17 @@ async fn answer(shared: Arc<Shared>, client: Uninherited<UnixStream>) -> io::Res
     let mut time = [0; 2];
     (&*client).read_exact(&mut time)?;
     let time = Duration::from_millis(u16::from_le_bytes(time).into());
-    send_all(client.as_fd(), &serde_json::to_vec(&gather(shared, time).await)?).await
+    let (report, replies) = gather(shared, time);
+    send_all(client.as_fd(), &line(&report)?).await?;
+    let mut replies = pin!(replies);
+    while let Some(reply) = replies.next().await {
+        send_all(client.as_fd(), &line(&reply)?).await?;
+    }
+    Ok(())
+}
+
+fn line(value: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(value)?;
+    line.push(b'\n');
+    Ok(line)
 }
