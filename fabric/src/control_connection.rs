@@ -22,6 +22,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use crate::socket::Uninherited;
 use crate::task::{block_on, readable};
 use crate::timeouts::{LAST_MESSAGE, never};
+use crate::wait::sleep;
 use crate::{Context, Error, ErrorKind, Result};
 
 const PREFIX_BYTES: usize = 10;
@@ -114,6 +115,16 @@ impl ControlConnection {
 
     pub fn stream(&self) -> &TcpStream {
         &self.stream
+    }
+
+    /// Whether the other side has sent something or has disconnected. It does not wait.
+    pub fn is_readable(&self) -> bool {
+        sleep([self.stream.as_fd()], Some(Instant::now()))[0]
+    }
+
+    /// Whether the other side has closed it after a whole message, so that none can have been lost.
+    pub(crate) fn has_ended_in_order(&self) -> bool {
+        self.ending == Some(Ending::Closed) && self.arrived == 0
     }
 
     /// Sends a value. It blocks only if the peer has left a socket's worth unread, so a task may call it.

@@ -210,6 +210,36 @@ fn a_job_that_has_shrunk_keeps_its_id_and_loses_the_rank() {
 }
 
 #[test]
+fn a_newcomer_has_the_jobs_id_although_the_first_rank_0_is_gone() {
+    let job = Job::start(2, "", true, |world| {
+        if world.rank() == 0 {
+            eventually("it may go", || Path::new("leave").exists());
+            process::exit(0);
+        }
+        world.barrier().unwrap_err();
+        let survivor = world.shrink().unwrap().0;
+        // The rendezvous has ended, and the launcher keeps its port for the job.
+        let address = format!("127.0.0.1:{}", env::var("MASTER_PORT").unwrap());
+        let builder = || Communicator::builder().set("OUTRIGGER_JOB_ID", "growing");
+        let port = builder().open_port(&address).unwrap();
+        let newcomer = thread::spawn(move || builder().threads(false).join(&address).unwrap());
+        port.wait(1, Duration::from_secs(60));
+        let _grown = (survivor.grow(Some(&port)).unwrap().unwrap(), newcomer.join().unwrap());
+        fs::write("grown", "").unwrap();
+        loop {
+            thread::park();
+        }
+    });
+    let id = job.id();
+    job.sandbox.write("leave", "");
+    eventually("it has grown", || job.sandbox.path("grown").exists());
+    let list = job.sandbox.outrigger("status").succeeds();
+    let pid = job.pids[1].to_string();
+    let lines = list.lines().filter(|line| line.split_whitespace().last() == Some(&pid));
+    assert_eq!(Vec::from_iter(lines.map(|line| &line[..id.len()])), [id], "{list}");
+}
+
+#[test]
 fn offload_is_shown_and_the_daemon_knows_the_job() {
     let job = Job::start(2, "--dpu", true, |world| step(world, 1, 1 << 18));
     let status = job.json_when("--json", |status| {

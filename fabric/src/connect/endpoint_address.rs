@@ -9,7 +9,7 @@ use super::digest;
 use crate::Result;
 use crate::link::verbs::{self, Availability};
 use crate::link::{Transport, secret, shm};
-use crate::settings::{InterfaceAddress, Settings, host_name, outdone_interface};
+use crate::settings::{InterfaceAddress, Settings, host_name, outdone_interface, with_scopes};
 use crate::socket::is_foreign;
 
 const MAX_IPS: usize = 16;
@@ -24,6 +24,8 @@ pub struct EndpointAddress<N = Node> {
     /// The part that the ranks of one machine usually share.
     pub node: N,
     pub port: u16,
+    /// The port that leads there from other machines. It differs behind a port mapping.
+    pub(crate) outer_port: u16,
     /// Tells that listener from another at the same place. A daemon's sessions all share one.
     pub listener: u64,
     pub endpoint: PeerId,
@@ -55,8 +57,8 @@ pub struct Node {
 
 impl<N> EndpointAddress<N> {
     pub(crate) fn on<M>(&self, node: M) -> EndpointAddress<M> {
-        let Self { port, listener, endpoint, seed, is_threadless, .. } = *self;
-        EndpointAddress { node, port, listener, endpoint, seed, is_threadless }
+        let Self { port, outer_port, listener, endpoint, seed, is_threadless, .. } = *self;
+        EndpointAddress { node, port, outer_port, listener, endpoint, seed, is_threadless }
     }
 }
 
@@ -75,7 +77,8 @@ impl EndpointAddress {
             segment_bytes: settings.segment_bytes,
         };
         let (listener, endpoint) = (secret()?, secret()?);
-        Ok(Self { node, port, listener, endpoint, seed: secret()?, is_threadless: false })
+        let (outer_port, seed) = (settings.port_range.outer(port), secret()?);
+        Ok(Self { node, port, outer_port, listener, endpoint, seed, is_threadless: false })
     }
 
     /// Another endpoint behind the same listener, whose links are as `host` wants them.
@@ -126,7 +129,10 @@ impl EndpointAddress {
             }
             None => ips.filter(|ip| !ip.is_loopback()).collect(),
         };
-        ips.into_iter().take(MAX_IPS).map(|ip| (ip, self.port).into()).collect()
+        let port = if self.is_local_to(client) { self.port } else { self.outer_port };
+        let targets =
+            ips.into_iter().flat_map(|ip| with_scopes((ip, port).into(), &client.node.ips));
+        targets.take(MAX_IPS).collect()
     }
 }
 

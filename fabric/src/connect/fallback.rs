@@ -117,7 +117,7 @@ impl Identity {
                     pause(OTHER_NETWORK.min(left / 4)).await;
                 }
             }
-            let others = theirs.node.other_ips.iter().map(|&ip| (ip, theirs.port).into());
+            let others = theirs.node.other_ips.iter().map(|&ip| (ip, theirs.outer_port).into());
             let targets = Vec::from_iter(theirs.targets(ours).into_iter().chain(others));
             let by = Instant::now() + OTHER_NETWORK + CONNECT_STAGGER * targets.len() as u32;
             let mut attempts = Attempts::new(targets, by);

@@ -18,7 +18,11 @@ pub async fn establish(
     ours: &EndpointAddress,
 ) -> Result<Box<dyn DrivenLink>> {
     let mut spec = spec.clone();
-    Arc::make_mut(&mut spec.settings).lanes.auto = false;
+    let settings = Arc::make_mut(&mut spec.settings);
+    settings.lanes.auto = false;
+    if ours.is_local_to(theirs) {
+        settings.port_range.unmap();
+    }
     let link = establish_with_probes(connection, &spec, theirs, ours).await?;
     if link.transport() == Transport::Tcp && !ours.is_local_to(theirs) {
         let all = interface_addresses().unwrap_or_default();

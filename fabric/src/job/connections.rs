@@ -25,7 +25,7 @@ use super::reversal::Reversal;
 use crate::connect::{EndpointAddress, PeerId};
 use crate::control_connection::Ending;
 use crate::link::tcp::has_undelivered_bytes;
-use crate::socket::send_some;
+use crate::socket::{is_within_host, send_some};
 use crate::timeouts::PROVOKED_RESET;
 use crate::wait::Poller;
 use crate::{ControlConnection, Result};
@@ -72,6 +72,12 @@ impl Connection {
             || self.heard_at.elapsed() < PROVOKED_RESET;
         (self.control.ending == Some(Ending::Closed) && !self.has_failed) || !is_provoked
     }
+
+    /// Whether its last messages may have been lost. A reset can overtake those on a network.
+    fn may_have_lost_messages(&self) -> bool {
+        let is_in_order = self.control.has_ended_in_order() && !self.has_failed;
+        !is_in_order && !is_within_host(self.control.local, self.control.peer)
+    }
 }
 
 #[derive(Default)]
@@ -86,6 +92,7 @@ struct Peer {
     has_left: bool,
     /// Whether its own kernel has ended one of the connections.
     has_ended: bool,
+    may_have_lost_messages: bool,
 }
 
 pub struct Connections {
@@ -205,6 +212,7 @@ impl Connections {
             Err(cause) => Some(cause),
         };
         peer.has_ended |= connection.was_ended_by_peer();
+        peer.may_have_lost_messages |= connection.may_have_lost_messages();
         self.epoll.remove(connection.control.stream());
         self.by_token.remove(&token);
         peer.tokens.retain(|&other| other != token);
@@ -213,7 +221,10 @@ impl Connections {
             return Some(Received::Nothing);
         }
         let loss = match cause.filter(|_| !peer.has_left) {
-            Some(cause) if peer.is_present => Loss::Died { cause, is_certain: peer.has_ended },
+            Some(cause) if peer.is_present => {
+                let is_complete = !peer.may_have_lost_messages;
+                Loss::Died { cause, is_certain: peer.has_ended, is_complete }
+            }
             Some(cause) => Loss::Unreached(cause),
             None => Loss::Left,
         };

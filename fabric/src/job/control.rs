@@ -21,7 +21,7 @@ use super::decisions::{self, Record};
 use super::inspect::{Inspection, Query};
 use super::liveness::Watched;
 use super::membership::Membership;
-use super::monitor::{Loss, Monitor};
+use super::monitor::{Loss, Monitor, UNKNOWN_BALLOT};
 use super::notification::{Events, Intent, Notification, Successor};
 use super::relay::{Children, MAX_CHILDREN};
 use super::reversal::Reversals;
@@ -356,6 +356,7 @@ impl Shared {
                     to: from,
                     events,
                     intent: Intent::Leave(next),
+                    ballots: vec![UNKNOWN_BALLOT],
                 };
                 state.connections.queue(peer, reply);
             }

@@ -102,13 +102,20 @@ impl<'a> Election<'a> {
                 return Ok((self.held(table).ok_or_else(left_out)?, voters));
             }
             Ok(Outcome::LeftOut) => left_out(),
-            Ok(Outcome::Minority { here, outside }) => {
+            Ok(Outcome::Minority { here, outside, uncleared }) => {
                 let alive = here.len() + outside.len();
                 let (here, others) = (name_ranks(&here), name_ranks(&outside));
-                let message = format!(
+                let mut message = format!(
                     "{here} would be no majority of the {alive} ranks that are not known to be \
                      dead, and {others} may be going on as the job"
                 );
+                if !uncleared.is_empty() {
+                    let dead = name_ranks(&uncleared);
+                    message = format!(
+                        "{here} would be no majority, since {dead} may have voted before dying, \
+                         and {others} may be going on as the job"
+                    );
+                }
                 Error::new(ErrorKind::PeerLost, message).blaming(outside)
             }
             Ok(Outcome::TimedOut { waiting_for }) => {
@@ -187,8 +194,11 @@ impl<'a> Election<'a> {
         if self.group.membership.events().regrouped {
             self.consensus.note_replaced();
         }
-        let gone = self.group.with_monitor(|it| it.gone.clone());
-        gone.into_iter().flatten().for_each(|rank| self.consensus.witness(rank));
+        self.group.with_monitor(|monitor| {
+            for &rank in monitor.gone.keys() {
+                self.consensus.witness(rank, monitor.all_announced(rank));
+            }
+        });
     }
 
     async fn act(&mut self) -> Result<Option<Outcome>> {
@@ -206,6 +216,7 @@ impl<'a> Election<'a> {
                 }
                 Action::Send(rank, message) => self.send(rank, message),
                 Action::Close(rank) => self.close(rank),
+                Action::Announce(ballot) => self.group.announce(ballot),
                 Action::Compile(id, ranks) => {
                     self.keep(id, compile(ranks, &self.candidates, self.settings)?);
                 }
@@ -237,7 +248,7 @@ impl<'a> Election<'a> {
         }
         let attachment = match message {
             Message::Join(_) => Attachment::Candidate(Box::new(self.candidates[&own].clone())),
-            Message::Propose(_, id) => {
+            Message::Propose(_, id, _) => {
                 let parent = self.tree.binary_search(&rank).map_or(own, |place| {
                     self.tree[tree::parent(place as Rank, self.tree.len() as u32) as usize]
                 });

@@ -75,7 +75,7 @@ impl Shared {
         monitor.last_round = Some((round, Instant::now()));
         for &rank in &monitor.neighbours {
             let member = &monitor.membership.members[rank as usize];
-            let (peer, port) = (member.address.endpoint, member.address.port);
+            let (peer, port) = (member.address.endpoint, member.address.outer_port);
             state.connections.send(peer, Message::Ping(Ping { id: member.id, round }));
             if !member.address.is_local_to(&self.identity.address) {
                 let waiting = state.watched.entry(peer).or_insert_with(|| {

@@ -16,13 +16,14 @@
 //!    ◀──────────────── Update ──────────────   if none comes in time, rank 0 tries rank 3 too
 //! ```
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
 use outrigger_core::Rank;
 
 use super::connections::Connections;
+use super::consensus::Ballot;
 use super::liveness::LastRound;
 use super::membership::Membership;
 use super::notification::{Events, Intent, Notification, Successor};
@@ -32,6 +33,11 @@ use crate::lock;
 use crate::timeouts::RANK_STATUS;
 use crate::{Error, ErrorKind};
 
+/// Stands for ballots that a rank cannot list. Nobody has had a part in it.
+pub const UNKNOWN_BALLOT: Ballot = (0, Rank::MAX);
+/// The most ballots that a notification lists.
+const MOST_BALLOTS: usize = 64;
+
 /// Why there is no connection to a peer any more.
 pub enum Loss {
     /// It said that it was ending.
@@ -40,6 +46,8 @@ pub enum Loss {
     Died {
         cause: Error,
         is_certain: bool,
+        /// Whether all that the peer sent has arrived.
+        is_complete: bool,
     },
     Unreached(Error),
 }
@@ -52,8 +60,10 @@ pub struct Monitor {
     /// The neighbours that start-up waits for. One that was found by repairing the ring is not
     /// among them, as it may have finished.
     pub awaited: BTreeSet<Rank>,
-    /// The neighbours that this rank has itself seen leave or die.
-    pub gone: BTreeSet<Rank>,
+    /// The neighbours that this rank has itself seen leave or die, and whether it has all that each sent.
+    pub gone: BTreeMap<Rank, bool>,
+    /// The ballots that this rank and its neighbours have announced.
+    announced: BTreeMap<Rank, Vec<Ballot>>,
     successor: Successor,
     /// When to skip the successor, if it has not answered.
     pub skip_at: Option<Instant>,
@@ -76,7 +86,8 @@ impl Monitor {
         let monitor = Self {
             unheard: awaited.clone(),
             awaited,
-            gone: BTreeSet::new(),
+            gone: BTreeMap::new(),
+            announced: BTreeMap::new(),
             successor: Successor { rank: (rank + 1) % size, may_have_skipped: false },
             skip_at: None,
             last_round: None,
@@ -115,15 +126,34 @@ impl Monitor {
         is_new
     }
 
+    pub fn announce(&mut self, ballot: Ballot, connections: &mut Connections) {
+        let own = self.announced.entry(self.membership.rank).or_default();
+        own.truncate(MOST_BALLOTS);
+        own.push(if own.len() < MOST_BALLOTS { ballot } else { UNKNOWN_BALLOT });
+        self.notify_all(Intent::Update, connections);
+    }
+
+    /// The ballots that a neighbour announced before it went, unless some may have been missed.
+    pub fn all_announced(&self, rank: Rank) -> Option<&[Ballot]> {
+        self.gone.get(&rank)?.then(|| self.announced_by(rank))
+    }
+
+    fn announced_by(&self, rank: Rank) -> &[Ballot] {
+        self.announced.get(&rank).map_or(&[], Vec::as_slice)
+    }
+
     pub fn receive(
         &mut self,
         peer: PeerId,
         notification: Notification,
         connections: &mut Connections,
     ) {
-        let Notification { from: (rank, _), events, intent, .. } = notification;
+        let Notification { from: (rank, _), events, intent, ballots, .. } = notification;
         if rank == self.membership.rank || !self.is_at(rank, peer) {
             return;
+        }
+        if !ballots.is_empty() {
+            self.announced.insert(rank, ballots);
         }
         self.unheard.remove(&rank);
         self.awaited.remove(&rank);
@@ -132,7 +162,7 @@ impl Monitor {
             Intent::Subscribe => _ = self.neighbours.insert(rank),
             Intent::Leave(_) => {
                 self.neighbours.remove(&rank);
-                self.gone.insert(rank);
+                self.gone.insert(rank, true);
             }
         }
         let has_notified_all = self.learn(events, connections);
@@ -151,11 +181,12 @@ impl Monitor {
             return false;
         };
         self.neighbours.remove(&rank);
+        let was_present = !self.unheard.contains(&rank);
         if matches!(loss, Loss::Left | Loss::Died { is_certain: true, .. }) {
-            self.gone.insert(rank);
+            let has_missed = matches!(loss, Loss::Died { is_complete: false, .. });
+            self.gone.insert(rank, was_present && !has_missed);
         }
         let Membership { rank: own, members, .. } = &*self.membership;
-        let was_present = !self.unheard.contains(&rank);
         let is_awaited = self.awaited.contains(&rank);
         let unreached = |error| Some(Member::unreached(members, [*own, rank], error));
         let failure = match loss {
@@ -220,7 +251,8 @@ impl Monitor {
     fn send(&self, to: Rank, intent: Intent, connections: &mut Connections) {
         let Membership { rank, members, events, .. } = &*self.membership;
         let [from, to] = [*rank, to].map(|rank| (rank, members[rank as usize].id));
-        let notification = Notification { from, to, events: lock(events).clone(), intent };
+        let (events, ballots) = (lock(events).clone(), self.announced_by(*rank).to_vec());
+        let notification = Notification { from, to, events, intent, ballots };
         connections.queue(members[to.0 as usize].address.endpoint, notification);
     }
 }

@@ -36,11 +36,13 @@ pub fn local_addresses(
 
 /// The address from which this machine reaches `targets`, if other machines can use it.
 fn route(targets: &[SocketAddr]) -> Option<IpAddr> {
-    let is_usable = |source: &IpAddr| match source {
-        IpAddr::V6(source) if source.is_unicast_link_local() => false,
-        source => !source.is_loopback(),
-    };
+    let is_usable = |source: &IpAddr| !source.is_loopback();
     let mut sources: Vec<_> = targets.iter().filter_map(source_for).filter(is_usable).collect();
+    // A machine may know its own name by a link-local address, which reaches fewer peers.
+    let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    if !targets.iter().all(|target| is_link_local(&target.ip())) {
+        sources.retain(|source| !is_link_local(source));
+    }
     sources.sort_by_key(IpAddr::is_ipv6);
     sources.dedup();
     // A machine may know its own name by all of its addresses, which says nothing.

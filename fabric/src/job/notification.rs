@@ -6,6 +6,7 @@ use outrigger_core::Rank;
 use outrigger_core::mux::CommunicatorId;
 use serde::{Deserialize, Serialize};
 
+use super::consensus::Ballot;
 use crate::Error;
 
 /// A message to a neighbour. Each end is its rank, and its own id for the communicator.
@@ -16,6 +17,9 @@ pub struct Notification {
     #[serde(default, skip_serializing_if = "Events::is_empty")]
     pub events: Events,
     pub intent: Intent,
+    /// All the ballots that the sender has [announced](super::consensus::Action::Announce).
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ballots: Vec<Ballot>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,7 +8,7 @@
 //! newcomer                          the rank with the port
 //!    ── handshake, with its RankInfo ──▶
 //!                                        ... until the ranks grow
-//!    ◀── the table, or an error ───────
+//!    ◀── the job's id, and the table ──   or an error
 //! ```
 
 use std::net::IpAddr;
@@ -26,7 +26,6 @@ use super::{Bootstrap, Group, Launch, clip};
 use crate::connect::Key;
 use crate::connect::acceptor::{Acceptor, ListenSocket};
 use crate::connect::handshake::{Incoming, encode};
-use crate::endpoint::Member;
 use crate::settings::Settings;
 use crate::task::{Tasks, block_on};
 use crate::timeouts::RANK_STATUS;
@@ -58,7 +57,8 @@ impl Port {
         launch.check_identity()?;
         let (id, key) = credentials(launch, settings);
         let taken = || Error::new(ErrorKind::Connect, "this job already has a port there");
-        let socket = launch.root.claim(id, Instant::now() + RANK_STATUS)?.ok_or_else(taken)?;
+        let socket = launch.root.claim(id, &settings.port_range, Instant::now() + RANK_STATUS)?;
+        let socket = socket.ok_or_else(taken)?;
         let mut acceptor = Acceptor::new(socket.clone(), id)?;
         let (tasks, queue) = (Tasks::new(true)?, Arc::new(Queue::default()));
         let shared = Arc::clone(&queue);
@@ -109,7 +109,7 @@ impl Queue {
 /// Forgets the processes that have given up, and returns how many are left. One that waits sends
 /// nothing more, so anything to read means that it has disconnected.
 fn prune(waiting: &mut Vec<Newcomer>) -> usize {
-    waiting.retain_mut(|(_, connection)| connection.try_receive::<()>() == Ok(None));
+    waiting.retain(|(_, connection)| !connection.is_readable());
     waiting.len()
 }
 
@@ -148,12 +148,13 @@ impl Newcomers {
         self.0.iter().map(|(info, _)| info.clone()).collect()
     }
 
-    /// Gives the table to those that are among its `members`.
-    pub(super) async fn admit(self, table: &[u8], members: &[Member]) {
+    /// Gives the table to those that are in its `group`.
+    pub(super) async fn admit(self, table: &[u8], group: &Group) {
         let admit = async |(info, mut connection): Newcomer| {
             connection.deadline = Instant::now() + RANK_STATUS;
-            if members.iter().any(|it| it.address.endpoint == info.address.endpoint) {
+            if group.members().iter().any(|it| it.address.endpoint == info.address.endpoint) {
                 // One that has gone is named when its neighbours connect to it.
+                _ = connection.send(&group.control.job());
                 _ = send_table(&mut connection, table).await;
             } else {
                 let why = "the ranks regrouped without this process";
@@ -181,10 +182,14 @@ impl<T: Serialize + DeserializeOwned> Bootstrap<T> {
             }
             encode(&self.info_at(Some(launch), Some(&ips)))
         };
-        let table = root.attempts(id, deadline).and_then(|mut attempts| {
+        let table = root.attempts(id, &settings.port_range, deadline).and_then(|mut attempts| {
             let mut connection = block_on(attempts.connect(&key, request))?;
             connection.deadline = deadline;
-            self.reservation()?.control.tasks().run(receive_table(&mut connection))
+            let control = &self.reservation()?.control;
+            control.tasks().run(async {
+                control.inherit_job(connection.receive().await?);
+                receive_table(&mut connection).await
+            })
         });
         let table = table.map_err(|it| it.during(format_args!("cannot join the job at {root}")))?;
         self.enter_decided(&table).map(|new| (new.group, new.extras))

@@ -12,6 +12,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::address_table::{AddressTable, malformed};
+use super::consensus::Ballot;
+use super::control::Entry;
 use super::decisions::Table;
 use super::election::Election;
 use super::notification::Events;
@@ -65,7 +67,7 @@ impl Group {
         let (table, voters) = self.elect(settings, candidate)?;
         let entered = bootstrap.enter_decided(&table);
         if let (Ok(new), Some(newcomers)) = (&entered, newcomers) {
-            self.control.tasks().run(newcomers.admit(&table, new.group.members()));
+            self.control.tasks().run(newcomers.admit(&table, &new.group));
         }
         self.publish(Events { regrouped: true, ..Events::default() });
         entered.inspect(|new| voters.iter().for_each(|voters| new.report_absent(voters)))
@@ -74,6 +76,14 @@ impl Group {
     /// Whether this rank has already decided on the group that replaces this one.
     pub fn is_replaced(&self) -> bool {
         self.control.shared.with(|state| state.replaced.contains(&self.id()))
+    }
+
+    pub(super) fn announce(&self, ballot: Ballot) {
+        self.control.shared.change(|state| {
+            if let Some(Entry::Live(monitor)) = state.entries.get_mut(&self.id()) {
+                monitor.announce(ballot, &mut state.connections);
+            }
+        });
     }
 
     fn elect(&self, settings: &Settings, own: Candidate) -> Result<(Table, Option<Vec<Rank>>)> {
@@ -148,4 +158,43 @@ pub fn compile(
 
 pub fn left_out() -> Error {
     Error::new(ErrorKind::Aborted, "the survivors have already formed a new communicator")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+    use std::sync::Arc;
+    use std::thread;
+    use std::time::Duration;
+
+    use super::*;
+
+    fn bootstrap() -> Bootstrap<()> {
+        let (addresses, connect_timeout) =
+            (vec![Ipv4Addr::LOCALHOST.into()], Duration::from_secs(4));
+        let settings = Settings { addresses, connect_timeout, ..Settings::default() };
+        Bootstrap::new(Ok(Arc::new(settings)), Ok(())).unwrap()
+    }
+
+    /// Rank 1 goes, rank 2 never asks, and rank 0 shrinks.
+    fn shrink_alone(announced: Option<Ballot>) -> Result<Vec<Rank>> {
+        let ranks = [(); 3].map(|()| bootstrap());
+        let addresses = &Vec::from_iter(ranks.iter().map(Bootstrap::address));
+        let mut groups = thread::scope(|scope| {
+            let join =
+                |(it, rank): (Bootstrap<()>, _)| scope.spawn(move || it.join(rank, addresses));
+            let threads = Vec::from_iter(ranks.into_iter().zip(0..).map(join));
+            Vec::from_iter(threads.into_iter().map(|it| it.join().unwrap().unwrap().0))
+        });
+        announced.into_iter().for_each(|ballot| groups[1].announce(ballot));
+        drop(groups.remove(1));
+        groups[0].regroup(bootstrap()).map(|(_, _, old_ranks)| old_ranks)
+    }
+
+    #[test]
+    fn a_rank_that_voted_in_another_ballot_counts_although_it_has_gone() {
+        assert_eq!(shrink_alone(None).unwrap(), [0]);
+        let error = shrink_alone(Some((1, 1))).unwrap_err().to_string();
+        assert!(error.contains("since rank 1 may have voted before dying, and rank 2"), "{error}");
+    }
 }

@@ -56,7 +56,7 @@ pub fn run<T>(launch: &Launch, bootstrap: &Bootstrap<T>) -> Result<(AddressTable
     let store = store.transpose()?;
     let rendezvous = Rendezvous { launch, bootstrap, settings, id, key, deadline, store };
     if launch.rank == 0
-        && let Some(socket) = launch.root.claim(id, deadline)?
+        && let Some(socket) = launch.root.claim(id, &settings.port_range, deadline)?
     {
         return rendezvous.serve(socket);
     }
@@ -97,7 +97,7 @@ impl<T> Rendezvous<'_, T> {
             let info = self.info(&[connection.local.ip()]);
             encode(&JoinRequest { rank, size, time_left, info })
         };
-        let attempts = root.attempts(self.id, self.deadline);
+        let attempts = root.attempts(self.id, &self.settings.port_range, self.deadline);
         let connected = attempts.and_then(|mut it| block_on(it.connect(&self.key, request)));
         let action = format!("cannot meet rank 0 at {root}");
         let mut connection = connected.map_err(|error| error.during(action).blaming([0]))?;

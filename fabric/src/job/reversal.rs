@@ -212,7 +212,7 @@ fn shared_with(state: &State, peer: PeerId) -> impl Iterator<Item = (&Monitor, R
 /// Whether neighbours that could pass a request to `peer` may yet connect.
 fn is_starting(state: &State, peer: PeerId) -> bool {
     shared_with(state, peer).any(|(monitor, _)| !monitor.awaited.is_empty())
-        && !shared_with(state, peer).any(|(monitor, rank)| monitor.gone.contains(&rank))
+        && !shared_with(state, peer).any(|(monitor, rank)| monitor.gone.contains_key(&rank))
 }
 
 /// Of the connected ranks, the nearest to `peer` round the ring, if it is nearer than this one.

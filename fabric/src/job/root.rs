@@ -89,8 +89,13 @@ impl Root {
     }
 
     /// Takes the port for rank 0. `None` if this job has a rank 0 there already.
-    pub fn claim(&self, id: u64, deadline: Instant) -> Result<Option<ListenSocket>> {
-        let (mut port, mut spare) = (self.port, self.spare);
+    pub fn claim(
+        &self,
+        id: u64,
+        range: &PortRange,
+        deadline: Instant,
+    ) -> Result<Option<ListenSocket>> {
+        let (mut port, mut spare) = (range.inner(self.port), self.spare.map(|it| range.inner(it)));
         loop {
             let address = SocketAddr::new(self.loopback().unwrap_or(EVERYWHERE.into()), port);
             let action = format!("rank 0 cannot listen for the rendezvous on port {port}");
@@ -121,7 +126,12 @@ impl Root {
     }
 
     /// Starts to look for the rendezvous `id`, which need not be up yet.
-    pub fn attempts(&self, id: u64, deadline: Instant) -> Result<Attempts<'static>> {
+    pub fn attempts(
+        &self,
+        id: u64,
+        range: &PortRange,
+        deadline: Instant,
+    ) -> Result<Attempts<'static>> {
         // In a cluster that is still starting, a name may take a while to exist.
         let targets = loop {
             match self.resolve() {
@@ -129,9 +139,17 @@ impl Root {
                 targets => break targets?,
             }
         };
-        let at = |port| targets.iter().map(move |target| SocketAddr::new(target.ip(), port));
+        let at = |port| {
+            targets.iter().copied().map(move |mut target| {
+                // Rank 0's own machine is on this side of its port mapping.
+                let inner = range.inner(port);
+                let is_inside = inner != port && !socket::is_foreign(target.ip());
+                target.set_port(if is_inside { inner } else { port });
+                target
+            })
+        };
         let spares = self.spare.into_iter().flat_map(at).collect();
-        let mut attempts = Attempts::new(targets, deadline);
+        let mut attempts = Attempts::new(at(self.port).collect(), deadline);
         (attempts.expected, attempts.spares, attempts.retry_until) = (Some(id), spares, deadline);
         Ok(attempts)
     }
@@ -181,10 +199,12 @@ mod tests {
         let (tasks, deadline) =
             (crate::task::Tasks::new(true).unwrap(), Instant::now() + Duration::from_secs(30));
         spare.close();
-        let socket = root.claim(7, deadline).unwrap().unwrap();
+        let range = PortRange::default();
+        let socket = root.claim(7, &range, deadline).unwrap().unwrap();
         let mut acceptor = crate::connect::acceptor::Acceptor::new(socket, 7).unwrap();
         tasks.spawn(async move { while acceptor.next(None).await.is_some() {} });
-        let (reached, ..) = block_on(root.attempts(7, deadline).unwrap().await_greeting()).unwrap();
+        let (reached, ..) =
+            block_on(root.attempts(7, &range, deadline).unwrap().await_greeting()).unwrap();
         assert_eq!(reached.port(), spare_port);
         tasks.cancel();
     }

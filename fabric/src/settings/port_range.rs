@@ -18,10 +18,17 @@ const VARIABLES: [&str; 2] = ["OUTRIGGER_PORT_RANGE", "HCCL_HOST_SOCKET_PORT_RAN
 #[derive(Clone, Debug, Default)]
 pub struct PortRange {
     variable: &'static str,
-    /// Sorted, and no two overlap.
-    parts: Vec<RangeInclusive<u16>>,
+    /// The one with the highest outer port is last, and no two overlap on either side.
+    parts: Vec<Part>,
     /// A port that the job names for its rendezvous, and that no other listener may take.
     pub(crate) excluded: Option<u16>,
+}
+
+/// Other machines connect to the `outer` ports, which lead to as many `inner` ones that are bound here.
+#[derive(Clone, Debug)]
+struct Part {
+    outer: RangeInclusive<u16>,
+    inner: RangeInclusive<u16>,
 }
 
 impl PortRange {
@@ -36,13 +43,29 @@ impl PortRange {
 
     /// How many ports it has, or 0 if the kernel picks.
     pub(crate) fn count(&self) -> usize {
-        self.parts.iter().map(ExactSizeIterator::len).sum()
+        self.parts.iter().map(|part| part.inner.len()).sum()
     }
 
-    /// The port that is kept for rendezvous, which every rank must know in advance. It is the
+    /// The port at which other machines reach a listener that has bound `port`.
+    pub(crate) fn outer(&self, port: u16) -> u16 {
+        self.parts.iter().find_map(|it| translate(port, &it.inner, &it.outer)).unwrap_or(port)
+    }
+
+    /// The port to bind in order to be reached at `port`.
+    pub(crate) fn inner(&self, port: u16) -> u16 {
+        self.parts.iter().find_map(|it| translate(port, &it.outer, &it.inner)).unwrap_or(port)
+    }
+
+    /// Forgets the outer ports, for a peer on this side of the mapping.
+    pub(crate) fn unmap(&mut self) {
+        self.excluded = self.excluded.map(|port| self.inner(port));
+        self.parts.iter_mut().for_each(|part| part.outer = part.inner.clone());
+    }
+
+    /// The outer port that is kept for rendezvous, which every rank must know in advance. It is the
     /// highest, since other programs that are given the range tend to start at the lowest.
     pub(crate) fn rendezvous_port(&self) -> Option<u16> {
-        self.parts.last().map(|part| *part.end())
+        self.parts.last().map(|part| *part.outer.end())
     }
 
     /// Has `open` listen at `address`, with a free port of the range in place of a port of 0. If none
@@ -57,9 +80,11 @@ impl PortRange {
         };
         // A random start keeps a host's processes from all trying the same ports.
         let start = RandomState::new().hash_one(()) as usize % self.count();
-        let ports = self.parts.iter().cloned().flatten().cycle().skip(start).take(self.count());
+        let ports = self.parts.iter().flat_map(|part| part.inner.clone());
+        let ports = ports.cycle().skip(start).take(self.count());
+        let reserved = [Some(kept), self.excluded].map(|port| port.map(|it| self.inner(it)));
         let mut hint = "";
-        for port in ports.filter(|&port| port != kept && Some(port) != self.excluded) {
+        for port in ports.filter(|&port| !reserved.contains(&Some(port))) {
             address.set_port(port);
             match open(address) {
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
@@ -82,9 +107,17 @@ impl fmt::Display for PortRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.parts[..] {
             [] => f.write_str("auto"),
-            parts => parts.iter().map(show).format(",").fmt(f),
+            parts => {
+                let both =
+                    |it: &Part| [&it.outer, &it.inner].into_iter().dedup().map(show).join(":");
+                parts.iter().map(both).format(",").fmt(f)
+            }
         }
     }
+}
+
+fn translate(port: u16, from: &RangeInclusive<u16>, to: &RangeInclusive<u16>) -> Option<u16> {
+    from.contains(&port).then(|| port - from.start() + to.start())
 }
 
 fn show(part: &RangeInclusive<u16>) -> String {
@@ -92,9 +125,9 @@ fn show(part: &RangeInclusive<u16>) -> String {
 }
 
 /// Only commas separate: two numbers with a space between are a range to `sysctl`.
-fn parse(list: &str) -> Result<Vec<RangeInclusive<u16>>, String> {
+fn parse(list: &str) -> Result<Vec<Part>, String> {
     const FORM: &str = "write ports from 1 to 65535 as in 50000-50099 or 50000,50010-50019";
-    let parse_part = |item: &str| {
+    let parse_range = |item: &str| {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
         match [first, last].map(|port| port.trim().parse::<u16>()) {
             [Ok(first @ 1..), Ok(last)] if first <= last => Ok(first..=last),
@@ -102,14 +135,24 @@ fn parse(list: &str) -> Result<Vec<RangeInclusive<u16>>, String> {
             _ => Err(format!("{} is not a port or a range; {FORM}", Quoted(item))),
         }
     };
+    let parse_part = |item: &str| {
+        let (outer, inner) = item.split_once(':').unwrap_or((item, item));
+        match (parse_range(outer)?, parse_range(inner)?) {
+            (outer, inner) if outer.len() == inner.len() => Ok(Part { outer, inner }),
+            _ => Err(format!("the two sides of {} differ in length", Quoted(item))),
+        }
+    };
     let items = list.split(',').map(str::trim).filter(|item| !item.is_empty());
     let mut parts: Vec<_> = items.map(parse_part).try_collect()?;
-    parts.sort_by_key(|part| *part.start());
-    match parts.iter().tuple_windows().find(|(a, b)| a.end() >= b.start()) {
-        Some((a, b)) => Err(format!("{} and {} overlap", show(a), show(b))),
-        None if parts.is_empty() => Err(format!("it has no port; {FORM}")),
-        None => Ok(parts),
+    let sides: [fn(&Part) -> &RangeInclusive<u16>; 2] = [|it| &it.inner, |it| &it.outer];
+    for side in sides {
+        parts.sort_by_key(|part| *side(part).start());
+        let mut pairs = parts.iter().map(side).tuple_windows();
+        if let Some((a, b)) = pairs.find(|(a, b)| a.end() >= b.start()) {
+            return Err(format!("{} and {} overlap", show(a), show(b)));
+        }
     }
+    if parts.is_empty() { Err(format!("it has no port; {FORM}")) } else { Ok(parts) }
 }
 
 #[cfg(test)]
@@ -128,6 +171,7 @@ mod tests {
         for (values, shown) in [
             (["", "7100-7150,7000, 7200 - 7210,\r"], "7000,7100-7150,7200-7210"),
             (["", "auto"], "auto"),
+            (["90:10,40-49:70-79,5:5", ""], "5,40-49:70-79,90:10"),
             (["1-65535", "nonsense"], "1-65535"),
             (["AUTO", "7000-7010"], "auto"),
         ] {
@@ -144,6 +188,9 @@ mod tests {
             ("50,000-50,100", "`000-50` is not a port"),
             ("7000-65536", "is not a port"),
             ("7000-", "is not a port"),
+            ("40-49:70-78", "the two sides of `40-49:70-78` differ in length"),
+            ("40-49:70-79,50:75", "70-79 and 75 overlap"),
+            ("1:2:3", "`2:3` is not a port"),
             (",", "it has no port"),
         ] {
             let error = read(["", value]).unwrap_err().to_string();

@@ -77,6 +77,11 @@ pub fn is_foreign(ip: IpAddr) -> bool {
     bound.is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
 }
 
+/// Whether a connection with these ends stays inside this machine.
+pub fn is_within_host(local: SocketAddr, peer: SocketAddr) -> bool {
+    local.ip() == peer.ip() || peer.ip().is_loopback()
+}
+
 /// Sends as much of `bytes` as the socket has room for, without blocking. Returns how much that was.
 pub fn send_some(socket: impl AsFd, bytes: &[u8]) -> io::Result<usize> {
     match send(socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {

@@ -3,7 +3,6 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::Shutdown;
-use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -21,7 +20,6 @@ use outrigger_fabric::session::{
 use outrigger_fabric::settings::{DaemonAddress, Settings};
 use outrigger_fabric::task::{Tasks, pause, unless};
 use outrigger_fabric::timeouts::{SESSION_MESSAGE, host_silence, never};
-use outrigger_fabric::wait::sleep;
 
 use crate::{Error, ErrorKind, Result};
 
@@ -136,7 +134,7 @@ impl Established {
 
     /// Whether the daemon has since drained or died. It has nothing else to say to a new session.
     pub fn is_stale(&self) -> bool {
-        sleep([self.connection.stream().as_fd()], Some(Instant::now()))[0]
+        self.connection.is_readable()
     }
 }
 

@@ -24,6 +24,12 @@
 //! another machine counts only if some survivor is a witness: it has seen that rank leave, has seen
 //! its kernel end an established connection, or is refused on that rank's own machine.
 //!
+//! A rank that has died may first have been part of another side's majority. So before a rank accepts
+//! a table without some rank that may be alive, it tells its neighbours the ballot. A neighbour *clears*
+//! a dead rank if it has all that that one sent, and had a part in each of those ballots. A dead rank
+//! that nobody here has cleared counts against the majority, unless all who are not here are dead.
+//! Any two ballots that succeed then have a voter in common, which is what Paxos needs.
+//!
 //! Time is counted in ticks. A process that was stopped has had none, so it does not wake to the
 //! belief that everyone else was silent.
 
@@ -62,11 +68,12 @@ pub enum Message {
     Join(Ballot),
     /// With the ranks for which the coordinator needs a witness.
     Heartbeat(Vec<Rank>),
-    /// The sender is a witness that these ranks have gone.
-    Gone(Vec<Rank>),
+    /// The sender is a witness that these ranks have gone, and says whether it clears each.
+    Gone(Vec<(Rank, bool)>),
     Prepare(Ballot),
     Promise(Vote),
-    Propose(Ballot, TableId),
+    /// With whether some rank that has no part in the ballot may be alive.
+    Propose(Ballot, TableId, bool),
     Accept(Ballot),
     Commit(TableId),
 }
@@ -76,7 +83,7 @@ impl Message {
     pub fn table(&self) -> Option<TableId> {
         match *self {
             Self::Promise(vote) => vote.accepted.map(|(_, table)| table),
-            Self::Propose(_, table) | Self::Commit(table) => Some(table),
+            Self::Propose(_, table, _) | Self::Commit(table) => Some(table),
             _ => None,
         }
     }
@@ -106,6 +113,8 @@ pub enum Action {
     Connect(Rank),
     Send(Rank, Message),
     Close(Rank),
+    /// Tell the neighbours that this rank accepts a table in this ballot, before the next action.
+    Announce(Ballot),
     /// Make this table, of these ranks.
     Compile(TableId, Vec<Rank>),
     Finish(Outcome),
@@ -122,6 +131,8 @@ pub enum Outcome {
     Minority {
         here: Vec<Rank>,
         outside: Vec<Rank>,
+        /// The dead ranks that may have voted with those outside.
+        uncleared: Vec<Rank>,
     },
     TimedOut {
         waiting_for: Vec<Rank>,
@@ -139,6 +150,7 @@ pub struct Peer {
     /// Whether it has been asked too recently to be asked again.
     was_asked: bool,
     has_witness: bool,
+    cleared_by: Option<Rank>,
 }
 
 impl Peer {
@@ -160,6 +172,8 @@ pub struct Consensus {
     own: Rank,
     peers: Vec<Peer>,
     pub vote: Vote,
+    /// The ballots in which it has had a part.
+    promises: BTreeSet<Ballot>,
     phase: Phase,
     followers: BTreeSet<Rank>,
     highest_round: u64,
@@ -182,6 +196,7 @@ impl Consensus {
             own,
             peers,
             vote,
+            promises: BTreeSet::from([vote.promised]),
             phase: Phase::Gathering,
             followers: BTreeSet::new(),
             highest_round: 0,
@@ -238,17 +253,25 @@ impl Consensus {
         let lacks_witness = |rank: &Rank| {
             let peer = &self.peers[*rank as usize];
             self.minority_since.is_some()
-                && peer.answer == Some(Answer::Refused)
-                && !peer.has_witness
+                && matches!(peer.answer, Some(Answer::Refused | Answer::Gone))
+                && peer.cleared_by.is_none()
         };
         let doubtful = self.ranks().filter(lacks_witness).take(MOST_LISTED).collect();
         self.tell_followers(&Message::Heartbeat(doubtful));
     }
 
-    /// Says that this rank has seen `rank` leave or die.
-    pub fn witness(&mut self, rank: Rank) {
+    /// Says that this rank has seen `rank` leave or die, and all the ballots that it `announced`, if
+    /// none can have been missed.
+    pub fn witness(&mut self, rank: Rank, announced: Option<&[Ballot]>) {
+        let clears = announced.is_some_and(|all| all.iter().all(|it| self.promises.contains(it)));
+        self.note_gone(rank, clears.then_some(self.own));
+    }
+
+    fn note_gone(&mut self, rank: Rank, cleared_by: Option<Rank>) {
         if let Some(peer) = self.peers.get_mut(rank as usize) {
             peer.has_witness = true;
+            // This rank is lower than its followers, and the only one that it cannot lose.
+            peer.cleared_by = peer.cleared_by.into_iter().chain(cleared_by).min();
         }
     }
 
@@ -268,7 +291,7 @@ impl Consensus {
         match answer {
             Answer::Decided(table) => self.finish(Outcome::Decided { table, voters: None }),
             Answer::Replaced => self.note_replaced(),
-            Answer::Gone => self.witness(rank),
+            Answer::Gone => self.witness(rank, None),
             _ => {}
         }
     }
@@ -285,6 +308,7 @@ impl Consensus {
             && !matches!(self.phase, Phase::Finished)
         {
             self.phase = Phase::Gathering;
+            self.peers.iter_mut().for_each(|peer| _ = peer.cleared_by.take_if(|it| *it == rank));
             let peer = &mut self.peers[rank as usize];
             (peer.answer, peer.asked_at) = (None, None);
         }
@@ -303,7 +327,11 @@ impl Consensus {
                 self.followers.insert(from);
                 self.phase = Phase::Gathering;
             }
-            (_, Message::Gone(ranks)) => ranks.into_iter().for_each(|rank| self.witness(rank)),
+            (_, Message::Gone(ranks)) => {
+                for (rank, clears) in ranks {
+                    self.note_gone(rank, (clears && is_follower).then_some(from));
+                }
+            }
             (Phase::Preparing(votes), Message::Promise(vote))
                 if is_follower && vote.promised == ballot =>
             {
@@ -325,7 +353,11 @@ impl Consensus {
         let reply = match message {
             Message::Heartbeat(doubtful) => {
                 for &rank in &doubtful {
-                    if self.peers.get(rank as usize).is_some_and(|it| it.is_local) {
+                    if self
+                        .peers
+                        .get(rank as usize)
+                        .is_some_and(|it| it.is_local && !it.has_witness)
+                    {
                         self.ask(rank);
                     }
                 }
@@ -338,8 +370,8 @@ impl Consensus {
                 self.promise(ballot);
                 Message::Promise(self.vote)
             }
-            Message::Propose(ballot, table) if ballot == self.vote.promised => {
-                self.vote.accepted = Some((ballot, table));
+            Message::Propose(ballot, table, is_contested) if ballot == self.vote.promised => {
+                self.accept(table, is_contested);
                 Message::Accept(ballot)
             }
             Message::Commit(table) => return self.finish(Outcome::Decided { table, voters: None }),
@@ -387,11 +419,14 @@ impl Consensus {
         }
         if waiting_for.is_empty() {
             let (here, outside) = (self.here(), self.outside());
-            if has_quorum(&here, &outside) {
+            let against = self.absent(|dead| dead.cleared_by.is_none());
+            if outside.is_empty() || has_quorum(&here, &against) {
                 return self.prepare();
             }
             if self.ticks >= *self.minority_since.get_or_insert(self.ticks) + WITNESS_WAIT {
-                let minority = Outcome::Minority { here, outside };
+                let is_dead = |rank: &Rank| outside.binary_search(rank).is_err();
+                let uncleared = against.into_iter().filter(is_dead).collect();
+                let minority = Outcome::Minority { here, outside, uncleared };
                 return self.finish(if self.is_replaced { Outcome::LeftOut } else { minority });
             }
         } else if self.ticks >= 2 * self.patience {
@@ -435,6 +470,7 @@ impl Consensus {
     /// promise says that this rank has not decided, so it must not act on that.
     fn promise(&mut self, ballot: Ballot) {
         self.vote.promised = ballot;
+        self.promises.insert(ballot);
         for peer in self.peers.iter_mut().filter(|peer| peer.is_asked) {
             (peer.is_asked, peer.asked_at) = (false, None);
         }
@@ -446,18 +482,24 @@ impl Consensus {
     /// if some live rank may have decided on it. None has if all have promised, or if this rank
     /// itself made the table, proposed it last and did not commit it.
     fn propose(&mut self, latest: Option<(Ballot, TableId)>) {
+        let is_contested = !self.outside().is_empty();
         let may_be_decided = |&(ballot, table): &(Ballot, TableId)| {
             let is_own = ballot == table && ballot.1 == self.own;
-            self.is_replaced || !(is_own || self.outside().is_empty())
+            self.is_replaced || (is_contested && !is_own)
         };
         let ballot = self.vote.promised;
         let table = latest.filter(may_be_decided).map_or(ballot, |(_, table)| table);
         if table == ballot {
             self.actions.push_back(Action::Compile(table, self.here()));
         }
-        self.vote.accepted = Some((ballot, table));
+        self.accept(table, is_contested);
         (self.phase, self.heard_at) = (Phase::Proposing(table, BTreeSet::new()), self.ticks);
-        self.tell_followers(&Message::Propose(ballot, table));
+        self.tell_followers(&Message::Propose(ballot, table, is_contested));
+    }
+
+    fn accept(&mut self, table: TableId, is_contested: bool) {
+        self.vote.accepted = Some((self.vote.promised, table));
+        self.actions.extend(is_contested.then_some(Action::Announce(self.vote.promised)));
     }
 
     fn ask(&mut self, rank: Rank) {
@@ -489,9 +531,12 @@ impl Consensus {
         0..self.peers.len() as Rank
     }
 
-    fn witnessed(&self, ranks: impl Iterator<Item = Rank>) -> Vec<Rank> {
-        let is_seen = |&rank: &Rank| self.peers.get(rank as usize).is_some_and(|it| it.has_witness);
-        ranks.filter(is_seen).take(MOST_LISTED).collect()
+    fn witnessed(&self, ranks: impl Iterator<Item = Rank>) -> Vec<(Rank, bool)> {
+        let seen = |rank: Rank| {
+            let peer = self.peers.get(rank as usize).filter(|it| it.has_witness)?;
+            Some((rank, peer.cleared_by == Some(self.own)))
+        };
+        ranks.filter_map(seen).take(MOST_LISTED).collect()
     }
 
     fn here(&self) -> Vec<Rank> {
@@ -500,9 +545,16 @@ impl Consensus {
 
     /// The ranks that are not here, and may be alive.
     fn outside(&self) -> Vec<Rank> {
+        self.absent(|_| false)
+    }
+
+    /// Those, and the dead ones that `count`.
+    fn absent(&self, count: impl Fn(&Peer) -> bool) -> Vec<Rank> {
         let is_outside = |rank: &Rank| match &self.peers[*rank as usize] {
             _ if *rank == self.own || self.followers.contains(rank) => false,
-            Peer { answer: Some(Answer::Gone | Answer::Refused), has_witness, .. } => !has_witness,
+            dead @ Peer {
+                answer: Some(Answer::Gone | Answer::Refused), has_witness: true, ..
+            } => count(dead),
             _ => true,
         };
         self.ranks().filter(is_outside).collect()

@@ -15,7 +15,7 @@ const TIMEOUT_TICKS: u64 = 20 * SILENCE;
 enum Fault {
     Kill,
     Stop(u64),
-    /// The network parts for good, into the ranks in this mask and the others.
+    /// The network parts until the next cut, into the ranks in this mask and the others.
     Cut(u32),
 }
 
@@ -28,6 +28,11 @@ enum Event {
     /// It goes on with the action at which it was stopped.
     Resume,
     Clock,
+    /// A neighbour announces a ballot, or with none its connection ends.
+    Notification {
+        from: Rank,
+        ballot: Option<Ballot>,
+    },
     Question {
         from: Rank,
         number: u64,
@@ -65,6 +70,9 @@ struct Process {
     polls: u64,
     connections: BTreeMap<Rank, u64>,
     questions: BTreeSet<u64>,
+    announced: BTreeMap<Rank, Vec<Ballot>>,
+    /// The neighbours whose connections have ended.
+    gone: Vec<Rank>,
 }
 
 #[derive(Default)]
@@ -139,6 +147,14 @@ impl World {
         }
     }
 
+    fn notify_neighbours(&mut self, from: Rank, ballot: Option<Ballot>) {
+        let size = self.processes.len() as Rank;
+        let is_step = |from, to| Rank::is_power_of_two((to + size - from) % size);
+        for to in (0..size).filter(|&to| is_step(from, to) || is_step(to, from)) {
+            self.send(from, to, Event::Notification { from, ballot });
+        }
+    }
+
     fn is_local(&self, one: Rank, other: Rank) -> bool {
         self.processes[one as usize].machine == self.processes[other as usize].machine
     }
@@ -165,9 +181,18 @@ impl World {
             self.processes[rank as usize].consensus = Some(consensus);
             return self.schedule(POLL, rank, Event::Clock);
         }
-        let Process { consensus, outcome, connections, questions, polls, .. } =
+        let Process { consensus, outcome, connections, questions, polls, announced, gone, .. } =
             &mut self.processes[rank as usize];
+        if let Some(consensus) = consensus {
+            for &rank in &*gone {
+                consensus.witness(rank, Some(announced.entry(rank).or_default()));
+            }
+        }
         match (event, consensus) {
+            (Event::Notification { from, ballot: Some(ballot) }, _) => {
+                announced.entry(from).or_default().push(ballot)
+            }
+            (Event::Notification { from, ballot: None }, _) => gone.push(from),
             (Event::Question { from, number }, consensus) => {
                 let answer = match (outcome, consensus) {
                     (Some(Outcome::Decided { table, .. }), _) => Answer::Decided(*table),
@@ -246,6 +271,7 @@ impl World {
                     }
                 }
                 Action::Close(to) => self.close(rank, to),
+                Action::Announce(ballot) => self.notify_neighbours(rank, Some(ballot)),
                 Action::Compile(table, ranks) => {
                     assert!(self.tables.insert(table, ranks).is_none())
                 }
@@ -274,6 +300,7 @@ impl World {
             Fault::Kill => {
                 (process.is_dead, process.was_left_alone) = (true, false);
                 self.end(rank);
+                self.notify_neighbours(rank, None);
                 self.schedule(0, rank, Event::Resume);
             }
             Fault::Stop(time) => {
@@ -365,13 +392,56 @@ fn the_majority_side_of_a_partition_decides_and_no_side_decides_otherwise() {
     });
 }
 
+/// Rank 0 goes on with the help of ranks that then die, and is stopped when the others wake.
+#[test]
+fn ranks_that_were_left_out_do_not_count_the_deaths_of_those_that_voted() {
+    let silence = SILENCE * TICK;
+    for size in [3, 5, 7, 12] {
+        let (machines, majority) = (vec![0; size as usize], size / 2 + 1);
+        let left_out = (majority..size).map(|rank| (0, Some(rank), Fault::Stop(4 * silence)));
+        let first = Vec::from_iter(left_out);
+        for point in 0..World::new(size.into(), &machines, &first).run().actions {
+            let kills = (1..majority).map(|rank| (point, Some(rank), Fault::Kill));
+            let stop = (point, Some(0), Fault::Stop(10 * silence));
+            let plans = Vec::from_iter(first.iter().copied().chain(kills).chain([stop]));
+            let world = World::new(size.into(), &machines, &plans).run();
+            world.check(|_, _| false, &format!("{plans:?}"));
+        }
+    }
+}
+
+#[test]
+fn no_mix_of_deaths_stops_and_cuts_splits_the_job() {
+    let faults = |rng: &mut Rng, size: usize| {
+        let fault = |_| match rng.u8(..5) {
+            0 => Fault::Cut(rng.u32(..1 << size)),
+            1 | 2 => Fault::Kill,
+            _ => stop(rng),
+        };
+        Vec::from_iter((0..size).map(fault))
+    };
+    at_every_point(300..312, 3..8, faults, |_, _, _| false);
+}
+
+#[test]
+fn deaths_do_not_count_against_a_majority_that_goes_on_without_a_stopped_rank() {
+    let stop = (0, Some(4), Fault::Stop(8 * SILENCE * TICK));
+    for point in 0..World::new(0, &[0; 5], &[stop]).run().actions {
+        let plans = [stop, (point, Some(0), Fault::Kill), (point, Some(1), Fault::Kill)];
+        let world = World::new(0, &[0; 5], &plans).run();
+        world.check(|rank, _| rank != 4, &format!("{plans:?}"));
+    }
+}
+
 #[test]
 fn a_survivor_on_a_dead_ranks_machine_is_its_witness() {
-    let plans = [2, 3, 4].map(|rank| (0, Some(rank), Fault::Kill));
+    // Ranks 6 and 11 are neighbours of neither survivor.
+    let plans = Vec::from_iter((2..16).map(|rank| (0, Some(rank), Fault::Kill)));
+    let machines = |first| Vec::from_iter((0..16).map(|rank| u32::from(rank >= first)));
     for seed in 0..20 {
-        let world = World::new(seed, &[0, 1, 1, 1, 1], &plans).run();
+        let world = World::new(seed, &machines(1), &plans).run();
         assert_eq!(world.check(|_, _| true, "a witness"), Some(&[0, 1][..]));
-        let world = World::new(seed, &[0, 0, 1, 1, 1], &plans).run();
+        let world = World::new(seed, &machines(2), &plans).run();
         assert_eq!(world.check(|_, _| false, "no witness"), None);
     }
 }

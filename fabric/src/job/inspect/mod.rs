@@ -50,6 +50,8 @@ pub type Reporter = Box<dyn Fn(Query) -> BoxFuture<'static, Option<ProcessReport
 pub(super) struct Inspection {
     reporter: OnceLock<Reporter>,
     job: OnceLock<Job>,
+    /// The id of the running job that it has joined. That job's first rank 0 may be gone.
+    inherited: Mutex<Option<JobId>>,
     /// The endpoints whose primary this is.
     siblings: Mutex<Vec<Weak<Shared>>>,
     /// Each query that is being served holds a clone.
@@ -73,12 +75,17 @@ impl Control {
         self.shared.inspection.job.get().map(|job| job.id)
     }
 
+    pub(super) fn inherit_job(&self, id: Option<JobId>) {
+        *lock(&self.shared.inspection.inherited) = id;
+    }
+
     /// Names the endpoint's job by the `members` of its first communicator and the `others` of its
     /// process. From then on the command can find it.
     pub fn publish_job(&self, members: &[Member], others: &[Arc<Self>]) -> JobId {
         let publish = || {
             let primary = siblings::choose_primary(members, others);
-            let id = primary.and_then(Self::job).unwrap_or_else(|| JobId::led_by(&members[0]));
+            let id = primary.and_then(Self::job).or(*lock(&self.shared.inspection.inherited));
+            let id = id.unwrap_or_else(|| JobId::led_by(&members[0]));
             if let Some(primary) = primary {
                 let mut siblings = lock(&primary.shared.inspection.siblings);
                 siblings.retain(|sibling| sibling.strong_count() > 0);

@@ -20,6 +20,7 @@ const MOST_PENDING: usize = 32;
 /// Accepts each connection that sends an expected hello, and drops any other.
 pub(crate) struct Listener {
     socket: Socket,
+    /// The port for the peer to connect to.
     pub port: u16,
     /// The connections that have yet to come, by the owner's numbers for them.
     pub expected: Vec<(usize, Hello)>,
@@ -44,7 +45,7 @@ impl Listener {
         let (socket, address) = range.listen(local, socket::listen)?;
         // An accepted socket inherits this.
         socket.set_tcp_nodelay(true)?;
-        Ok(Self { socket, port: address.port(), expected, pending: VecDeque::new() })
+        Ok(Self { socket, port: range.outer(address.port()), expected, pending: VecDeque::new() })
     }
 
     /// Listeners for all of `expected`. Each connection has its own, so that their destination ports

@@ -58,7 +58,7 @@ impl ConnectionPlan {
     }
 
     pub fn is_within_host(&self) -> bool {
-        self.local.ip() == self.peer.ip() || self.peer.ip().is_loopback()
+        crate::socket::is_within_host(self.local, self.peer)
     }
 
     /// Listeners for `connections`.
