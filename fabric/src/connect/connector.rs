@@ -13,6 +13,9 @@
 //!    ◀───── the transport's set-up ───▶
 //! ```
 //!
+//! A daemon cannot [ask](super::fallback) a peer to connect instead. But both ends of a call ask for
+//! its links, so one that cannot reach its peer waits for that one's connection, and tries again.
+//!
 //! Between processes that share memory there is a [faster way](super::local), which falls back on
 //! this one.
 
@@ -30,9 +33,9 @@ use super::transport::{choose, establish, establish_with_probes};
 use super::{EndpointAddress, HandlerGuard, Identity, Listener, PeerId, PeerRequest, Service};
 use crate::link::{DrivenLink, LinkContext, LinkSpec, Transport};
 use crate::task::{Tasks, pause, unless};
-use crate::timeouts::{SLOW_CONNECT, never};
+use crate::timeouts::{NEIGHBOUR_START, SLOW_CONNECT, never};
 use crate::wait::Wakeup;
-use crate::{ControlConnection, Error, Result, lock};
+use crate::{ControlConnection, Error, ErrorKind, Result, lock};
 
 /// The most TCP connections that an endpoint makes at once, slow ones aside. Incoming ones never
 /// queue, so the limit cannot cause a deadlock.
@@ -63,6 +66,9 @@ pub(super) struct LinkRequest {
     /// This endpoint and the peer, as the communicator that asked knows them.
     pub ends: [Arc<EndpointAddress>; 2],
     pub deadline: Instant,
+    made_at: Instant,
+    /// When a daemon stops waiting for a peer that it cannot reach.
+    retry_until: Instant,
     /// The generation that is asked for. It is set as the request leaves its queue.
     pub generation: Generation,
 }
@@ -129,12 +135,14 @@ impl Connector {
             (_, stage @ Stage::Idle) => *stage = Stage::Requested,
             _ => return,
         }
+        let made_at = Instant::now();
+        let retry_until = deadline.map_or_else(never, |it| it.min(made_at + NEIGHBOUR_START));
         let (ends, deadline) = ([ours, theirs].map(Arc::clone), deadline.unwrap_or_else(never));
         let is_shm = matches!(choose(&ours.node, &theirs.node), Ok(Transport::Shm));
         let queue =
             self.local_requests.as_ref().filter(|_| is_shm).unwrap_or(&self.shared.requests);
         // The queues are unbounded, and open until the connector is dropped.
-        let _ = queue.try_send(LinkRequest { ends, deadline, generation: 0 });
+        let _ = queue.try_send(LinkRequest { ends, deadline, made_at, retry_until, generation: 0 });
     }
 
     /// A link that is ready, or the reason why one could not be set up.
@@ -185,18 +193,36 @@ impl Shared {
     }
 
     async fn connect(self: Arc<Self>, request: LinkRequest) {
-        let LinkRequest { ends: [ours, theirs], deadline, generation: asked } = request;
-        let connected = async {
-            let request = PeerRequest::Link(asked);
-            let mut connection = self.identity.connect(&ours, &theirs, request, deadline).await?;
-            let generation = connection.receive().await?;
-            self.advance(theirs.endpoint, generation);
-            Ok((connection, generation))
+        let LinkRequest { ends: [ref ours, ref theirs], deadline, generation: asked, .. } = request;
+        let connected = self.identity.connect(ours, theirs, PeerRequest::Link(asked), deadline);
+        let mut connection = match connected.await {
+            Ok(connection) => connection,
+            Err(error) => return self.retry_or_give_up(request, error),
         };
-        match connected.await {
-            Ok((connection, generation)) => self.set_up(&theirs, generation, connection).await,
+        match connection.receive().await {
+            Ok(generation) => {
+                self.advance(theirs.endpoint, generation);
+                self.set_up(theirs, generation, connection).await
+            }
             Err(error) => self.give_up(theirs.endpoint, asked, error),
         }
+    }
+
+    /// A firewall refuses just as a dead daemon's kernel does. That daemon's own host reports its death.
+    fn retry_or_give_up(&self, request: LinkRequest, error: Error) {
+        let ([ours, theirs], waited) = (&request.ends, request.made_at.elapsed());
+        let retry_in = SLOW_CONNECT.max(waited / 4);
+        let may_be_reversed = self.identity.reverser.get().is_none()
+            && !theirs.is_local_to(ours)
+            && matches!(error.kind(), ErrorKind::Connect | ErrorKind::PeerLost);
+        if !may_be_reversed || request.retry_until < Instant::now() + retry_in {
+            return self.give_up(theirs.endpoint, request.generation, error);
+        }
+        if waited >= NEIGHBOUR_START {
+            tracing::warn!("cannot reach {}, which has not connected: {error}", theirs.node.name);
+        }
+        let requests = self.requests.clone();
+        self.tasks.spawn(pause(retry_in).map(move |()| _ = requests.try_send(request)));
     }
 
     fn accept(

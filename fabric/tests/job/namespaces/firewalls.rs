@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use itertools::Itertools;
 use outrigger_fabric::task::block_on;
+use outrigger_fabric::timeouts::SLOW_CONNECT;
 
 use super::*;
 
@@ -141,26 +142,58 @@ fn a_pair_that_cannot_connect_either_way_is_told_so() {
 
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
-fn ranks_behind_a_port_mapping_offer_its_outer_address() {
+fn daemons_connect_if_either_can_reach_the_other() {
+    for verdict in ["drop", "reject with tcp reset", "reject with icmp type admin-prohibited"] {
+        let machines = machines();
+        machines[1].block("", verdict);
+        let daemons = each(&machines, |machine| {
+            machine.run(|| {
+                let daemon = Listener::open("[::]:0".parse().unwrap(), settings().into()).unwrap();
+                let address = Arc::new(daemon.address(None));
+                (connector(&daemon, &address, 0, None), address, daemon)
+            })
+        });
+        let request = |from: usize, to: usize| {
+            daemons[from].0.request(&daemons[from].1, &daemons[to].1, None);
+        };
+        request(0, 1);
+        // The other daemon gets the call later.
+        thread::sleep(SLOW_CONNECT);
+        request(1, 0);
+        let peers = each(&daemons, |daemon| outcome(&daemon.0).unwrap().0);
+        assert_eq!(peers, [1, 0].map(|end| daemons[end].1.endpoint), "{verdict}");
+    }
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn ranks_behind_a_port_mapping_offer_its_outer_address_and_ports() {
+    meet_through_a_mapping(7000, "7000-7009");
+    meet_through_a_mapping(9000, "7000-7009:9000-9009");
+}
+
+/// Ports 7000 to 7009 lead to a container's, from `first_inner` on.
+fn meet_through_a_mapping(first_inner: u16, range: &str) {
     let [outside, host, container] = [(); 3].map(|()| Machine::new());
     cable("eth0", "10.9.0", [&outside, &host]);
     cable("inner0", "172.17.0", [&host, &container]);
     container.ip("route add default via 172.17.0.1");
     host.run(|| fs::write("/proc/sys/net/ipv4/ip_forward", "1").unwrap());
     // As with a proxy, the container sees every client at its gateway's address.
-    host.nft(
-        "add table ip nat; add chain ip nat in { type nat hook prerouting priority -100; }; \
-         add chain ip nat out { type nat hook postrouting priority 100; }; \
-         add rule ip nat in iifname eth0 tcp dport 7000-7009 dnat to 172.17.0.2; \
-         add rule ip nat out masquerade",
-    );
+    let ports = (0..10).map(|it| format!("{} : {}", 7000 + it, first_inner + it)).join(", ");
+    host.nft(&format!(
+        "add table ip nat; add chain ip nat in {{ type nat hook prerouting priority -100; }}; \
+         add chain ip nat out {{ type nat hook postrouting priority 100; }}; \
+         add rule ip nat in iifname eth0 meta l4proto tcp dnat to 172.17.0.2 : tcp dport map {{ {ports} }}; \
+         add rule ip nat out masquerade"
+    ));
     // So nothing works but the mapping.
     outside.block("", "drop");
     let hosts = [&container, &outside, &container];
     let groups = started(&hosts, |rank| {
-        let inside = "OUTRIGGER_ROOT=172.17.0.2 OUTRIGGER_ADDR=10.9.0.2";
-        let place = if rank == 1 { "OUTRIGGER_ROOT=10.9.0.2" } else { inside };
-        format!("{place} OUTRIGGER_PORT_RANGE=7000-7009 OUTRIGGER_TRANSPORT=tcp")
+        let inside = ("172.17.0.2 OUTRIGGER_ADDR=10.9.0.2", range);
+        let (root, range) = if rank == 1 { ("10.9.0.2", "7000-7009") } else { inside };
+        format!("OUTRIGGER_ROOT={root} OUTRIGGER_PORT_RANGE={range} OUTRIGGER_TRANSPORT=tcp")
     });
     assert_eq!(first_addresses(&groups), ["10.9.0.2", "10.9.0.1", "10.9.0.2"]);
     assert_eq!(open_links(&hosts, &groups, &[(1, 0), (2, 1), (0, 2)]).unwrap(), [1; 6]);
@@ -194,5 +227,59 @@ fn ranks_that_meet_by_different_networks_connect_by_a_third() {
             };
             assert!(start(&hosts, chosen)[1..].iter().all(Result::is_err));
         }
+    }
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn ranks_connect_across_a_router_in_either_family() {
+    let [a, router, b] = [(); 3].map(|()| Machine::new());
+    for (machine, name, net) in [(&a, "left", 1), (&b, "right", 2)] {
+        cable(name, &format!("10.{net}.0"), [machine, &router]);
+        machine.ip(&format!("address add fd0{net}::1/64 dev {name} nodad"));
+        router.ip(&format!("address add fd0{net}::2/64 dev {name} nodad"));
+        // The router solicits its neighbours from a link-local address, and its own is not ready yet.
+        router.ip(&format!("address add fe80::2/64 dev {name} nodad"));
+        machine.ip(&format!("route add default via 10.{net}.0.2"));
+        machine.ip(&format!("route add default via fd0{net}::2"));
+    }
+    for file in ["ipv4/ip_forward", "ipv6/conf/all/forwarding"] {
+        router.run(|| fs::write(format!("/proc/sys/net/{file}"), "1").unwrap());
+    }
+    for (words, offered) in [
+        ("OUTRIGGER_ROOT=10.1.0.1", ["10.1.0.1", "10.2.0.1"]),
+        ("OUTRIGGER_ROOT=[fd01::1]:7000", ["fd01::1", "fd02::1"]),
+    ] {
+        let groups = started(&[&a, &b], |_| words.into());
+        assert_eq!(first_addresses(&groups), offered);
+        assert_eq!(open_links(&[&a, &b], &groups, &[(0, 1)]).unwrap(), [1; 2]);
+    }
+    // The first of a rank's addresses has no route, and the others are of both families.
+    let offered = ["fd09::9,fd01::1", "10.2.0.1"];
+    let words = |rank| format!("OUTRIGGER_ROOT=10.1.0.1 OUTRIGGER_ADDR={}", offered[rank]);
+    let groups = started(&[&a, &b], words);
+    assert_eq!(open_links(&[&a, &b], &groups, &[(1, 0)]).unwrap(), [1; 2]);
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn link_local_addresses_will_do() {
+    let [a, b, other] = [(); 3].map(|()| Machine::new());
+    // This gives the two ends of the next cable different indices, and one of them another way out.
+    cable("spare", "10.3.0", [&b, &other]);
+    cable("wire", "10.1.0", [&a, &b]);
+    for (machine, number) in [&a, &b].into_iter().zip(1..) {
+        machine.ip("address flush dev wire");
+        machine.ip(&format!("address add fe80::{number}/64 dev wire nodad"));
+    }
+    let hosts = [&a, &b, &b];
+    for offer in ["auto", "wire", "fe80::@%wire"] {
+        let groups = started(&hosts, |rank| {
+            let offer = offer.replace('@', ["1", "2", "2"][rank]);
+            format!(
+                "OUTRIGGER_ROOT=[fe80::1%wire]:7000 OUTRIGGER_ADDR={offer} OUTRIGGER_TRANSPORT=tcp"
+            )
+        });
+        assert_eq!(open_links(&hosts, &groups, &[(0, 1), (2, 0), (1, 2)]).unwrap(), [1; 6]);
     }
 }
