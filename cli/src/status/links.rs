@@ -1,6 +1,6 @@
 //! A rank's links, with their rates between two reports.
 
-use outrigger::{LaneStats, Transport};
+use outrigger::LaneStats;
 use outrigger_fabric::job::inspect::{LinkReport, ProcessReport, Route};
 use serde::Serialize;
 
@@ -12,7 +12,7 @@ pub struct Link {
     pub to: String,
     /// Which of the rank's endpoints has it. Most ranks have one.
     pub endpoint: usize,
-    pub transport: Transport,
+    pub transport: String,
     pub lanes: Vec<LaneStats>,
     pub failovers: u64,
     pub sent_bytes_per_s: Option<f64>,
@@ -45,7 +45,7 @@ pub fn describe(
         let link = Link {
             to,
             endpoint: link.endpoint,
-            transport: link.transport,
+            transport: link.transport.to_string(),
             lanes: link.stats.lanes.clone(),
             failovers: link.stats.failovers,
             sent_bytes_per_s: rate(|lane| lane.sent_bytes),

@@ -75,7 +75,7 @@ fn link_row(rank: &Rank, link: &Link) -> Vec<String> {
     vec![
         rank.rank.to_string(),
         link.to.clone(),
-        link.transport.to_string(),
+        link.transport.clone(),
         lanes,
         abridge(link.lanes.iter().filter_map(|lane| lane.source_port)),
         rate(link.sent_bytes_per_s),

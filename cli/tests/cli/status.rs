@@ -105,6 +105,7 @@ fn the_rank_that_is_late_at_each_step_comes_first() {
     });
     assert_eq!(status["ranks"][7]["pid"], job.pids[7]);
     assert_eq!(status["ranks"][0]["links"][0]["to"], "rank 1");
+    assert_eq!(status["ranks"][0]["links"][0]["transport"], "shm");
 
     let id = status["id"].as_str().unwrap();
     let list = job.sandbox.outrigger("status").succeeds();
