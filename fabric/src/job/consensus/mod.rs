@@ -26,21 +26,22 @@
 //!
 //! A rank that has died may first have been part of another side's majority. So before a rank accepts
 //! a table without some rank that may be alive, it tells its neighbours the ballot. A neighbour *clears*
-//! a dead rank if it has all that that one sent, and had a part in each of those ballots. A dead rank
-//! that nobody here has cleared counts against the majority, unless all who are not here are dead.
+//! a dead rank if it got all its messages, and had a part in each of those ballots. A dead rank that
+//! nobody here has cleared counts against the majority, unless all who are not here are dead.
 //! Any two ballots that succeed then have a voter in common, which is what Paxos needs.
 //!
 //! Time is counted in ticks. A process that was stopped has had none, so it does not wake to the
 //! belief that everyone else was silent.
 
+mod messages;
 #[cfg(test)]
 mod simulation;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use outrigger_core::Rank;
-use serde::{Deserialize, Serialize};
 
+pub use self::messages::{Action, Answer, Ballot, Message, Outcome, TableId, Vote};
 use super::status_query::MAX_QUERIES;
 
 /// The ticks for which a rank may be silent.
@@ -49,95 +50,6 @@ pub const SILENCE: u64 = 12;
 const WITNESS_WAIT: u64 = SILENCE / 3;
 /// The most ranks that one message lists, which keeps it within the limit.
 const MOST_LISTED: usize = 4096;
-
-/// A round, and its coordinator.
-pub type Ballot = (u64, Rank);
-/// A table is known by the ballot for which it was made.
-pub type TableId = Ballot;
-
-/// What a rank must remember for as long as it is a member.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Vote {
-    promised: Ballot,
-    accepted: Option<(Ballot, TableId)>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Message {
-    /// With the ballot that the sender has promised.
-    Join(Ballot),
-    /// With the ranks for which the coordinator needs a witness.
-    Heartbeat(Vec<Rank>),
-    /// The sender is a witness that these ranks have gone, and says whether it clears each.
-    Gone(Vec<(Rank, bool)>),
-    Prepare(Ballot),
-    Promise(Vote),
-    /// With whether some rank that has no part in the ballot may be alive.
-    Propose(Ballot, TableId, bool),
-    Accept(Ballot),
-    Commit(TableId),
-}
-
-impl Message {
-    /// The table that a rank must hold before it is given this message.
-    pub fn table(&self) -> Option<TableId> {
-        match *self {
-            Self::Promise(vote) => vote.accepted.map(|(_, table)| table),
-            Self::Propose(_, table, _) | Self::Commit(table) => Some(table),
-            _ => None,
-        }
-    }
-}
-
-/// What comes of asking a rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Answer {
-    /// It is a member, and is not regrouping.
-    Busy,
-    Regrouping,
-    Decided(TableId),
-    /// It knows that there is a new group, and does not have its table.
-    Replaced,
-    Silent,
-    /// Its port on another machine refuses connections.
-    Refused,
-    /// It has left, or it was on this machine and its process is gone.
-    Gone,
-}
-
-#[derive(Debug)]
-pub enum Action {
-    Ask(Rank),
-    /// No answer must be given to the questions that are open.
-    CancelQuestions,
-    Connect(Rank),
-    Send(Rank, Message),
-    Close(Rank),
-    /// Tell the neighbours that this rank accepts a table in this ballot, before the next action.
-    Announce(Ballot),
-    /// Make this table, of these ranks.
-    Compile(TableId, Vec<Rank>),
-    Finish(Outcome),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    /// At the coordinator, `voters` are the ranks that accepted the table.
-    Decided {
-        table: TableId,
-        voters: Option<Vec<Rank>>,
-    },
-    LeftOut,
-    Minority {
-        here: Vec<Rank>,
-        outside: Vec<Rank>,
-        /// The dead ranks that may have voted with those outside.
-        uncleared: Vec<Rank>,
-    },
-    TimedOut {
-        waiting_for: Vec<Rank>,
-    },
-}
 
 #[derive(Clone, Default)]
 pub struct Peer {
@@ -353,11 +265,8 @@ impl Consensus {
         let reply = match message {
             Message::Heartbeat(doubtful) => {
                 for &rank in &doubtful {
-                    if self
-                        .peers
-                        .get(rank as usize)
-                        .is_some_and(|it| it.is_local && !it.has_witness)
-                    {
+                    let peer = self.peers.get(rank as usize);
+                    if peer.is_some_and(|it| it.is_local && !it.has_witness) {
                         self.ask(rank);
                     }
                 }
