@@ -55,6 +55,14 @@ pub const REOPEN_BACKOFF_MAX: Nanos = 16 * REOPEN_TIMEOUT;
 /// How long a QP that was given up rests before it is pinged. It keeps its path, so trying again at
 /// once would only find the same fault.
 pub const PING_DELAY: Nanos = 4 * STALL_TIMEOUT;
+/// How long a QP that was stopped may take to give its last completions. A NIC needs far less, but
+/// Soft-RoCE may never say that they have all come.
+pub const QP_DRAIN_TIMEOUT: Nanos = STALL_CHECK_PERIOD;
+/// How often it is asked meanwhile, which is about how long a NIC needs.
+pub const QP_DRAIN_POLL_PERIOD: Nanos = 50 * MICROSECOND;
+/// A QP that cannot find its peer holds the driver up for a second. The next attempt on that device
+/// waits this many times as long as the last one took, however many links have a lane there.
+pub const FAILED_CONNECT_PAUSE_FACTOR: u32 = 30;
 /// How long a link that has lost one direction waits for frames and statuses that may be on their
 /// way. It leaves the peer time for a failover of its own.
 pub const CUT_OFF_GRACE: Nanos = 4 * STALL_TIMEOUT;

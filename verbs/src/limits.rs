@@ -37,6 +37,9 @@ const RECEIVE_DEPTH: usize = 511;
 /// Below this a queue would stall on its own control messages.
 const LEAST_DEPTH: usize = 8;
 
+/// The usual huge page, on x86-64 and on Arm.
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
 /// What a port of a device allows.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -92,6 +95,13 @@ impl Limits {
     }
 }
 
+/// The size of a region for up to `count` buffers of `len` bytes. An envelope takes a buffer just past
+/// a power of two, so the region ends with its last whole huge page unless that wastes much.
+pub fn region_bytes(count: usize, len: usize) -> usize {
+    let whole = count * len / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+    if whole > 0 && whole % len <= whole / 4 { whole } else { count * len }
+}
+
 /// More requests than this wait for a lane only if the peer acknowledges what it never got.
 #[inline]
 pub fn most_backlog(geometry: Geometry, lanes: usize) -> usize {
@@ -131,6 +141,18 @@ mod tests {
         let limits = Limits { shared_receives: 0, work_requests: 16, ..ROOMY };
         let depths = limits.fit("nic", Geometry::new(4096, 64).unwrap(), Protection::default());
         assert_eq!(depths, Ok(Depths { send: 16, receive: 16 }));
+    }
+
+    #[test]
+    fn receive_buffers_fill_whole_huge_pages() {
+        for len in (8..=22).map(|shift| ENVELOPE_BYTES + (1 << shift)) {
+            for count in 1..=32 {
+                let bytes = region_bytes(count, len);
+                assert!((len..=count * len).contains(&bytes));
+                let is_on_huge_pages = bytes.is_multiple_of(HUGE_PAGE_BYTES);
+                assert!(is_on_huge_pages || count < 8 || bytes < HUGE_PAGE_BYTES, "{count} {len}");
+            }
+        }
     }
 
     #[test]

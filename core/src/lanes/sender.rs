@@ -93,6 +93,16 @@ impl Sender {
         self.in_flight == 0
     }
 
+    /// Whether a frame that `lane` has vouched for is missing from `ack`, which the peer made after it
+    /// had closed the lane. Such a frame cannot be sent again.
+    pub fn has_vouched_wrongly(&self, lane: usize, ack: &Ack) -> bool {
+        let (released, held) = (ack.released.get(), u128::from_le_bytes(ack.arrived));
+        (self.released.max(released)..self.next).any(|number| {
+            let is_held = rebase(held, number - released) & 1 != 0;
+            self.flights[self.slot(number)].lane == lane && self.has_arrived(number) && !is_held
+        })
+    }
+
     /// The open lane that should deliver a short message first.
     pub fn quickest_lane(&self) -> Option<usize> {
         self.striper.quickest(0)

@@ -36,7 +36,7 @@ impl QueuePairs<'_> {
         let LinkSpec { context, settings, .. } = self.spec;
         let (mut qps, ours) =
             ProbeQps::new(self.rail, ports, qp_settings(&settings.rdma), &context.verbs)?;
-        qps.connect(&ours, &control.exchange(&ours).await?)?;
+        qps.connect(&ours, &control.exchange(&ours).await?);
         control.exchange(&()).await?;
         Ok(qps)
     }

@@ -9,7 +9,7 @@ use outrigger_core::timing::Nanos;
 use super::VerbsLink;
 use super::context::{Event, Payload};
 use super::format::{Control, ControlMessage, Envelope};
-use super::lane::{Purpose, WorkId};
+use super::lane::{Closing, Purpose, WorkId};
 use crate::objects::Fault;
 
 impl VerbsLink {
@@ -46,7 +46,7 @@ impl VerbsLink {
         was_ready
     }
 
-    /// A receive names no generation, and needs none: a lane's are all reaped as it is closed.
+    /// An event names no generation, and needs none: a lane's are all taken as it is closed.
     fn take_event(&mut self, event: Event, now: Nanos) -> Result<(), LinkError> {
         match event {
             Event::Sent { id, outcome } => self.finish(bytemuck::cast(id), outcome, now),
@@ -55,6 +55,7 @@ impl VerbsLink {
             }
             Event::Control(message) => self.take_control(&message, now),
             Event::ReceiveFailed { lane, fault } => self.take_fault(lane.into(), fault),
+            Event::DeviceFault => self.take_device_fault(),
         }
     }
 
@@ -64,8 +65,7 @@ impl VerbsLink {
         outcome: Result<(), Fault>,
         now: Nanos,
     ) -> Result<(), LinkError> {
-        let lane = self.lanes.get_mut(usize::from(id.lane));
-        let Some(lane) = lane.filter(|lane| lane.is_current(id)) else { return Ok(()) };
+        let Some(lane) = self.lanes.get_mut(usize::from(id.lane)) else { return Ok(()) };
         if let Err(fault) = outcome {
             return self.take_fault(id.lane.into(), fault);
         }
@@ -79,8 +79,9 @@ impl VerbsLink {
         Ok(())
     }
 
-    fn take_fault(&mut self, lane: usize, fault: Fault) -> Result<(), LinkError> {
-        match fault {
+    #[cold]
+    pub(super) fn take_fault(&mut self, lane: usize, fault: Fault) -> Result<(), LinkError> {
+        match if self.lanes[lane].qp.device().has_failed() { Fault::DEVICE } else { fault } {
             Fault::Path(cause) if self.has_spare_lanes() => {
                 self.failover.on_fault(lane, Cause::Failed(cause));
                 Ok(())
@@ -123,16 +124,25 @@ impl VerbsLink {
         self.sender.acknowledge(&message.ack, now)?;
         match control {
             Control::Goodbye => Err(LinkError::Closed),
-            Control::Status(status) if self.has_spare_lanes() => self.failover.on_status(status),
-            Control::Status(_) | Control::Ack => Ok(()),
+            Control::Status(status, qp) if self.has_spare_lanes() => {
+                self.failover.on_status(status)?;
+                let latest = &mut self.lanes[usize::from(status.connection)].closed_by_peer;
+                if status.generation > latest.generation {
+                    *latest = Closing { generation: status.generation, qp, ack: message.ack };
+                }
+                Ok(())
+            }
+            Control::Status(..) | Control::Ack => Ok(()),
         }
     }
 
     /// The error for the loss of the last lane. If only acknowledgements were lost, the peer has just left.
     pub(super) fn loss(&self, lane: usize, cause: &'static str) -> LinkError {
-        match self.sender.all_arrived() && self.transfers.is_empty() {
+        let lane = &self.lanes[lane];
+        let is_idle = self.sender.all_arrived() && self.transfers.is_empty();
+        match is_idle && !lane.qp.device().has_failed() {
             true => LinkError::Closed,
-            false => self.lanes[lane].error(cause),
+            false => lane.error(cause),
         }
     }
 }

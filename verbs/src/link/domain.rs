@@ -50,7 +50,8 @@ impl Domain {
         let on_device = |domains: &[Weak<Self>]| {
             let live = domains.iter().filter_map(Weak::upgrade);
             Vec::from_iter(live.filter(|domain| {
-                domain.device_name() == device && !domain.handle.device.is_inherited()
+                let open = &domain.handle.device;
+                open.name == device && !open.is_inherited() && !open.has_failed()
             }))
         };
         let find = |domains: &[Weak<Self>]| {

@@ -8,7 +8,7 @@ use outrigger_core::wire::{Header, Le32, Le64};
 use serde::{Deserialize, Serialize};
 
 use crate::limits::ENVELOPE_BYTES;
-use crate::objects::{Piece, Remote};
+use crate::objects::{NewQp, Piece, Remote};
 
 /// The most rails of one link. A remote key has room for a key on each.
 pub(super) const MOST_RAILS: usize = 8;
@@ -44,7 +44,8 @@ pub(super) enum Control {
     /// Only the acknowledgement.
     Ack,
     Goodbye,
-    Status(Status),
+    /// With the QP that the lane has at the sender's end in that generation.
+    Status(Status, NewQp),
 }
 
 /// A [`Control`] as it is sent into a receive buffer.
@@ -55,16 +56,17 @@ pub(super) struct ControlMessage {
     kind: u8,
     lane: u8,
     generation: Le64,
+    qp: NewQp,
 }
 
 impl ControlMessage {
     pub(super) fn new(control: Control, ack: Ack) -> Self {
-        let (kind, status) = match control {
-            Control::Ack => (1, Status::default()),
-            Control::Goodbye => (2, Status::default()),
-            Control::Status(status) => (if status.is_stalled { 3 } else { 4 }, status),
+        let (kind, (status, qp)) = match control {
+            Control::Ack => (1, Default::default()),
+            Control::Goodbye => (2, Default::default()),
+            Control::Status(status, qp) => (if status.is_stalled { 3 } else { 4 }, (status, qp)),
         };
-        Self { ack, kind, lane: status.connection, generation: Le64::new(status.generation) }
+        Self { ack, kind, lane: status.connection, generation: Le64::new(status.generation), qp }
     }
 
     pub(super) fn read(bytes: &[u8]) -> Result<Self, LinkError> {
@@ -78,7 +80,7 @@ impl ControlMessage {
         match self.kind {
             1 => Ok(Control::Ack),
             2 => Ok(Control::Goodbye),
-            3 | 4 => Ok(Control::Status(status)),
+            3 | 4 => Ok(Control::Status(status, self.qp)),
             _ => Err(LinkError::Protocol("a control message is of no known kind")),
         }
     }

@@ -16,7 +16,7 @@ use super::format::{Control, ControlMessage};
 use super::outbox::Outbox;
 use super::{Counters, LaneCounters};
 use crate::limits::MOST_QP_RECEIVES;
-use crate::objects::{Opcode, Piece, QpAddress, QpConfig, QueuePair, Remote, WorkRequest};
+use crate::objects::{NewQp, Opcode, Piece, QpAddress, QpConfig, QueuePair, Remote, WorkRequest};
 
 /// Keeps the packet numbers of one connection far from those of the one before.
 const PACKET_STRIDE: u32 = 0x3c_6ef3;
@@ -61,9 +61,17 @@ pub(super) struct WorkId {
     /// Its position in the lane's sequence.
     pub(super) count: u32,
     pub(super) lane: u8,
-    pub(super) generation: u8,
     /// Zero, which tells it from the id of a receive.
-    unused: u16,
+    unused: [u8; 3],
+}
+
+/// What the peer said as it last closed a lane.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Closing {
+    pub(super) generation: u64,
+    pub(super) qp: NewQp,
+    /// It covers every frame that the lane delivered.
+    pub(super) ack: Ack,
 }
 
 #[derive(Debug)]
@@ -71,6 +79,9 @@ pub(super) struct Lane {
     pub(super) qp: QueuePair,
     config: QpConfig,
     peer: QpAddress,
+    pub(super) closed_by_peer: Closing,
+    /// Whether its QP could be connected when the peer was last told of it.
+    is_offered: bool,
     pub(super) rail: usize,
     pub(super) counters: LaneCounters,
     /// When a request last completed.
@@ -80,8 +91,6 @@ pub(super) struct Lane {
     /// The number of the first packet in generation 0. Both ends have the same.
     first_packet: u32,
     index: u8,
-    /// The low bits of the generation in which its QP was last connected.
-    generation: u8,
     /// Its buffers in the outbox, one for each entry of its send queue.
     buffers: Range<usize>,
     /// Oldest first. The first `posted` are on the QP.
@@ -103,48 +112,79 @@ impl Lane {
         rail: usize,
         buffers: Range<usize>,
     ) -> Self {
-        Self {
+        let mut lane = Self {
             qp,
             counters: LaneCounters { source_port: config.source_port, ..LaneCounters::default() },
             config,
             peer: QpAddress::default(),
+            closed_by_peer: Closing::default(),
+            is_offered: false,
             rail,
             answered_at: 0,
             sink,
             first_packet: 0,
             index: index as u8,
-            generation: 0,
             queue: VecDeque::with_capacity(buffers.len()),
             posted: 0,
             finished: 0,
             unsignaled: 0,
             chain: Vec::with_capacity(buffers.len()),
             buffers,
-        }
+        };
+        lane.look_at_port();
+        lane
+    }
+
+    /// Settles what the peer is to be told of a new QP.
+    pub(super) fn look_at_port(&mut self) {
+        let port = self.qp.device().port_state(self.config.rail.local.port);
+        self.config.update(port);
+        self.is_offered = port.is_up && self.qp.is_new();
+    }
+
+    pub(super) fn is_port_up(&self) -> bool {
+        self.qp.device().port_state(self.config.rail.local.port).is_up
     }
 
     pub(super) fn address(&self) -> QpAddress {
-        self.qp.address(&self.config, self.sink.1)
+        let mut address = self.qp.address(&self.config, self.sink.1);
+        if !self.is_offered {
+            address.qp = 0;
+        }
+        address
     }
 
-    pub(super) fn open(&mut self, peer: QpAddress, first_packet: u32) -> io::Result<()> {
+    pub(super) fn new_qp(&self) -> NewQp {
+        self.address().changes()
+    }
+
+    pub(super) fn meet(&mut self, peer: QpAddress, first_packet: u32) {
         (self.peer, self.first_packet) = (peer, first_packet);
-        self.connect(0)?;
-        tracing::debug!(mtu = self.config.mtu_bytes(&peer), "connected {self}");
-        Ok(())
     }
 
-    /// Connects a QP that is new or reset. Both ends work out the same packet numbers.
+    /// Turns to the QP that the peer named as it closed the lane.
+    pub(super) fn follow_peer(&mut self) {
+        self.peer.update(self.closed_by_peer.qp);
+    }
+
+    /// Why it is no use to try to connect. Trying may hold the caller up for a second.
+    pub(super) fn obstacle(&self) -> Option<&'static str> {
+        match (self.is_offered, self.peer.qp) {
+            (false, _) => Some("its port is down"),
+            (_, 0) => Some("the peer's port is down"),
+            _ => None,
+        }
+    }
+
+    /// Connects a new QP. Both ends work out the same packet numbers.
     pub(super) fn connect(&mut self, generation: u64) -> io::Result<()> {
-        self.generation = generation as u8;
-        let stride = PACKET_STRIDE.wrapping_mul(self.generation.into());
-        self.qp.connect(&self.config, &self.peer, self.first_packet.wrapping_add(stride))
-    }
-
-    /// Whether the request was posted since the QP was last connected.
-    #[inline]
-    pub(super) fn is_current(&self, id: WorkId) -> bool {
-        id.generation == self.generation
+        if generation > 0 {
+            self.config.find_gid_again();
+        }
+        let stride = PACKET_STRIDE.wrapping_mul(generation as u32);
+        self.qp.connect(&self.config, &self.peer, self.first_packet.wrapping_add(stride))?;
+        tracing::debug!(mtu = self.config.mtu_bytes(&self.peer), "connected {self}");
+        Ok(())
     }
 
     /// Queues a write of nothing. The peer's NIC answers it, and the peer's program never knows.
@@ -239,8 +279,8 @@ impl Lane {
             let signaled =
                 work.awaited || self.unsignaled >= depth / 2 || (watched && position + 1 == end);
             self.unsignaled = if signaled { 0 } else { self.unsignaled + 1 };
-            let (lane, generation) = (self.index, self.generation);
-            let id = bytemuck::cast(WorkId { count: sequence as u32, lane, generation, unused: 0 });
+            let id = WorkId { count: sequence as u32, lane: self.index, unused: [0; 3] };
+            let id = bytemuck::cast(id);
             self.chain.push(WorkRequest { id, opcode: work.opcode, pieces, signaled });
         }
         self.posted = end;
@@ -267,7 +307,7 @@ impl Lane {
         self.queue.truncate(self.posted);
     }
 
-    /// Forgets every request, once the QP has been reset or destroyed.
+    /// Forgets every request, once the QP has been destroyed.
     pub(super) fn clear(&mut self) {
         self.queue.clear();
         (self.posted, self.unsignaled) = (0, 0);

@@ -22,6 +22,7 @@ mod failover;
 mod format;
 mod frames;
 mod lane;
+mod opening;
 mod outbox;
 mod probe_qps;
 mod regions;
@@ -50,8 +51,8 @@ use self::regions::Regions;
 pub use self::setup::{LinkAddress, LinkPlan, RailPlan};
 use self::transfers::Transfers;
 use self::windows::Windows;
-use crate::Error;
 use crate::limits::most_backlog;
+use crate::objects::Fault;
 pub use crate::objects::{Device, Pinned, QpSettings};
 
 /// As in `outrigger-fabric`'s `LinkStats`. A doorbell is one chain of requests.
@@ -105,7 +106,7 @@ impl VerbsLink {
             events: Member::room_for_events(geometry),
             sender: Sender::new(geometry, lanes.len(), plan.split_threshold_bytes),
             receiver: Receiver::new(geometry),
-            transfers: Transfers::new(plan.rails.len()),
+            transfers: Transfers::new(),
             failover: Failover::new(&roles, plan.leads),
             windows: Windows::default(),
             pinged: 0,
@@ -121,44 +122,6 @@ impl VerbsLink {
             geometry,
         };
         Ok((link, address))
-    }
-
-    pub fn connect(&mut self, ours: &LinkAddress, peer: &LinkAddress) -> crate::Result<()> {
-        if peer.qps.len() != self.lanes.len() {
-            let (ours, theirs) = (self.lanes.len(), peer.qps.len());
-            return Err(Error::Path(format!("the peer made {theirs} QPs, and this end {ours}")));
-        }
-        for (index, (lane, &theirs)) in self.lanes.iter_mut().zip(&peer.qps).enumerate() {
-            let connected = lane.open(theirs, ours.first_packet ^ peer.first_packet);
-            connected.map_err(|cause| Error::Path(format!("cannot connect {lane}: {cause}")))?;
-            self.member.feed(index, lane.qp.receive_queue.clone());
-        }
-        self.failure = None;
-        Ok(())
-    }
-
-    /// Sends a full-sized packet on each lane. The peer must be connected, and must not be sent a
-    /// frame until [`VerbsLink::has_passed_test`].
-    pub fn send_test_packets(&mut self) {
-        self.lanes.iter_mut().for_each(Lane::send_test_packet);
-        self.post();
-    }
-
-    /// Whether every lane has answered. If not, that is an error once it `is_late`. The caller has to
-    /// pause between calls, since only the driver may sleep on the descriptor.
-    pub fn has_passed_test(&mut self, is_late: bool) -> crate::Result<bool> {
-        self.reap();
-        let faulty = self.lanes.get(self.failover.working().trailing_ones() as usize);
-        let Some(silent) = faulty.or(self.lanes.iter().find(|lane| lane.load() > 0)) else {
-            self.counters = Counters::default();
-            return Ok(true);
-        };
-        if is_late || faulty.is_some() || self.failure.is_some() {
-            return Err(Error::Path(format!(
-                "no answer to a test packet on {silent}; check the route, the MTU and firewalls"
-            )));
-        }
-        Ok(false)
     }
 
     /// Lets it register up to `bytes` of ordinary memory at a time, for the peer to reach.
@@ -277,20 +240,29 @@ impl VerbsLink {
     fn post(&mut self) {
         let (watched, doorbells) = (self.has_spare_lanes(), self.counters.doorbells);
         let most_backlog = most_backlog(self.geometry, self.lanes.len());
-        for (index, lane) in self.lanes.iter_mut().enumerate() {
+        for index in 0..self.lanes.len() {
+            let lane = &mut self.lanes[index];
             if lane.backlog() == 0 || self.failover.is_closing(index) {
                 continue;
             }
             if let Err(error) = lane.post(&mut self.outbox, watched, &mut self.counters) {
-                self.failure.get_or_insert(system("cannot post RDMA work", &error));
+                self.take_refusal(index, &error);
             } else if lane.backlog() > most_backlog {
-                self.failure
-                    .get_or_insert(LinkError::Protocol("it answers what it was never sent"));
+                self.fail(LinkError::Protocol("it answers what it was never sent"));
             }
         }
         if watched && self.counters.doorbells != doorbells {
             self.failover.on_send(self.now());
         }
+    }
+
+    #[cold]
+    fn take_refusal(&mut self, lane: usize, error: &io::Error) {
+        let outcome = match self.lanes[lane].qp.device().turns_out_failed() {
+            true => self.take_fault(lane, Fault::DEVICE),
+            false => Err(system("cannot post RDMA work", error)),
+        };
+        self.failure = self.failure.or(outcome.err());
     }
 
     #[inline]

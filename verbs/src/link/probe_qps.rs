@@ -83,17 +83,16 @@ impl ProbeQps {
         Ok((Self { qps, flows, queue, buffer, write_bytes, depth, reaped, opened }, address))
     }
 
-    pub fn connect(&mut self, ours: &LinkAddress, peer: &LinkAddress) -> Result<()> {
-        for (((qp, config), flow), theirs) in
-            self.qps.iter_mut().zip(&mut self.flows).zip(&peer.qps)
-        {
-            flow.peer_sink = theirs.sink;
-            qp.connect(config, theirs, ours.first_packet ^ peer.first_packet).map_err(|cause| {
+    /// If one QP cannot connect, no other on its rail can, and every flow has failed.
+    pub fn connect(&mut self, ours: &LinkAddress, peer: &LinkAddress) {
+        for (index, ((qp, config), theirs)) in self.qps.iter_mut().zip(&peer.qps).enumerate() {
+            self.flows[index].peer_sink = theirs.sink;
+            if let Err(cause) = qp.connect(config, theirs, ours.first_packet ^ peer.first_packet) {
                 let Rail { local, remote } = &config.rail;
-                Error::Path(format!("cannot connect a QP from {local} to {remote}: {cause}"))
-            })?;
+                tracing::warn!("cannot connect a QP from {local} to {remote}: {cause}");
+                return self.flows.iter_mut().for_each(|flow| flow.has_failed = true);
+            }
         }
-        Ok(())
     }
 
     pub fn now(&self) -> Nanos {

@@ -1,4 +1,13 @@
 //! One-sided reads and writes of the peer's memory.
+//!
+//! A write's completion says that the peer's NIC has the bytes, not that its memory has. The peer
+//! learns of them from a later frame. On the same QP that is enough, since a receive's completion
+//! makes all earlier transfers visible, with relaxed ordering too (`ibv_reg_mr(3)`). Nothing orders
+//! two QPs, even on one NIC. So on a link with several, a write is followed on its QP by a read of
+//! one byte, and is over when that is. A NIC executes a QP's read after its earlier writes, and on
+//! PCI Express a read never passes a posted write, relaxed or not.
+//!
+//! A put needs none of this: its write and the frame that announces it always share a QP.
 
 use std::collections::VecDeque;
 
@@ -24,16 +33,11 @@ pub(super) struct Transfers {
     /// Each that is unfinished, with its lane.
     open: VecDeque<Option<(Transfer, usize)>>,
     first: u64,
-    has_several_rails: bool,
 }
 
 impl Transfers {
-    pub(super) fn new(rails: usize) -> Self {
-        Self {
-            open: VecDeque::with_capacity(MOST_TRANSFERS),
-            first: 0,
-            has_several_rails: rails > 1,
-        }
+    pub(super) fn new() -> Self {
+        Self { open: VecDeque::with_capacity(MOST_TRANSFERS), first: 0 }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -97,9 +101,7 @@ impl Transfers {
         } else {
             lane.counters.sent_bytes += transfer.len as u64;
             last.opcode = Opcode::Write(remote);
-            // A NIC acknowledges a write before it reaches memory. A later frame through the same
-            // NIC cannot overtake it, but one through another can, so read a byte back first.
-            if self.has_several_rails && transfer.len > 0 {
+            if count > 1 && transfer.len > 0 {
                 lane.push(last);
                 last = Work::new(Opcode::Read(remote), lane.sink(1));
             }

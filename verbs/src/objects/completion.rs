@@ -1,7 +1,8 @@
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::{io, ptr};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::{io, process, ptr};
 
 use super::sys::{ibv_wc_flags, ibv_wc_status};
 use super::{Device, Handle, succeeded, sys};
@@ -59,11 +60,15 @@ impl CompletionQueue {
     /// A queue of at least `entries`, on the device of `channel`.
     pub fn new(channel: &Arc<CompletionChannel>, entries: usize) -> io::Result<Arc<Self>> {
         let (context, entries) = (channel.device.context.as_ptr(), entries as i32);
+        // A vector is an interrupt, and so a core. A host's processes and their queues take turns.
+        static MADE: AtomicU32 = AtomicU32::new(0);
+        let turn = process::id().wrapping_add(MADE.fetch_add(1, Ordering::Relaxed));
         // SAFETY: the context and the channel are live, and outlive the queue. QPs hold their queue,
         // and every event that is taken is acknowledged.
         let handle = unsafe {
-            let queue =
-                sys::ibv_create_cq(context, entries, ptr::null_mut(), channel.handle.as_ptr(), 0);
+            let vector = (turn % (*context).num_comp_vectors.max(1) as u32) as i32;
+            let events = channel.handle.as_ptr();
+            let queue = sys::ibv_create_cq(context, entries, ptr::null_mut(), events, vector);
             Handle::new(queue, sys::ibv_destroy_cq)
         }?;
         Ok(Arc::new(Self { handle, channel: Arc::clone(channel) }))
@@ -147,11 +152,16 @@ pub enum Fault {
 impl Fault {
     /// The request was on a QP that had stopped.
     pub const FLUSHED: Self = Self::Path("the QP has stopped");
+    pub const DEVICE: Self = Self::Path("the RDMA device has failed");
 
     #[cold]
     fn of(status: ibv_wc_status::Type, vendor_err: u32, qp: u32) -> Self {
         use ibv_wc_status::*;
-        tracing::info!(qp, status, vendor_err, "a work request failed");
+        match status {
+            // That is how a peer that has exited looks, and its loss is reported anyway.
+            IBV_WC_RETRY_EXC_ERR => tracing::info!(qp, status, vendor_err, "a work request failed"),
+            _ => tracing::warn!(qp, status, vendor_err, "a work request failed"),
+        }
         match status {
             IBV_WC_RETRY_EXC_ERR | IBV_WC_RESP_TIMEOUT_ERR => {
                 Self::Path("the peer's NIC does not answer")

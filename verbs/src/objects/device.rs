@@ -2,6 +2,7 @@ use std::ffi::CStr;
 use std::sync::{Arc, OnceLock};
 use std::{io, mem, slice};
 
+use super::events::Health;
 use super::{Handle, created, succeeded, sys};
 use crate::limits::Limits;
 
@@ -17,6 +18,15 @@ pub struct Device {
     pub(super) context: Handle<sys::ibv_context>,
     pub(crate) name: String,
     pub(super) most_region_bytes: u64,
+    pub(super) health: Health,
+}
+
+/// What may change about a port while it is open.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PortState {
+    pub is_up: bool,
+    pub lid: u16,
+    pub mtu_bytes: u32,
 }
 
 impl Device {
@@ -39,7 +49,9 @@ impl Device {
         let unlisted = "libibverbs does not list it; install ibverbs-providers, load ib_uverbs, \
                         and give a container /dev/infiniband";
         let context = context.unwrap_or_else(|| Err(io::Error::other(unlisted)))?;
-        let device = Self { context, name: name.to_owned(), most_region_bytes: 0 };
+        let (name, health) = (name.to_owned(), Health::new()?);
+        let device = Self { context, name, most_region_bytes: 0, health };
+        rustix::io::ioctl_fionbio(device.event_descriptors()[0], true)?;
         Ok(Arc::new(Self { most_region_bytes: device.attributes()?.max_mr_size, ..device }))
     }
 
@@ -49,22 +61,35 @@ impl Device {
     }
 
     pub fn limits(&self, port: u8) -> io::Result<Limits> {
-        let device = self.attributes()?;
+        let (device, attributes) = (self.attributes()?, self.port_attributes(port)?);
+        Ok(Limits {
+            completions: device.max_cqe.max(0) as usize,
+            work_requests: device.max_qp_wr.max(0) as usize,
+            shared_receives: if device.max_srq > 0 { device.max_srq_wr.max(0) as usize } else { 0 },
+            message_bytes: attributes.max_msg_sz as usize,
+            mtu_bytes: mtu_bytes(&attributes),
+            reads: device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).clamp(1, 16) as u8,
+            needs_grh: attributes.flags & IBV_QPF_GRH_REQUIRED != 0,
+        })
+    }
+
+    /// A port that cannot be queried is down.
+    pub(crate) fn port_state(&self, port: u8) -> PortState {
+        self.port_attributes(port).map_or(PortState::default(), |it| PortState {
+            is_up: it.state == sys::ibv_port_state::IBV_PORT_ACTIVE && !self.has_failed(),
+            lid: it.lid,
+            mtu_bytes: mtu_bytes(&it),
+        })
+    }
+
+    fn port_attributes(&self, port: u8) -> io::Result<sys::ibv_port_attr> {
         // SAFETY: the struct is plain data.
         let mut attributes: sys::ibv_port_attr = unsafe { mem::zeroed() };
         // SAFETY: the context is open. The call fills an older, shorter form of the same struct.
         succeeded(unsafe {
             ibv_query_port(self.context.as_ptr(), port, (&raw mut attributes).cast())
         })?;
-        Ok(Limits {
-            completions: device.max_cqe.max(0) as usize,
-            work_requests: device.max_qp_wr.max(0) as usize,
-            shared_receives: if device.max_srq > 0 { device.max_srq_wr.max(0) as usize } else { 0 },
-            message_bytes: attributes.max_msg_sz as usize,
-            mtu_bytes: 128 << attributes.active_mtu.clamp(1, 5),
-            reads: device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).clamp(1, 16) as u8,
-            needs_grh: attributes.flags & IBV_QPF_GRH_REQUIRED != 0,
-        })
+        Ok(attributes)
     }
 
     fn attributes(&self) -> io::Result<sys::ibv_device_attr> {
@@ -75,6 +100,10 @@ impl Device {
             Ok(attributes)
         }
     }
+}
+
+fn mtu_bytes(port: &sys::ibv_port_attr) -> u32 {
+    128 << port.active_mtu.clamp(1, 5)
 }
 
 /// Has libibverbs keep all that is pinned out of forked children, where the kernel needs that. The

@@ -79,10 +79,15 @@ impl MemoryRegion {
         };
         // A device without relaxed ordering ignores the flag, but an old library refuses it.
         let handle = register(access | Flags::IBV_ACCESS_RELAXED_ORDERING.0)
-            .or_else(|_| register(access))?;
+            .or_else(|_| register(access));
+        let handle = match handle {
+            // No lane is left that would use the keys, and the other rails must go on.
+            Err(_) if domain.device.turns_out_failed() => None,
+            handle => Some(handle?),
+        };
         // SAFETY: the handle is live.
-        let (local_key, remote_key) = unsafe { (handle.as_ref().lkey, handle.as_ref().rkey) };
-        let handle = Mutex::new(Some(handle));
+        let keys = handle.map(|it| unsafe { (it.as_ref().lkey, it.as_ref().rkey) });
+        let ((local_key, remote_key), handle) = (keys.unwrap_or_default(), Mutex::new(handle));
         Ok(Self { handle, local_key, remote_key, domain: domain.clone(), memory: memory.clone() })
     }
 
@@ -93,12 +98,13 @@ impl MemoryRegion {
 
     /// Deregisters it, so that the device refuses its keys. Returns true once the device has let go.
     pub fn revoke(&self) -> bool {
-        if self.domain.device.is_inherited() {
+        let device = &self.domain.device;
+        if device.is_inherited() {
             return false;
         }
         let mut handle = lock(&self.handle);
         // SAFETY: the handle is live, and is forgotten if it is deregistered.
-        let ended = handle.take_if(|region| unsafe { sys::ibv_dereg_mr(region.as_ptr()) } == 0);
+        let ended = handle.take_if(|it| device.has_destroyed(unsafe { sys::ibv_dereg_mr(it.as_ptr()) }));
         if ended.is_some() && !crate::keeps_pinned_pages() {
             // libibverbs has just let children have the region, which its owner keeps from them.
             let view = self.memory.view();

@@ -6,6 +6,7 @@
 
 mod completion;
 mod device;
+mod events;
 mod memory;
 mod queue_pair;
 mod receive_queue;
@@ -21,9 +22,9 @@ use rdma_mummy_sys as sys;
 use rdma_sys as sys;
 
 pub use completion::{Completion, CompletionChannel, CompletionQueue, Fault};
-pub use device::{Device, ProtectionDomain};
+pub use device::{Device, PortState, ProtectionDomain};
 pub use memory::{MemoryRegion, Pinned, Rights};
-pub use queue_pair::{QpAddress, QpConfig, QpSettings, QueuePair, Receives};
+pub use queue_pair::{NewQp, QpAddress, QpConfig, QpSettings, QueuePair, Receives};
 pub use receive_queue::{ReceiveQueue, SharedReceiveQueue};
 pub use request::{Opcode, Piece, Remote, WorkRequest};
 

@@ -1,15 +1,18 @@
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{io, mem};
 
+use bytemuck::{Pod, Zeroable};
+use outrigger_core::wire::Le32;
 use serde::{Deserialize, Serialize};
 
 use super::sys::{ibv_access_flags, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
 use super::{
-    CompletionQueue, ProtectionDomain, ReceiveQueue, Remote, SharedReceiveQueue, WorkRequest,
+    CompletionQueue, Device, PortState, ProtectionDomain, ReceiveQueue, Remote, SharedReceiveQueue, WorkRequest,
     created, succeeded, sys,
 };
-use crate::inventory::Protocol;
+use crate::inventory::{self, Protocol};
 use crate::limits::Limits;
 use crate::rail::Rail;
 use crate::{Result, flow};
@@ -56,6 +59,24 @@ impl QpConfig {
         Ok(Self { rail: rail.clone(), source_port, flow_label, limits, settings })
     }
 
+    /// Takes over what has changed about the local port.
+    pub fn update(&mut self, port: PortState) {
+        (self.limits.mtu_bytes, self.rail.local.lid) = (port.mtu_bytes, port.lid);
+    }
+
+    /// An address that was removed and added again may have moved in the port's table.
+    pub fn find_gid_again(&mut self) {
+        let (local, ports) = (&mut self.rail.local, inventory::ports());
+        let port = ports.iter().filter(|it| it.device == local.device && it.number == local.port);
+        let same = port
+            .flat_map(|port| &port.gids)
+            .filter(|it| (it.value, it.protocol) == (local.gid, local.protocol));
+        let indices = Vec::from_iter(same.map(|gid| gid.index));
+        if !indices.contains(&local.gid_index) {
+            local.gid_index = indices.first().copied().unwrap_or(local.gid_index);
+        }
+    }
+
     /// The largest payload of a packet that both ends allow.
     pub fn mtu_bytes(&self, peer: &QpAddress) -> u32 {
         self.limits.mtu_bytes.min(peer.mtu_bytes)
@@ -65,7 +86,9 @@ impl QpConfig {
 /// What the peer needs to connect to one QP.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct QpAddress {
-    qp: u32,
+    /// 0, which no such QP has, if its port is down.
+    pub qp: u32,
+    lid: u16,
     /// Memory that only NICs touch, for writes whose bytes do not matter.
     pub sink: Remote,
     mtu_bytes: u32,
@@ -75,8 +98,28 @@ pub struct QpAddress {
     pub receives: u8,
 }
 
+/// The parts of a [`QpAddress`] that may change when its QP is replaced.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct NewQp {
+    qp: Le32,
+    lid: Le32,
+    mtu_bytes: Le32,
+}
+
+impl QpAddress {
+    pub fn changes(&self) -> NewQp {
+        let [qp, lid, mtu_bytes] = [self.qp, self.lid.into(), self.mtu_bytes].map(Le32::new);
+        NewQp { qp, lid, mtu_bytes }
+    }
+
+    pub fn update(&mut self, NewQp { qp, lid, mtu_bytes }: NewQp) {
+        (self.qp, self.lid, self.mtu_bytes) = (qp.get(), lid.get() as u16, mtu_bytes.get());
+    }
+}
+
 /// Where a QP takes its receives from: a queue that it shares, or one of its own of this length.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Receives {
     Shared(Arc<SharedReceiveQueue>),
     Own(usize),
@@ -90,9 +133,13 @@ pub struct QueuePair {
     handle: Option<NonNull<sys::ibv_qp>>,
     pub number: u32,
     inline_bytes: u32,
+    depth: usize,
+    is_new: bool,
+    /// Set by the event that says so. The QP's context points to it.
+    has_reached_last_receive: Arc<AtomicBool>,
     sends: Vec<sys::ibv_send_wr>,
     domain: Arc<ProtectionDomain>,
-    _completions: Arc<CompletionQueue>,
+    completions: Arc<CompletionQueue>,
     receives: Receives,
     /// Its own, unless it shares one.
     pub receive_queue: Option<ReceiveQueue>,
@@ -114,10 +161,12 @@ impl QueuePair {
             Receives::Shared(queue) => (queue.handle.as_ptr(), 0),
             Receives::Own(depth) => (ptr::null_mut(), *depth as u32),
         };
+        let has_reached_last_receive = Arc::new(AtomicBool::new(false));
         let create = |inline_bytes| {
             // SAFETY: the struct is plain data.
             let mut init: sys::ibv_qp_init_attr = unsafe { mem::zeroed() };
             init.qp_type = sys::ibv_qp_type::IBV_QPT_RC;
+            init.qp_context = has_reached_last_receive.as_ptr().cast();
             init.send_cq = completions.handle.as_ptr();
             init.recv_cq = init.send_cq;
             init.srq = shared;
@@ -142,21 +191,45 @@ impl QueuePair {
             handle: Some(handle),
             number,
             inline_bytes,
+            depth,
+            is_new: true,
+            has_reached_last_receive,
             sends: Vec::with_capacity(depth),
             domain: domain.clone(),
-            _completions: completions.clone(),
+            completions: completions.clone(),
             receives,
             receive_queue: shared.is_null().then(|| ReceiveQueue::new(handle, number)),
         })
     }
 
+    /// A new QP on the same queues.
+    pub fn successor(&self) -> io::Result<Self> {
+        Self::new(&self.domain, &self.completions, self.receives.clone(), self.depth)
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.domain.device
+    }
+
+    /// Whether it is as it was made.
+    pub fn is_new(&self) -> bool {
+        self.is_new
+    }
+
+    /// Whether it has stopped, and every receive that it took from a shared queue has completed.
+    pub fn has_reached_last_receive(&self) -> bool {
+        self.handle.is_none() || self.has_reached_last_receive.load(Ordering::Acquire)
+    }
+
     pub fn address(&self, config: &QpConfig, sink: Remote) -> QpAddress {
         let Limits { mtu_bytes, reads, needs_grh, .. } = config.limits;
         let receives = if let Receives::Own(depth) = self.receives { depth as u8 } else { 0 };
-        QpAddress { qp: self.number, sink, mtu_bytes, reads, needs_grh, receives }
+        let lid = config.rail.local.lid;
+        QpAddress { qp: self.number, lid, sink, mtu_bytes, reads, needs_grh, receives }
     }
 
-    /// Makes a new or reset QP ready to send. Packets are numbered from `first_packet` both ways.
+    /// Makes it ready to send. Packets are numbered from `first_packet` both ways. If the peer's
+    /// address could not be resolved, this may be tried again.
     pub fn connect(
         &mut self,
         config: &QpConfig,
@@ -205,18 +278,15 @@ impl QueuePair {
         self.enter(State::IBV_QPS_ERR, Mask(0), |_| {})
     }
 
-    /// Empties its queues, so that it can be connected again. Its completions may be lost.
-    pub fn reset(&mut self) -> io::Result<()> {
-        self.enter(State::IBV_QPS_RESET, Mask(0), |_| {})
-    }
-
     /// Destroys it. Returns true once it can touch no memory.
     pub fn destroy(&mut self) -> bool {
         let inherited = self.domain.device.is_inherited();
         // In a forked child the lock may be held for ever.
         self.receive_queue.iter().filter(|_| !inherited).for_each(ReceiveQueue::end);
         // SAFETY: the handle is live, and is forgotten if it is destroyed.
-        self.handle.take_if(|qp| inherited || unsafe { sys::ibv_destroy_qp(qp.as_ptr()) } == 0);
+        let destroy = |qp: &NonNull<_>| unsafe { sys::ibv_destroy_qp(qp.as_ptr()) };
+        self.handle.take_if(|qp| inherited || self.domain.device.has_destroyed(destroy(qp)));
+        self.is_new = false;
         self.handle.is_none()
     }
 
@@ -243,7 +313,7 @@ impl QueuePair {
         let (qp, mask) = (self.live()?, (mask | Mask::IBV_QP_STATE).0 as i32);
         // SAFETY: the struct is plain data.
         let mut attributes: sys::ibv_qp_attr = unsafe { mem::zeroed() };
-        attributes.qp_state = state;
+        (attributes.qp_state, self.is_new) = (state, false);
         fill(&mut attributes);
         // SAFETY: the QP is live.
         succeeded(unsafe { sys::ibv_modify_qp(qp, &mut attributes, mask) })
@@ -258,7 +328,7 @@ fn fill_address_vector(vector: &mut sys::ibv_ah_attr, config: &QpConfig, peer: &
     let Rail { local, remote } = &config.rail;
     vector.port_num = local.port;
     vector.sl = config.settings.service_level;
-    vector.dlid = remote.lid;
+    vector.dlid = peer.lid;
     // Within an InfiniBand subnet the LID is usually enough.
     let same_subnet = local.gid.segments()[..4] == remote.gid.segments()[..4];
     let needs_grh = config.limits.needs_grh || peer.needs_grh;
@@ -284,6 +354,8 @@ fn chain(requests: &mut [sys::ibv_send_wr]) -> Option<*mut sys::ibv_send_wr> {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        self.destroy();
+        if !self.destroy() {
+            mem::forget(Arc::clone(&self.has_reached_last_receive));
+        }
     }
 }

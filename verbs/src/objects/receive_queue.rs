@@ -24,11 +24,11 @@ impl ReceiveQueue {
         Self { qp: Arc::new(Mutex::new(Qp(Some(qp)))), number }
     }
 
-    /// Posts one receive. The QP must not be new or reset.
+    /// Posts one receive. The QP must not be new.
     ///
     /// # Safety
     ///
-    /// The buffer must be left to the NIC until the receive completes, or the QP is reset or gone.
+    /// The buffer must be left to the NIC until the receive completes, or the QP is gone.
     pub unsafe fn post(&self, id: u64, mut buffer: Piece) -> io::Result<()> {
         let handle = lock(&self.qp);
         let qp = handle.0.ok_or_else(|| io::Error::from_raw_os_error(libc::EBADF))?;

@@ -26,7 +26,7 @@ pub enum Reopen {
     Listen,
     /// It connects to each port that the peer names.
     Connect,
-    /// It connects its QP afresh on [`Action::Down`], and sends on it once a ping has been answered.
+    /// It connects a new QP on [`Action::Down`], and sends on it once a ping has been answered.
     Ping,
 }
 

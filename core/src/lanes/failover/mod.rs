@@ -56,8 +56,8 @@ enum State {
     Down(Nanos),
     /// An attempt to reopen it is under way, until the given time.
     Opening(Nanos),
-    /// This end cannot reopen it.
-    Disabled,
+    /// Closed at both ends, and this end could not connect its QP. It begins again at the given time.
+    Unconnected(Nanos),
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -250,9 +250,21 @@ impl Failover {
         self.deadline = Some(0);
     }
 
-    /// Reports after an [`Action::Down`] that this end can never reopen `connection`.
-    pub fn disable(&mut self, connection: usize) {
-        self.connections[connection].state = State::Disabled;
+    /// Reports after an [`Action::Down`] that the QP could not be connected. It is closed again later.
+    pub fn postpone(&mut self, connection: usize, now: Nanos) {
+        self.connections[connection].state = State::Unconnected(now + PING_DELAY);
+    }
+
+    /// Reports that `connection` carries nothing while others do. The end that decides on stalls
+    /// closes it.
+    pub fn on_stall(&mut self, connection: usize) {
+        if self.decides_stalls {
+            self.give_up(connection);
+        } else {
+            self.connections[connection].ours.is_stalled = true;
+            self.announce(connection);
+            self.deadline = Some(0);
+        }
     }
 
     pub fn announcing(&self) -> impl Iterator<Item = usize> {
@@ -288,7 +300,7 @@ impl Failover {
             return Some(Action::Check { previous: core::mem::replace(&mut self.checked_at, now) });
         }
         let retries = self.connections.iter().filter_map(|connection| match connection.state {
-            State::Down(at) if at != Nanos::MAX => Some(at),
+            State::Down(at) | State::Unconnected(at) if at != Nanos::MAX => Some(at),
             _ => None,
         });
         self.deadline = retries.chain(self.check_at).min();
@@ -332,13 +344,8 @@ impl Failover {
         for index in members(silent) {
             let connection = &mut self.connections[index];
             let has_stalled = |since: &mut Nanos| answered_at >= Some(*since + STALL_TIMEOUT);
-            match connection.silent_since.take_if(has_stalled) {
-                Some(_) if self.decides_stalls => self.give_up(index),
-                Some(_) => {
-                    connection.ours.is_stalled = true;
-                    self.announce(index);
-                }
-                None => {}
+            if connection.silent_since.take_if(has_stalled).is_some() {
+                self.on_stall(index);
             }
         }
     }
@@ -367,6 +374,7 @@ impl Failover {
                 self.settle(index, sender, now);
                 Some(Action::Down { connection: index, generation, cause })
             }
+            State::Unconnected(at) if now >= at => self.close(index, Cause::Stalled, sender, now),
             State::Down(at) if self.cut_off.is_none() => {
                 let is_due = if reopen == Reopen::Connect { theirs.port != 0 } else { now >= at };
                 is_due.then(|| {

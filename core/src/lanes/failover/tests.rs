@@ -121,18 +121,29 @@ fn a_direction_that_is_hung_up_fails_the_link_unless_the_peer_explains_in_time()
 }
 
 #[test]
-fn a_resting_qp_takes_over_from_the_last_lane_unless_it_is_disabled() {
-    for is_disabled in [false, true] {
+fn a_resting_qp_takes_over_from_the_last_lane_unless_it_is_unconnected() {
+    for is_unconnected in [false, true] {
         let mut end = End::qps(2, true);
         end.peer_closes(0, 1, 0);
-        if is_disabled {
-            end.failover.disable(0);
+        if is_unconnected {
+            end.failover.postpone(0, 0);
         }
-        let failure = is_disabled.then_some(Action::Fail { connection: 1, cause: FAILED });
+        let failure = is_unconnected.then_some(Action::Fail { connection: 1, cause: FAILED });
         assert_eq!(end.fault(1, FAILED, 1)[1..], *failure.as_slice());
         let carried = Vec::from_iter(end.failover.take_statuses(0).map(|it| it.connection));
-        assert_eq!(carried, if is_disabled { &[][..] } else { &[0, 1] });
+        assert_eq!(carried, if is_unconnected { &[][..] } else { &[0, 1] });
     }
+}
+
+#[test]
+fn a_qp_that_cannot_connect_is_tried_again() {
+    let mut end = End::qps(2, true);
+    end.peer_closes(0, 1, 0);
+    end.failover.postpone(0, 0);
+    assert_eq!((end.poll(PING_DELAY - 1), end.failover.deadline()), (Vec::new(), Some(PING_DELAY)));
+    assert_eq!(end.poll(PING_DELAY), [close(0, Cause::Stalled)]);
+    let down = Action::Down { connection: 0, generation: 2, cause: None };
+    assert_eq!(end.peer_closes(0, 2, PING_DELAY), [down]);
 }
 
 #[test]

@@ -6,8 +6,8 @@
 //! 1. ◀── the RDMA addresses that it could use ──▶  both work out the same rails
 //! 2. ◀── the lanes that it wants on each rail ──▶  both make their QPs
 //! 3. ◀── the numbers of its QPs ────────────────▶  both connect them
-//! 4. ◀── "connected" ───────────────────────────▶  each QP sends a test packet
-//! 5. ◀── "all were answered" ───────────────────▶  frames may follow
+//! 4. ◀── the lanes that it could connect ───────▶  each QP sends a test packet
+//! 5. ◀── "a whole rail was answered" ───────────▶  frames may follow
 //! ```
 
 mod glue;
@@ -56,10 +56,9 @@ pub(crate) async fn open(
         settings: qp_settings(&spec.settings.rdma),
         context: Arc::clone(&spec.context.verbs.0),
     })?;
-    link.connect(&ours, &control.exchange(&ours).await?)?;
-    control.exchange(&()).await?;
+    let connected = link.connect(&ours, &control.exchange(&ours).await?)?;
+    link.send_test_packets(control.exchange(&connected).await?)?;
     let deadline = control.deadline_for_lane(Duration::from_nanos(LANE_OPEN_TIMEOUT));
-    link.send_test_packets();
     let mut pause = TEST_PACKET_POLL_MIN;
     while !link.has_passed_test(Instant::now() >= deadline)? {
         task::pause(Duration::from_nanos(pause)).await;

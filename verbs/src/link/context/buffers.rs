@@ -11,7 +11,7 @@ use outrigger_core::link::LinkError;
 
 use super::overflow::Overflow;
 use crate::Result;
-use crate::limits::ENVELOPE_BYTES;
+use crate::limits::{ENVELOPE_BYTES, region_bytes};
 use crate::link::domain::Domain;
 use crate::link::format::Envelope;
 use crate::link::regions::Registered;
@@ -107,11 +107,12 @@ impl Buffers {
         self.pieces[id.index()]
     }
 
-    /// Registers `count` more, and returns their indices.
+    /// Registers more, at least one and at most `count`, and returns their indices.
     #[cold]
     pub(super) fn grow(&mut self, count: usize) -> Result<Range<usize>> {
         let (len, before) = (ENVELOPE_BYTES + self.segment_bytes, self.len());
-        let region = self.domain.allocate(count * len, Rights::None)?;
+        let bytes = region_bytes(count, len);
+        let (region, count) = (self.domain.allocate(bytes, Rights::None)?, bytes / len);
         self.pieces.extend((0..count).map(|nth| region.local.at((nth * len) as u64).piece(0, len)));
         self.regions.push(region);
         Ok(before..self.len())

@@ -1,7 +1,8 @@
 //! What a context has on one device, and how its completions find their links.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Instant;
 
 use outrigger_core::link::{Geometry, LinkError};
 
@@ -18,7 +19,7 @@ use crate::link::format::ControlMessage;
 use crate::link::regions::Registered;
 use crate::link::system;
 use crate::objects::{
-    Completion, CompletionChannel, CompletionQueue, Fault, Piece, ReceiveQueue, Receives, Remote,
+    Completion, CompletionChannel, CompletionQueue, Device, Fault, Piece, ReceiveQueue, Receives, Remote,
     Rights,
 };
 use crate::{Error, Result};
@@ -79,6 +80,10 @@ pub(super) struct DeviceQueues {
     sink: Registered,
     index: usize,
     reaped: Vec<Completion>,
+    /// The device's faults that its links have been told of.
+    faults: u64,
+    /// No QP is to be reconnected before this.
+    pub(super) connects_from: Instant,
 }
 
 impl DeviceQueues {
@@ -94,7 +99,14 @@ impl DeviceQueues {
             pools: Vec::new(),
             index,
             reaped: Vec::with_capacity(128),
+            faults: domain.handle.device.faults(),
+            connects_from: Instant::now(),
         })
+    }
+
+    #[inline]
+    pub(super) fn device(&self) -> &Device {
+        &self.domain.handle.device
     }
 
     /// The sink, for this end's requests and for the peer's.
@@ -156,6 +168,12 @@ impl DeviceQueues {
         }
     }
 
+    /// The receives that a QP's own queue holds, if it has one.
+    pub(super) fn posted_receives(&self, it: Reservation) -> Option<usize> {
+        let ReceivePool::PerQp(pool) = &self.pools[it.pool] else { return None };
+        it.own.map(|(index, _)| pool.posted(index))
+    }
+
     /// Ends a reservation whose QP is gone, and whose completions have been reaped.
     pub(super) fn cancel(&mut self, reservation: Reservation) {
         let Reservation { queue, pool, entries, credits, own } = reservation;
@@ -206,6 +224,9 @@ impl DeviceQueues {
         if !self.reaped.is_empty() {
             self.dispatch(mailboxes, overflow);
         }
+        if self.device().faults() != self.faults {
+            self.report_fault(mailboxes);
+        }
         let refusal = |error: &_| system("cannot post an RDMA receive", error);
         for index in 0..self.pools.len() {
             match &mut self.pools[index] {
@@ -216,7 +237,9 @@ impl DeviceQueues {
                 }
                 ReceivePool::PerQp(pool) => {
                     while let Some((qp, error)) = pool.failures.pop() {
-                        if let Some(owner) = self.lanes.get(&qp) {
+                        if let Some(owner) = self.lanes.get(&qp)
+                            && !self.domain.handle.device.turns_out_failed()
+                        {
                             mailboxes.fail(owner.link, refusal(&error));
                         }
                     }
@@ -252,7 +275,6 @@ impl DeviceQueues {
     }
 
     pub(super) fn arm(&self, mailboxes: &mut Mailboxes) {
-        self.channel.clear();
         if let Err(error) = self.queues.iter().try_for_each(|it| it.queue.arm()) {
             self.fail(mailboxes, system("cannot arm an RDMA completion queue", &error));
         }
@@ -265,8 +287,18 @@ impl DeviceQueues {
     }
 
     #[cold]
+    fn report_fault(&mut self, mailboxes: &mut Mailboxes) {
+        self.faults = self.device().faults();
+        let links = BTreeSet::from_iter(self.lanes.values().map(|owner| owner.link));
+        links.into_iter().for_each(|link| mailboxes.deliver(link, Event::DeviceFault));
+    }
+
+    /// A device that has failed costs its links only their lanes on it.
+    #[cold]
     fn fail(&self, mailboxes: &mut Mailboxes, error: LinkError) {
-        self.lanes.values().for_each(|owner| mailboxes.fail(owner.link, error));
+        if !self.device().turns_out_failed() {
+            self.lanes.values().for_each(|owner| mailboxes.fail(owner.link, error));
+        }
     }
 }
 

@@ -21,6 +21,8 @@ pub enum Event {
     Frame { lane: u8, number: u32, envelope: Envelope, payload: Payload },
     Control(ControlMessage),
     ReceiveFailed { lane: u8, fault: Fault },
+    /// No completion: one of the link's devices has failed, or a port of it has gone down.
+    DeviceFault,
 }
 
 #[derive(Debug, Default)]

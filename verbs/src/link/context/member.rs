@@ -1,15 +1,18 @@
 //! One link's part in its context.
 
-use std::os::fd::BorrowedFd;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
 use outrigger_core::link::{Geometry, LinkError};
+use outrigger_core::timing::FAILED_CONNECT_PAUSE_FACTOR;
 use rustix::event::epoll;
+use rustix::io::Errno;
 
 use super::device_queues::{DeviceQueues, LaneId, Position, Reservation};
 use super::staging::{Requester, STAGING_WAIT, Staged};
-use super::{Context, Event, Payload, State};
+use super::{COMPLETIONS, Context, EVENTS, Event, Payload, State};
 use crate::limits::{Depths, Limits};
 use crate::link::domain::Domain;
 use crate::link::format::Location;
@@ -20,7 +23,8 @@ use crate::{Error, Result};
 #[derive(Debug)]
 struct Attachment {
     device: usize,
-    qp: u32,
+    /// `None` while the lane has none.
+    qp: Option<u32>,
     reservation: Reservation,
 }
 
@@ -92,15 +96,54 @@ impl Member {
         let qp = qp.map_err(Error::doing("create a QP on", domain.device_name()))?;
         let owner = LaneId { link: self.link, lane: self.attachments.len() as u8 };
         queues.lanes.insert(qp.number, owner);
-        self.attachments.push(Attachment { device, qp: qp.number, reservation });
+        self.attachments.push(Attachment { device, qp: Some(qp.number), reservation });
         Ok((qp, sink))
     }
 
     /// Starts to post to the receive queue of a lane's QP, which has just been connected. `None`
-    /// ends that, and must come before the QP is stopped or reset.
+    /// ends that, and must come before the QP is stopped.
     pub fn feed(&self, lane: usize, queue: Option<ReceiveQueue>) {
         let Attachment { device, reservation, .. } = self.attachments[lane];
         self.context.lock().devices[device].feed(reservation, queue);
+    }
+
+    /// The receives that a lane's QP holds, if it has a queue of its own.
+    pub fn posted_receives(&self, lane: usize) -> Option<usize> {
+        let Attachment { device, reservation, .. } = self.attachments[lane];
+        self.context.lock().devices[device].posted_receives(reservation)
+    }
+
+    /// Destroys a lane's stopped QP, and puts a new one in its place if the device will make one.
+    pub fn replace_qp(&mut self, lane: usize, qp: &mut QueuePair) -> io::Result<()> {
+        let (attachment, link) = (&mut self.attachments[lane], self.link);
+        let mut state = self.context.lock();
+        if !qp.destroy() {
+            return Err(io::Error::last_os_error());
+        }
+        // With the lock still held, so that a new QP with the same number gets none of these.
+        state.reap();
+        let lanes = &mut state.devices[attachment.device].lanes;
+        attachment.qp.take().and_then(|number| lanes.remove(&number));
+        drop(state);
+        match qp.successor() {
+            Ok(successor) => {
+                let lanes = &mut self.context.lock().devices[attachment.device].lanes;
+                lanes.insert(successor.number, LaneId { link, lane: lane as u8 });
+                (attachment.qp, *qp) = (Some(successor.number), successor);
+            }
+            Err(error) => tracing::debug!("cannot replace {qp:?} yet: {error}"),
+        }
+        Ok(())
+    }
+
+    /// Whether failed attempts on the lane's device have left the driver time for another.
+    pub fn may_connect(&self, lane: usize, now: Instant) -> bool {
+        now >= self.context.lock().devices[self.attachments[lane].device].connects_from
+    }
+
+    pub fn note_failed_connect(&self, lane: usize, began: Instant) {
+        self.context.lock().devices[self.attachments[lane].device].connects_from =
+            began + began.elapsed() * FAILED_CONNECT_PAUSE_FACTOR;
     }
 
     fn device_of(&self, state: &mut State, domain: &Arc<Domain>) -> Result<usize> {
@@ -109,8 +152,15 @@ impl Member {
             return Ok(index);
         }
         let device = DeviceQueues::new(state.devices.len(), domain)?;
-        let (data, flags) = (epoll::EventData::new_u64(0), epoll::EventFlags::IN);
-        epoll::add(self.descriptor(), &device.channel, data, flags).map_err(cannot_watch)?;
+        // Only edges count, since the descriptors of a device that is gone stay readable.
+        let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        let events = device.device().event_descriptors().map(|it| (it, EVENTS));
+        for (descriptor, kind) in events.into_iter().chain([(device.channel.as_fd(), COMPLETIONS)]) {
+            match epoll::add(self.descriptor(), descriptor, epoll::EventData::new_u64(kind), flags) {
+                Ok(()) | Err(Errno::EXIST) => {}
+                Err(errno) => return Err(cannot_watch(errno)),
+            }
+        }
         state.devices.push(device);
         Ok(state.devices.len() - 1)
     }
@@ -201,7 +251,9 @@ impl Member {
         state.reap();
         for Attachment { device, qp, reservation } in self.attachments.drain(..) {
             let queues = &mut state.devices[device];
-            if queues.lanes.get(&qp).is_some_and(|owner| owner.link == self.link) {
+            if let Some(qp) = qp
+                && queues.lanes.get(&qp).is_some_and(|owner| owner.link == self.link)
+            {
                 queues.lanes.remove(&qp);
             }
             queues.cancel(reservation);
@@ -244,6 +296,6 @@ impl Drop for Member {
     }
 }
 
-fn cannot_watch(errno: rustix::io::Errno) -> Error {
+fn cannot_watch(errno: Errno) -> Error {
     Error::doing("watch", "the RDMA devices")(errno.into())
 }

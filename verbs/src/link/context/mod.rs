@@ -17,8 +17,11 @@ mod receive_pool;
 mod shared_receives;
 mod staging;
 
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+
+use rustix::event::{Timespec, epoll};
 
 pub(super) use self::buffers::Payload;
 use self::device_queues::DeviceQueues;
@@ -32,12 +35,19 @@ use crate::Protection;
 use crate::limits::STAGING_POOL_BYTES;
 use crate::mutex::lock;
 
+/// What the descriptors of a context's epoll set tell of.
+const COMPLETIONS: u64 = 0;
+const EVENTS: u64 = 1;
+/// A driver that never sleeps looks for asynchronous events once in this many reaps. That is a system
+/// call for each device.
+const REAPS_PER_LOOK: u32 = 1 << 14;
+
 /// What the links of one driver share. It holds nothing until its first link is made.
 #[derive(Debug)]
 pub struct Context {
     pub(super) protection: Protection,
     pub(super) memory: &'static dyn Memory,
-    /// An epoll set of every device's completion channel.
+    /// An epoll set of every device's completion channel and asynchronous events.
     channels: OnceLock<OwnedFd>,
     state: Mutex<State>,
 }
@@ -62,6 +72,7 @@ struct State {
     overflow: Overflow,
     /// Whether nothing has been reaped since the CQs were armed.
     is_armed: bool,
+    reaps: u32,
 }
 
 impl Context {
@@ -72,6 +83,7 @@ impl Context {
             staging: Staging::new(memory, STAGING_POOL_BYTES),
             overflow: Overflow::default(),
             is_armed: false,
+            reaps: 0,
         });
         Arc::new(Self { protection, memory, channels: OnceLock::new(), state })
     }
@@ -100,12 +112,24 @@ impl Context {
     /// Asks that the descriptor become readable at the next completion, and not for earlier ones.
     /// Only the driver may arm, and it polls once more before it sleeps.
     pub fn arm(&self) {
-        if self.channels.get().is_none() {
+        let Some(set) = self.channels.get() else { return };
+        let State { devices, mailboxes, is_armed, .. } = &mut *self.lock();
+        if std::mem::replace(is_armed, true) {
             return;
         }
-        let State { devices, mailboxes, is_armed, .. } = &mut *self.lock();
-        if !std::mem::replace(is_armed, true) {
-            devices.iter().for_each(|device| device.arm(mailboxes));
+        let mut room = [const { MaybeUninit::<epoll::Event>::uninit() }; 32];
+        let ready = epoll::wait(set, &mut room, Some(&Timespec::default()));
+        let ready: &[epoll::Event] = ready.map_or(&[], |(ready, _)| ready);
+        let [has_completions, has_events] =
+            [COMPLETIONS, EVENTS].map(|kind| ready.iter().any(|it| { it.data }.u64() == kind));
+        for queues in devices {
+            if has_completions {
+                queues.channel.clear();
+            }
+            if has_events {
+                queues.device().take_events();
+            }
+            queues.arm(mailboxes);
         }
     }
 
@@ -134,8 +158,11 @@ impl Context {
 impl State {
     #[inline]
     fn reap(&mut self) {
-        self.is_armed = false;
+        (self.is_armed, self.reaps) = (false, self.reaps.wrapping_add(1));
         for device in &mut self.devices {
+            if self.reaps.is_multiple_of(REAPS_PER_LOOK) {
+                device.device().take_events();
+            }
             device.reap(&mut self.mailboxes, &mut self.overflow);
         }
     }

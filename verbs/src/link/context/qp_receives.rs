@@ -1,7 +1,7 @@
 //! A receive queue for each QP, on a device that has no shared ones.
 //!
-//! A QP is given a fixed number of the pool's buffers for as long as it exists. A reset empties its
-//! queue, perhaps with no completions, so those that it had are posted again when it is connected.
+//! A QP is given a fixed number of the pool's buffers for as long as its lane exists. Those that it
+//! had when it was destroyed, perhaps with no completions, are posted to the QP that replaces it.
 
 #![allow(unsafe_code)]
 
@@ -70,7 +70,7 @@ impl QpReceives {
 
     /// Gives `count` buffers to a new queue, and returns its index.
     pub(super) fn add_queue(&mut self, count: usize) -> Result<usize> {
-        if count > self.free.len() {
+        while count > self.free.len() {
             self.free.extend(self.buffers.grow(count - self.free.len())?);
             self.states.resize(self.buffers.len(), BufferState::default());
         }
@@ -90,7 +90,7 @@ impl QpReceives {
         }
     }
 
-    /// Fills the queue of a QP that was new or reset, and has just been connected.
+    /// Fills the queue of a QP that has just been connected.
     pub(super) fn open(&mut self, queue: usize, handle: ReceiveQueue) {
         self.reclaim(queue);
         self.queues[queue].open = Some(handle);
@@ -99,6 +99,10 @@ impl QpReceives {
                 self.repost(self.buffers.id(index));
             }
         }
+    }
+
+    pub(super) fn posted(&self, queue: usize) -> usize {
+        self.queues[queue].posted
     }
 
     /// Posts no more to a QP that is about to be stopped.
@@ -146,7 +150,7 @@ impl QpReceives {
         }
     }
 
-    /// Takes back what was posted to a QP that has since been reset or destroyed.
+    /// Takes back what was posted to a QP that has since been destroyed.
     fn reclaim(&mut self, queue: usize) {
         self.queues[queue].posted = 0;
         for &index in &self.queues[queue].buffers {

@@ -1,7 +1,7 @@
 //! A shared receive queue, and how many buffers it has.
 //!
 //! A QP takes a buffer at a message's first packet. If its path then dies it keeps the buffer, and
-//! when it is reset or destroyed a provider may drop the completion. Nothing tells those two cases
+//! when it is destroyed a provider may drop the completion. Nothing tells those two cases
 //! apart, so a buffer that later ones have long overtaken is replaced, and never used again unless
 //! its completion comes.
 
