@@ -284,8 +284,9 @@ pub unsafe trait Link {
         Err(LinkError::Protocol("this link cannot read remote memory"))
     }
 
-    /// Starts to write `from`, at most a segment of a region, to the peer's window. The bytes are
-    /// there when the ticket is done. `None` means that there is no room now.
+    /// Starts to write `from`, at most a segment of a region, to the peer's window. The peer sees
+    /// the bytes with any frame that is sent after the ticket is done. `None` means that there is no
+    /// room now.
     ///
     /// # Safety
     ///

@@ -2,6 +2,7 @@
 //! Soft-RoCE guests.
 
 mod failover;
+mod faults;
 mod footprint;
 mod no_srq;
 mod promises;

@@ -49,7 +49,7 @@ pub fn availability(settings: &Settings) -> Availability {
     if settings.rdma.excludes_all && settings.rdma.devices.is_empty() {
         return Availability::Unusable("OUTRIGGER_DEVICES or UCX_NET_DEVICES allows none".into());
     }
-    match candidates(&settings.rdma, Ipv4Addr::UNSPECIFIED.into(), None) {
+    match candidates(&ports(&settings.rdma), &settings.rdma, Ipv4Addr::UNSPECIFIED.into(), None) {
         Ok(_) => Availability::Usable,
         Err(error) => Availability::Unusable(error.to_string()),
     }
@@ -75,13 +75,14 @@ pub fn ports(rdma: &RdmaSettings) -> Vec<Port> {
 }
 
 fn candidates(
+    ports: &[Port],
     rdma: &RdmaSettings,
     control_ip: IpAddr,
     local_rank: Option<u32>,
 ) -> Result<Candidates> {
     let &RdmaSettings { ref devices, gid_index, pkey, .. } = rdma;
     let needs = Requirements { devices, gid_index, pkey, control_ip, local_rank };
-    Ok(Candidates::new(&ports(rdma), needs)?)
+    Ok(Candidates::new(ports, needs)?)
 }
 
 impl From<VerbsError> for Error {

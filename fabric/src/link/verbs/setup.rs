@@ -18,9 +18,10 @@ use std::time::{Duration, Instant};
 
 use outrigger_core::timing::{LANE_OPEN_TIMEOUT, TEST_PACKET_POLL_MAX, TEST_PACKET_POLL_MIN};
 use outrigger_verbs::link::{Device, LinkPlan, QpSettings, RailPlan, VerbsLink};
-use outrigger_verbs::rail::Rail;
+use outrigger_verbs::rail::{Candidates, Rail};
 
-use super::{Protection, candidates};
+use super::inventory::{self, Port};
+use super::{Protection, candidates, ports};
 use crate::link::{DrivenLink, LinkSpec};
 use crate::settings::{LaneChoice, RdmaSettings};
 use crate::{ControlConnection, Error, ErrorKind, Result, lock, task};
@@ -73,11 +74,42 @@ pub(crate) fn qp_settings(rdma: &RdmaSettings) -> QpSettings {
     QpSettings { traffic_class, service_level, timeout, retry_count }
 }
 
-/// Step 1.
+/// This machine's ports, with the listed ones that are down as if they were up, unless all are down.
+fn ports_that_may_return(rdma: &RdmaSettings) -> Vec<Port> {
+    let mut ports = ports(rdma);
+    if ports.iter().any(|port| port.fault.is_none()) {
+        for port in &mut ports {
+            port.fault.take_if(|fault| {
+                fault == inventory::DOWN
+                    && rdma.devices.contains(&(port.device.clone(), port.number))
+                    && !port.gids.is_empty()
+                    && try_device(&port.device).is_ok()
+            });
+        }
+    }
+    ports
+}
+
+/// Step 1, for the rails that are up.
 pub(crate) async fn agree_on_rails(
     control: &mut ControlConnection,
     spec: &LinkSpec,
 ) -> Result<Vec<Rail>> {
+    let ours = offer(&ports(&spec.settings.rdma), control, spec)?;
+    Ok(ours.rails(&control.exchange(&ours).await?, spec.leads)?)
+}
+
+/// Step 1 for a link, which takes a rail up when it returns.
+async fn agree_on_all_rails(control: &mut ControlConnection, spec: &LinkSpec) -> Result<Vec<Rail>> {
+    let ours = offer(&ports_that_may_return(&spec.settings.rdma), control, spec)?;
+    match ours.rails(&control.exchange(&ours).await?, spec.leads) {
+        // A port that is down may lack the address that would reach the peer. Both ends see that.
+        Err(_) => agree_on_rails(control, spec).await,
+        Ok(rails) => Ok(rails),
+    }
+}
+
+fn offer(on: &[Port], control: &ControlConnection, spec: &LinkSpec) -> Result<Candidates> {
     // An operator who has named these addresses, or given them source ports, has chosen their NICs.
     let ports = |local, peer| spec.settings.lanes.resolve(local, peer).ports;
     let any: IpAddr = if control.local.is_ipv4() {
@@ -88,8 +120,7 @@ pub(crate) async fn agree_on_rails(
     let is_chosen = !spec.settings.addresses.is_empty()
         || ports(control.local.ip(), control.peer.ip()) != ports(any, any);
     let local_rank = spec.context.local_rank.filter(|_| !is_chosen);
-    let candidates = candidates(&spec.settings.rdma, control.local.ip(), local_rank)?;
-    Ok(candidates.rails(&control.exchange(&candidates).await?, spec.leads)?)
+    candidates(on, &spec.settings.rdma, control.local.ip(), local_rank)
 }
 
 /// Steps 1 and 2. Returns the lanes of each rail, and whether a probe should choose among that many.
@@ -100,7 +131,7 @@ pub(crate) async fn agree_on_lanes(
     control: &mut ControlConnection,
     spec: &LinkSpec,
 ) -> Result<Vec<(RailPlan, bool)>> {
-    let rails = agree_on_rails(control, spec).await?;
+    let rails = agree_on_all_rails(control, spec).await?;
     let choose = |rail: &Rail| {
         let local = rail.local.address().unwrap_or(control.local.ip());
         spec.settings.lanes.resolve(local, rail.remote.address().unwrap_or(control.peer.ip()))

@@ -1,6 +1,6 @@
 //! Reads and writes that the peer's CPU takes no part in.
 
-use outrigger_core::link::{Access, Started};
+use outrigger_core::link::{Access, Route, Started};
 use outrigger_fabric::memory::Region;
 
 use super::*;
@@ -18,10 +18,11 @@ pub fn reads_and_writes_need_no_help_from_the_peer(make: MakePair) {
     let (start, len) = (77, 2 * SEGMENT);
     let remote_key = &pair.expose(start, len, Access::Write);
     for (number, size) in [1, 300, 4097, SEGMENT].into_iter().enumerate() {
-        let (frame, offset) = (frame(number, size), len - size);
+        let (notice, frame, offset) = (frame(0, 8), frame(number, size), len - size);
         // SAFETY: the source is static.
         complete(&mut pair.a, |a| unsafe { a.write(remote_key, offset as u64, frame.shared()) })
             .unwrap();
+        pair.carry(notice, notice.private(), Route::Slot);
         pair.assert_target(start + offset, frame.payload());
         let into = local.view().part(0, size as u64).unwrap();
         // SAFETY: the region outlives the links, and is left alone meanwhile.

@@ -19,7 +19,7 @@ use crate::suite::waiting::{fall_asleep, is_readable};
 use crate::suite::*;
 
 /// Sets up two ends that differ, and may fail.
-fn attempt(ends: [(Settings, Protection); 2]) -> [Result<End>; 2] {
+pub fn attempt(ends: [(Settings, Protection); 2]) -> [Result<End>; 2] {
     let (mut controls, mut leads) = (control_connections(LOOPBACK).into_iter(), false);
     let threads = ends.map(|(settings, protection)| {
         leads = !leads;
