@@ -58,8 +58,11 @@ pub const PING_DELAY: Nanos = 4 * STALL_TIMEOUT;
 /// How long a QP that was stopped may take to give its last completions. A NIC needs far less, but
 /// Soft-RoCE may never say that they have all come.
 pub const QP_DRAIN_TIMEOUT: Nanos = STALL_CHECK_PERIOD;
-/// How often it is asked meanwhile, which is about how long a NIC needs.
-pub const QP_DRAIN_POLL_PERIOD: Nanos = 50 * MICROSECOND;
+/// How long a link waits for its goodbyes to be acknowledged, or for the rest of the peer's. That is
+/// a window of frames and a round trip, and is spent in full for each peer that has died.
+pub const GOODBYE_TIMEOUT: Nanos = 5 * MILLISECOND;
+/// How often a QP is looked at during these two waits, which is about how long a NIC needs.
+pub const QP_POLL_PERIOD: Nanos = 50 * MICROSECOND;
 /// A QP that cannot find its peer holds the driver up for a second. The next attempt on that device
 /// waits this many times as long as the last one took, however many links have a lane there.
 pub const FAILED_CONNECT_PAUSE_FACTOR: u32 = 30;

@@ -4,6 +4,7 @@
 
 #![allow(missing_docs, reason = "an internal crate")]
 
+mod call_regions;
 mod control_connection;
 mod error;
 mod registration;
@@ -22,6 +23,7 @@ pub mod task;
 pub mod timeouts;
 pub mod wait;
 
+pub use call_regions::CallRegions;
 pub use control_connection::ControlConnection;
 pub use error::{Context, Error, ErrorKind, Result};
 pub use outrigger_verbs::lock;

@@ -41,12 +41,24 @@ impl Registration {
             Error::new(ErrorKind::InvalidArgument, cause)
                 .during(format_args!("cannot register {bytes} bytes at {address:p}"))
         })?;
-        let region = Region::of_caller(address, bytes);
-        Ok(Self {
+        // SAFETY: the caller's promise is the same.
+        Ok(unsafe { Self::unchecked(address, bytes, true, owner) })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Registration::new`], but the memory need be writable only if it `is_writable`.
+    pub(crate) unsafe fn unchecked(
+        address: *mut u8,
+        bytes: usize,
+        is_writable: bool,
+        owner: impl Send + 'static,
+    ) -> Self {
+        Self {
             process: ProcessState::current(),
-            region,
+            region: Region::of_caller(address, bytes, is_writable),
             owner: Some(Mutex::new(Box::new(owner))),
-        })
+        }
     }
 
     /// All of it, which in a forked child is private memory. It must outlive every use of the view.

@@ -4,6 +4,7 @@
 
 # Small segments make small messages take many frames, which is all that emulation has time for.
 SMALL="OUTRIGGER_SEGMENT_SIZE=16K HCCL_MULTI_QP_THRESHOLD=1"
+ALL_COLLECTIVES=allreduce$(printf ',%s' reduce broadcast barrier sendrecv {allgather,reduce_scatter,alltoall,gather,scatter}{,v})
 NO_SRQ=LD_PRELOAD=/run/lab/bin/no-srq.so
 # In an offloaded job the hosts also talk to each other, to line up. Captures leave that port out.
 BARRIER_PORT=60000
@@ -129,7 +130,7 @@ link_tests() {
 }
 
 links_conform() {
-    link_tests "verbs::one_lane verbs::promises" verbs::two_devices
+    link_tests "verbs::one_lane verbs::promises" "verbs::two_devices verbs::windows"
 }
 
 links_outlive_a_dead_path() {
@@ -237,9 +238,7 @@ END"
 }
 
 every_collective_on_hosts() {
-    local all
-    all=$(printf ',%s' reduce broadcast barrier sendrecv {allgather,reduce_scatter,alltoall,gather,scatter}{,v})
-    perf "1 2 2" "$SMALL ${1:-}" "allreduce$all --sizes 24,150K --iters 1 ${1:+--dpu}"
+    perf "1 2 2" "$SMALL ${1:-}" "$ALL_COLLECTIVES --sizes 24,150K --iters 1 ${1:+--dpu}"
     jq -es 'map(.collective) | unique | length == 15' "$LAB/rank0.out" >/dev/null || fail "a collective is missing"
 }
 
@@ -282,11 +281,20 @@ a_daemon_reads_and_writes_its_host() {
 ordinary_memory_is_offloaded_without_a_copy() {
     local to_dpu='[.links[] | select(.to | startswith("DPU worker"))][0]' job="--dpu --memory private --iters 1 -v"
     need_daemons
-    perf "1 2" "$SMALL $OFFLOAD=10.77.0.@" "allreduce,broadcast,allgather,reduce_scatter,alltoall --sizes 200K $job"
+    perf "1 2" "$SMALL $OFFLOAD=10.77.0.@" "$ALL_COLLECTIVES --sizes 200K $job"
+    jq -c "[.collective, ($to_dpu | .work_requests, .copied_bytes)]" "$LAB/rank0.out"
     rows "$to_dpu | .work_requests <= 2 and .copied_bytes < 200"
     perf "1 2" "$SMALL $OFFLOAD=10.77.0.@ prlimit --memlock=14000000 setpriv --bounding-set=-ipc_lock" \
         "allreduce --sizes 3500K $job"
     rows "$to_dpu | .copied_bytes >= 3584000"
+}
+
+large_ordinary_buffers_cross_hosts_without_a_copy() {
+    local job="--sizes 2M --memory private --iters 1 -v"
+    perf "1 2" "" "allreduce,allgather,alltoallv,sendrecv $job"
+    rows '.links[0].copied_bytes < 1000'
+    perf "1 2" "$SMALL prlimit --memlock=8000000 setpriv --bounding-set=-ipc_lock" "broadcast $job"
+    rows '.links[0].copied_bytes >= 2097152'
 }
 
 every_collective_offloaded() {
@@ -445,7 +453,7 @@ a_port_that_is_down_is_left_out_until_it_is_up() {
     local rails=OUTRIGGER_DEVICES=rxe0,rxe1
     on 2 "ip link set eth1 down"
     takes_device "$rails" 0
-    grep -q 'without a rail.*rxe1:1 is down' "$LAB/rank1.err" || fail "no warning names the port"
+    grep -q 'rxe1:1.* is out of use.*its port is down' "$LAB/rank1.err" || fail "no warning names the port"
     start daemon9 2 "exec env OUTRIGGER_DEVICES=rxe1 OUTRIGGER_ADDR=10.77.0.2 dpu_server --port 13339"
     await -s "$LAB/daemon9.out"
     on 2 "ip link set eth1 up && ip address replace fd78::2/64 dev eth1 nodad && sleep 3"
@@ -482,6 +490,7 @@ export RXE_CASES=(
     daemons_send_from_their_ports
     a_daemon_reads_and_writes_its_host
     ordinary_memory_is_offloaded_without_a_copy
+    large_ordinary_buffers_cross_hosts_without_a_copy
     every_collective_offloaded
     c_programs_use_registered_memory_in_place
     a_rank_receives_from_any_other

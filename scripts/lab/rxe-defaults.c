@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <outrigger.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -169,13 +170,48 @@ static void old_kernel(void) {
     CHECK(waitpid(child, &status, 0) == child && status == 0);
 }
 
+static long pinned_kib(void) {
+    char line[256];
+    long kib = -1;
+    FILE *status = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, status)) sscanf(line, "VmPin: %ld", &kib);
+    CHECK(fclose(status) == 0 && kib >= 0);
+    return kib;
+}
+
+/* Each round has new pages at the same addresses, and an input that cannot be written. In the second,
+ * the process forks while the call is in flight. */
+static void new_pages(void) {
+    enum { BYTES = 2 << 20, LARGE = BYTES / sizeof(int32_t), FRESH = MAP_PRIVATE | MAP_ANONYMOUS };
+    int32_t *input = mmap(NULL, 2 * BYTES, PROT_NONE, FRESH, -1, 0), *output = input + LARGE;
+    outrigger_args_t args = REDUCE(OUTRIGGER_INT32, OUTRIGGER_MAX, .src = input, .src_count = LARGE,
+                                   .dst = output, .dst_count = LARGE);
+    long before = pinned_kib();
+    for (int32_t round = 1; round <= 2; round++) {
+        outrigger_request_t *request;
+        CHECK(mmap(input, 2 * BYTES, PROT_READ | PROT_WRITE, FRESH | MAP_FIXED, -1, 0) == input);
+        for (size_t i = 0; i < LARGE; i++) input[i] = (int)i % size == rank ? round : 0;
+        CHECK(mprotect(input, BYTES, PROT_READ) == 0);
+        OK(outrigger_request_init(world, &args, &request));
+        OK(outrigger_request_post(request));
+        pid_t child = round == 2 ? fork() : -1;
+        if (child == 0) _exit(pause());
+        OK(outrigger_request_wait(request));
+        CHECK(output[0] == round && !memcmp(output, output + 1, BYTES - sizeof *output));
+        CHECK(pinned_kib() < before + BYTES / 1024);
+        CHECK(round == 1 || (child > 0 && kill(child, SIGKILL) == 0 && waitpid(child, NULL, 0) == child));
+        OK(outrigger_request_destroy(request));
+    }
+}
+
 int main(int argc, char **argv) {
 #define CASE(name) {#name, name}
     static const struct {
         const char *name;
         void (*run)(void);
     } cases[] = {CASE(averages),  CASE(stopped_daemon), CASE(stale_input),
-                 CASE(last_call), CASE(new_link),       CASE(old_kernel)};
+                 CASE(last_call), CASE(new_link),       CASE(old_kernel),
+                 CASE(new_pages)};
     CHECK(argc == 2);
     size_t index = 0;
     while (strcmp(cases[index].name, argv[1])) CHECK(++index < sizeof cases / sizeof *cases);

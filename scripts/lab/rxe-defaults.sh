@@ -95,7 +95,18 @@ a_fork_is_safe_on_an_old_kernel() {
     on 1 "echo 0 >/proc/sys/vm/nr_hugepages"
 }
 
+ordinary_memory_may_be_remapped_forked_and_read_only() {
+    local variables
+    need_daemons
+    for variables in "" "$OFFLOAD=10.77.0.@"; do
+        start_case "1 2" "$variables" new_pages
+        finish_ranks "new pages, with '$variables'"
+        ! grep NIC "$LAB"/rank?.err || fail "a buffer was copied"
+    done
+}
+
 RXE_CASES+=(
+    ordinary_memory_may_be_remapped_forked_and_read_only
     averages_do_not_overflow
     a_stopped_daemon_is_named
     a_stopped_daemon_passes_on_nothing_stale

@@ -332,6 +332,8 @@ static int post_srq_recv(struct ibv_srq *verbs, struct ibv_recv_wr *request, str
 static int poll_cq(struct ibv_cq *verbs, int most, struct ibv_wc *completions) {
     LOCKED;
     int count = 0;
+    /* A real NIC does not wait for a core. */
+    EACH(qps, qp) if (qp->verbs.context == verbs->context && has_work(qp)) step(qp);
     for (struct item *item; count < most && (item = pop(&((struct cq *)verbs)->entries)); free(item)) {
         completions[count++] = item->completion;
         EACH(qps, qp) if (qp->verbs.qp_num == item->completion.qp_num) qp->used -= item->count;

@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 
 use super::network::Network;
 use super::rank_map::{ChannelState, RankMap};
-use crate::Error;
 use crate::link::{DrivenLink, LinkId, LinkStats, Transport};
+use crate::{CallRegions, Error};
 
 /// What the link to one peer has carried, for all the communicators that share it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,6 +82,17 @@ impl<'a> Links<'a> {
     pub fn flush(&mut self) -> bool {
         self.network.flush();
         !self.network.needs_attention()
+    }
+
+    /// Lets NICs reach a large call's ordinary memory in place, if the endpoint has used any.
+    ///
+    /// # Safety
+    ///
+    /// The call's buffers must stay valid until the result is dropped.
+    #[inline(never)]
+    pub unsafe fn register(&mut self, command: &mut engine::Command) -> Option<Box<CallRegions>> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { CallRegions::new(command, self.network.links.verbs_devices()) }
     }
 
     /// Says that the engine is to probe, and so to wait for channels that only peers can open.

@@ -42,6 +42,7 @@ pub struct Region {
     len: usize,
     /// `None` if the memory is the caller's.
     backing: Option<Backing>,
+    pub(crate) is_writable: bool,
     retired: AtomicBool,
     /// Its owner, if it was imported.
     pub(crate) exporter: Option<Arc<dyn Exporter>>,
@@ -66,7 +67,7 @@ impl Region {
     fn new(len: usize, sharing: Sharing, numa_node: Option<u32>) -> Result<Arc<Self>> {
         let backing = Backing::new(len, sharing, numa_node)
             .map_err(|error| error.during(format_args!("cannot allocate {len} bytes")))?;
-        Ok(Self::enter(backing.mapping.address(), len, Some(backing), None))
+        Ok(Self::enter(backing.mapping.address(), len, Some(backing), None, true))
     }
 
     /// Maps another process's region from its sealed file of `len` bytes. It reports only what this
@@ -77,12 +78,12 @@ impl Region {
         exporter: Arc<dyn Exporter>,
     ) -> io::Result<Arc<Self>> {
         let backing = Backing::of_peer(file, len)?;
-        Ok(Self::enter(backing.mapping.address(), len, Some(backing), Some(exporter)))
+        Ok(Self::enter(backing.mapping.address(), len, Some(backing), Some(exporter), true))
     }
 
     /// Names memory that the caller keeps.
-    pub(crate) fn of_caller(address: *mut u8, len: usize) -> Arc<Self> {
-        Self::enter(address, len, None, None)
+    pub(crate) fn of_caller(address: *mut u8, len: usize, is_writable: bool) -> Arc<Self> {
+        Self::enter(address, len, None, None, is_writable)
     }
 
     fn enter(
@@ -90,13 +91,14 @@ impl Region {
         len: usize,
         backing: Option<Backing>,
         exporter: Option<Arc<dyn Exporter>>,
+        is_writable: bool,
     ) -> Arc<Self> {
         let id = RegionId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
         if let Some(Backing { pages, pinned, .. }) = &backing {
             tracing::debug!(id = id.0, len, %pages, pinned, "mapped a region");
         }
         let (address, retired) = (address.expose_provenance(), AtomicBool::new(false));
-        let region = Arc::new(Self { id, address, len, backing, retired, exporter });
+        let region = Arc::new(Self { id, address, len, backing, is_writable, retired, exporter });
         ProcessState::current().regions().insert(id, Arc::downgrade(&region));
         region
     }

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use outrigger_core::Rank;
 use outrigger_core::call::{Call, Collective};
+use outrigger_fabric::CallRegions;
 
 use super::command::Tables;
 use super::history::{History, Record};
@@ -73,6 +74,7 @@ struct Entry {
     waker: Option<Waker>,
     orphan: Option<Orphan>,
     tables: Tables,
+    regions: Option<Box<CallRegions>>,
 }
 
 /// What must be woken or dropped with no lock held, since either runs the user's code.
@@ -132,13 +134,20 @@ impl Calls {
         (id, &mut self.entries[id].tables)
     }
 
-    /// Starts the call that [`Calls::next`] named.
+    /// Starts the call that [`Calls::next`] named. Its `regions` last until it ends.
     #[inline]
-    pub fn begin(&mut self, completions: u8, call: Call, kind: Kind) -> CallId {
+    pub fn begin(
+        &mut self,
+        completions: u8,
+        call: Call,
+        kind: Kind,
+        regions: Option<Box<CallRegions>>,
+    ) -> CallId {
         let id = self.free.pop().expect("`next` has made room");
         let entry = &mut self.entries[id];
         (entry.status, entry.kind, entry.source) = (Status::Running(completions), kind, None);
         (entry.call, entry.started, self.newest) = (Some(call), self.history.start(), id);
+        entry.regions = regions;
         self.running += 1;
         self.receives += usize::from(matches!(kind, Kind::Transfer(it) if it.is_receive()));
         id
@@ -278,7 +287,7 @@ impl Calls {
     #[inline]
     fn end(&mut self, id: CallId, status: Status) {
         let entry = &mut self.entries[id];
-        entry.status = status;
+        (entry.status, entry.regions) = (status, None);
         self.running -= 1;
         if let Some(started) = entry.started
             && let Some(call) = entry.call

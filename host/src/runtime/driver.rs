@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use outrigger_core::Rank;
 use outrigger_core::call::{Call, Collective};
 use outrigger_core::engine::{Command, Config, Engine, Location, MAX_IN_FLIGHT, Refusal};
+use outrigger_fabric::CallRegions;
 use outrigger_fabric::endpoint::{Links, Progress};
 use outrigger_fabric::job::Group;
 use outrigger_fabric::timeouts::BUSY_POLL;
@@ -208,7 +209,7 @@ impl Driver {
     #[inline(never)]
     fn begin_cached(&mut self) -> CallId {
         let kind = Kind::Collective(self.engine.submitted());
-        self.calls.begin(1, self.engine.cached_call(), kind)
+        self.calls.begin(1, self.engine.cached_call(), kind, None)
     }
 
     /// # Safety
@@ -223,12 +224,12 @@ impl Driver {
     ) -> Result<CallId> {
         // SAFETY: the caller's promise is the same.
         let call = unsafe { self.try_submit(operation, *data, links) };
-        let call = call.inspect_err(|_| self.refuse(operation))?;
+        let (call, regions) = call.inspect_err(|_| self.refuse(operation))?;
         let kind = match operation.collective.is_tagged() {
             true => Kind::Transfer(Transfer::new(call, operation.tag, operation.is_from_any)),
             false => Kind::Collective(self.engine.submitted()),
         };
-        Ok(self.calls.begin(1 + u8::from(call.offloaded), call, kind))
+        Ok(self.calls.begin(1 + u8::from(call.offloaded), call, kind, regions))
     }
 
     /// Gives a refused call its place, so that this rank's next call is not taken for it.
@@ -256,7 +257,7 @@ impl Driver {
         operation: &Operation,
         data: Described,
         links: &mut Links<'_>,
-    ) -> Result<Call> {
+    ) -> Result<(Call, Option<Box<CallRegions>>)> {
         if let Phase::Quiescing { error, .. } | Phase::Ended { error, .. } = &self.phase {
             return Err(error.clone());
         }
@@ -270,6 +271,11 @@ impl Driver {
         {
             (command.call.offloaded, command.location) = (true, Location::Offloaded);
         }
+        let regions = match CallRegions::may_suit(&command) && !command.call.offloaded {
+            // SAFETY: the caller keeps the data until the call ends, which drops the regions.
+            true => unsafe { links.register(&mut command) },
+            false => None,
+        };
         let is_receive = operation.collective == Collective::Receive;
         let must_hold = is_receive && (operation.is_from_any || self.held.has_tag(operation.tag));
         let accepted = match must_hold {
@@ -279,7 +285,7 @@ impl Driver {
         };
         accepted.map_err(|refusal| command::refused(operation, refusal))?;
         self.group.note_call(self.engine.submitted());
-        Ok(command.call)
+        Ok((command.call, regions))
     }
 
     /// Sends and receives stay on the hosts once a daemon has gone.

@@ -18,10 +18,13 @@ impl VerbsLink {
     pub(super) fn reap(&mut self) -> bool {
         let had_failed = self.failure.is_some();
         let was_ready = self.take_events();
-        // The peer's last frames may be on a rail that was looked at before its goodbye came.
         let has_failed = !had_failed && self.failure.is_some();
         if has_failed {
+            // The peer's last frames may be on a rail that was looked at before the failure showed.
             self.take_events();
+            if self.goodbyes > 0 {
+                self.await_goodbyes();
+            }
         }
         was_ready || has_failed
     }
@@ -123,7 +126,10 @@ impl VerbsLink {
         let control = message.parse()?;
         self.sender.acknowledge(&message.ack, now)?;
         match control {
-            Control::Goodbye => Err(LinkError::Closed),
+            Control::Goodbye => {
+                self.goodbyes = self.goodbyes.saturating_add(1);
+                Err(LinkError::Closed)
+            }
             Control::Status(status, qp) if self.has_spare_lanes() => {
                 self.failover.on_status(status)?;
                 let latest = &mut self.lanes[usize::from(status.connection)].closed_by_peer;

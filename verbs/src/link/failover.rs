@@ -10,7 +10,7 @@ use std::{io, thread};
 use outrigger_core::lanes::failover::{Action, Cause};
 use outrigger_core::lanes::members;
 use outrigger_core::link::LinkError;
-use outrigger_core::timing::{Nanos, QP_DRAIN_POLL_PERIOD, QP_DRAIN_TIMEOUT};
+use outrigger_core::timing::{Nanos, QP_DRAIN_TIMEOUT, QP_POLL_PERIOD};
 
 use super::format::Control;
 use super::lane::Work;
@@ -103,7 +103,7 @@ impl VerbsLink {
             if is_drained || Instant::now() >= deadline {
                 return if is_drained { Ok(()) } else { stopped };
             }
-            thread::sleep(Duration::from_nanos(QP_DRAIN_POLL_PERIOD));
+            thread::sleep(Duration::from_nanos(QP_POLL_PERIOD));
         }
     }
 

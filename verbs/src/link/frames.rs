@@ -138,9 +138,11 @@ unsafe impl Link for VerbsLink {
         access: Access,
     ) -> Result<Option<RemoteKey>, LinkError> {
         self.check()?;
-        let key = self.regions.remote(window).map(|it| it.remote_key(window.span.len, access));
-        // SAFETY: the caller's promise is the same, and quiescing closes every key.
-        Ok(key.or_else(|| unsafe { self.windows.open(window, access, &self.regions.domains) }))
+        Ok(match self.windows.room {
+            // SAFETY: the caller's promise is the same, and quiescing closes every key.
+            Some(_) => unsafe { self.windows.open(window, access, &self.regions.domains) },
+            None => self.regions.remote(window).map(|it| it.remote_key(window.span.len, access)),
+        })
     }
 
     fn revoke(&mut self, remote_key: &RemoteKey) {

@@ -21,6 +21,7 @@ mod domain;
 mod failover;
 mod format;
 mod frames;
+mod goodbye;
 mod lane;
 mod opening;
 mod outbox;
@@ -91,6 +92,8 @@ pub struct VerbsLink {
     failover: Failover,
     /// The lanes that are out of use and have been pinged, as a bit for each.
     pinged: u64,
+    /// The lanes on which the peer has said goodbye.
+    goodbyes: u32,
     opened: Instant,
     pub counters: Counters,
     pub failure: Option<LinkError>,
@@ -110,6 +113,7 @@ impl VerbsLink {
             failover: Failover::new(&roles, plan.leads),
             windows: Windows::default(),
             pinged: 0,
+            goodbyes: 0,
             opened: Instant::now(),
             sweep_is_due: false,
             counters: Counters::default(),
@@ -124,9 +128,9 @@ impl VerbsLink {
         Ok((link, address))
     }
 
-    /// Lets it register up to `bytes` of ordinary memory at a time, for the peer to reach.
+    /// Has it register each window by itself, ordinary memory too, up to `bytes` at a time.
     pub fn register_windows(&mut self, bytes: usize) {
-        self.windows.room = if self.regions.exposes { bytes } else { 0 };
+        self.windows.room = self.regions.exposes.then_some(bytes);
     }
 
     pub fn set_id(&mut self, id: u32) {
@@ -197,12 +201,8 @@ impl VerbsLink {
 
     /// Destroys the QPs. Returns true once neither the NIC nor the peer can reach any memory by them.
     pub fn quiesce(&mut self) -> bool {
-        // Nothing waits for the goodbye. If it is lost, the peer hears from the control plane.
         if self.failure != Some(LinkError::Closed) && !self.member.is_inherited() {
-            self.lanes.iter_mut().for_each(Lane::drop_backlog);
-            let goodbye = Work::control(Control::Goodbye, self.receiver.ack());
-            members(self.failover.working()).for_each(|index| self.lanes[index].push(goodbye));
-            self.post();
+            self.say_goodbye();
         }
         self.fail(LinkError::Closed);
         let destroyed = self.member.destroy(self.lanes.iter_mut().map(|lane| &mut lane.qp));

@@ -1,7 +1,7 @@
 //! The memory that a link has registered: its outbox, and the regions that it has been given.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use outrigger_core::memory::{RegionId, View};
 
@@ -118,9 +118,16 @@ impl Regions {
     #[cold]
     fn learn(&mut self, id: RegionId) -> Option<()> {
         let memory = self.memory.lookup(id)?;
-        let rights = if self.exposes { Rights::ReadWrite } else { Rights::None };
-        let registered = Registered::new(&memory, &self.domains, rights)
-            .inspect_err(|error| tracing::warn!("a buffer is out of the NIC's reach: {error}"));
+        let rights = match (self.exposes, memory.is_writable()) {
+            (false, _) => Rights::None,
+            (true, false) => Rights::Read,
+            (true, true) => Rights::ReadWrite,
+        };
+        let registered = Registered::new(&memory, &self.domains, rights).inspect_err(|error| {
+            // Each large call has regions of its own.
+            static SAID: Once = Once::new();
+            SAID.call_once(|| tracing::warn!("a buffer is out of the NIC's reach: {error}"));
+        });
         self.has_revocable |= memory.is_revocable();
         self.known.insert(id, Known { memory, registered: registered.ok() });
         Some(())

@@ -1,4 +1,5 @@
-//! Ordinary memory that is registered for the length of one call.
+//! Windows that are registered for the length of one call, which is how a host opens any memory to
+//! its daemon.
 //!
 //! Nothing is cached, so no registration can outlive the pages behind it, and a key opens only the
 //! buffer that it was made for.
@@ -51,8 +52,8 @@ struct Registration {
 
 #[derive(Debug, Default)]
 pub(super) struct Windows {
-    /// How many more bytes may be registered.
-    pub(super) room: usize,
+    /// How many more bytes may be registered, if the link registers its windows.
+    pub(super) room: Option<usize>,
     open: Vec<(RemoteKey, Arc<Registration>)>,
 }
 
@@ -90,7 +91,7 @@ impl Windows {
     pub(super) fn close(&mut self, key: &RemoteKey) -> bool {
         let Some(index) = self.open.iter().position(|(open, _)| open == key) else { return true };
         Arc::into_inner(self.open.swap_remove(index).1).is_none_or(|registration| {
-            self.room += registration.len * registration.handles.len();
+            self.room = self.room.map(|room| room + registration.len * registration.handles.len());
             registration.handles.iter().all(MemoryRegion::revoke)
         })
     }
@@ -106,7 +107,7 @@ impl Windows {
         domains: &[Arc<Domain>],
     ) -> Option<Arc<Registration>> {
         let (mut first, len) = (Location::default().at(buffer.address as u64), buffer.len);
-        let room = self.room.checked_sub(len.checked_mul(domains.len())?)?;
+        let room = self.room?.checked_sub(len.checked_mul(domains.len())?)?;
         let rights = if access == Access::Write { Rights::ReadWrite } else { Rights::Read };
         let buffer: Arc<dyn Pinned> = Arc::new(buffer);
         let handles = domains.iter().map(|it| MemoryRegion::new(&it.handle, &buffer, rights));
@@ -116,7 +117,7 @@ impl Windows {
         });
         let handles = handles.ok()?;
         first.keys.iter_mut().zip(&handles).for_each(|(key, handle)| *key = handle.remote_key);
-        self.room = room;
+        self.room = Some(room);
         Some(Arc::new(Registration { first, len, access, handles }))
     }
 }

@@ -12,8 +12,8 @@ use crate::mutex::lock;
 ///
 /// # Safety
 ///
-/// [`Pinned::view`] must always name the same memory, readable and writable for the life of `self`
-/// or, if it is revocable, until every [`MemoryRegion`] of it has been revoked.
+/// [`Pinned::view`] must always name the same memory, readable and, if it says so, writable for the
+/// life of `self` or, if it is revocable, until every [`MemoryRegion`] of it has been revoked.
 pub unsafe trait Pinned: fmt::Debug + Send + Sync {
     fn view(&self) -> View;
 
@@ -22,6 +22,10 @@ pub unsafe trait Pinned: fmt::Debug + Send + Sync {
 
     /// Whether its owner may take it back as soon as no call uses it, whoever still holds this.
     fn is_revocable(&self) -> bool;
+
+    fn is_writable(&self) -> bool {
+        true
+    }
 }
 
 /// What a peer that holds the key may do. The local NIC may read, and write too unless the peer
@@ -78,8 +82,8 @@ impl MemoryRegion {
             })
         };
         // A device without relaxed ordering ignores the flag, but an old library refuses it.
-        let handle = register(access | Flags::IBV_ACCESS_RELAXED_ORDERING.0)
-            .or_else(|_| register(access));
+        let handle =
+            register(access | Flags::IBV_ACCESS_RELAXED_ORDERING.0).or_else(|_| register(access));
         let handle = match handle {
             // No lane is left that would use the keys, and the other rails must go on.
             Err(_) if domain.device.turns_out_failed() => None,
@@ -104,7 +108,8 @@ impl MemoryRegion {
         }
         let mut handle = lock(&self.handle);
         // SAFETY: the handle is live, and is forgotten if it is deregistered.
-        let ended = handle.take_if(|it| device.has_destroyed(unsafe { sys::ibv_dereg_mr(it.as_ptr()) }));
+        let ended =
+            handle.take_if(|it| device.has_destroyed(unsafe { sys::ibv_dereg_mr(it.as_ptr()) }));
         if ended.is_some() && !crate::keeps_pinned_pages() {
             // libibverbs has just let children have the region, which its owner keeps from them.
             let view = self.memory.view();

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::sys::{ibv_access_flags, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
 use super::{
-    CompletionQueue, Device, PortState, ProtectionDomain, ReceiveQueue, Remote, SharedReceiveQueue, WorkRequest,
-    created, succeeded, sys,
+    CompletionQueue, Device, PortState, ProtectionDomain, ReceiveQueue, Remote, SharedReceiveQueue,
+    WorkRequest, created, succeeded, sys,
 };
 use crate::inventory::{self, Protocol};
 use crate::limits::Limits;

@@ -162,6 +162,10 @@ impl LinkSet {
         self.tcp.is_empty() && self.verbs.is_empty()
     }
 
+    pub fn verbs_devices(&self) -> usize {
+        if self.verbs.is_empty() { 0 } else { self.verbs_context.devices() }
+    }
+
     pub fn ids(&self) -> Vec<LinkId> {
         self.table.iter().map(|(id, _)| id as LinkId).collect()
     }

@@ -21,6 +21,10 @@ impl Shared {
 
     pub fn arm(&self) {}
 
+    pub fn devices(&self) -> usize {
+        0
+    }
+
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         None
     }

@@ -9,6 +9,8 @@ use std::sync::Arc;
 use outrigger_verbs::Error as VerbsError;
 use outrigger_verbs::inventory::Port;
 use outrigger_verbs::rail::{Candidates, Requirements};
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::settings::{RdmaSettings, Settings};
 use crate::{Error, ErrorKind, Result};
@@ -83,6 +85,15 @@ fn candidates(
     let &RdmaSettings { ref devices, gid_index, pkey, .. } = rdma;
     let needs = Requirements { devices, gid_index, pkey, control_ip, local_rank };
     Ok(Candidates::new(ports, needs)?)
+}
+
+/// How much may be pinned at a time for calls, on a link to a daemon or between hosts.
+pub(crate) fn room_for_ordinary_memory() -> usize {
+    let is_exempt =
+        capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
+    // Most of the limit is left for links, which cannot do without.
+    let limit = getrlimit(Resource::Memlock).current.filter(|_| !is_exempt);
+    limit.map_or(usize::MAX, |limit| limit as usize / 4)
 }
 
 impl From<VerbsError> for Error {

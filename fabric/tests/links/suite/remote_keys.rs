@@ -35,7 +35,7 @@ fn land(pair: &mut Pair, frame: Numbered, at: usize) -> bool {
 
 /// A put that must fail at one end or take a slot, and leave the target as it was.
 #[track_caller]
-fn assert_not_placed(mut pair: Pair, remote_key: &RemoteKey, offset: u64) {
+pub fn assert_not_placed(mut pair: Pair, remote_key: &RemoteKey, offset: u64) {
     let frame = frame(0, SEGMENT);
     if frame.try_send(&mut pair.a, frame.shared(), Route::Put { remote_key, offset }).is_ok() {
         pair.until(|a, b| match b.peek() {

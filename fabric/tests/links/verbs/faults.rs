@@ -1,7 +1,7 @@
 //! Devices that fail on demand. `scripts/lab/strict-verbs.c` makes them.
 
 use std::ffi::{CStr, c_char, c_int};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use outrigger_core::link::{Access, LinkError, Route};
 use outrigger_fabric::link::verbs::Protection;
@@ -52,8 +52,11 @@ fn stream(pair: &mut Pair, midway: impl FnOnce()) -> [bool; 2] {
                 *taken += 1;
             }
             while *sent < FRAMES {
-                let source = if *sent % 2 == 0 { nth(*sent).shared() } else { nth(*sent).private() };
-                let Some(_) = accepted(nth(*sent).try_send(end, source, Route::Slot)) else { break };
+                let source =
+                    if *sent % 2 == 0 { nth(*sent).shared() } else { nth(*sent).private() };
+                let Some(_) = accepted(nth(*sent).try_send(end, source, Route::Slot)) else {
+                    break;
+                };
                 *sent += 1;
             }
         }
@@ -235,6 +238,30 @@ fn memory_that_one_rail_refuses_is_copied() {
             assert!(end.err().unwrap().to_string().contains("rxe1"));
         }
     });
+}
+
+#[test]
+#[ignore = "needs the strict devices"]
+fn a_goodbye_does_not_overtake_frames_on_another_lane() {
+    for _ in 0..40 {
+        let mut pair = rails_on([c"rxe0", c"rxe1"]);
+        let frames = [0, 5].map(|number| frame(number, 5000));
+        for frame in frames {
+            accepted(frame.try_send(&mut pair.a, frame.shared(), Route::Slot)).unwrap();
+        }
+        let (Pair { a, b, .. }, deadline) = (&mut pair, Instant::now() + TIMEOUT);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                a.flush();
+                a.quiesce()
+            });
+            while b.failure().is_none() {
+                b.poll();
+                assert!(Instant::now() < deadline, "no goodbye came");
+            }
+        });
+        frames.into_iter().for_each(|frame| frame.take(b).unwrap());
+    }
 }
 
 #[test]

@@ -19,8 +19,8 @@ use crate::link::format::ControlMessage;
 use crate::link::regions::Registered;
 use crate::link::system;
 use crate::objects::{
-    Completion, CompletionChannel, CompletionQueue, Device, Fault, Piece, ReceiveQueue, Receives, Remote,
-    Rights,
+    Completion, CompletionChannel, CompletionQueue, Device, Fault, Piece, ReceiveQueue, Receives,
+    Remote, Rights,
 };
 use crate::{Error, Result};
 

@@ -17,10 +17,21 @@ const MOST_EVENTS: usize = 1 << 13;
 /// the low bits of its number.
 #[derive(Debug)]
 pub enum Event {
-    Sent { id: u64, outcome: Result<(), Fault> },
-    Frame { lane: u8, number: u32, envelope: Envelope, payload: Payload },
+    Sent {
+        id: u64,
+        outcome: Result<(), Fault>,
+    },
+    Frame {
+        lane: u8,
+        number: u32,
+        envelope: Envelope,
+        payload: Payload,
+    },
     Control(ControlMessage),
-    ReceiveFailed { lane: u8, fault: Fault },
+    ReceiveFailed {
+        lane: u8,
+        fault: Fault,
+    },
     /// No completion: one of the link's devices has failed, or a port of it has gone down.
     DeviceFault,
 }

@@ -155,8 +155,10 @@ impl Member {
         // Only edges count, since the descriptors of a device that is gone stay readable.
         let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
         let events = device.device().event_descriptors().map(|it| (it, EVENTS));
-        for (descriptor, kind) in events.into_iter().chain([(device.channel.as_fd(), COMPLETIONS)]) {
-            match epoll::add(self.descriptor(), descriptor, epoll::EventData::new_u64(kind), flags) {
+        for (descriptor, kind) in events.into_iter().chain([(device.channel.as_fd(), COMPLETIONS)])
+        {
+            match epoll::add(self.descriptor(), descriptor, epoll::EventData::new_u64(kind), flags)
+            {
                 Ok(()) | Err(Errno::EXIST) => {}
                 Err(errno) => return Err(cannot_watch(errno)),
             }

@@ -138,6 +138,11 @@ impl Context {
         self.channels.get().map(AsFd::as_fd)
     }
 
+    /// How many devices its links have used.
+    pub fn devices(&self) -> usize {
+        self.lock().devices.len()
+    }
+
     pub fn usage(&self) -> Usage {
         let state = self.lock();
         let mut usage = Usage {

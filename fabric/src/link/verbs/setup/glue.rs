@@ -10,9 +10,8 @@ use outrigger_core::link::LinkError;
 use outrigger_core::memory::{RegionId, View};
 use outrigger_verbs::Error as VerbsError;
 use outrigger_verbs::link::{Counters, LaneCounters, Memory, Pinned, VerbsLink};
-use rustix::process::{Resource, getrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
 
+use crate::link::verbs::room_for_ordinary_memory;
 use crate::link::{DrivenLink, LaneStats, LinkId, LinkStats, Transport};
 use crate::memory::{self, Region};
 
@@ -41,7 +40,7 @@ impl Memory for ProcessMemory {
     }
 }
 
-// SAFETY: a region stays mapped, for reading and writing, while anything holds it. The caller's
+// SAFETY: a region stays mapped, with the rights that it states, while anything holds it. The caller's
 // memory does until its registration has revoked it.
 unsafe impl Pinned for Region {
     fn view(&self) -> View {
@@ -55,6 +54,10 @@ unsafe impl Pinned for Region {
     fn is_revocable(&self) -> bool {
         Region::is_revocable(self)
     }
+
+    fn is_writable(&self) -> bool {
+        self.is_writable
+    }
 }
 
 impl DrivenLink for VerbsLink {
@@ -67,7 +70,7 @@ impl DrivenLink for VerbsLink {
     }
 
     fn expose_ordinary_memory(&mut self) {
-        self.register_windows(room_for_windows());
+        self.register_windows(room_for_ordinary_memory());
     }
 
     fn poll(&mut self) -> bool {
@@ -119,13 +122,4 @@ impl DrivenLink for VerbsLink {
     fn failure(&self) -> Option<LinkError> {
         self.failure
     }
-}
-
-/// How much ordinary memory a link may register at a time.
-fn room_for_windows() -> usize {
-    let is_exempt =
-        capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
-    // Most of the limit is left for links, which cannot do without.
-    let limit = getrlimit(Resource::Memlock).current.filter(|_| !is_exempt);
-    limit.map_or(usize::MAX, |limit| limit as usize / 4)
 }
