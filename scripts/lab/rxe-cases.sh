@@ -282,18 +282,19 @@ ordinary_memory_is_offloaded_without_a_copy() {
     local to_dpu='[.links[] | select(.to | startswith("DPU worker"))][0]' job="--dpu --memory private --iters 1 -v"
     need_daemons
     perf "1 2" "$SMALL $OFFLOAD=10.77.0.@" "$ALL_COLLECTIVES --sizes 200K $job"
-    jq -c "[.collective, ($to_dpu | .work_requests, .copied_bytes)]" "$LAB/rank0.out"
-    rows "$to_dpu | .work_requests <= 2 and .copied_bytes < 200"
+    # A descriptor, and a table for each buffer of uneven blocks.
+    rows "($to_dpu | .work_requests) <= if .collective == \"alltoallv\" then 3 else 2 end"
+    rows "$to_dpu | .copied_bytes < 300"
     perf "1 2" "$SMALL $OFFLOAD=10.77.0.@ prlimit --memlock=14000000 setpriv --bounding-set=-ipc_lock" \
         "allreduce --sizes 3500K $job"
     rows "$to_dpu | .copied_bytes >= 3584000"
 }
 
 large_ordinary_buffers_cross_hosts_without_a_copy() {
-    local job="--sizes 2M --memory private --iters 1 -v"
-    perf "1 2" "" "allreduce,allgather,alltoallv,sendrecv $job"
+    local job="--memory private --iters 1 -v"
+    perf "1 2" "" "allreduce,allgather,alltoallv,sendrecv --sizes 4M $job"
     rows '.links[0].copied_bytes < 1000'
-    perf "1 2" "$SMALL prlimit --memlock=8000000 setpriv --bounding-set=-ipc_lock" "broadcast $job"
+    perf "1 2" "$SMALL prlimit --memlock=8000000 setpriv --bounding-set=-ipc_lock" "broadcast --sizes 2M $job"
     rows '.links[0].copied_bytes >= 2097152'
 }
 

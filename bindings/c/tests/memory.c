@@ -112,7 +112,8 @@ void test_rdma(void) {
     for (int32_t round = 2; round < 4; round++) {
         OK(outrigger_mem_register(data, BYTES));
         CHECK(copied_in_sum(data + 1, COUNT - 1, round) < BYTES / 100);
-        CHECK(pinned_bytes() == pinned + BYTES);
+        /* A daemon's keys end with its call. */
+        CHECK(pinned_bytes() == pinned + (outrigger_comm_is_offloaded(world) ? 0 : BYTES));
         if (round == 2) try_collectives(data, 1500, 2);
         OK(outrigger_mem_deregister(data));
         CHECK(pinned_bytes() == pinned);

@@ -34,8 +34,13 @@ impl QueuePairs<'_> {
         ports: &[Option<u16>],
     ) -> Result<ProbeQps> {
         let LinkSpec { context, settings, .. } = self.spec;
-        let (mut qps, ours) =
-            ProbeQps::new(self.rail, ports, qp_settings(&settings.rdma), &context.verbs)?;
+        let (mut qps, ours) = ProbeQps::new(
+            self.rail,
+            ports,
+            qp_settings(&settings.rdma),
+            &context.verbs,
+            context.verbs.protection,
+        )?;
         qps.connect(&ours, &control.exchange(&ours).await?);
         control.exchange(&()).await?;
         Ok(qps)

@@ -7,6 +7,7 @@ mod footprint;
 mod no_srq;
 mod promises;
 mod sharing;
+mod windows;
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -27,29 +28,6 @@ fn pair_on_two_devices(geometry: Geometry, mut settings: Settings) -> Ends {
     settings.lanes = LanePolicy::with_lanes(3);
     settings.rdma.devices = vec![("rxe0".to_owned(), 1), ("rxe1".to_owned(), 1)];
     pair(geometry, settings)
-}
-
-/// The ends open memory as a host does to its daemon.
-fn pair_with_windows(geometry: Geometry, settings: Settings) -> Ends {
-    let mut ends = pair(geometry, settings);
-    ends.iter_mut().for_each(|end| end.expose_ordinary_memory());
-    ends
-}
-
-mod windows {
-    use super::*;
-    use crate::suite::*;
-
-    conformance!(pair_with_windows, [#[ignore = "needs an RDMA device"]], revocation);
-
-    #[test]
-    #[ignore = "needs an RDMA device"]
-    fn a_key_opens_no_more_of_a_region_than_its_window() {
-        let mut pair = Pair::new(pair_with_windows, usual());
-        let mut remote_key = pair.expose(0, SEGMENT, outrigger_core::link::Access::Write);
-        remote_key.len = outrigger_core::wire::Le64::new(TARGET_BYTES as u64);
-        remote_keys::assert_not_placed(pair, &remote_key, 1);
-    }
 }
 
 mod one_lane {

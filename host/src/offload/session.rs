@@ -119,7 +119,9 @@ impl Established {
                 return Err(Error::new(ErrorKind::Protocol, "its worker count is invalid"));
             }
             let geometry = link_geometry(&host, &info.address);
-            let spec = LinkSpec { geometry, leads: true, settings: Arc::new(toward_dpu), context };
+            let mut spec =
+                LinkSpec { geometry, leads: true, settings: Arc::new(toward_dpu), context };
+            spec.context.verbs.confine_daemons();
             let mut links = Vec::new();
             for _ in 0..info.workers {
                 links.push(establish(&mut connection, &spec, &info.address, &host).await?);

@@ -45,8 +45,8 @@ pub(super) struct Domain {
 }
 
 impl Domain {
-    pub(super) fn of(context: &Context, device: &str) -> Result<Arc<Self>> {
-        let Context { protection, memory, .. } = *context;
+    pub(super) fn of(context: &Context, protection: Protection, device: &str) -> Result<Arc<Self>> {
+        let memory = context.memory;
         let on_device = |domains: &[Weak<Self>]| {
             let live = domains.iter().filter_map(Weak::upgrade);
             Vec::from_iter(live.filter(|domain| {

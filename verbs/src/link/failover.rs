@@ -63,10 +63,10 @@ impl VerbsLink {
     #[cold]
     pub(super) fn take_device_fault(&mut self) -> Result<(), LinkError> {
         let mut down = 0;
-        for index in members(self.failover.working()) {
+        for index in 0..self.lanes.len() {
             if self.lanes[index].qp.device().has_failed() {
                 self.take_fault(index, Fault::DEVICE)?;
-            } else if !self.lanes[index].is_port_up() {
+            } else if self.failover.is_up(index) && !self.lanes[index].is_port_up() {
                 down |= 1 << index;
             }
         }

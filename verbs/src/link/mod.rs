@@ -130,7 +130,7 @@ impl VerbsLink {
 
     /// Has it register each window by itself, ordinary memory too, up to `bytes` at a time.
     pub fn register_windows(&mut self, bytes: usize) {
-        self.windows.room = self.regions.exposes.then_some(bytes);
+        self.windows.room = (!self.regions.protection.is_session()).then_some(bytes);
     }
 
     pub fn set_id(&mut self, id: u32) {

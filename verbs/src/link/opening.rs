@@ -28,7 +28,7 @@ impl VerbsLink {
         for index in 0..self.lanes.len() {
             if let Some(cause) = self.lanes[index].obstacle() {
                 self.do_without_rail(index, cause, cause)?;
-            } else if members(self.failover.working()).any(|it| it == index)
+            } else if self.failover.working() & 1 << index != 0
                 && let Err(error) = self.connect_patiently(index)
             {
                 self.do_without_rail(index, "its QP could not connect", error)?;

@@ -18,7 +18,7 @@ use crate::objects::{
     Receives, Remote, Rights, WorkRequest,
 };
 use crate::rail::Rail;
-use crate::{Error, Result};
+use crate::{Error, Protection, Result};
 
 /// The longest write. All of them come from one buffer and go to one.
 const WRITE_BYTES: usize = 64 << 10;
@@ -53,16 +53,16 @@ pub struct ProbeQps {
 }
 
 impl ProbeQps {
-    /// Makes a QP on `rail` for each of `ports`, in the protection domain of `context`. Returns what
-    /// to send the peer too.
+    /// Makes a QP on `rail` for each of `ports`. Returns what to send the peer too.
     pub fn new(
         rail: &Rail,
         ports: &[Option<u16>],
         settings: QpSettings,
         context: &Context,
+        protection: Protection,
     ) -> Result<(Self, LinkAddress)> {
         let (name, count) = (&rail.local.device, ports.len().max(1));
-        let domain = Domain::of(context, name)?;
+        let domain = Domain::of(context, protection, name)?;
         // A probe makes no RDMA reads.
         let limits = Limits { reads: 1, ..domain.limits(rail.local.port)? };
         let depth = DEPTH.min(limits.work_requests).min(limits.completions / count).max(1);

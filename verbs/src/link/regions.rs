@@ -8,8 +8,8 @@ use outrigger_core::memory::{RegionId, View};
 use super::Context;
 use super::domain::Domain;
 use super::format::Location;
-use crate::Result;
 use crate::objects::{MemoryRegion, Pinned, Rights};
+use crate::{Protection, Result};
 
 pub trait Memory: std::fmt::Debug + Sync {
     /// A new region of `len` zero bytes for the link's own use, on `numa_node` if there is room.
@@ -61,16 +61,20 @@ pub(super) struct Regions {
     memory: &'static dyn Memory,
     /// One for each rail.
     pub(super) domains: Vec<Arc<Domain>>,
-    pub(super) exposes: bool,
+    pub(super) protection: Protection,
     known: BTreeMap<RegionId, Known>,
     /// Whether some region may be taken from the NIC as soon as its call has ended.
     pub(super) has_revocable: bool,
 }
 
 impl Regions {
-    pub(super) fn new(context: &Context, domains: Vec<Arc<Domain>>) -> Self {
-        let (memory, exposes) = (context.memory, context.protection.exposes_regions());
-        Self { memory, domains, exposes, known: BTreeMap::new(), has_revocable: false }
+    pub(super) fn new(
+        context: &Context,
+        protection: Protection,
+        domains: Vec<Arc<Domain>>,
+    ) -> Self {
+        let memory = context.memory;
+        Self { memory, domains, protection, known: BTreeMap::new(), has_revocable: false }
     }
 
     pub(super) fn allocate(&self, len: usize, rights: Rights) -> Result<Registered> {
@@ -86,7 +90,9 @@ impl Regions {
 
     /// Where `view` is for the peer's requests, if the peer may be given it.
     pub(super) fn remote(&mut self, view: View) -> Option<Location> {
-        self.exposes.then(|| Some(self.holding(view)?.remote.at(view.span.offset)))?
+        self.protection
+            .exposes_regions()
+            .then(|| Some(self.holding(view)?.remote.at(view.span.offset)))?
     }
 
     /// Lets go of retired regions. No request may still name one.
@@ -118,7 +124,7 @@ impl Regions {
     #[cold]
     fn learn(&mut self, id: RegionId) -> Option<()> {
         let memory = self.memory.lookup(id)?;
-        let rights = match (self.exposes, memory.is_writable()) {
+        let rights = match (self.protection.exposes_regions(), memory.is_writable()) {
             (false, _) => Rights::None,
             (true, false) => Rights::Read,
             (true, true) => Rights::ReadWrite,

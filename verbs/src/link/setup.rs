@@ -14,7 +14,7 @@ use super::outbox::Outbox;
 use super::regions::Regions;
 use crate::objects::{QpAddress, QpConfig, QpSettings};
 use crate::rail::Rail;
-use crate::{Error, Result, flow};
+use crate::{Error, Protection, Result, flow};
 
 /// The most lanes of a link, over all its rails.
 const MOST_LANES: usize = 32;
@@ -38,6 +38,7 @@ pub struct LinkPlan {
     pub split_threshold_bytes: u64,
     pub settings: QpSettings,
     pub context: Arc<Context>,
+    pub protection: Protection,
 }
 
 /// What the peer needs to connect to a set of QPs.
@@ -60,13 +61,13 @@ impl LinkPlan {
         let count = self.rails.iter().map(|rail| rail.source_ports.len()).sum();
         self.check(count)?;
         let Self { context, geometry, settings, .. } = self;
-        let open = |it: &RailPlan| Domain::of(context, &it.rail.local.device);
+        let open = |it: &RailPlan| Domain::of(context, self.protection, &it.rail.local.device);
         let domains = self.rails.iter().map(open).collect::<Result<Vec<_>>>()?;
         let mut member = Member::new(context, *geometry, domains.clone())?;
         let (mut lanes, mut buffers) = (Vec::new(), 0..0);
         for (index, RailPlan { rail, source_ports }) in self.rails.iter().enumerate() {
             let limits = domains[index].limits(rail.local.port)?;
-            let depths = limits.fit(&rail.local.device, *geometry, context.protection)?;
+            let depths = limits.fit(&rail.local.device, *geometry, self.protection)?;
             for (nth, &source_port) in source_ports.iter().enumerate() {
                 let config = QpConfig::new(rail, source_port, limits, *settings)?;
                 let qp = member.create_qp(index, (limits, depths), count, nth == 0)?;
@@ -75,7 +76,7 @@ impl LinkPlan {
             }
         }
         member.provide_staging()?;
-        let regions = Regions::new(context, domains);
+        let regions = Regions::new(context, self.protection, domains);
         let outbox = Outbox::new(&regions, *geometry, buffers.end)?;
         Ok((member, regions, outbox, lanes))
     }

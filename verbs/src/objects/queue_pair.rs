@@ -313,10 +313,12 @@ impl QueuePair {
         let (qp, mask) = (self.live()?, (mask | Mask::IBV_QP_STATE).0 as i32);
         // SAFETY: the struct is plain data.
         let mut attributes: sys::ibv_qp_attr = unsafe { mem::zeroed() };
-        (attributes.qp_state, self.is_new) = (state, false);
+        attributes.qp_state = state;
         fill(&mut attributes);
         // SAFETY: the QP is live.
-        succeeded(unsafe { sys::ibv_modify_qp(qp, &mut attributes, mask) })
+        succeeded(unsafe { sys::ibv_modify_qp(qp, &mut attributes, mask) })?;
+        self.is_new = false;
+        Ok(())
     }
 
     fn live(&self) -> io::Result<*mut sys::ibv_qp> {
@@ -354,7 +356,8 @@ fn chain(requests: &mut [sys::ibv_send_wr]) -> Option<*mut sys::ibv_send_wr> {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        if !self.destroy() {
+        // The events of a device that has failed may still name the QP.
+        if !self.destroy() || self.device().has_failed() {
             mem::forget(Arc::clone(&self.has_reached_last_receive));
         }
     }

@@ -5,14 +5,13 @@ use std::sync::Arc;
 
 use outrigger_core::memory::RegionId;
 
-use super::Protection;
 use crate::link::LinkId;
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Debug)]
 pub struct Shared;
 
-pub(super) fn share(_: Protection) -> Arc<Shared> {
+pub(super) fn share() -> Arc<Shared> {
     Arc::new(Shared)
 }
 

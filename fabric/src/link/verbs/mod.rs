@@ -21,12 +21,25 @@ pub(crate) use self::setup::revoke;
 /// What the verbs links of one driver share: a CQ and a shared receive queue on each device, and
 /// send staging. It holds nothing until it has a link. A clone is the same context.
 #[derive(Clone, Debug, derive_more::Deref)]
-pub struct Context(Arc<setup::Shared>);
+pub struct Context {
+    #[deref]
+    shared: Arc<setup::Shared>,
+    /// That of the links which are made with it.
+    pub(crate) protection: Protection,
+}
 
 impl Context {
     /// Each session of a daemon has a protection domain of its own.
     pub fn new(protection: Protection) -> Self {
-        Self(setup::share(protection))
+        Self { shared: setup::share(), protection }
+    }
+
+    /// Gives the links that are made with this clone the protection domain for daemons. An old kernel
+    /// cannot register a window by itself, so there a daemon is shown whole regions like any peer.
+    pub fn confine_daemons(&mut self) {
+        if crate::memory::keeps_pinned_pages() {
+            self.protection = Protection::TO_DAEMONS;
+        }
     }
 }
 

@@ -21,15 +21,15 @@ use outrigger_verbs::link::{Device, LinkPlan, QpSettings, RailPlan, VerbsLink};
 use outrigger_verbs::rail::{Candidates, Rail};
 
 use super::inventory::{self, Port};
-use super::{Protection, candidates, ports};
+use super::{candidates, ports};
 use crate::link::{DrivenLink, LinkSpec};
 use crate::settings::{LaneChoice, RdmaSettings};
 use crate::{ControlConnection, Error, ErrorKind, Result, lock, task};
 pub use outrigger_verbs::link::Context as Shared;
 pub(crate) use outrigger_verbs::link::revoke;
 
-pub(super) fn share(protection: Protection) -> Arc<Shared> {
-    Shared::new(protection, &glue::ProcessMemory)
+pub(super) fn share() -> Arc<Shared> {
+    Shared::new(&glue::ProcessMemory)
 }
 
 /// Fails unless this process can open `device`. A container sees devices in sysfs that it cannot.
@@ -55,7 +55,8 @@ pub(crate) async fn open(
         rails,
         split_threshold_bytes: spec.settings.split_threshold_bytes,
         settings: qp_settings(&spec.settings.rdma),
-        context: Arc::clone(&spec.context.verbs.0),
+        context: Arc::clone(&spec.context.verbs.shared),
+        protection: spec.context.verbs.protection,
     })?;
     let connected = link.connect(&ours, &control.exchange(&ours).await?)?;
     link.send_test_packets(control.exchange(&connected).await?)?;

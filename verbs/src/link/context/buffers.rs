@@ -94,7 +94,7 @@ impl Buffers {
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.len() * (ENVELOPE_BYTES + self.segment_bytes)
+        self.regions.iter().map(|region| region.view.len()).sum()
     }
 
     #[inline]

@@ -31,7 +31,6 @@ pub(super) use self::member::Member;
 use self::overflow::Overflow;
 use self::staging::Staging;
 use super::regions::Memory;
-use crate::Protection;
 use crate::limits::STAGING_POOL_BYTES;
 use crate::mutex::lock;
 
@@ -45,7 +44,6 @@ const REAPS_PER_LOOK: u32 = 1 << 14;
 /// What the links of one driver share. It holds nothing until its first link is made.
 #[derive(Debug)]
 pub struct Context {
-    pub(super) protection: Protection,
     pub(super) memory: &'static dyn Memory,
     /// An epoll set of every device's completion channel and asynchronous events.
     channels: OnceLock<OwnedFd>,
@@ -76,7 +74,7 @@ struct State {
 }
 
 impl Context {
-    pub fn new(protection: Protection, memory: &'static dyn Memory) -> Arc<Self> {
+    pub fn new(memory: &'static dyn Memory) -> Arc<Self> {
         let state = Mutex::new(State {
             devices: Vec::new(),
             mailboxes: Mailboxes::default(),
@@ -85,7 +83,7 @@ impl Context {
             is_armed: false,
             reaps: 0,
         });
-        Arc::new(Self { protection, memory, channels: OnceLock::new(), state })
+        Arc::new(Self { memory, channels: OnceLock::new(), state })
     }
 
     /// Reaps the CQs, and gives `on_ready` the id of each link that must be polled, which it may do.
@@ -138,9 +136,9 @@ impl Context {
         self.channels.get().map(AsFd::as_fd)
     }
 
-    /// How many devices its links have used.
+    /// How many devices its links to other hosts have used.
     pub fn devices(&self) -> usize {
-        self.lock().devices.len()
+        self.lock().devices.iter().filter(|it| it.domain.protection.exposes_regions()).count()
     }
 
     pub fn usage(&self) -> Usage {

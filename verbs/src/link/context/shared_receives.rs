@@ -11,14 +11,15 @@ use std::io;
 use std::sync::Arc;
 
 use super::buffers::{BufferId, Buffers};
-use crate::limits::{MOST_RECEIVES, RECEIVE_POOL_BYTES};
+use crate::limits::{MOST_RECEIVES, most_receive_buffers};
 use crate::objects::SharedReceiveQueue;
 use crate::{Error, Result};
 
 /// The buffers of a new pool, beside one for each QP, are at most this many.
 const FIRST_BUFFERS: usize = 24;
-/// The same in a daemon, which has a pool for each worker of each session, and most of them idle.
-const FIRST_SESSION_BUFFERS: usize = 3;
+/// The same in a daemon, which has a pool for each worker of each session, most of them idle, and on a
+/// host's links to daemons, which bring little but completions.
+const FIRST_OFFLOAD_BUFFERS: usize = 3;
 /// The driver waits while a pool grows, so it grows by little at a time.
 const GROWTH: usize = 8;
 
@@ -59,7 +60,7 @@ impl SharedReceives {
             credits: 0,
             failure: None,
             positions: Vec::new(),
-            limit: (RECEIVE_POOL_BYTES / rails / segment_bytes).clamp(GROWTH, MOST_RECEIVES),
+            limit: most_receive_buffers(segment_bytes, rails).clamp(GROWTH, MOST_RECEIVES),
             may_grow: true,
             posted: 0,
             taken: 0,
@@ -73,8 +74,8 @@ impl SharedReceives {
     pub(super) fn add_qp(&mut self, credits: usize, window: usize) -> Result<()> {
         self.qps += 1;
         self.credits += credits;
-        let is_host = self.buffers.domain.protection.exposes_regions();
-        let first = if is_host { FIRST_BUFFERS } else { FIRST_SESSION_BUFFERS };
+        let joins_hosts = self.buffers.domain.protection.exposes_regions();
+        let first = if joins_hosts { FIRST_BUFFERS } else { FIRST_OFFLOAD_BUFFERS };
         let wanted = (window + window / 2).min(first) + self.qps;
         if self.positions.is_empty() {
             return self.grow(wanted.min(self.most_buffers()));
