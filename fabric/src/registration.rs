@@ -16,7 +16,8 @@ use crate::memory::{ProcessState, Region};
 use crate::{Error, ErrorKind, Result};
 
 /// The caller's own long-lived memory, made known to the library so that a NIC reads and writes it
-/// between hosts with no staging copy, and with no need to pin it for each call. Calls use it through `Foreign::registered`.
+/// between hosts with no copy, and without pinning it for each call. Calls use it through
+/// `Foreign::registered`.
 ///
 /// It works with every communicator of the process. Each RDMA device pins it when a call first
 /// needs that, and has let go by the time that this is dropped. Unlike a `Buffer` it is never
