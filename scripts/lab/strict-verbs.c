@@ -61,7 +61,7 @@ struct queue { struct item *first, *last; uint32_t length; };
 
 struct nic {
     struct ibv_device device;
-    bool is_down, holds_receives;
+    bool is_down, is_cut, holds_receives;
     int lid, gid_index, refused_registrations, refused_connections, refused_qps, vectors;
 };
 struct context { struct ibv_context verbs; struct nic *nic; struct queue events; bool has_failed; };
@@ -172,7 +172,7 @@ static void place_writes(struct qp *qp) {
 static bool is_on_the_wire(struct qp *qp) {
     struct nic *nic = nic_of(qp);
     struct ibv_ah_attr *path = &qp->path.ah_attr;
-    return qp->verbs.state == IBV_QPS_RTS && !nic->is_down && !has_failed(qp->verbs.context) &&
+    return qp->verbs.state == IBV_QPS_RTS && !nic->is_down && !nic->is_cut && !has_failed(qp->verbs.context) &&
            path->grh.sgid_index == nic->gid_index && path->dlid == nic->lid;
 }
 
@@ -594,7 +594,8 @@ int strict_inject(const char *device, const char *fault, int value) {
         is_infiniband(nic) ? nic->lid++ : nic->gid_index++;
     } else {
         REQUIRE(SETS("registrations", refused_registrations) || SETS("connections", refused_connections) ||
-                SETS("qps", refused_qps) || SETS("held receives", holds_receives) || SETS("vectors", vectors));
+                SETS("qps", refused_qps) || SETS("held receives", holds_receives) || SETS("vectors", vectors) ||
+                SETS("cut", is_cut));
     }
     return before;
 }

@@ -35,7 +35,11 @@ fn on(devices: [&CStr; 2]) -> Settings {
 }
 
 fn rails_on(devices: [&CStr; 2]) -> Pair {
-    let [a, b] = pair(usual(), on(devices));
+    pair_with(on(devices))
+}
+
+fn pair_with(settings: Settings) -> Pair {
+    let [a, b] = pair(usual(), settings);
     Pair { a, b, target: Region::shared(TARGET_BYTES).unwrap() }
 }
 
@@ -146,6 +150,20 @@ fn a_rail_that_is_down_at_set_up_is_taken_up_later() {
         let mut pair = rails_on([c"rxe0", c"ib0"]);
         stream_until_on(&mut pair, [true, false]);
         inject(c"ib0", c"down", 0);
+        stream_until_on(&mut pair, [true, true]);
+    });
+}
+
+#[test]
+#[ignore = "needs the strict devices"]
+fn a_rail_that_is_silent_at_set_up_is_taken_up_later() {
+    alone(|| {
+        inject(c"rxe1", c"cut", 1);
+        let mut settings = on([c"rxe0", c"rxe1"]);
+        settings.rdma.timeout = 15;
+        let mut pair = pair_with(settings);
+        stream_until_on(&mut pair, [true, false]);
+        inject(c"rxe1", c"cut", 0);
         stream_until_on(&mut pair, [true, true]);
     });
 }
