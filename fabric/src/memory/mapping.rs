@@ -96,7 +96,12 @@ impl Mapping {
         let padded = len.saturating_add(align - page_size());
         let map = MmapRaw::from(MmapOptions::new().len(padded).no_reserve_swap().map_anon()?);
         let start = map.as_ptr().addr().wrapping_neg() % align;
-        Ok(Self { map, used: start..start + len, is_shared: false })
+        let mapping = Self { map, used: start..start + len, is_shared: false };
+        if align == page_size() {
+            // Or the kernel may put one huge page behind it and a larger neighbour's padding.
+            let _ = mapping.advise(0..len, libc::MADV_NOHUGEPAGE);
+        }
+        Ok(mapping)
     }
 
     /// Private memory on reserved huge pages of `page_bytes`, which divides `len`.
