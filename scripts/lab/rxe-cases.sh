@@ -463,6 +463,23 @@ a_port_that_is_down_is_left_out_until_it_is_up() {
     kill_job daemon9 2
 }
 
+a_running_job_takes_up_a_rail_that_was_down() {
+    local count="cat /sys/class/infiniband/rxe1/ports/1/hw_counters/rcvd_pkts" before rank deadline
+    on 2 "ip link set eth1 down"
+    start_endless_job OUTRIGGER_DEVICES=rxe0,rxe1
+    before=$(on 2 "$count") deadline=$((SECONDS + RXE_JOB_SECONDS))
+    on 2 "ip link set eth1 up && ip address replace fd78::2/64 dev eth1 nodad"
+    until (($(on 2 "$count") > before + 200)); do
+        ((SECONDS < deadline)) || fail "the second rail carries no data"
+        sleep 1
+    done
+    kill_job rank2 2
+    for rank in 0 1; do
+        finish "rank$rank" && fail "rank $rank outlived its peer"
+        tail -n 1 "$LAB/rank$rank.err" | grep -q 'rank 2' || fail "rank $rank failed by itself"
+    done
+}
+
 doctor_lists_devices_and_gids() {
     local report
     report=$(on 1 "outrigger doctor") || true
@@ -482,6 +499,7 @@ export RXE_CASES=(
     lanes_spread_over_devices_of_unequal_mtu
     ranks_take_their_own_devices
     a_port_that_is_down_is_left_out_until_it_is_up
+    a_running_job_takes_up_a_rail_that_was_down
     hosts_send_from_their_ports
     status_shows_lanes_and_source_ports
     a_port_is_dropped_mid_collective
