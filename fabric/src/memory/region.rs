@@ -42,7 +42,7 @@ pub struct Region {
     len: usize,
     /// `None` if the memory is the caller's.
     backing: Option<Backing>,
-    pub(crate) is_writable: bool,
+    is_writable: bool,
     retired: AtomicBool,
     /// Its owner, if it was imported.
     pub(crate) exporter: Option<Arc<dyn Exporter>>,
@@ -126,6 +126,11 @@ impl Region {
     /// Whether the memory is the caller's, who takes it back when its registration ends.
     pub fn is_revocable(&self) -> bool {
         self.backing.is_none()
+    }
+
+    /// Only a call's input may not be.
+    pub fn is_writable(&self) -> bool {
+        self.is_writable
     }
 
     /// The file by which another process can map it.

@@ -56,7 +56,7 @@ unsafe impl Pinned for Region {
     }
 
     fn is_writable(&self) -> bool {
-        self.is_writable
+        Region::is_writable(self)
     }
 }
 
