@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outrigger_fabric::settings::Settings;
-use outrigger_fabric::timeouts::{DROP_WAIT, SESSION_MESSAGE};
+use outrigger_fabric::timeouts::{DROP_WAIT, SESSION_MESSAGE, SHARED_LINK_QUIESCE};
 
 use crate::handle::{Handle, Polling};
 use crate::offload::{Client, Daemons};
@@ -155,11 +155,14 @@ impl Communicator {
             let peers: Option<BTreeSet<_>> = calls.timed_transfers().map(|it| it.peer).collect();
             let sends = calls.transfers().filter(|it| !it.is_receive());
             let receivers: BTreeSet<_> = sends.filter_map(|it| it.peer).collect();
+            // Until then, a peer may be waiting for what this rank has just sent.
+            let is_stalled = handle.driver(&state).stalled_for() >= SHARED_LINK_QUIESCE;
             let has_only_transfers = calls.oldest_collective().is_none();
             drop(state);
             let others = (0..handle.group.size()).filter(|&rank| rank != handle.group.rank());
             let peers = peers.unwrap_or_else(|| others.collect());
-            let have_finished = handle.group.have_finished(peers, |it| receivers.contains(&it));
+            let have_finished =
+                handle.group.have_finished(peers, |it| !is_stalled || receivers.contains(&it));
             if has_only_transfers && handle.endpoint.control.tasks().run(have_finished) {
                 // Those that have been met keep moving, and so outlast this.
                 drop(handle.change(|driver, _| driver.timeout = driver.timeout.min(DROP_WAIT)));

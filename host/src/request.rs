@@ -83,7 +83,12 @@ impl<D: Owned> Request<D> {
             Some(id) if is_timed => {
                 drop(self.handle.change(|driver, _| driver.calls.set_timed(id, true)));
             }
-            Some(id) => self.handle.enter(&mut self.handle.lock()).0.calls.set_timed(id, false),
+            Some(id) => {
+                let mut state = self.handle.lock();
+                let driver = self.handle.enter(&mut state).0;
+                driver.calls.set_timed(id, false);
+                driver.forget_pings();
+            }
             None => {}
         }
     }

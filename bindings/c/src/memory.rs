@@ -27,7 +27,6 @@ static HIGHEST: AtomicUsize = AtomicUsize::new(0);
 /// Each call and request that uses it holds it.
 pub(crate) struct Known {
     range: Range<usize>,
-    span: Span,
     source: Source,
     is_quarantined: AtomicBool,
 }
@@ -35,6 +34,17 @@ pub(crate) struct Known {
 enum Source {
     Pool(Block),
     Registered(Registration),
+}
+
+impl Source {
+    /// It is not kept, since a forked child's is another.
+    #[inline]
+    fn view(&self) -> View {
+        match self {
+            Self::Pool(block) => block.view(),
+            Self::Registered(registration) => registration.view(),
+        }
+    }
 }
 
 /// One buffer of a call. `within` must be kept for as long as a call has `data`.
@@ -55,9 +65,9 @@ pub unsafe extern "C" fn outrigger_mem_alloc(
         let address = unsafe { result(address, "address", std::ptr::null_mut()) }?;
         if bytes > 0 {
             let block = memory::allocate(bytes)?;
-            let view = block.view();
-            enter(view, Source::Pool(block))?;
-            *address = view.address.cast();
+            let first = block.view().address;
+            enter(Source::Pool(block))?;
+            *address = first.cast();
         }
         Ok(())
     })
@@ -88,7 +98,7 @@ pub unsafe extern "C" fn outrigger_mem_register(
     shielded(|| {
         // SAFETY: the caller keeps the memory until it is deregistered.
         let registration = unsafe { Registration::new(address.cast(), bytes, ()) }?;
-        enter(registration.view(), Source::Registered(registration))
+        enter(Source::Registered(registration))
     })
 }
 
@@ -148,10 +158,13 @@ impl Operand {
         let within = if may_be_known && len > 0 { holder(range, name)? } else { None };
         let (span, is_shared) = match within.as_deref() {
             None => (Span { region: RegionId::PRIVATE, offset: start, len }, false),
-            Some(Known { range, span, source, .. }) => (
-                Span { offset: span.offset + (start - range.start as u64), len, ..*span },
-                matches!(source, Source::Pool(_)) && span.region != RegionId::PRIVATE,
-            ),
+            Some(Known { range, source, .. }) => {
+                let whole = source.view().span;
+                let offset = whole.offset + (start - range.start as u64);
+                let is_shared =
+                    matches!(source, Source::Pool(_)) && whole.region != RegionId::PRIVATE;
+                (Span { offset, len, ..whole }, is_shared)
+            }
         };
         // SAFETY: the caller's promise is the same, and `within` keeps the region.
         Ok(Self { data: unsafe { Foreign::unowned(span, dtype, is_shared) }, within })
@@ -200,8 +213,8 @@ fn holder(range: Range<usize>, name: &str) -> Result<Option<Arc<Known>>> {
     }
 }
 
-fn enter(view: View, source: Source) -> Result<()> {
-    let (first, bytes) = (view.address, view.len());
+fn enter(source: Source) -> Result<()> {
+    let (first, bytes) = (source.view().address, source.view().len());
     let range = first.addr()..first.addr() + bytes;
     let mut table = KNOWN.write().unwrap_or_else(PoisonError::into_inner);
     let below = table.range(..range.end).next_back().map(|(_, known)| known);
@@ -215,7 +228,7 @@ fn enter(view: View, source: Source) -> Result<()> {
     // Whoever is told of the memory is thereby also ordered after these.
     LOWEST.fetch_min(range.start, Ordering::Relaxed);
     HIGHEST.fetch_max(range.end, Ordering::Relaxed);
-    let known = Known { range, span: view.span, source, is_quarantined: false.into() };
+    let known = Known { range, source, is_quarantined: false.into() };
     table.insert(first.addr(), Arc::new(known));
     Ok(())
 }

@@ -31,6 +31,12 @@ void test_destroy(void) {
     destroy_in_flight(&OPTIONS(.flags = OUTRIGGER_NO_PROGRESS_THREAD));
 }
 
+static int gather_alone(const void *own, void *all, size_t bytes, void *context) {
+    (void)context;
+    memcpy(all, own, bytes);
+    return 0;
+}
+
 void test_fork(void) {
     void *memory;
     OK(outrigger_mem_alloc(COUNT * sizeof(int32_t), &memory));
@@ -47,6 +53,11 @@ void test_fork(void) {
         CHECK(read(ends[0], &byte, 1) == 1 && data[0] == size && data[COUNT - 1] == size);
         memset(data, 0, COUNT * sizeof *data);
         REFUSED("forked child", outrigger_run(world, &SUM_IN_PLACE(data, COUNT)));
+        OK(outrigger_comm_destroy(world));
+        const char *const on_the_host[] = {"XCCL_TEAM_DPU_ENABLE=0", NULL};
+        outrigger_options_t options = OPTIONS(.settings = on_the_host);
+        OK(outrigger_comm_init(0, 1, gather_alone, NULL, &options, &world));
+        OK(outrigger_run(world, &SUM_IN_PLACE(data, COUNT)));
         OK(outrigger_comm_destroy(world));
         OK(outrigger_mem_free(memory));
         _exit(0);

@@ -150,3 +150,20 @@ fn draining_waits_for_a_late_peer_but_not_for_one_that_drains_too() {
         });
     }
 }
+
+#[test]
+fn draining_waits_for_a_peer_that_has_stopped_waiting_for_this_rank() {
+    World::new(2).set("OUTRIGGER_HOST_TIMEOUT", 5).run(|world| {
+        let receive = world.start(&Operation::receive(1 - world.rank(), 1), vec![0u8; 1]);
+        if world.rank() == 0 {
+            assert!(world.drain(Duration::from_secs(60)));
+            return assert_eq!(receive.wait().unwrap(), [7]);
+        }
+        // Long enough to be known as stuck, and then for rank 0 to believe it.
+        assert!(!receive.wait_for(Duration::from_secs(2)));
+        receive.set_timed(false);
+        std::thread::sleep(Duration::from_secs(5));
+        world.send(&[7u8], 0, 1).unwrap();
+        assert!(world.drain(Duration::from_secs(60)));
+    });
+}

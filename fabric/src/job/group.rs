@@ -214,18 +214,19 @@ impl Group {
     }
 
     /// Whether none of `ranks` will make another call. Nor will one that is stuck in a receive from
-    /// this rank, unless this rank `is_sending_to` it.
+    /// this rank, unless this rank may be sending to it.
     pub async fn have_finished(
         &self,
         ranks: impl IntoIterator<Item = Rank>,
-        is_sending_to: impl Fn(Rank) -> bool,
+        may_be_sending_to: impl Fn(Rank) -> bool,
     ) -> bool {
         for rank in ranks {
             match status_query::ask(&self.membership, rank, RANK_STATUS).await {
                 Ok(Answer::Here(RankStatus { draining: true, .. }))
                 | Ok(Answer::Gone | Answer::Refused) => {}
                 Ok(Answer::Here(status))
-                    if status.awaited_senders.contains(&self.rank()) && !is_sending_to(rank) => {}
+                    if status.awaited_senders.contains(&self.rank())
+                        && !may_be_sending_to(rank) => {}
                 _ => return false,
             }
         }

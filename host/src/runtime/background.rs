@@ -85,7 +85,7 @@ impl Drop for Background {
         }
         // The calls' own timeouts bound this wait. A panic must not sit through it.
         let is_owed = |driver: &Driver| {
-            let is_moving = driver.stalled_since.is_none_or(|it| it.elapsed() < DROP_WAIT);
+            let is_moving = driver.stalled_for() < DROP_WAIT;
             driver.is_busy() && (driver.calls.owes_peers() || is_moving)
         };
         let mut state = runtime.lock();

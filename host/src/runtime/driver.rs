@@ -90,6 +90,11 @@ impl Driver {
         first_open.map_or(self.sequence(), |number| number - 1)
     }
 
+    /// How long the calls have not moved.
+    pub fn stalled_for(&self) -> Duration {
+        self.stalled_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
     /// Whether it has neither reached its neighbours nor ended.
     pub fn is_starting(&self) -> bool {
         self.start_by.is_some() && !self.has_ended()
@@ -416,10 +421,7 @@ impl Progress for Driver {
         });
         if moved {
             self.stalled_since = None;
-            // Whoever the calls were waiting for may have been heard from.
-            if self.pinged_at.take().is_some() {
-                self.group.set_awaited_senders(Vec::new());
-            }
+            self.forget_pings();
         }
         if self.calls.running != running {
             deliveries.absorb(&mut self.calls.deliveries);

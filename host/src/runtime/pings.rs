@@ -13,6 +13,14 @@ impl Driver {
         self.pinged_at.map_or(since, |at| at.max(since)).checked_add(self.group.ping_interval())
     }
 
+    /// The calls have moved, or the program has stopped waiting for one.
+    #[inline]
+    pub fn forget_pings(&mut self) {
+        if self.pinged_at.take().is_some() {
+            self.group.set_awaited_senders(Vec::new());
+        }
+    }
+
     pub(super) fn ping_if_due(&mut self, now: Instant) {
         if self.ping_due().is_none_or(|due| now < due) {
             return;
