@@ -52,7 +52,7 @@ need_backend() {
     # With a test among the targets, dependencies get the unit stage's features and are not rebuilt.
     cargo build --locked --quiet --bins --test service
     PYO3_NO_PYTHON=1 cargo build --locked --quiet -p outrigger-python
-    outrigger=$TARGET_DIR/debug/outrigger
+    outrigger=$TARGET_DIR/debug/outrigger PATH=$TARGET_DIR/debug:$PATH
 
     work=$(mktemp -d)
     trap 'rm -rf "$work"' EXIT

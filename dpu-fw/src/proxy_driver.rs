@@ -115,10 +115,18 @@ impl ProxyDriver {
     pub fn end(&mut self, links: &mut Links<'_>) {
         if self.has_calls() {
             self.fail(Fault::Host(LinkError::Closed).into());
-        } else if self.phase == Phase::Running {
-            links.linger(self.state.communicator.timeout);
-            self.phase = Phase::Closing { since: Instant::now() };
+        } else if self.phase != Phase::Running {
+            return;
         }
+        self.close(links);
+    }
+
+    fn close(&mut self, links: &mut Links<'_>) {
+        // Other daemons may still need its last frames of a collective that is complete here.
+        if self.proxy.is_between_collectives() {
+            links.linger(self.state.communicator.timeout);
+        }
+        self.phase = Phase::Closing { since: Instant::now() };
     }
 
     #[cold]
@@ -138,10 +146,10 @@ impl ProxyDriver {
                 self.state.communicator.session.fail(fault.into());
                 self.phase = Phase::Closing { since: Instant::now() };
             }
-            Fault::Link { error: LinkError::Closed, .. } if self.proxy.is_meeting() => {
+            Fault::Link { error: LinkError::Closed, .. } if self.proxy.is_between_collectives() => {
                 let Communicator { id, session, .. } = &*self.state.communicator;
                 session.tell(Event::Interrupted(*id, fault.into()));
-                self.phase = Phase::Closing { since: Instant::now() };
+                self.close(links);
             }
             _ => self.fail(fault.into()),
         }

@@ -116,13 +116,14 @@ impl SessionTable {
 
     fn refusal(&self, sessions: &mut Sessions) -> Error {
         sessions.refused += 1;
-        let cause = match sessions.is_closed {
-            true => "it is shutting down".into(),
-            false => format!(
-                "it is at its session limit of {}; raise --max-sessions or DPU_DATA_BUFFER_SIZE",
-                self.max_sessions
-            ),
-        };
+        if sessions.is_closed {
+            // This kind has the host wait for a successor.
+            return Error::new(ErrorKind::PeerLost, "it is shutting down");
+        }
+        let cause = format!(
+            "it is at its session limit of {}; raise --max-sessions or DPU_DATA_BUFFER_SIZE",
+            self.max_sessions
+        );
         Error::new(ErrorKind::Connect, cause)
     }
 }

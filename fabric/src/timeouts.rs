@@ -92,9 +92,6 @@ pub const DEFAULT_DRAIN: Duration = ms(10_000);
 /// How often a draining daemon looks for sessions with no call, which it ends. By the first look a
 /// host that is making calls has heard of the drain.
 pub const DRAIN_CHECK: Duration = ms(200);
-/// How long offloaded sends and receives may keep a communicator's collectives from moving to the
-/// hosts. By default a draining daemon waits no longer for them either.
-pub const LAST_TRANSFERS: Duration = DEFAULT_DRAIN;
 /// How long a collective whose daemons have lost each other waits to hear that one is restarting. A
 /// rank with no threads says so only in its next call, and after a reset of their link nobody does.
 pub const LATE_CUTOFF: Duration = ms(30_000);
@@ -203,6 +200,12 @@ pub fn backoff(elapsed: Duration) -> Duration {
 /// have most of the connect timeout.
 pub fn parent_silence(connect_timeout: Duration) -> Duration {
     connect_timeout / 8
+}
+
+/// How long a starting rank waits for the successor of a daemon that is shutting down. The other ranks
+/// must hear of the outcome within the connect timeout.
+pub fn daemon_restart(connect_timeout: Duration) -> Duration {
+    connect_timeout / 2
 }
 
 /// How long a link waits for a free port of the range, which others hold only while they open. The

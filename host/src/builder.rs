@@ -11,6 +11,7 @@ use outrigger_fabric::settings::{Settings, check_environment, nearest_name};
 
 use crate::endpoint::Threads;
 use crate::joining::Joining;
+use crate::offload::Occasion;
 use crate::{Communicator, Error, ErrorKind, Port, Result, Transport};
 
 /// Sets up a [`Communicator`]. What it is not told, it reads from the environment.
@@ -114,7 +115,7 @@ impl Builder {
                 local_addresses(&settings, |name| self.lookup(name))?;
             Ok(settings)
         });
-        let joining = self.joining(settings, None, narrow(rank))?;
+        let joining = self.joining(settings, None, narrow(rank), Occasion::Start)?;
         let addresses = allgather(&joining.bootstrap.address());
         let addresses = addresses.map_err(|error| {
             Error::new(ErrorKind::Connect, error).during("the allgather callback failed")
@@ -136,8 +137,8 @@ impl Builder {
         launch.keep_port_free(&mut settings);
         launch.check_identity()?;
         let launched = Launch::from_lookup(&settings, |name| self.lookup(name));
-        let joining =
-            self.joining(Ok(settings), Some(&launch), launched.map_or(0, |it| it.local_rank))?;
+        let local_rank = launched.map_or(0, |it| it.local_rank);
+        let joining = self.joining(Ok(settings), Some(&launch), local_rank, Occasion::Join)?;
         joining.without_waiting().finish(|bootstrap| bootstrap.join_running(&launch))
     }
 
@@ -155,7 +156,7 @@ impl Builder {
         // A bad setting says more: it may be the job id's own variable, misspelt.
         launch.check_identity().map_err(|error| settings.clone().err().unwrap_or(error))?;
         settings.iter_mut().for_each(|settings| launch.keep_port_free(settings));
-        self.joining(settings, Some(launch), launch.local_rank)?
+        self.joining(settings, Some(launch), launch.local_rank, Occasion::Start)?
             .finish(|bootstrap| bootstrap.rendezvous(launch))
     }
 
@@ -164,6 +165,7 @@ impl Builder {
         settings: Result<Arc<Settings>>,
         launch: Option<&Launch>,
         local_rank: u32,
+        occasion: Occasion,
     ) -> Result<Joining> {
         let threads = match (self.is_threadless, self.is_manual) {
             (true, _) => Threads::None,
@@ -172,7 +174,7 @@ impl Builder {
         };
         let set = || self.overrides.get("LOCAL_RANK")?.to_str()?.trim().parse().ok();
         let chosen = self.local_rank.map(narrow).or_else(set);
-        Joining::new(settings, launch, threads, chosen.unwrap_or(local_rank))
+        Joining::new(settings, launch, threads, chosen.unwrap_or(local_rank), occasion)
     }
 
     fn settings(&self) -> Result<Arc<Settings>> {

@@ -17,7 +17,7 @@ use rustix::process::{Pid, getpid};
 use rustix::thread::gettid;
 
 use crate::Result;
-use crate::offload::{Reconnector, Session};
+use crate::offload::{Occasion, Reconnector, Session};
 use crate::runtime::Background;
 
 static ENDPOINTS: Mutex<Vec<Weak<Endpoint>>> = Mutex::new(Vec::new());
@@ -111,12 +111,13 @@ impl Endpoint {
         })
     }
 
-    /// Its session with the daemon at `address`, which is opened if it has none that works.
+    /// Its session with the daemon at `address`, as [`Reconnector::open`] gives it.
     pub fn session(
         &self,
         address: DaemonAddress,
         settings: &Settings,
-    ) -> Result<(Arc<Session>, Arc<Reconnector>)> {
+        occasion: Occasion,
+    ) -> Result<(Option<Arc<Session>>, Arc<Reconnector>)> {
         let mut daemons = lock(&self.daemons);
         daemons.retain(|daemon| daemon.strong_count() > 0);
         let known = daemons.iter().filter_map(Weak::upgrade).find(|it| it.address == address);
@@ -126,14 +127,8 @@ impl Endpoint {
             daemons.push(Arc::downgrade(&new));
             new
         });
-        if let Some(session) = daemon.session() {
-            return Ok((session, daemon));
-        }
         let add_link = |link| self.lock().worker.add_link(link);
-        let session =
-            Arc::new(Session::open((&self.control, &self.context), address, settings, add_link)?);
-        daemon.set_session(&session);
-        Ok((session, daemon))
+        Ok((daemon.open(occasion, (&self.control, settings), add_link)?, daemon))
     }
 
     /// Whether this is a forked child's copy, in which the threads and the lock's holder are gone.

@@ -5,15 +5,15 @@ use std::time::Instant;
 
 use outrigger_core::schedule::Tuning;
 use outrigger_fabric::connect::choose_geometry;
-use outrigger_fabric::endpoint::{Member, RankMap, engine_config};
+use outrigger_fabric::endpoint::{RankMap, engine_config};
 use outrigger_fabric::job::{Bootstrap, Group, Launch, listen_address};
-use outrigger_fabric::session::{CommunicatorSpec, SessionInfo};
+use outrigger_fabric::session::SessionInfo;
 use outrigger_fabric::settings::Settings;
 use serde::{Deserialize, Serialize};
 
 use crate::endpoint::{Claim, Endpoint, Threads};
 use crate::handle::Handle;
-use crate::offload::{Client, Daemons, Reconnector, Session};
+use crate::offload::{Client, Daemons, Occasion, Reconnector, Session, Sessions};
 use crate::runtime::Driver;
 use crate::{Communicator, Error, Result};
 
@@ -21,7 +21,8 @@ use crate::{Communicator, Error, Result};
 #[derive(Serialize, Deserialize)]
 pub enum OffloadStatus {
     HostOnly,
-    Daemon(SessionInfo),
+    /// It has no session if its daemon is away.
+    Daemon(Option<SessionInfo>),
     /// Its daemon is of no use, and the user allows the job to go on without.
     FallsBack(Error),
 }
@@ -29,7 +30,7 @@ pub enum OffloadStatus {
 /// A rank that has connected to its daemon, and has yet to exchange addresses with the other ranks.
 pub struct Joining {
     pub bootstrap: Bootstrap<OffloadStatus>,
-    session: Option<(Arc<Session>, Arc<Reconnector>)>,
+    session: Option<(Option<Arc<Session>>, Arc<Reconnector>)>,
     endpoint: Result<Arc<Endpoint>>,
     local_rank: u32,
     waits: bool,
@@ -44,17 +45,19 @@ impl Joining {
         launch: Option<&Launch>,
         threads: Threads,
         local_rank: u32,
+        occasion: Occasion,
     ) -> Result<Self> {
         let claim = settings.clone().and_then(|settings| {
             Endpoint::claim(listen_address(&settings, launch), &settings, threads, local_rank)
         });
         let endpoint = claim.as_ref().map(|claim| Arc::clone(&claim.0)).map_err(Error::clone);
-        Ok(Self { _claim: claim.ok(), ..Self::on(endpoint, settings, local_rank)? })
+        Ok(Self { _claim: claim.ok(), ..Self::on(endpoint, settings, local_rank, occasion)? })
     }
 
     /// On the endpoint of `parent`, reaching the other ranks by the addresses that work there.
     pub fn beside(parent: &Parent, settings: Arc<Settings>) -> Result<Self> {
-        let joining = Self::on(Ok(Arc::clone(parent.endpoint)), Ok(settings), parent.local_rank)?;
+        let endpoint = Ok(Arc::clone(parent.endpoint));
+        let joining = Self::on(endpoint, Ok(settings), parent.local_rank, Occasion::Regroup)?;
         Ok(Self { bootstrap: joining.bootstrap.beside(parent.group), ..joining })
     }
 
@@ -62,14 +65,18 @@ impl Joining {
         endpoint: Result<Arc<Endpoint>>,
         settings: Result<Arc<Settings>>,
         local_rank: u32,
+        occasion: Occasion,
     ) -> Result<Self> {
         let connect = || {
             let (settings, endpoint) = (settings.clone()?, endpoint.clone()?);
             if !settings.offload.enabled {
                 return Ok((OffloadStatus::HostOnly, None));
             }
-            match endpoint.session(settings.daemon(local_rank)?, &settings) {
-                Ok(session) => Ok((OffloadStatus::Daemon(session.0.info.clone()), Some(session))),
+            match endpoint.session(settings.daemon(local_rank)?, &settings, occasion) {
+                Ok(daemon) => {
+                    let info = daemon.0.as_ref().map(|session| session.info.clone());
+                    Ok((OffloadStatus::Daemon(info), Some(daemon)))
+                }
                 Err(it) if settings.offload.fallback => Ok((OffloadStatus::FallsBack(it), None)),
                 Err(error) => Err(error),
             }
@@ -108,11 +115,9 @@ impl Joining {
             }
         }
         let session = self.session.filter(|_| infos.len() == group.size() as usize);
-        let daemons = session.map(|(session, reconnector)| Daemons {
-            session,
-            reconnector,
-            workers: infos.iter().map(|info| info.workers).min().unwrap_or(1),
-            addresses: infos.into_iter().map(|info| info.address).collect(),
+        let daemons = session.map(|(session, reconnector)| {
+            let sessions = session.zip(infos.into_iter().collect());
+            Daemons { reconnector, sessions: sessions.map(|(own, infos)| Sessions { own, infos }) }
         });
         let may_fall_back = settings.offload.fallback && daemons.is_some();
         if daemons.is_none() && settings.offload.enabled {
@@ -174,38 +179,22 @@ pub fn assemble(
     let tuning = Tuning::new(settings.algorithm, settings.reproducible);
     let config = engine_config(rank, members, geometry, tuning)?;
     let map = RankMap::new(rank, Arc::clone(members), geometry);
-    let spec = daemons.as_ref().map(|Daemons { addresses, workers, .. }| CommunicatorSpec {
-        rank,
-        members: (addresses.iter().zip(members.iter()))
-            .map(|(address, host)| Member { address: Arc::clone(address), id: host.id })
-            .collect(),
-        workers: *workers,
-        algorithm: settings.algorithm.map(|algorithm| algorithm.name().into()),
-        reproducible: settings.reproducible,
-        timeout: settings.timeout,
-        preconnect: start_by.is_some(),
-    });
-    let offload = daemons.as_ref().zip(spec);
+    let mut opening = None;
     let handle = Handle::new(Arc::clone(endpoint), Arc::clone(group), map, |links| {
-        let client = offload.as_ref().map(|(daemons, spec)| {
-            Client::new(
-                daemons,
-                group,
-                (spec.clone(), config.clone()),
-                settings.offload.threshold_bytes,
-                links,
-            )
+        let client = daemons.as_ref().map(|daemons| {
+            Client::new(daemons, group, (&settings, config.clone()), start_by.is_some(), links)
         });
+        opening = client.as_ref().and_then(Client::opening);
         Driver::new(config, client, Arc::clone(group), settings.timeout, start_by)
     });
     let job = endpoint.job(members);
-    if let Some((daemons, spec)) = offload {
+    if let Some((session, spec)) = opening {
+        session.name_job(job);
         if spec.preconnect {
-            daemons.session.name_job(job);
-            let (workers, daemon) = (daemons.workers, daemons.session.connection.name(rank));
+            let (workers, daemon) = (spec.workers, session.connection.name(rank));
             tracing::info!(rank, workers, "offloading to {daemon}");
         }
-        daemons.session.start(group, spec);
+        session.start(group, spec);
     }
     Ok(Communicator { handle: Arc::new(handle), settings, daemons, local_rank })
 }

@@ -75,6 +75,9 @@ impl Communicator {
             return Err(invalid("grow: the communicator has already been replaced"));
         }
         let mut waiting = [port.map_or(0, |port| port.wait(0, Duration::ZERO)) as u64];
+        if self.settings.offload.threshold_bytes <= size_of_val(&waiting) as u64 {
+            self.check_daemon();
+        }
         self.allreduce(&mut waiting, ReduceOp::Max)?;
         if waiting == [0] {
             return Ok(None);

@@ -7,7 +7,7 @@ use outrigger_fabric::endpoint::Member;
 use outrigger_fabric::job::{Group, Reservation};
 
 use crate::joining::{Parent, assemble};
-use crate::offload::Daemons;
+use crate::offload::{Daemons, Sessions};
 use crate::{Communicator, Operation, Result, invalid};
 
 impl Communicator {
@@ -19,7 +19,7 @@ impl Communicator {
         let id = reservation.as_ref().map_or(0, |it| it.id);
         let mut entries = vec![[0u64; 4]; self.size()];
         entries[self.rank()] =
-            [id, colour.unwrap_or(0), key.cast_unsigned(), self.has_moved().into()];
+            [id, colour.unwrap_or(0), key.cast_unsigned(), self.check_daemon().into()];
         self.allgather(entries.as_flattened_mut())?;
 
         let Some(reservation) = reservation else { return Ok(None) };
@@ -34,19 +34,16 @@ impl Communicator {
         };
         let group =
             Arc::new(reservation.into_group(index as u32, ranks.iter().map(member).collect()));
-        // The addresses of the daemons may be out of date, so it starts on the hosts and gathers them.
-        if entries.iter().any(|entry| entry[3] != 0) {
-            group.cut_off(0, 0);
-        }
-        let daemons =
-            self.daemons.as_ref().map(|Daemons { session, reconnector, addresses, workers }| {
-                Daemons {
-                    session: Arc::clone(session),
-                    reconnector: Arc::clone(reconnector),
-                    addresses: ranks.iter().map(|&rank| Arc::clone(&addresses[rank])).collect(),
-                    workers: *workers,
-                }
-            });
+        // If a daemon is away or has been, it starts on the hosts and gathers the sessions itself.
+        let are_current = entries.iter().all(|entry| entry[3] != 0);
+        let daemons = self.daemons.as_ref().map(|Daemons { reconnector, sessions }| {
+            let sessions =
+                sessions.as_ref().filter(|_| are_current).map(|Sessions { own, infos }| {
+                    let infos = ranks.iter().map(|&rank| infos[rank].clone()).collect();
+                    Sessions { own: Arc::clone(own), infos }
+                });
+            Daemons { reconnector: Arc::clone(reconnector), sessions }
+        });
         assemble(&self.parent(&group), Arc::clone(&self.settings), daemons, None).map(Some)
     }
 
@@ -76,9 +73,12 @@ impl Communicator {
         self.split(index.map(|_| 0), index.unwrap_or(0) as i64)
     }
 
-    /// Whether a daemon has gone since it was made.
-    fn has_moved(&self) -> bool {
-        self.handle.driver(&self.handle.lock()).offload.as_ref().is_some_and(|it| it.has_moved)
+    /// Whether this rank's daemon answers, and none has gone since the communicator was made. If it
+    /// does not, the next calls run on the hosts.
+    pub(crate) fn check_daemon(&self) -> bool {
+        let (handle, control) = (&self.handle, &self.handle.endpoint.control);
+        self.daemons.as_ref().is_some_and(|it| it.reconnector.checked_session(control).is_some())
+            && handle.driver(&handle.lock()).offload.as_ref().is_some_and(|it| !it.has_moved)
     }
 
     fn parent<'a>(&'a self, group: &'a Arc<Group>) -> Parent<'a> {

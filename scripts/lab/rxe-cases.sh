@@ -388,6 +388,30 @@ a_killed_daemon_is_named() {
     fails_with rank1 '10\.77\.0\.2:13337|(DPU|daemon).* rank 2'
 }
 
+# await_calls GUEST: its daemon completes ten more calls.
+await_calls() {
+    local status="outrigger dpus status 10.77.0.$1 --json" calls='.dpus[0].totals.completed_calls' before
+    before=$(on "$1" "$status" | jq "$calls")
+    for _ in {1..60}; do
+        (($(on "$1" "$status" | jq "$calls") < before + 10)) || return 0
+        [[ ! -e $LAB/rank0.status ]] || break
+    done
+    fail "the daemon of guest $1 runs no calls"
+}
+
+a_daemon_restarts_under_a_job() {
+    need_daemons
+    start_program "1 2" "$SMALL OUTRIGGER_TRANSPORT=verbs OUTRIGGER_OFFLOAD_THRESHOLD=0 $OFFLOAD=10.77.0.@" \
+        "c-tests restart"
+    await_calls 2
+    signal_job daemon2 2 TERM
+    finish daemon2 || fail "the daemon did not drain"
+    need_daemons
+    await_calls 2
+    touch "$LAB/ranks.stop"
+    finish_ranks "a job whose daemon restarts"
+}
+
 # both_fail_with VARIABLES PATTERN
 both_fail_with() {
     start_ranks "1 2" "$1" "allreduce --sizes 8"
@@ -519,6 +543,7 @@ export RXE_CASES=(
     a_killed_rank_is_named
     a_cut_link_is_named_with_its_lane
     a_killed_daemon_is_named
+    a_daemon_restarts_under_a_job
     set_up_faults_are_one_line
     it_starts_without_libibverbs
     auto_prefers_verbs_and_warns_when_it_cannot

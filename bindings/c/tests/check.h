@@ -41,7 +41,7 @@ void test_version(void), test_nulls(void), test_arguments(void), test_growth(voi
 void test_joining(void), test_split(void), test_signals(void);
 void test_requests(void), test_own_loop(void), test_no_threads(void), test_threads(void);
 void test_memory(void), test_rdma(void);
-void test_regrouping(void);
+void test_regrouping(void), test_restart(void);
 void test_destroy(void), test_fork(void), test_refusals(void);
 void test_mismatch(void), test_abort(void), test_quarantining(void), test_death(void);
 

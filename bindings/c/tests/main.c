@@ -1,4 +1,4 @@
-/* Runs the named tests, or all that need no RDMA device. Those need three ranks:
+/* Runs the named tests, or all that need no RDMA device or script. Those need three ranks:
  *     outrigger run -n 3 [--dpu] -- PROGRAM [TEST...]
  */
 #include <stdio.h>
@@ -16,7 +16,7 @@ static const struct {
     TEST(nulls),   TEST(arguments),   TEST(growth),     TEST(joining),    TEST(split),
     TEST(signals), TEST(requests),    TEST(own_loop),   TEST(no_threads), TEST(threads),
     TEST(memory),  TEST(rdma),        TEST(mismatch),   TEST(abort),      TEST(quarantining),
-    TEST(destroy), TEST(fork),        TEST(refusals),   TEST(regrouping),
+    TEST(destroy), TEST(fork),        TEST(refusals),   TEST(regrouping), TEST(restart),
     /* Last, since a rank does not come back from it. */
     TEST(death),
 };
@@ -72,7 +72,7 @@ int main(int argc, char **argv) {
 
     int passed = 0;
     for (size_t test = 0; test < LENGTH(tests); test++) {
-        bool is_chosen = argc == 1 && tests[test].run != test_rdma;
+        bool is_chosen = argc == 1 && tests[test].run != test_rdma && tests[test].run != test_restart;
         for (int word = 1; word < argc; word++) is_chosen |= !strcmp(argv[word], tests[test].name);
         if (!is_chosen) continue;
         snprintf(trying, sizeof trying, "%s", tests[test].name);

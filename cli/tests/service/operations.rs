@@ -119,7 +119,8 @@ fn sigterm_lets_a_job_finish_and_the_port_is_free_at_once() {
     eventually("it is admitted", || daemon.status().sessions.len() == 5);
     daemon.process.signal(Signal::TERM);
     eventually("it drains", || daemon.status().draining);
-    let late = try_join(&[daemon.address], &[], |_| Ok(())).remove(0);
+    let hurry = [("OUTRIGGER_CONNECT_TIMEOUT", "2")];
+    let late = try_join(&[daemon.address], &hurry, |_| Ok(())).remove(0);
     assert_has(late.unwrap_err(), "it is shutting down");
     sum_all(&job, 300_000);
     drop((job, starting));
@@ -133,7 +134,7 @@ fn sigterm_lets_a_job_finish_and_the_port_is_free_at_once() {
 fn a_drain_is_bounded_and_tells_the_hosts() {
     let mut daemon = Daemon::start("--drain-timeout 1", &[]);
     let job = join(&[daemon.address; 2], &[]);
-    let _unmet = job[0].start(&Operation::receive(1, 0), vec![0u8]);
+    let _unmet = job[0].start(&Operation::barrier(), ());
     eventually("it has the call", || daemon.status().totals.calls == 1);
     daemon.process.signal(Signal::TERM);
     assert!(daemon.process.exit().success());
@@ -145,7 +146,7 @@ fn a_drain_is_bounded_and_tells_the_hosts() {
 fn a_second_signal_ends_it_at_once() {
     let mut daemon = Daemon::start("--drain-timeout 3600", &[]);
     let job = join(&[daemon.address; 2], &[]);
-    let _unmet = job[0].start(&Operation::receive(1, 0), vec![0u8]);
+    let _unmet = job[0].start(&Operation::barrier(), ());
     eventually("it has the call", || daemon.status().totals.calls == 1);
     daemon.process.signal(Signal::TERM);
     eventually("it drains", || daemon.status().draining);

@@ -1,10 +1,14 @@
 //! A daemon goes and comes back under running jobs.
 
+use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, Once};
 use std::thread;
 use std::time::Duration;
 
 use outrigger::{Buffer, Communicator, ErrorKind, Operation, ReduceOp};
+use outrigger_fabric::connect::connect_to_daemon;
+use outrigger_fabric::settings::Settings;
 use rustix::process::Signal;
 
 use crate::support::*;
@@ -37,7 +41,27 @@ fn start_again(daemon: &mut Daemon, variables: Variables) {
     *daemon = Daemon::start(&format!("{ARGUMENTS} --port {}", daemon.address.port()), variables);
 }
 
-/// Queued calls on the DPU and on the host, and a transfer that is too small to offload.
+/// Passes messages round the ring. They share a tag, though only some are large enough to offload.
+fn transfers(world: &Communicator, salt: u32) {
+    let (rank, size, counts) = (world.rank(), world.size(), [40_000, 1, 2000, 2000, 2000]);
+    let (right, left) = ((rank + 1) % size, (rank + size - 1) % size);
+    let message =
+        |from: usize, index: usize| vec![salt << 8 | (from * 8 + index) as u32; counts[index]];
+    let receive = |index: usize| {
+        let operation =
+            if index == 3 { Operation::receive_any(1) } else { Operation::receive(left, 1) };
+        world.start(&operation, Buffer::<u32>::zeroed(counts[index]).unwrap())
+    };
+    let early = [0, 1, 2].map(receive);
+    let sends =
+        [0, 1, 2, 3, 4].map(|it| world.start(&Operation::send(right, 1), message(rank, it)));
+    for (index, request) in early.into_iter().chain([3, 4].map(receive)).enumerate() {
+        assert!(request.wait().unwrap()[..] == message(left, index), "a wrong message");
+    }
+    sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+}
+
+/// Queued calls on the DPU and on the host.
 fn mixed_calls(world: &Communicator, salt: u32) {
     let (rank, size) = (world.rank(), world.size());
     let counts = [LARGE, 1, 2000, 5, 40_000];
@@ -45,10 +69,7 @@ fn mixed_calls(world: &Communicator, salt: u32) {
         let data = Buffer::from_slice(&vec![salt + rank as u32; count]).unwrap();
         world.start(&Operation::allreduce(ReduceOp::Sum), data)
     });
-    let sent = world.start(&Operation::send((rank + 1) % size, 1), vec![salt]);
-    let mut received = [u32::MAX];
-    world.receive(&mut received, (rank + size - 1) % size, 1).unwrap();
-    assert_eq!((received, sent.wait().is_ok()), ([salt], true));
+    transfers(world, salt);
     let expected: u32 = (0..size as u32).map(|rank| salt + rank).sum();
     for (request, count) in requests.into_iter().zip(counts) {
         assert!(request.wait().unwrap()[..] == vec![expected; count], "a wrong sum");
@@ -58,8 +79,43 @@ fn mixed_calls(world: &Communicator, salt: u32) {
     assert!(data == [salt; 3000], "a wrong broadcast");
 }
 
-/// Makes checked calls on two communicators for as long as `meanwhile` runs.
-fn under_calls(job: &[Communicator], meanwhile: impl FnOnce()) {
+/// Makes checked calls on three communicators, until some rank finds that it `is_over`.
+fn all_calls(world: &Communicator, is_over: &AtomicBool) {
+    let reversed = world.split(Some(0), -(world.rank() as i64)).unwrap().unwrap();
+    let operation = Operation::allreduce(ReduceOp::Max);
+    let mut persistent = reversed.persistent(operation, vec![0u32; 2000]).unwrap();
+    for salt in 1.. {
+        let data = persistent.data().unwrap();
+        data.fill(salt + world.rank() as u32);
+        data[0] = is_over.load(Ordering::Relaxed).into();
+        persistent.start().unwrap();
+        mixed_calls(world, salt);
+        sum(&world.split(Some(0), 0).unwrap().unwrap(), 2000, salt).unwrap();
+        persistent.wait().unwrap();
+        let data = persistent.data().unwrap();
+        assert!(data[1..] == [salt + 2; 1999], "a wrong maximum");
+        if data[0] == 1 {
+            break;
+        }
+    }
+}
+
+/// The same with no collective that is large enough to offload.
+fn only_transfers(world: &Communicator, is_over: &AtomicBool) {
+    for salt in 1.. {
+        transfers(world, salt);
+        let mut must_stop = [u8::from(is_over.load(Ordering::Relaxed))];
+        world.allreduce(&mut must_stop, ReduceOp::Max).unwrap();
+        if must_stop == [1] {
+            break;
+        }
+    }
+}
+
+type Calls = fn(&Communicator, &AtomicBool);
+
+/// Makes `calls` for as long as `meanwhile` runs.
+fn under_calls(job: &[Communicator], calls: Calls, meanwhile: impl FnOnce()) {
     struct SetOnDrop<'a>(&'a AtomicBool);
     impl Drop for SetOnDrop<'_> {
         fn drop(&mut self) {
@@ -67,28 +123,9 @@ fn under_calls(job: &[Communicator], meanwhile: impl FnOnce()) {
         }
     }
     let is_over = AtomicBool::new(false);
-    let stream = |world: &Communicator| {
-        let reversed = world.split(Some(0), -(world.rank() as i64)).unwrap().unwrap();
-        let operation = Operation::allreduce(ReduceOp::Max);
-        let mut persistent = reversed.persistent(operation, vec![0u32; 2000]).unwrap();
-        for salt in 1.. {
-            let data = persistent.data().unwrap();
-            data.fill(salt + world.rank() as u32);
-            data[0] = is_over.load(Ordering::Relaxed).into();
-            persistent.start().unwrap();
-            mixed_calls(world, salt);
-            sum(&world.split(Some(0), 0).unwrap().unwrap(), 2000, salt).unwrap();
-            persistent.wait().unwrap();
-            let data = persistent.data().unwrap();
-            assert!(data[1..] == [salt + 2; 1999], "a wrong maximum");
-            if data[0] == 1 {
-                break;
-            }
-        }
-    };
     thread::scope(|scope| {
         let _stop = SetOnDrop(&is_over);
-        scope.spawn(|| each(job, stream));
+        scope.spawn(|| each(job, |world| calls(world, &is_over)));
         meanwhile();
     });
 }
@@ -99,11 +136,11 @@ fn await_calls(daemon: &Daemon) {
     eventually("it runs calls", || daemon.status().totals.completed_calls > before + 20);
 }
 
-fn restart_under_calls(at_once: usize, kinds: [(Variables, bool); 2]) {
+fn restart_under_calls(calls: Calls, at_once: usize, kinds: [(Variables, bool); 2]) {
     for (variables, has_threads) in kinds {
         let mut daemons = daemons(variables);
         let job = job_of(&daemons, variables, has_threads);
-        under_calls(&job, || {
+        under_calls(&job, calls, || {
             for _ in 0..2 {
                 daemons.iter().for_each(await_calls);
                 end(&mut daemons[..at_once], Signal::TERM);
@@ -127,18 +164,23 @@ fn assert_returns(job: &[Communicator], daemons: &[Daemon; 2]) {
     eventually("offload resumes", || {
         let before = calls();
         sum_all(job, LARGE);
-        calls().iter().sum::<u64>() == before.iter().sum::<u64>() + 3
+        calls().iter().sum::<u64>() == before.iter().sum::<u64>() + job.len() as u64
     });
 }
 
 #[test]
 fn no_call_fails_while_a_daemon_restarts_and_offload_resumes() {
-    restart_under_calls(1, [(MAPPED, true), (UNMAPPED, false)]);
+    restart_under_calls(all_calls, 1, [(MAPPED, true), (UNMAPPED, false)]);
 }
 
 #[test]
 fn two_daemons_can_restart_at_once() {
-    restart_under_calls(2, [(UNMAPPED, true), (MAPPED, false)]);
+    restart_under_calls(all_calls, 2, [(UNMAPPED, true), (MAPPED, false)]);
+}
+
+#[test]
+fn sends_and_receives_ride_out_restarts_and_return_with_no_collective() {
+    restart_under_calls(only_transfers, 1, [(MAPPED, true), (UNMAPPED, false)]);
 }
 
 #[test]
@@ -160,19 +202,11 @@ fn a_job_goes_on_without_a_daemon_that_never_returns() {
     for variables in [MAPPED, UNMAPPED] {
         let mut daemons = daemons(variables);
         let job = job_of(&daemons, variables, true);
-        under_calls(&job, || {
+        under_calls(&job, all_calls, || {
             await_calls(&daemons[1]);
             end(&mut daemons[1..], Signal::TERM);
         });
         each(&job, |world| (0..5).for_each(|salt| mixed_calls(world, salt)));
-        each(&job[..2], |world| {
-            let mut data = vec![world.rank() as u32 + 7; LARGE];
-            match world.rank() {
-                0 => world.send(&data, 1, 2).unwrap(),
-                _ => world.receive(&mut data, 0, 2).unwrap(),
-            }
-            assert!(data == vec![7; LARGE], "a wrong transfer");
-        });
     }
 }
 
@@ -195,14 +229,136 @@ fn a_call_that_waits_for_a_late_rank_is_taken_back_from_its_daemon() {
     }
 }
 
+/// Those from before, during and after a restart meet their sends in order, wherever each runs.
 #[test]
-fn a_receive_that_outlasts_the_drain_fails_by_name() {
-    let mut daemon = Daemon::start("--drain-timeout 1", &[]);
-    let job = join(&[daemon.address; 2], &[]);
-    let receive = job[0].start(&Operation::receive(1, 0), vec![0u32; LARGE]);
-    eventually("it is posted", || daemon.status().totals.calls == 1);
-    end(std::slice::from_mut(&mut daemon), Signal::TERM);
+fn unmatched_receives_hold_no_daemon_up_and_keep_their_order() {
+    for variables in [MAPPED, UNMAPPED] {
+        let mut daemons = daemons(variables);
+        let job = job_of(&daemons, variables, true);
+        let receive = || job[1].start(&Operation::receive(0, 5), vec![0u32; LARGE]);
+        let send = |value: u32| job[0].start(&Operation::send(1, 6), vec![value; LARGE]);
+        let (mut receives, mut sends) = (vec![receive()], vec![send(0)]);
+        eventually("it is posted", || daemons[1].status().totals.calls == 1);
+        end(&mut daemons[1..], Signal::TERM);
+        receives.push(receive());
+        sends.push(send(1));
+        start_again(&mut daemons[1], variables);
+        assert_returns(&job, &daemons);
+        each(&job, |world| mixed_calls(world, 1));
+        let before = daemons[1].status().totals;
+        receives.push(receive());
+        sends.push(send(2));
+        for (value, (receive, send)) in (0..).zip(receives.into_iter().zip(sends)) {
+            let mut data = vec![value; LARGE];
+            job[0].send(&data, 1, 5).unwrap();
+            assert!(receive.wait().unwrap() == data, "a wrong message");
+            data.fill(u32::MAX);
+            job[1].receive(&mut data, 0, 6).unwrap();
+            assert!(send.wait().unwrap() == data, "a wrong message");
+        }
+        // The last receive with the first tag, and all with the other.
+        assert_eq!(daemons[1].status().totals.completed_calls, before.completed_calls + 4);
+    }
+}
+
+/// The receive cannot leave its daemon before the collective, which waits for the send.
+#[test]
+fn a_send_that_comes_before_the_last_collective_still_runs_on_the_dpus() {
+    let mut daemons = daemons(UNMAPPED);
+    let job = job_of(&daemons, UNMAPPED, true);
+    let receive = job[1].start(&Operation::receive(0, 5), vec![0u32; LARGE]);
+    thread::scope(|scope| {
+        scope.spawn(|| each(&job[1..], |world| sum(world, LARGE, 3).unwrap()));
+        eventually("both are posted", || daemons[1].status().totals.calls == 2);
+        daemons[1].process.signal(Signal::TERM);
+        eventually("it drains", || daemons[1].status().draining);
+        // For the cutoff to spread.
+        thread::sleep(Duration::from_millis(200));
+        job[0].send(&vec![9u32; LARGE], 1, 5).unwrap();
+        sum(&job[0], LARGE, 3).unwrap();
+    });
+    assert!(receive.wait().unwrap() == vec![9; LARGE], "a wrong message");
+    assert!(daemons[1].process.exit().success());
+}
+
+#[test]
+fn a_daemon_that_is_killed_with_a_receive_fails_it_by_name() {
+    let mut daemons = daemons(MAPPED);
+    let job = job_of(&daemons, MAPPED, true);
+    let receive = job[1].start(&Operation::receive(0, 0), vec![0u32; LARGE]);
+    eventually("it is posted", || daemons[1].status().totals.calls == 1);
+    end(&mut daemons[1..], Signal::KILL);
     let (error, _) = receive.wait().map(drop).unwrap_err().into_parts();
     assert_eq!(error.kind(), ErrorKind::PeerLost);
-    assert_has(error, "the daemon of rank 0");
+    assert_has(error, "the daemon of rank 1");
+}
+
+#[test]
+fn a_job_splits_shrinks_and_grows_while_a_daemon_is_away() {
+    let mut daemons = daemons(UNMAPPED);
+    let mut job = job_of(&daemons, UNMAPPED, true);
+    let (away, meeting) =
+        (daemons[1].address, TcpListener::bind("127.0.19.9:0").unwrap().local_addr());
+    let meeting = meeting.unwrap().to_string();
+    let newcomer = || {
+        rank_of(away, UNMAPPED)
+            .set("OUTRIGGER_OFFLOAD_THRESHOLD", "4K")
+            .set("OUTRIGGER_JOB_ID", "away")
+    };
+    let port = newcomer().open_port(&meeting).unwrap();
+    end(&mut daemons[1..], Signal::TERM);
+
+    job = each(job, |world| world.split(Some(0), 0).unwrap().unwrap());
+    each(&job, |world| mixed_calls(world, 1));
+    job[0].abort("the test says so");
+    job = each(job, |world| {
+        eventually("it has failed", || world.failure().is_some());
+        world.shrink().unwrap().0
+    });
+    each(&job, |world| mixed_calls(world, 2));
+    thread::scope(|scope| {
+        let joined = scope.spawn(|| newcomer().join(&meeting).unwrap());
+        assert_eq!(port.wait(1, Duration::from_secs(60)), 1);
+        let grow = |world: Communicator| world.grow((world.rank() == 0).then_some(&port));
+        job = each(job.drain(..), |world| grow(world).unwrap().unwrap().0);
+        job.push(joined.join().unwrap());
+    });
+    each(&job, |world| mixed_calls(world, 3));
+    assert!(job.iter().all(Communicator::is_offloaded));
+    start_again(&mut daemons[1], UNMAPPED);
+    assert_returns(&job, &daemons);
+}
+
+#[test]
+fn a_job_that_starts_while_its_daemon_shuts_down_waits_for_the_next() {
+    let mut daemon = Daemon::start(ARGUMENTS, &[]);
+    let address = daemon.address;
+    // A session that is still being set up keeps the daemon from exiting.
+    let starting = connect_to_daemon("127.0.0.1", address.port(), &Settings::default()).unwrap();
+    eventually("it is admitted", || daemon.status().sessions.len() == 1);
+    daemon.process.signal(Signal::TERM);
+    eventually("it drains", || daemon.status().draining);
+    let job = thread::spawn(move || join(&[address], &[]));
+    eventually("it is refused", || daemon.status().sessions_refused > 0);
+    drop(starting);
+    assert!(daemon.process.exit().success());
+    start_again(&mut daemon, &[]);
+    sum_all(&job.join().unwrap(), LARGE);
+    assert_eq!(daemon.status().totals.completed_calls, 1);
+}
+
+#[test]
+fn a_job_starts_on_its_hosts_if_a_daemon_drains_while_the_ranks_meet() {
+    let daemons = Mutex::new(daemons(UNMAPPED));
+    let addresses = daemons.lock().unwrap().each_ref().map(|it| it.address);
+    let drained = Once::new();
+    let job = try_join(&addresses, UNMAPPED, |_| {
+        drained.call_once(|| end(&mut daemons.lock().unwrap()[1..], Signal::TERM));
+        Ok(())
+    });
+    let job = Vec::from_iter(job.into_iter().map(Result::unwrap));
+    sum_all(&job, LARGE);
+    let mut daemons = daemons.into_inner().unwrap();
+    start_again(&mut daemons[1], UNMAPPED);
+    assert_returns(&job, &daemons);
 }

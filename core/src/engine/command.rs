@@ -85,6 +85,9 @@ pub struct Command {
     pub output_extents: Span,
     #[doc(hidden)]
     pub tag: u64,
+    /// Unless it is 0, what an offloaded receive [tells](super::Engine::take_ticket) its sender.
+    #[doc(hidden)]
+    pub ticket: u64,
     #[doc(hidden)]
     pub location: Location,
     #[doc(hidden)]
@@ -105,6 +108,7 @@ impl Command {
             input_extents: Span::EMPTY,
             output_extents: Span::EMPTY,
             tag: 0,
+            ticket: 0,
             location: Location::Local,
             share: Share::ALL,
             geometry: None,

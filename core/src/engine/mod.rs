@@ -321,6 +321,19 @@ impl Engine {
         self.eager.stall().0
     }
 
+    /// An offloaded send that has met its receive, and the [ticket](Command::ticket) of that.
+    #[inline]
+    pub fn take_ticket(&mut self) -> Option<(Token, u64)> {
+        self.tagged.tickets.pop_front()
+    }
+
+    /// The lost link that has stopped the sends and receives of a DPU. Its collectives go on, since
+    /// the peer may have done its part in them before its host took its transfers back.
+    #[inline]
+    pub(crate) fn deferred_fault(&self) -> Option<Fault> {
+        self.tagged.fault
+    }
+
     /// Whether some call may hold a peer's window. Receives never do.
     #[inline]
     pub fn may_hold_windows(&self) -> bool {

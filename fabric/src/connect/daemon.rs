@@ -6,7 +6,7 @@ use outrigger_core::config::Endpoint;
 
 use super::Key;
 use super::admission::HostIdentity;
-use super::attempts::Attempts;
+use super::attempts::{Attempts, Failure};
 use super::handshake::encode;
 use super::listener::Purpose;
 use crate::settings::Settings;
@@ -18,29 +18,34 @@ use crate::{ControlConnection, Error, ErrorKind, Result};
 /// Connects to a daemon for a session. The connection's deadline is the connect timeout.
 pub fn connect_to_daemon(host: &str, port: u16, settings: &Settings) -> Result<ControlConnection> {
     let timeout = settings.connect_timeout;
-    block_on(connect((host, port), settings, Purpose::Session, DAEMON_START, timeout))
+    let if_absent = (DAEMON_START, ErrorKind::Connect);
+    block_on(connect((host, port), settings, Purpose::Session, if_absent, timeout))
 }
 
-/// The same as a task, which does not wait for a daemon that is not listening.
+/// The same as a task, which does not wait for a daemon that is not listening. That error is a
+/// [`ErrorKind::PeerLost`], unlike a refusal.
 pub async fn reconnect_to_daemon(
     host: &str,
     port: u16,
     settings: &Settings,
 ) -> Result<ControlConnection> {
-    connect((host, port), settings, Purpose::Session, Duration::ZERO, HANDSHAKE).await
+    let if_absent = (Duration::ZERO, ErrorKind::PeerLost);
+    connect((host, port), settings, Purpose::Session, if_absent, HANDSHAKE).await
 }
 
 pub fn connect_for_status(host: &str, port: u16, settings: &Settings) -> Result<ControlConnection> {
-    block_on(connect((host, port), settings, Purpose::Status, Duration::ZERO, HANDSHAKE))
+    let if_absent = (Duration::ZERO, ErrorKind::Connect);
+    block_on(connect((host, port), settings, Purpose::Status, if_absent, HANDSHAKE))
 }
 
 async fn connect(
     (host, port): (&str, u16),
     settings: &Settings,
     purpose: fn(HostIdentity) -> Purpose,
-    retry_time: Duration,
+    (retry_time, absent_kind): (Duration, ErrorKind),
     timeout: Duration,
 ) -> Result<ControlConnection> {
+    let mut kind = ErrorKind::Connect;
     let connected = async {
         let targets = resolve(host, port)?;
         let (purpose, now) = (encode(&purpose(HostIdentity::local(settings)))?, Instant::now());
@@ -48,11 +53,16 @@ async fn connect(
         let deadline = now + HANDSHAKE.min(settings.connect_timeout / 2);
         let mut attempts = Attempts::new(targets, deadline);
         attempts.retry_until = now + retry_time;
-        attempts.connect(&Key::of_secret(settings), |_| Ok(purpose.clone())).await
+        let outcome = attempts.connect(&Key::of_secret(settings), |_| Ok(purpose.clone())).await;
+        let is_silent = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Timeout);
+        if is_silent || attempts.failure().is_some_and(|it| it <= Failure::NotYet) {
+            kind = absent_kind;
+        }
+        outcome
     };
     let mut connection = connected.await.map_err(|error: Error| {
         let is_local = error.kind() == ErrorKind::System;
-        let kind = if is_local { ErrorKind::System } else { ErrorKind::Connect };
+        let kind = if is_local { ErrorKind::System } else { kind };
         let daemon = Endpoint { host: host.to_owned(), port: Some(port) };
         Error::new(kind, error).during(format_args!("cannot use the daemon at {daemon}"))
     })?;

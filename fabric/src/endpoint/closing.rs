@@ -71,8 +71,12 @@ impl Links<'_> {
     }
 
     /// Closes the channels to the DPU while those to peers go on. It is to be asked until it returns
-    /// true, when the DPU can touch none of the communicator's memory.
-    pub fn leave_offload(&mut self) -> bool {
+    /// true, when the DPU can touch none of the communicator's memory. A QP does not tell of its peer's
+    /// end, so those to a daemon that `is_lost` are ended.
+    pub fn leave_offload(&mut self, is_lost: bool) -> bool {
+        if is_lost {
+            self.end_rdma_links(Side::Offload, SHARED_LINK_QUIESCE);
+        }
         self.map.offload.iter_mut().for_each(|it| it.1 = ChannelState::Closed);
         let is_quiesced = self.network.close(self.map.offload_id, Side::Offload);
         if is_quiesced {

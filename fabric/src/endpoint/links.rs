@@ -107,7 +107,7 @@ impl<'a> Links<'a> {
     /// Why a link could not be set up, or scratch memory not be had. The engine just waits for those.
     #[inline]
     pub fn take_failure(&mut self) -> Option<Error> {
-        self.map.failure.take().or_else(|| self.map.standby.as_mut()?.failure.take())
+        self.map.failure.take()
     }
 
     /// The counters of the links to the peers that this communicator has talked to.

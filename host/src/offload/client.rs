@@ -6,20 +6,22 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use outrigger_core::call::Call;
+use outrigger_core::call::{Call, Collective};
 use outrigger_core::engine::{Command, Config, Engine, Token};
 use outrigger_core::link::LinkError;
 use outrigger_core::mux::CommunicatorId;
 use outrigger_core::offload::{self, Bridge};
 use outrigger_core::queues::trim;
-use outrigger_fabric::connect::EndpointAddress;
-use outrigger_fabric::endpoint::Links;
+use outrigger_fabric::endpoint::{Links, Member, offload_id};
 use outrigger_fabric::job::Group;
 use outrigger_fabric::lock;
-use outrigger_fabric::session::CommunicatorSpec;
+use outrigger_fabric::session::{CommunicatorSpec, SessionInfo};
+use outrigger_fabric::settings::Settings;
 use outrigger_fabric::timeouts::{BRIEF_POLL, DAEMON_STATUS};
 
+use super::session::{Health, name_daemon};
 use super::standby::Standby;
+use super::transfers::{Ticket, Transfers};
 use super::{DaemonConnection, Reconnector, Session};
 use crate::{Error, ErrorKind, Result};
 
@@ -31,12 +33,15 @@ const TRANSFER: Token = 1 << 63;
 
 /// The daemons of a communicator's ranks, as they were when it was made.
 pub struct Daemons {
-    pub session: Arc<Session>,
     pub reconnector: Arc<Reconnector>,
-    /// Every rank's session.
-    pub addresses: Vec<Arc<EndpointAddress>>,
-    /// How many workers each gives the communicator.
-    pub workers: u32,
+    /// `None` if one was away.
+    pub sessions: Option<Sessions>,
+}
+
+pub struct Sessions {
+    pub own: Arc<Session>,
+    /// Every rank's.
+    pub infos: Vec<SessionInfo>,
 }
 
 /// Where offloaded collectives run. [`restart`](super::restart) has the steps.
@@ -62,7 +67,8 @@ pub(super) struct Unfinished {
 type Daemon = (Arc<DaemonConnection>, CommunicatorId);
 
 pub struct Client {
-    pub session: Arc<Session>,
+    /// The one that has its calls, or that it has offered in a vote.
+    pub session: Option<Arc<Session>>,
     pub(super) reconnector: Arc<Reconnector>,
     pub(super) group: Arc<Group>,
     pub(super) spec: CommunicatorSpec,
@@ -86,8 +92,11 @@ pub struct Client {
     /// The number of the last collective that this generation's daemon was given.
     pub(super) last_posted: u64,
     pub(super) collectives: VecDeque<Unfinished>,
-    /// How many sends and receives the daemon has.
-    pub(super) transfers: usize,
+    pub(super) transfers: Option<Box<Transfers>>,
+    /// How many of those the daemon has.
+    pub(super) posted_transfers: usize,
+    /// Whether it has made a send or a receive on the hosts since it last looked for its daemon.
+    pub(super) wants_vote: bool,
     pub(super) link_error: Option<Error>,
     /// Since when the daemon has been unable to end its calls, and how long that may last.
     pub(super) failing: Option<(Instant, Duration)>,
@@ -95,11 +104,12 @@ pub struct Client {
 }
 
 impl Client {
+    /// With `preconnect`, the daemon is to reach its neighbours at once.
     pub fn new(
         daemons: &Daemons,
         group: &Arc<Group>,
-        (spec, config): (CommunicatorSpec, Config),
-        threshold_bytes: u64,
+        (settings, config): (&Settings, Config),
+        preconnect: bool,
         links: &mut Links<'_>,
     ) -> Self {
         let (daemon, rank) = (Arc::new(Mutex::new(None::<Daemon>)), group.rank());
@@ -112,52 +122,91 @@ impl Client {
                 connection.query(id, DAEMON_STATUS).await.is_none().then_some(name)
             })
         }));
+        let spec = CommunicatorSpec {
+            rank,
+            members: Arc::default(),
+            workers: 0,
+            algorithm: settings.algorithm.map(|algorithm| algorithm.name().into()),
+            reproducible: settings.reproducible,
+            timeout: settings.timeout,
+            preconnect,
+        };
         let mut client = Self {
-            session: Arc::clone(&daemons.session),
+            session: None,
             reconnector: Arc::clone(&daemons.reconnector),
             group: Arc::clone(group),
             spec,
             config,
             id: group.id(),
             daemon,
-            threshold_bytes,
+            threshold_bytes: settings.offload.threshold_bytes,
             ranks: group.size().into(),
             calls: offload::Client::default(),
             last_bytes: 0,
             offloaded: (0, 0),
-            place: Place::Dpu,
+            place: Place::Hosts,
             generation: 0,
-            cutoff: None,
-            has_moved: false,
+            cutoff: Some(0),
+            has_moved: daemons.sessions.is_none(),
             last_posted: 0,
             collectives: VecDeque::new(),
-            transfers: 0,
+            transfers: None,
+            posted_transfers: 0,
+            wants_vote: false,
             link_error: None,
             failing: None,
             standby: None,
         };
-        client.enter(links);
+        if let Some(Sessions { own, infos }) = &daemons.sessions {
+            client.enter(Arc::clone(own), infos, links);
+        }
         client
     }
 
-    /// Opens the channels to the daemon, for the communicator of `spec`.
-    pub(super) fn enter(&mut self, links: &mut Links<'_>) {
+    /// Opens this generation's channels to the daemon of `session`, given every rank's.
+    pub(super) fn enter(
+        &mut self,
+        session: Arc<Session>,
+        infos: &[SessionInfo],
+        links: &mut Links<'_>,
+    ) {
+        let member = |(info, host): (&SessionInfo, &Member)| Member {
+            address: Arc::clone(&info.address),
+            id: offload_id(host.id, self.generation),
+        };
+        self.spec.members = infos.iter().zip(self.group.members().iter()).map(member).collect();
+        self.spec.workers = infos.iter().map(|it| it.workers).fold(session.info.workers, u32::min);
         let (workers, geometry) = (self.spec.workers as usize, self.spec.geometry());
         self.id = self.spec.members[self.spec.rank as usize].id;
-        links.set_offload(&self.session.links[..workers], self.id, geometry);
+        links.set_offload(&session.links[..workers], self.id, geometry);
         // The daemon learns of the communicator's end by these channels, so they must exist.
         (0..workers).for_each(|worker| _ = links.offload_link(worker));
         self.calls = offload::Client::new(geometry, workers, links);
         (self.place, self.cutoff, self.last_posted) = (Place::Dpu, None, 0);
-        *lock(&self.daemon) = Some((Arc::clone(&self.session.connection), self.id));
+        *lock(&self.daemon) = Some((Arc::clone(&session.connection), self.id));
+        self.session = Some(session);
+    }
+
+    /// The session that it has entered, and what that is to [start](Session::start).
+    pub fn opening(&self) -> Option<(Arc<Session>, CommunicatorSpec)> {
+        Some((Arc::clone(self.session.as_ref()?), self.spec.clone()))
     }
 
     /// Gives up the calls that the daemon has. It may touch their memory until its channels close.
     pub(super) fn leave(&mut self) {
-        self.session.forget(self.id);
-        (self.calls, self.link_error, self.failing) = Default::default();
+        self.forget();
+        (self.calls, self.posted_transfers, self.link_error, self.failing) = Default::default();
         self.place = Place::Leaving { since: Instant::now() };
         *lock(&self.daemon) = None;
+    }
+
+    fn forget(&self) {
+        self.session.iter().for_each(|session| session.forget(self.id));
+    }
+
+    /// What its daemon has said of it.
+    pub(super) fn health(&self) -> Health {
+        self.session.as_ref().map(|session| session.health(self.id)).unwrap_or_default()
     }
 
     /// Its daemon, unless its calls run on the hosts.
@@ -167,24 +216,31 @@ impl Client {
 
     /// The daemon, as messages name it.
     pub fn name(&self) -> String {
-        self.session.connection.name(self.group.rank())
+        name_daemon(self.group.rank(), &self.reconnector.address)
     }
 
     /// Whether the daemon has reached its neighbours, if it was asked to.
     pub fn is_ready(&self) -> bool {
-        self.has_moved || self.session.is_ready(self.id)
+        self.has_moved || self.health().is_ready
     }
 
-    /// Whether some collective is to run on the hosts.
+    /// Whether some call needs the other hosts.
     #[inline]
     pub fn awaits_hosts(&self) -> bool {
         self.cutoff.is_some_and(|at| self.collectives.back().is_some_and(|it| it.number >= at))
+            || self.transfers.as_ref().is_some_and(|it| it.running > 0)
     }
 
-    /// The engine that runs those, once there has been one.
+    /// The engine that runs collectives on the hosts, once there has been one.
     #[inline]
     pub fn standby(&self) -> Option<&Engine> {
         self.standby.as_ref().map(|it| &it.engine)
+    }
+
+    /// That, and the one for sends and receives.
+    #[inline]
+    pub fn engines(&self) -> impl Iterator<Item = &Engine> {
+        self.standby().into_iter().chain(self.transfers.as_ref().map(|it| &it.engine))
     }
 
     /// Whether the DPU should run `call`. It goes by what all ranks share, so an uneven call, whose
@@ -201,6 +257,19 @@ impl Client {
         if collective.is_uneven() { u64::MAX } else { call.bytes().saturating_mul(blocks) }
     }
 
+    /// Comes just before the call `token` is submitted. Returns its ticket, which only a receive uses.
+    #[inline(never)]
+    pub fn prepare(&mut self, token: Token) -> u64 {
+        self.refresh();
+        // Until the standby's barrier is over, the sender may not have returned to its DPU.
+        Ticket::new(token, (!self.is_restarting()).then_some(self.generation)).0
+    }
+
+    #[inline]
+    fn is_restarting(&self) -> bool {
+        self.cutoff.is_some() || self.standby.as_ref().is_some_and(|it| !it.is_idle())
+    }
+
     /// Takes a call that the engine has accepted, which has this `number` if it is a collective.
     ///
     /// # Safety
@@ -214,14 +283,34 @@ impl Client {
         links: &mut Links<'_>,
     ) {
         if command.call.collective.is_tagged() {
-            self.transfers += 1;
+            let new = || Box::new(Transfers::new(self.config.clone()));
             // SAFETY: the caller's promise is the same.
-            return unsafe { self.post(token | TRANSFER, command, number, links) };
+            unsafe { self.transfers.get_or_insert_with(new).insert(token, command) };
+            self.wants_vote = self.cutoff.is_some();
+            if command.call.collective == Collective::Receive {
+                self.begin_transfer(token, Ticket(command.ticket), links);
+            }
+            return;
         }
         let collective = Unfinished { token, number, command: *command };
         self.collectives.push_back(collective);
-        // SAFETY: as above.
+        // SAFETY: the caller's promise is the same.
         unsafe { self.post_collective(collective, links) };
+    }
+
+    /// A send goes to the DPU even after a cutoff. The receiver cannot take its side back before its
+    /// last collective there, which this rank may make only after the send.
+    fn begin_transfer(&mut self, token: Token, ticket: Ticket, links: &mut Links<'_>) {
+        let has_daemon = || self.link_error.is_none() && self.health().fault.is_none();
+        let is_open = self.place == Place::Dpu && (self.cutoff.is_none() || has_daemon());
+        let generation = is_open.then_some(self.generation);
+        if let Some(command) =
+            self.transfers.as_mut().and_then(|it| it.begin(token, ticket, generation))
+        {
+            self.posted_transfers += 1;
+            // SAFETY: the call has not ended, so whoever submitted it still keeps the data.
+            unsafe { self.post(token | TRANSFER, &command, 0, links) };
+        }
     }
 
     /// Gives it to the daemon, if it is below the cutoff.
@@ -249,24 +338,36 @@ impl Client {
         unsafe { self.calls.submit(token, command, number, links) };
     }
 
-    /// Moves what it can, and returns whether anything moved. The host has made `submitted` collectives.
+    /// Moves what it can, and returns whether anything moved. `engine` is the host's own.
     #[inline]
     pub fn poll(
         &mut self,
-        submitted: u64,
+        engine: &mut Engine,
         links: &mut Links<'_>,
         mut complete: impl FnMut(Token),
     ) -> Result<bool> {
-        let polled = self.calls.poll(links, |token| {
-            match token & TRANSFER {
-                0 => forget(&mut self.collectives, token),
-                _ => self.transfers -= 1,
+        while let Some((token, ticket)) = engine.take_ticket() {
+            self.refresh();
+            self.begin_transfer(token, Ticket(ticket), links);
+        }
+        let polled = self.calls.poll(links, |token| match &mut self.transfers {
+            Some(transfers) if token & TRANSFER != 0 => {
+                self.posted_transfers -= 1;
+                transfers.release(token & !TRANSFER, true);
             }
-            complete(token & !TRANSFER);
+            _ => {
+                forget(&mut self.collectives, token);
+                complete(token);
+            }
         });
-        let moved = polled.or_else(|error| self.note_link_error(error))?;
-        let Some(cutoff) = self.cutoff else { return Ok(moved) };
-        Ok(self.poll_after((cutoff, submitted), links, complete)? | moved)
+        let mut moved = polled.or_else(|error| self.note_link_error(error))?;
+        if self.is_restarting() {
+            moved |= self.poll_restart(engine.submitted(), links, &mut complete)?;
+        }
+        if let Some(transfers) = self.transfers.as_mut().filter(|it| it.running > 0) {
+            moved |= transfers.poll(&mut links.standby(), complete)?;
+        }
+        Ok(moved)
     }
 
     /// A link that is lost fails no call yet, since the daemon may be restarting.
@@ -309,6 +410,6 @@ pub(super) fn forget(collectives: &mut VecDeque<Unfinished>, token: Token) {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        self.session.forget(self.id);
+        self.forget();
     }
 }

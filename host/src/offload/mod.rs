@@ -6,7 +6,10 @@ mod reconnect;
 mod restart;
 mod session;
 mod standby;
+#[cfg(test)]
+mod tests;
+mod transfers;
 
-pub use client::{Client, Daemons};
-pub use reconnect::Reconnector;
+pub use client::{Client, Daemons, Sessions};
+pub use reconnect::{Occasion, Reconnector};
 pub use session::{DaemonConnection, Session};

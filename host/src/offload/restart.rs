@@ -1,4 +1,4 @@
-//! Moves a communicator's offloaded collectives to the hosts when a daemon goes, and back.
+//! Moves a communicator's offloaded calls to the hosts when a daemon goes, and back.
 //!
 //! ```text
 //! Dpu ──▶ Leaving ──▶ Hosts ──▶ Dpu, in the next generation
@@ -12,27 +12,27 @@
 //! Ranks need not wait to hear the same cutoff. A collective that has completed on one DPU was with
 //! every daemon, so no lower cutoff can name it.
 //!
-//! Sends and receives have no common order, and cannot be taken back. New ones stay on the hosts
-//! from the first cutoff on, and their fingerprints show if two ranks heard of it on different sides
-//! of one.
+//! [Sends and receives](super::transfers) have no common order. A rank takes back whichever its
+//! daemon still has when it leaves.
 
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outrigger_core::engine::Token;
-use outrigger_fabric::endpoint::{Links, MAX_GENERATION, Member, offload_id};
+use outrigger_fabric::endpoint::{Links, MAX_GENERATION};
 use outrigger_fabric::session::SessionInfo;
-use outrigger_fabric::timeouts::{DAEMON_CAUSE, LAST_TRANSFERS, LATE_CUTOFF, ROOT_CAUSE, backoff};
+use outrigger_fabric::timeouts::{DAEMON_CAUSE, HOST_QUIESCE, LATE_CUTOFF, ROOT_CAUSE, backoff};
 
 use super::client::{Client, Place, forget};
 use super::session::Fault;
 use super::standby::{Standby, Step};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 impl Client {
     /// Takes in what the daemon and the other ranks have said, as a call is about to be posted.
-    pub fn refresh(&mut self) {
+    pub(super) fn refresh(&mut self) {
         // Otherwise a rank with no threads would post to a daemon that went long ago.
         if let Some(executor) = self.group.control.tasks().threadless() {
             executor.turn();
@@ -44,7 +44,7 @@ impl Client {
         if self.place != Place::Dpu {
             return;
         }
-        let health = self.session.health(self.id);
+        let health = self.health();
         let posted = (health.is_ending || self.link_error.is_some()).then_some(self.last_posted);
         let own = posted.into_iter().chain(health.last_call).min().map(|it| it.saturating_add(1));
         let known = self.cutoff.into_iter().chain(self.group.cutoff(self.generation)).min();
@@ -58,12 +58,25 @@ impl Client {
     /// Whether some call can end nowhere but on this generation's DPUs.
     fn needs_dpu(&self) -> bool {
         let is_below = |number| self.cutoff.is_none_or(|cutoff| number < cutoff);
-        self.transfers > 0 || self.collectives.front().is_some_and(|it| is_below(it.number))
+        self.collectives.front().is_some_and(|it| is_below(it.number))
+            || (self.posted_transfers > 0 && self.may_have_crashed())
+    }
+
+    /// Whether its daemon seems to have gone with no warning, which fails every call that it had.
+    fn may_have_crashed(&self) -> bool {
+        let is_lost = |fault| matches!(fault, Fault::Gone(_));
+        !self.is_draining() && self.health().fault.map_or(self.link_error.is_some(), is_lost)
+    }
+
+    fn is_draining(&self) -> bool {
+        self.session.as_ref().is_some_and(|it| it.is_draining())
     }
 
     /// Acts on notifications and the clock. Returns whether a cutoff is new, or why the calls must fail.
     pub fn housekeep(&mut self, is_starting: bool, now: Instant) -> Result<bool> {
         let before = self.cutoff;
+        // Only a restart excuses a daemon that does not start. No rank has a call yet, so its cutoff is 1.
+        let is_starting = is_starting && !self.is_draining() && self.group.cutoff(0) != Some(1);
         if !is_starting {
             self.update_cutoff();
         }
@@ -76,16 +89,21 @@ impl Client {
         // The grace is for a cutoff that makes it harmless, or the report of its cause.
         let since = self.failing.filter(|it| it.1 == grace).map_or(now, |it| it.0);
         self.failing = Some((since, grace));
-        let is_reported = grace != LAST_TRANSFERS && self.group.failure().is_some();
+        let is_reported = self.group.failure().is_some();
         if now >= since + grace || is_reported { Err(error) } else { Ok(self.cutoff != before) }
     }
 
     /// What keeps the DPU from ending its calls, and for how long that may yet be put right.
     fn failure(&self, is_starting: bool) -> Option<(Error, Duration)> {
-        match (self.session.health(self.id).fault, &self.link_error) {
+        let health = self.health();
+        match (health.fault, &self.link_error) {
+            // A daemon that has drained has sent every completion, but by other connections.
+            (Some(Fault::Gone(error)), _) if health.last_call.is_some() => {
+                Some((error, ROOT_CAUSE))
+            }
             (Some(Fault::Gone(error)), _) => Some((error, Duration::ZERO)),
             (Some(Fault::Interrupted(error)), _)
-                if !is_starting && self.transfers == 0 && self.group.failure().is_none() =>
+                if !is_starting && self.group.failure().is_none() =>
             {
                 Some((error, LATE_CUTOFF))
             }
@@ -93,16 +111,6 @@ impl Client {
                 Some((error, ROOT_CAUSE))
             }
             (None, Some(error)) => Some((error.clone(), DAEMON_CAUSE)),
-            (None, None) if self.transfers > 0 && self.awaits_hosts() => {
-                let cause = format!(
-                    "a daemon is restarting, and a send or a receive is still with {}",
-                    self.name()
-                );
-                Some((
-                    Error::new(ErrorKind::PeerLost, cause).blaming([self.group.rank()]),
-                    LAST_TRANSFERS,
-                ))
-            }
             (None, None) => None,
         }
     }
@@ -117,27 +125,30 @@ impl Client {
         }
     }
 
-    /// The part of a poll that follows a cutoff. The host has made `submitted` collectives.
+    /// The part of a poll from a cutoff until all ranks are back on their DPUs. The host has made
+    /// `submitted` collectives.
     #[cold]
-    pub(super) fn poll_after(
+    pub(super) fn poll_restart(
         &mut self,
-        (cutoff, submitted): (u64, u64),
+        submitted: u64,
         links: &mut Links<'_>,
         complete: impl FnOnce(Token),
     ) -> Result<bool> {
-        match self.place {
-            Place::Dpu if self.needs_dpu() || submitted + 1 < cutoff => return Ok(false),
-            Place::Dpu => {
+        match (self.place, self.cutoff) {
+            (Place::Dpu, Some(cutoff)) if !self.needs_dpu() && submitted + 1 >= cutoff => {
                 self.leave();
-                tracing::info!(
-                    rank = self.group.rank(),
-                    cutoff,
-                    "moving to the hosts while a daemon is away"
-                );
+                let rank = self.group.rank();
+                tracing::info!(rank, cutoff, "moving to the hosts while a daemon is away");
             }
-            Place::Leaving { .. } if links.leave_offload() => self.place = Place::Hosts,
-            Place::Leaving { .. } => return Ok(false),
-            Place::Hosts => return self.poll_standby(links, complete),
+            (Place::Leaving { since }, _) => {
+                let is_lost = self.session.as_ref().is_some_and(|it| it.is_lost());
+                if !links.leave_offload(is_lost && since.elapsed() >= HOST_QUIESCE) {
+                    return Ok(false);
+                }
+                self.transfers.iter_mut().for_each(|it| it.take_back());
+                self.place = Place::Hosts;
+            }
+            _ => return self.poll_standby(links, complete),
         }
         Ok(true)
     }
@@ -147,48 +158,50 @@ impl Client {
         links: &mut Links<'_>,
         complete: impl FnOnce(Token),
     ) -> Result<bool> {
-        let Some(&first) = self.collectives.front() else { return Ok(false) };
-        let standby =
-            self.standby.get_or_insert_with(|| Box::new(Standby::new(self.config.clone())));
-        if standby.is_idle() {
-            let session = self.reconnector.poll(&self.group.control, links);
-            let session = session.filter(|_| self.generation < MAX_GENERATION);
-            standby.begin(
-                first.number,
-                session.as_ref().map(|it| &it.info),
-                &mut links.standby(),
-            )?;
-            if let Some(session) = session {
-                self.session = session;
-            }
-            return Ok(true);
+        let is_away = self.place == Place::Hosts;
+        let first = self.collectives.front().copied().filter(|_| is_away);
+        if self.standby.as_ref().is_none_or(|it| it.is_idle()) {
+            let wants_vote = is_away && std::mem::take(&mut self.wants_vote);
+            return match first {
+                None if !wants_vote => Ok(false),
+                _ => self.vote(first.map(|it| it.number), links),
+            };
         }
+        let Some(standby) = &mut self.standby else { return Ok(false) };
+        let command = first.as_ref().map(|it| &it.command);
         // SAFETY: the call has not ended, so whoever submitted it still keeps the data, and the
         // daemon has let go of it.
-        match unsafe { standby.poll(&first.command, &mut links.standby()) }? {
-            Step::Pending(moved) => return Ok(moved),
-            Step::Completed => {
+        match (unsafe { standby.poll(command, &mut links.standby()) }?, first) {
+            (Step::Pending(moved), _) => return Ok(moved),
+            (Step::Completed, Some(first)) => {
                 forget(&mut self.collectives, first.token);
                 complete(first.token);
             }
-            Step::Resumed(infos) => self.resume(infos, links),
+            (Step::Completed, None) => {}
+            (Step::Resumed(infos), _) => self.resume(&infos, links),
         }
         Ok(true)
     }
 
-    fn resume(&mut self, infos: Vec<SessionInfo>, links: &mut Links<'_>) {
-        self.generation += 1;
-        let workers = infos.iter().map(|info| info.workers);
-        self.spec.workers = workers.fold(self.session.info.workers, u32::min);
-        let member = |(info, host): (SessionInfo, &Member)| Member {
-            address: info.address,
-            id: offload_id(host.id, self.generation),
-        };
-        self.spec.members =
-            infos.into_iter().zip(self.group.members().iter()).map(member).collect();
-        self.spec.preconnect = false;
-        self.enter(links);
-        self.session.start(&self.group, self.spec.clone());
+    /// Begins the vote before the collective `number`. With no collective it votes only to return.
+    fn vote(&mut self, number: Option<u64>, links: &mut Links<'_>) -> Result<bool> {
+        let session = self.reconnector.poll(&self.group.control, links);
+        self.session = session.filter(|_| self.generation < MAX_GENERATION);
+        let info = self.session.as_ref().map(|it| &it.info);
+        if number.is_none() && info.is_none() {
+            return Ok(false);
+        }
+        let standby =
+            self.standby.get_or_insert_with(|| Box::new(Standby::new(self.config.clone())));
+        standby.begin(number, info, &mut links.standby()).map(|()| true)
+    }
+
+    fn resume(&mut self, infos: &[SessionInfo], links: &mut Links<'_>) {
+        // It has voted to, so it has one.
+        let Some(session) = self.session.take() else { return };
+        (self.generation, self.spec.preconnect) = (self.generation + 1, false);
+        self.enter(Arc::clone(&session), infos, links);
+        session.start(&self.group, self.spec.clone());
         tracing::info!(rank = self.group.rank(), "offloading to {} again", self.name());
         self.refresh();
         for index in 0..self.collectives.len() {

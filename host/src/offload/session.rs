@@ -2,13 +2,14 @@
 //! [`outrigger_fabric::session`] has the protocol.
 
 use std::collections::{BTreeSet, HashMap};
+use std::fmt::Display;
 use std::net::Shutdown;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, Once, Weak};
 use std::time::{Duration, Instant};
 
 use outrigger_core::mux::CommunicatorId;
 use outrigger_fabric::ControlConnection;
-use outrigger_fabric::connect::{EndpointAddress, connect_to_daemon, establish, link_geometry};
+use outrigger_fabric::connect::{EndpointAddress, establish, link_geometry};
 use outrigger_fabric::endpoint::Notifier;
 use outrigger_fabric::job::{Control, Group};
 use outrigger_fabric::link::{DrivenLink, LinkContext, LinkId, LinkSpec};
@@ -19,7 +20,7 @@ use outrigger_fabric::session::{
 };
 use outrigger_fabric::settings::{DaemonAddress, Settings};
 use outrigger_fabric::task::{Tasks, pause, unless};
-use outrigger_fabric::timeouts::{SESSION_MESSAGE, host_silence, never};
+use outrigger_fabric::timeouts::{DAEMON_STATUS, SESSION_MESSAGE, host_silence, never};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -31,20 +32,21 @@ pub struct Session {
     /// To each of the daemon's workers.
     pub links: Arc<[LinkId]>,
     pub connection: Arc<DaemonConnection>,
+    named: Once,
 }
 
 /// A session that the daemon has granted, whose links no worker has yet.
 pub struct Established {
-    address: DaemonAddress,
-    connection: ControlConnection,
-    info: SessionInfo,
-    links: Vec<Box<dyn DrivenLink>>,
+    pub(super) address: DaemonAddress,
+    pub(super) connection: ControlConnection,
+    pub(super) info: SessionInfo,
+    pub(super) links: Vec<Box<dyn DrivenLink>>,
 }
 
 /// What the daemon has said of one communicator.
 #[derive(Clone, Default)]
 pub struct Health {
-    is_ready: bool,
+    pub is_ready: bool,
     /// Its place among the session's requests to open, from 1.
     open_number: u64,
     /// Whether the daemon should be given no more calls.
@@ -81,6 +83,8 @@ struct State {
     /// Each communicator, by the daemon's id for it.
     groups: HashMap<CommunicatorId, (Weak<Group>, Health)>,
     is_draining: bool,
+    /// Whether it has said nothing since it failed a [check](Session::check).
+    is_silent: bool,
     /// Where the answer to each outstanding query goes, by its number.
     answers: HashMap<u64, async_channel::Sender<Report>>,
     last_query: u64,
@@ -141,20 +145,7 @@ impl Established {
 }
 
 impl Session {
-    /// Connects to the daemon, and gives `add_link` a link to each of its workers.
-    pub fn open(
-        (control, context): (&Control, &LinkContext),
-        address: DaemonAddress,
-        settings: &Settings,
-        add_link: impl FnMut(Box<dyn DrivenLink>) -> Result<LinkId>,
-    ) -> Result<Self> {
-        let connection = connect_to_daemon(&address.host, address.port, settings)?;
-        let host = (control.address().redacted(), context);
-        let established =
-            control.tasks().run(Established::new(connection, host, address, settings))?;
-        Self::new(established, control, add_link)
-    }
-
+    /// Gives `add_link` a link to each of the daemon's workers.
     pub fn new(
         Established { address, mut connection, info, links }: Established,
         control: &Control,
@@ -168,7 +159,8 @@ impl Session {
             notifier: control.notifier().clone(),
             tasks: control.tasks().sibling(),
         });
-        let mut session = Self { info, links: Arc::default(), connection: shared };
+        let mut session =
+            Self { info, links: Arc::default(), connection: shared, named: Once::new() };
         for link in links {
             let id = add_link(link)?;
             session.links = session.links.iter().copied().chain([id]).collect();
@@ -182,12 +174,35 @@ impl Session {
     /// Whether its daemon takes calls.
     pub fn is_usable(&self) -> bool {
         let state = lock(&self.connection.state);
-        state.loss.is_none() && !state.is_draining
+        state.loss.is_none() && !state.is_draining && !state.is_silent
     }
 
-    /// Tells the daemon whose session this is.
+    pub fn is_draining(&self) -> bool {
+        lock(&self.connection.state).is_draining
+    }
+
+    pub fn is_lost(&self) -> bool {
+        lock(&self.connection.state).loss.is_some()
+    }
+
+    /// Whether its daemon answers. One that does not, as when its link is down, is given no more
+    /// calls until it has.
+    pub async fn check(&self) -> bool {
+        let connection = &self.connection;
+        // No communicator has the id 0.
+        let answers = Arc::clone(connection).query(0, DAEMON_STATUS).await.is_some();
+        if !answers {
+            lock(&connection.state).is_silent = true;
+            connection.update_all(|_, _, health| health.is_ending = true);
+            // The answer may have come just too late to end the silence.
+            connection.ping(0);
+        }
+        answers
+    }
+
+    /// Tells the daemon whose session this is, unless it has been told.
     pub fn name_job(&self, job: JobId) {
-        self.connection.send(&Request::Job(job));
+        self.named.call_once(|| self.connection.send(&Request::Job(job)));
     }
 
     /// Has the daemon run `group`, which is notified whenever its [health](Session::health) changes.
@@ -195,7 +210,7 @@ impl Session {
         let mut opens = lock(&self.connection.opens);
         *opens += 1;
         let (id, mut state) = (spec.members[spec.rank as usize].id, lock(&self.connection.state));
-        let is_ending = state.is_draining || state.loss.is_some();
+        let is_ending = state.is_draining || state.is_silent || state.loss.is_some();
         let fault = state.loss.clone().map(|it| Fault::Gone(self.connection.describe(group, it)));
         // A session that is over has begun nothing of a new communicator.
         let last_call = fault.as_ref().map(|_| 0);
@@ -209,10 +224,6 @@ impl Session {
         if is_ending {
             self.connection.notifier.notify(group.id());
         }
-    }
-
-    pub fn is_ready(&self, id: CommunicatorId) -> bool {
-        self.health(id).is_ready
     }
 
     pub fn health(&self, id: CommunicatorId) -> Health {
@@ -233,10 +244,14 @@ impl Drop for Session {
     }
 }
 
+/// The daemon at `address`, as the messages of `rank` name it.
+pub fn name_daemon(rank: u32, address: impl Display) -> String {
+    format!("the daemon of rank {rank} at {address}")
+}
+
 impl DaemonConnection {
-    /// The daemon, as the messages of `rank` name it.
     pub fn name(&self, rank: u32) -> String {
-        format!("the daemon of rank {rank} at {}", self.address)
+        name_daemon(rank, &self.address)
     }
 
     /// The daemon's report on a communicator, if that answers in time.
@@ -285,7 +300,9 @@ impl DaemonConnection {
         // Each communicator keeps the highest number that any worker gave.
         let mut drained = None::<(u64, HashMap<CommunicatorId, u64>)>;
         let loss = loop {
-            match connection.receive().await {
+            let event = connection.receive().await;
+            lock(&self.state).is_silent = false;
+            match event {
                 Ok(Event::Ready(id)) => self.update(id, |_, health| health.is_ready = true),
                 Ok(Event::Failed(id, fault)) => self.update(id, |group, health| {
                     let error = self.describe(group, Loss::Ended(fault));

@@ -1,12 +1,13 @@
 //! The engine on which the hosts run their DPUs' collectives while a daemon is away.
 //!
 //! Before each collective the ranks vote, by a small allreduce, on whether all have a daemon again.
-//! If so they gather the sessions' addresses, and the DPUs take over from that collective.
+//! If so they gather the sessions' addresses, and the DPUs take over from that collective. A rank
+//! that makes only sends and receives votes too, without waiting for the outcome.
 
 #![allow(unsafe_code)]
 
 use outrigger_core::call::{Call, Collective};
-use outrigger_core::engine::{Command, Config, Engine, Location};
+use outrigger_core::engine::{Command, Config, Engine, Location, Refusal};
 use outrigger_core::memory::Span;
 use outrigger_fabric::endpoint::Links;
 use outrigger_fabric::session::SessionInfo;
@@ -21,6 +22,8 @@ enum Stage {
     Idle,
     Vote,
     Gather,
+    /// It shows that every rank has returned to its DPU. Collectives need not wait for that.
+    Barrier,
     Run,
 }
 
@@ -43,6 +46,9 @@ struct Vote {
     numbers: [u64; 2],
 }
 
+/// The numbers of a rank that has no collective.
+const NO_COLLECTIVE: [u64; 2] = [u64::MAX; 2];
+
 pub struct Standby {
     pub engine: Engine,
     stage: Stage,
@@ -50,29 +56,31 @@ pub struct Standby {
     vote: Box<Vote>,
     /// This rank's address, and then every rank's.
     infos: Vec<u8>,
+    /// What has stopped it. A rank may leave while others vote, which matters only to a collective.
+    fault: Option<Error>,
 }
 
 impl Standby {
     pub fn new(config: Config) -> Self {
         let (vote, infos) = Default::default();
-        Self { engine: Engine::borrowing(config), stage: Stage::Idle, vote, infos }
+        Self { engine: Engine::borrowing(config), stage: Stage::Idle, vote, infos, fault: None }
     }
 
     pub fn is_idle(&self) -> bool {
         self.stage == Stage::Idle
     }
 
-    /// Begins the vote before collective `number`, with this rank's session if it has one. It must be
-    /// idle.
+    /// Begins the vote before collective `number`, if any, with this rank's session if it has one. It
+    /// must be idle.
     pub fn begin(
         &mut self,
-        number: u64,
+        number: Option<u64>,
         session: Option<&SessionInfo>,
         links: &mut Links<'_>,
     ) -> Result<()> {
         self.infos = session.map(SessionInfo::encode).transpose()?.unwrap_or_default();
         let info_bytes = if session.is_some() { self.infos.len() as u64 } else { u64::MAX };
-        *self.vote = Vote { info_bytes, numbers: [number, !number] };
+        *self.vote = Vote { info_bytes, numbers: number.map_or(NO_COLLECTIVE, |it| [it, !it]) };
         let call = Call::new(Collective::Allreduce, DataType::U64, 3).with_op(ReduceOp::Max);
         let vote = Span::private((&raw mut *self.vote).cast_const().cast(), size_of::<Vote>());
         // SAFETY: the vote is left alone until the engine is done, and outlives its channels.
@@ -85,15 +93,38 @@ impl Standby {
     ///
     /// Its memory must stay valid, and be left alone, until the step is not pending, or the standby
     /// channels are quiesced.
-    pub unsafe fn poll(&mut self, collective: &Command, links: &mut Links<'_>) -> Result<Step> {
+    pub unsafe fn poll(
+        &mut self,
+        collective: Option<&Command>,
+        links: &mut Links<'_>,
+    ) -> Result<Step> {
+        // SAFETY: the caller's promise is the same.
+        let step =
+            self.fault.take().map_or_else(|| unsafe { self.advance(collective, links) }, Err);
+        step.or_else(|fault| {
+            (self.stage, self.fault) = (Stage::Vote, Some(fault.clone()));
+            if collective.is_some() { Err(fault) } else { Ok(Step::Pending(false)) }
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Standby::poll`].
+    unsafe fn advance(
+        &mut self,
+        collective: Option<&Command>,
+        links: &mut Links<'_>,
+    ) -> Result<Step> {
+        links.take_failure().map_or(Ok(()), Err)?;
         let moved = self.engine.poll(links)?;
         if self.engine.completed().is_none() {
             return Ok(Step::Pending(moved));
         }
         let Vote { info_bytes: longest, numbers: [last, first] } = *self.vote;
+        let is_due = [last, first] != NO_COLLECTIVE;
         match std::mem::replace(&mut self.stage, Stage::Idle) {
             // This engine counts only its own calls, and so would pair different ones.
-            Stage::Vote if !first != last => {
+            Stage::Vote if is_due && !first != last => {
                 let first = !first;
                 let cause = format!(
                     "ranks disagree on collective {first}: some have refused it or made a smaller \
@@ -102,7 +133,9 @@ impl Standby {
                 return Err(Error::new(ErrorKind::Mismatch, cause));
             }
             Stage::Vote if longest > MAX_INFO_BYTES => {
-                let mut command = *collective;
+                let Some(&(mut command)) = collective.filter(|_| is_due) else {
+                    return Ok(Step::Pending(true));
+                };
                 (command.call.offloaded, command.location) = (false, Location::Local);
                 // SAFETY: the caller's promise is the same.
                 unsafe { self.submit(Stage::Run, &command, links) }?;
@@ -111,8 +144,14 @@ impl Standby {
             Stage::Gather => {
                 let infos = std::mem::take(&mut self.infos);
                 let infos = infos.chunks(longest as usize).map(SessionInfo::decode);
-                return infos.collect::<Option<_>>().map(Step::Resumed).ok_or_else(malformed);
+                let infos = infos.collect::<Option<_>>().ok_or_else(malformed)?;
+                let call = Call::new(Collective::Barrier, DataType::U8, 0);
+                let barrier = Command::new(call, Span::EMPTY, Span::EMPTY);
+                // SAFETY: it has no memory.
+                unsafe { self.submit(Stage::Barrier, &barrier, links) }?;
+                return Ok(Step::Resumed(infos));
             }
+            Stage::Barrier => {}
             Stage::Run | Stage::Idle => return Ok(Step::Completed),
         }
         Ok(Step::Pending(true))
@@ -146,10 +185,12 @@ impl Standby {
     ) -> Result<()> {
         self.stage = stage;
         // SAFETY: the caller's promise is the same.
-        unsafe { self.engine.submit(0, command, links) }.map_err(|refusal| {
-            Error::new(ErrorKind::System, refusal).during("the host cannot run its DPU's call")
-        })
+        unsafe { self.engine.submit(0, command, links) }.map_err(refused)
     }
+}
+
+pub fn refused(refusal: Refusal) -> Error {
+    Error::new(ErrorKind::System, refusal).during("the host cannot run its DPU's call")
 }
 
 fn malformed() -> Error {

@@ -266,10 +266,9 @@ impl Driver {
         }
         let (id, tables) = self.calls.next();
         let mut command = command::build(operation, data, self.engine.config(), tables)?;
-        if self.offload.as_ref().is_some_and(|client| client.wants(&command.call))
-            && self.may_offload(&command.call)
-        {
+        if let Some(client) = self.offload.as_mut().filter(|client| client.wants(&command.call)) {
             (command.call.offloaded, command.location) = (true, Location::Offloaded);
+            command.ticket = client.prepare(id as u64);
         }
         let regions = match CallRegions::may_suit(&command) && !command.call.offloaded {
             // SAFETY: the caller keeps the data until the call ends, which drops the regions.
@@ -286,15 +285,6 @@ impl Driver {
         accepted.map_err(|refusal| command::refused(operation, refusal))?;
         self.group.note_call(self.engine.submitted());
         Ok((command.call, regions))
-    }
-
-    /// Sends and receives stay on the hosts once a daemon has gone.
-    #[inline(never)]
-    fn may_offload(&mut self, call: &Call) -> bool {
-        self.offload.as_mut().is_some_and(|client| {
-            client.refresh();
-            !(call.collective.is_tagged() && client.has_moved)
-        })
     }
 
     /// Gives a command to the engine, and to the DPU if it is offloaded.
@@ -339,10 +329,8 @@ impl Driver {
         let mut moved = self.engine.probe(links)?;
         while let Some(released) = self.held.release(&mut self.engine) {
             let HeldReceive { id, mut command, is_from_any, refused_after, .. } = released;
-            if command.call.offloaded && !self.may_offload(&command.call) {
-                (command.call.offloaded, command.location) = (false, Location::Local);
-                // The DPU's completion will not come.
-                self.calls.complete(id);
+            if let Some(client) = self.offload.as_mut().filter(|_| command.call.offloaded) {
+                command.ticket = client.prepare(id as u64);
             }
             // SAFETY: the call has not ended, so whoever submitted it still keeps the data.
             unsafe { self.post(id, &command, links) }.map_err(|refusal| {
@@ -381,8 +369,8 @@ impl Driver {
         }
         moved |= !self.held.is_empty() && self.post_held(links)?;
         if let Some(client) = &mut self.offload {
-            let submitted = self.engine.submitted();
-            moved |= client.poll(submitted, links, |token| self.calls.complete(token as CallId))?;
+            let complete = |token| self.calls.complete(token as CallId);
+            moved |= client.poll(&mut self.engine, links, complete)?;
         }
         if let Some((call, algorithm)) = self.engine.take_choice() {
             tracing::info!(rank = self.engine.config().rank(), %call, %algorithm, "chose an algorithm");
@@ -480,7 +468,6 @@ impl Progress for Driver {
                 || self
                     .offload
                     .as_ref()
-                    .and_then(Client::standby)
-                    .is_some_and(Engine::may_hold_windows))
+                    .is_some_and(|it| it.engines().any(Engine::may_hold_windows)))
     }
 }

@@ -148,7 +148,10 @@ impl Driver {
         self.finishing = Some(Finishing { last_call, until });
         now < until
             && (self.calls.oldest_collective().is_some_and(|oldest| oldest <= last_call)
-                || self.calls.transfers().any(|it| it.is_receive() && is_lost(it.peer)))
+                || self
+                    .calls
+                    .transfers()
+                    .any(|it| (it.is_receive() || it.call.offloaded) && is_lost(it.peer)))
     }
 
     /// Stops the engine. The calls end, with the job's first failure, once nothing writes their data.

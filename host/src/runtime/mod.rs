@@ -79,8 +79,8 @@ impl State {
     fn arm_for_futex_wait(&mut self, futex_wait: &mut FutexWait) -> bool {
         let mut busy = self.worker.awake().filter(|driver| driver.is_busy());
         let only = busy.next().filter(|driver| !driver.waits_on_peers() && busy.next().is_none());
-        let only =
-            only.and_then(|driver| Some(Arc::clone(&driver.offload.as_ref()?.session.links)));
+        let only = only
+            .and_then(|driver| Some(Arc::clone(&driver.offload.as_ref()?.session.as_ref()?.links)));
         drop(busy);
         self.worker.arm_for_futex_wait(futex_wait, only.as_deref())
     }

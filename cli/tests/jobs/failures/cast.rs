@@ -120,10 +120,11 @@ impl Process {
         self.child.wait().unwrap().signal().and_then(Signal::from_named_raw)
     }
 
-    /// Its descriptors, and the KiB of its private memory that are resident.
+    /// Its descriptors, and the KiB of its private and shared memory that are resident.
     pub fn usage(&self) -> (usize, u64) {
         let process = procfs::process::Process::new(self.child.id() as i32).unwrap();
-        (process.fd().unwrap().count(), process.status().unwrap().rssanon.unwrap())
+        let status = process.status().unwrap();
+        (process.fd().unwrap().count(), status.rssanon.unwrap() + status.rssshmem.unwrap())
     }
 
     /// The CPU time that it has used.
@@ -145,7 +146,7 @@ impl Drop for Process {
 pub struct Cast {
     pub ranks: Vec<Process>,
     pub daemons: Vec<Process>,
-    addresses: Vec<SocketAddr>,
+    pub addresses: Vec<SocketAddr>,
 }
 
 impl Cast {
@@ -185,7 +186,12 @@ impl Cast {
 
     /// Another process like the ranks, which has joined nothing.
     pub fn spare(&self, kind: Kind) -> Process {
-        Process::start(kind, self.addresses.first().copied(), |_| {})
+        self.spare_of(kind, 0)
+    }
+
+    /// The same, for this daemon.
+    pub fn spare_of(&self, kind: Kind, daemon: usize) -> Process {
+        Process::start(kind, self.addresses.get(daemon).copied(), |_| {})
     }
 
     /// Kills a daemon, and starts another on its port.

@@ -15,6 +15,8 @@ use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use super::assert_error;
 use super::cast::{Cast, Kind, LARGE, kinds, timed};
 use super::puppet::Order;
+use super::regrouping::{agreed, free_address, join};
+use crate::waiting::eventually;
 
 const HOST_TIMEOUT: Duration = Duration::from_secs(3);
 /// Longer than anything that the host timeout bounds, with keepalive's whole seconds.
@@ -134,4 +136,36 @@ fn only_a_job_with_a_call_in_flight_loses_a_silent_daemon() {
     for error in timed("from the cut to every error", || cast.errors()) {
         assert_error(&error, ErrorKind::PeerLost, &["the daemon of rank", "is gone"]);
     }
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn a_job_regroups_on_its_hosts_while_the_link_to_a_daemon_is_down() {
+    let (kind, _host) = (tcp(true), new_host());
+    let (mut cast, port) = (Cast::new(kind, 3), free_address(5));
+    let step = Order::Steps { count: LARGE, times: 1 };
+    cast.ranks[0].ask::<()>(Order::OpenPort(port.clone()));
+    cut(&format!("tcp dport {}", cast.addresses[1].port()));
+    cast.tell_all(&Order::Split(1));
+    cast.ranks.iter().for_each(|rank| _ = rank.hear::<[usize; 2]>().unwrap());
+
+    drop(cast.ranks.pop());
+    cast.tell_all(&step);
+    cast.errors();
+    cast.tell_all(&Order::Recover);
+    agreed(&cast);
+    let newcomer = join(cast.spare_of(kind, 1), &port, &[]);
+    assert_eq!(cast.ranks[0].ask::<usize>(Order::AwaitNewcomers(1)), 1);
+    cast.tell_all(&Order::Grow);
+    agreed(&cast);
+    assert_eq!(newcomer.hear::<(usize, usize, bool)>().unwrap(), (2, 3, true));
+    cast.ranks.push(newcomer);
+    cast.all(&step);
+    assert!(!cast.ranks.iter().any(|rank| rank.ask(Order::UsesDaemon)));
+
+    mend();
+    eventually("offload resumes", || {
+        cast.all(&step);
+        cast.ranks.iter().all(|rank| rank.ask(Order::UsesDaemon))
+    });
 }

@@ -32,12 +32,13 @@ pub enum Order {
     SetTimeout(Duration),
     /// An allreduce of this many elements, whose sums are checked.
     Sum(usize),
-    Sums {
+    /// The same, over and over until it fails.
+    SumForever(usize),
+    /// That allreduce and a checked message round the ring, so many times.
+    Steps {
         count: usize,
         times: u32,
     },
-    /// The same, over and over until it fails.
-    SumForever(usize),
     /// Start an allreduce of a pool buffer.
     Start(usize),
     /// Start to send a pool buffer to rank 1.
@@ -132,6 +133,16 @@ fn sum(world: &Communicator, count: usize) -> Result<()> {
     Ok(())
 }
 
+fn step(world: &Communicator, count: usize, salt: u32) -> Result<()> {
+    let (rank, size) = (world.rank(), world.size());
+    let (left, message) = ((rank + size - 1) % size, |from| vec![salt << 8 | from as u32; count]);
+    let receive = world.start(&Operation::receive(left, 3), Buffer::<u32>::zeroed(count)?);
+    sum(world, count)?;
+    world.send(&message(rank), (rank + 1) % size, 3)?;
+    assert!(receive.wait()?[..] == message(left), "a wrong result was a success");
+    Ok(())
+}
+
 fn of_job() -> outrigger::Builder {
     Communicator::builder().set("OUTRIGGER_JOB_ID", "puppets")
 }
@@ -164,8 +175,8 @@ impl Puppet {
             }
             Order::Drain => self.server.take().unwrap().drain(Duration::from_secs(60)),
             Order::UsesDaemon => return answer(!self.world().stats().dpu_peers.is_empty()),
-            Order::Sums { count, times } => {
-                (0..times).try_for_each(|_| sum(self.world(), count))?
+            Order::Steps { count, times } => {
+                (0..times).try_for_each(|salt| step(self.world(), count, salt))?
             }
             Order::SetTimeout(timeout) => self.world().set_timeout(timeout),
             Order::Sum(count) => sum(self.world(), count)?,

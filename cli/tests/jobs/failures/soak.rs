@@ -6,20 +6,24 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-use super::cast::{Cast, Kind, kinds};
+use super::cast::{Cast, Kind, Process, kinds};
 use super::outages::{cut, mend, new_host};
 use super::puppet::Order;
 use super::regrouping::{agreed, free_address, join};
 
 const RANKS: usize = 8;
 const COUNT: usize = 20_000;
-const CALLS: Order = Order::Sums { count: COUNT, times: 10 };
+const CALLS: Order = Order::Steps { count: COUNT, times: 10 };
+/// Only this daemon and the ranks from this one on are ever ended. The rest live to show what leaks.
+const MORTAL_DAEMON: usize = 1;
+const FIRST_MORTAL_RANK: usize = 2;
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
     KillRank,
     Stop,
     RestartDaemon,
+    KillRankWhileDaemonIsAway,
     KillIdleDaemon,
     CutLinks,
 }
@@ -28,6 +32,7 @@ struct Soak {
     cast: Cast,
     kind: Kind,
     port: String,
+    daemon_of: [usize; RANKS],
     rng: fastrand::Rng,
 }
 
@@ -40,48 +45,55 @@ impl Soak {
         self.cast.ranks.iter().for_each(|rank| rank.hear::<()>().unwrap());
     }
 
+    /// The newcomer has the same daemon, so that each daemon's load stays the same.
+    fn replace_rank(&mut self) {
+        self.cast.tell_all(&Order::Steps { count: COUNT, times: u32::MAX });
+        self.pause(30);
+        let rank = self.rng.usize(FIRST_MORTAL_RANK..RANKS);
+        drop(self.cast.ranks.remove(rank));
+        self.daemon_of[rank..].rotate_left(1);
+        self.cast.errors();
+        self.cast.tell_all(&Order::Recover);
+        assert_eq!(agreed(&self.cast).0.len(), RANKS - 1);
+        self.cast.all(&Order::Steps { count: COUNT, times: 1 });
+        let newcomer =
+            join(self.cast.spare_of(self.kind, self.daemon_of[RANKS - 1]), &self.port, &[]);
+        assert_eq!(self.cast.ranks[0].ask::<usize>(Order::AwaitNewcomers(1)), 1);
+        self.cast.tell_all(&Order::Grow);
+        assert_eq!(agreed(&self.cast).0.len(), RANKS - 1);
+        assert_eq!(newcomer.hear::<(usize, usize, bool)>().unwrap(), (RANKS - 1, RANKS, true));
+        self.cast.ranks.push(newcomer);
+    }
+
+    fn drain_daemon(&mut self) {
+        self.cast.tell_all(&CALLS);
+        self.pause(30);
+        self.cast.daemons[MORTAL_DAEMON].ask::<()>(Order::Drain);
+        self.hear_all();
+    }
+
     fn inject(&mut self, fault: Fault) {
-        // Rank 0 has the port, and lives to show what leaks.
-        let (rank, daemon) = (self.rng.usize(1..RANKS), self.rng.usize(..2));
         match fault {
-            Fault::KillRank => {
-                self.cast.tell_all(&Order::SumForever(COUNT));
-                self.pause(30);
-                drop(self.cast.ranks.remove(rank));
-                self.cast.errors();
-                self.cast.tell_all(&Order::Recover);
-                assert_eq!(agreed(&self.cast).0.len(), RANKS - 1);
-                self.cast.all(&Order::Sum(COUNT));
-                let newcomer = join(self.cast.spare(self.kind), &self.port, &[]);
-                assert_eq!(self.cast.ranks[0].ask::<usize>(Order::AwaitNewcomers(1)), 1);
-                self.cast.tell_all(&Order::Grow);
-                assert_eq!(agreed(&self.cast).0.len(), RANKS - 1);
-                assert_eq!(
-                    newcomer.hear::<(usize, usize, bool)>().unwrap(),
-                    (RANKS - 1, RANKS, true)
-                );
-                self.cast.ranks.push(newcomer);
-            }
+            Fault::KillRank => self.replace_rank(),
             Fault::Stop => {
                 self.cast.tell_all(&CALLS);
-                let victim = if self.rng.bool() {
-                    &self.cast.ranks[rank]
-                } else {
-                    &self.cast.daemons[daemon]
-                };
+                let among = if self.rng.bool() { &self.cast.ranks } else { &self.cast.daemons };
+                let victim = &among[self.rng.usize(..among.len())];
                 victim.signal(Signal::STOP);
                 sleep(Duration::from_millis(self.rng.u64(..300)));
                 victim.signal(Signal::CONT);
                 self.hear_all();
             }
             Fault::RestartDaemon => {
-                self.cast.tell_all(&CALLS);
-                self.pause(30);
-                self.cast.daemons[daemon].ask::<()>(Order::Drain);
-                self.hear_all();
-                self.cast.replace_daemon(self.kind, daemon);
+                self.drain_daemon();
+                self.cast.replace_daemon(self.kind, MORTAL_DAEMON);
             }
-            Fault::KillIdleDaemon => self.cast.replace_daemon(self.kind, daemon),
+            Fault::KillRankWhileDaemonIsAway => {
+                self.drain_daemon();
+                self.replace_rank();
+                self.cast.replace_daemon(self.kind, MORTAL_DAEMON);
+            }
+            Fault::KillIdleDaemon => self.cast.replace_daemon(self.kind, MORTAL_DAEMON),
             Fault::CutLinks => {
                 self.cast.tell_all(&CALLS);
                 cut("iifname lo");
@@ -92,7 +104,7 @@ impl Soak {
         }
         let started = Instant::now();
         loop {
-            self.cast.all(&Order::Sum(COUNT));
+            self.cast.all(&Order::Steps { count: COUNT, times: 1 });
             if self.cast.ranks.iter().all(|rank| rank.ask(Order::UsesDaemon)) {
                 break;
             }
@@ -101,13 +113,20 @@ impl Soak {
     }
 }
 
+/// The most descriptors, and the most KiB, that any of `processes` has.
+fn most_used(processes: &[Process]) -> (usize, u64) {
+    let usages = processes.iter().map(Process::usage);
+    usages.fold((0, 0), |most, it| (most.0.max(it.0), most.1.max(it.1)))
+}
+
 /// Injects each of `faults` once a round, in a random order, for two rounds and at least `time`.
 fn soak(kind: Kind, mut faults: Vec<Fault>, time: Duration) {
     let seed = env::var("SOAK_SEED").map_or(1, |seed| seed.parse().unwrap());
     let (cast, port) = (Cast::joined(kind, RANKS, None), free_address(4));
     cast.ranks[0].ask::<()>(Order::OpenPort(port.clone()));
     cast.all(&CALLS);
-    let mut soak = Soak { cast, kind, port, rng: fastrand::Rng::with_seed(seed) };
+    let daemon_of = std::array::from_fn(|rank| rank % 2);
+    let mut soak = Soak { cast, kind, port, daemon_of, rng: fastrand::Rng::with_seed(seed) };
     let (started, mut first, mut rounds) = (Instant::now(), None, 0);
     while rounds < 2 || started.elapsed() < time {
         soak.rng.shuffle(&mut faults);
@@ -115,18 +134,24 @@ fn soak(kind: Kind, mut faults: Vec<Fault>, time: Duration) {
             println!("seed {seed}, round {rounds}: {fault:?}");
             soak.inject(fault);
         }
-        let (descriptors, kib) = soak.cast.ranks[0].usage();
-        println!("  rank 0 has {descriptors} descriptors and {kib} KiB");
-        // Links open at first use, and a communicator keeps the session that it was made with.
-        let (first_descriptors, first_kib) = *first.get_or_insert((descriptors, kib));
-        assert!(descriptors <= first_descriptors + 3 * RANKS, "descriptors leak");
-        assert!(kib <= first_kib + (16 << 10), "memory leaks");
+        let used = [&soak.cast.ranks, &soak.cast.daemons].map(|all| most_used(all));
+        println!("  descriptors and KiB: {:?} in a rank, {:?} in a daemon", used[0], used[1]);
+        for ((descriptors, kib), first) in used.into_iter().zip(*first.get_or_insert(used)) {
+            // Links open at first use, and a communicator keeps the session that it was made with.
+            assert!(descriptors <= first.0 + 3 * RANKS, "descriptors leak");
+            assert!(kib <= first.1 + (16 << 10), "memory leaks");
+        }
         rounds += 1;
     }
 }
 
-const FAULTS: [Fault; 4] =
-    [Fault::KillRank, Fault::Stop, Fault::RestartDaemon, Fault::KillIdleDaemon];
+const FAULTS: [Fault; 5] = [
+    Fault::KillRank,
+    Fault::Stop,
+    Fault::RestartDaemon,
+    Fault::KillRankWhileDaemonIsAway,
+    Fault::KillIdleDaemon,
+];
 
 #[test]
 fn a_job_outlasts_a_few_random_faults() {

@@ -172,6 +172,10 @@ impl<const N: usize> CallBuffers<N> {
         &self.pins
     }
 
+    pub fn token(&self) -> Token {
+        self.token
+    }
+
     /// Gives up the buffers and returns the token. Fails if a link may still be using them.
     #[inline(always)]
     pub fn finish(&mut self) -> Result<Token, OutOfBounds> {

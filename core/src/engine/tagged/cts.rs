@@ -4,7 +4,16 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::engine::raw::Frame;
 use crate::link::RemoteKey;
-use crate::wire::Le32;
+use crate::wire::{Le32, Le64};
+
+/// Where the sender is to have the data go.
+#[derive(Clone, Copy)]
+pub enum Target {
+    Slots,
+    Window(RemoteKey),
+    /// To a receive that is offloaded, and has this ticket.
+    Ticket(u64),
+}
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -13,8 +22,15 @@ struct WithWindow {
     window: RemoteKey,
 }
 
-/// How many transfers with the same peer and tag were refused
-/// before the receive, and then its window if it has one.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct WithTicket {
+    refusals: Le32,
+    ticket: Le64,
+}
+
+/// How many transfers with the same peer and tag were refused before the receive, and then its
+/// target. The length tells which kind that is.
 pub struct CtsPayload {
     fields: WithWindow,
     len: usize,
@@ -22,10 +38,23 @@ pub struct CtsPayload {
 
 impl CtsPayload {
     #[inline]
-    pub fn new(refusals: u32, window: Option<RemoteKey>) -> Self {
-        let len = if window.is_some() { size_of::<WithWindow>() } else { size_of::<Le32>() };
-        let (refusals, window) = (Le32::new(refusals), window.unwrap_or(RemoteKey::zeroed()));
-        Self { fields: WithWindow { refusals, window }, len }
+    pub fn new(refusals: u32, target: Target) -> Self {
+        let refusals = Le32::new(refusals);
+        let mut fields = WithWindow { refusals, window: RemoteKey::zeroed() };
+        let len = match target {
+            Target::Slots => size_of::<Le32>(),
+            Target::Window(window) => {
+                fields.window = window;
+                size_of::<WithWindow>()
+            }
+            Target::Ticket(ticket) => {
+                let start = &mut bytemuck::bytes_of_mut(&mut fields)[..size_of::<WithTicket>()];
+                *bytemuck::from_bytes_mut(start) =
+                    WithTicket { refusals, ticket: Le64::new(ticket) };
+                size_of::<WithTicket>()
+            }
+        };
+        Self { fields, len }
     }
 
     #[inline]
@@ -33,10 +62,12 @@ impl CtsPayload {
         &bytemuck::bytes_of(&self.fields)[..self.len]
     }
 
-    /// What [`CtsPayload::new`] was given, or `None` if the payload has neither length.
+    /// What [`CtsPayload::new`] was given, or `None` if the payload has none of the lengths.
     #[inline]
-    pub fn parse(frame: &Frame) -> Option<(u32, Option<RemoteKey>)> {
-        let bare = frame.read().map(|refusals: Le32| (refusals.get(), None));
-        bare.or_else(|| frame.read().map(|it: WithWindow| (it.refusals.get(), Some(it.window))))
+    pub fn parse(frame: &Frame) -> Option<(u32, Target)> {
+        let window = |it: WithWindow| (it.refusals.get(), Target::Window(it.window));
+        let ticket = |it: WithTicket| (it.refusals.get(), Target::Ticket(it.ticket.get()));
+        let bare = frame.read().map(|refusals: Le32| (refusals.get(), Target::Slots));
+        bare.or_else(|| frame.read().map(window)).or_else(|| frame.read().map(ticket))
     }
 }

@@ -23,6 +23,7 @@ mod refusals;
 mod send;
 mod staging;
 
+use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use self::peers::{PeerId, Peers};
@@ -100,10 +101,14 @@ pub struct Tagged {
     unmatched: Unmatched,
     refusals: Refusals,
     staging: Staging,
-    /// What was found wrong as a transfer was posted, for the next poll to report.
-    fault: Option<Fault>,
+    /// What was found wrong as a transfer was posted, for the next poll to report, or else what a
+    /// poll has [deferred](super::Engine::deferred_fault).
+    pub fault: Option<Fault>,
     moved: bool,
     outlives_peers: bool,
+    defers_losses: bool,
+    /// The offloaded sends that have met a receive with a ticket.
+    pub tickets: VecDeque<(Token, u64)>,
     /// The peers that have closed while transfers waited for them.
     pub closed_peers: Vec<Rank>,
     /// The tokens of finished calls. The engine adds those of its collectives to the same list.
@@ -114,8 +119,8 @@ impl Tagged {
     pub fn new(config: &Config, scratch: [Scratch; 2]) -> Self {
         let segment_bytes = config.geometry().segment_bytes() as u64;
         let staging = Staging::new(segment_bytes, scratch);
-        let Config { rank, outlives_peers, .. } = *config;
-        Self { rank, segment_bytes, staging, outlives_peers, ..Self::default() }
+        let Config { rank, outlives_peers, stages: defers_losses, .. } = *config;
+        Self { rank, segment_bytes, staging, outlives_peers, defers_losses, ..Self::default() }
     }
 
     #[inline]
@@ -135,13 +140,14 @@ impl Tagged {
     }
 
     pub fn post(&mut self, command: &Command, buffers: CallBuffers<4>) {
-        let Command { call, tag, location, .. } = *command;
+        let Command { call, tag, ticket, location, .. } = *command;
         let is_send = call.collective == Collective::Send;
         let data = buffers.only(if is_send { INPUT } else { OUTPUT });
         let (peer, refusals) = (self.peers.id(call.root), self.refusals.begin((call.root, tag)));
         let transfer = Transfer { tag, call, data, moved: 0, refusals, peer, location };
         self.peers.activate(peer);
-        let posted = if is_send { self.post_send(transfer) } else { self.post_receive(transfer) };
+        let posted =
+            if is_send { self.post_send(transfer) } else { self.post_receive(transfer, ticket) };
         if let Err(fault) = posted {
             self.fault.get_or_insert(fault);
         }
@@ -149,6 +155,23 @@ impl Tagged {
 
     #[inline(never)]
     pub fn poll(&mut self, transport: &mut impl Transport) -> Result<bool> {
+        self.advance(transport).or_else(|fault| self.defer(fault))
+    }
+
+    #[cold]
+    fn defer(&mut self, fault: Fault) -> Result<bool> {
+        match fault {
+            Fault::Link { error: LinkError::Closed | LinkError::Lane { .. }, .. }
+                if self.defers_losses =>
+            {
+                Ok(self.fault.replace(fault).is_none())
+            }
+            _ => Err(fault),
+        }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, transport: &mut impl Transport) -> Result<bool> {
         if let Some(fault) = self.fault {
             return Err(fault);
         }

@@ -1,6 +1,6 @@
 //! The receiving side of a transfer.
 
-use super::cts::CtsPayload;
+use super::cts::{CtsPayload, Target};
 use super::peers::PeerId;
 use super::{BURST, Tagged, Transfer, link};
 use crate::Rank;
@@ -27,6 +27,7 @@ pub struct Receive {
     /// Its handle among the unmatched receives, until its send has been heard of.
     pub unmatched: Option<Handle>,
     window: Option<Handle>,
+    ticket: u64,
     /// How many of its segments are on their way to the host.
     pub stores: u8,
     phase: Phase,
@@ -34,10 +35,10 @@ pub struct Receive {
 
 impl Tagged {
     #[inline]
-    pub(super) fn post_receive(&mut self, transfer: Transfer) -> Result<()> {
+    pub(super) fn post_receive(&mut self, transfer: Transfer, ticket: u64) -> Result<()> {
         let (key, peer) = (transfer.key(), &mut self.peers[transfer.peer]);
-        let receive =
-            Receive { transfer, unmatched: None, window: None, stores: 0, phase: Phase::Posted };
+        let phase = Phase::Posted;
+        let receive = Receive { transfer, unmatched: None, window: None, ticket, stores: 0, phase };
         let handle = self.receives.insert(receive);
         let unmatched = self.unmatched.add_receive(key, handle);
         self.receives[handle].unmatched = unmatched;
@@ -53,7 +54,7 @@ impl Tagged {
         let peer = &mut self.peers[peer];
         for _ in 0..BURST {
             let Some(&handle) = self.queued.front(&peer.cts_due) else { break };
-            let Receive { transfer, window, phase, .. } = &mut self.receives[handle];
+            let Receive { transfer, window, ticket, phase, .. } = &mut self.receives[handle];
             let mut link = link(transport, peer.rank);
             if transfer.len() >= PUT_FROM_BYTES
                 && transfer.location == Location::Local
@@ -62,8 +63,12 @@ impl Tagged {
                 let exposed = link.expose(transfer.data.whole(0)?, Access::Write)?;
                 *window = exposed.map(|window| self.windows.insert(window));
             }
-            let remote_key = window.map(|window| self.windows[window].remote_key());
-            let payload = CtsPayload::new(transfer.refusals, remote_key);
+            let target = match *window {
+                Some(window) => Target::Window(self.windows[window].remote_key()),
+                None if *ticket != 0 => Target::Ticket(*ticket),
+                None => Target::Slots,
+            };
+            let payload = CtsPayload::new(transfer.refusals, target);
             if !link.send_small(&transfer.header(FrameKind::TaggedCts, handle), payload.bytes())? {
                 break;
             }

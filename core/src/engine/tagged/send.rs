@@ -1,13 +1,13 @@
 //! The sending side of a transfer, which is where the two sides are matched.
 
-use super::cts::CtsPayload;
+use super::cts::{CtsPayload, Target};
 use super::peers::PeerId;
 use super::{BURST, Tagged, Transfer, link};
 use crate::call::Collective;
 use crate::engine::agreement::mismatch;
 use crate::engine::raw::{Frame, Posting};
 use crate::engine::{Fault, Location, MAX_IN_FLIGHT, Result, Transport};
-use crate::link::{RemoteKey, Route};
+use crate::link::Route;
 use crate::queues::Handle;
 use crate::wire::{Fingerprint, FrameKind};
 
@@ -17,7 +17,7 @@ pub struct Cts {
     receive: Handle,
     refusals: u32,
     fingerprint: Fingerprint,
-    window: Option<RemoteKey>,
+    target: Target,
 }
 
 /// One side of a transfer that waits for the other.
@@ -62,11 +62,11 @@ impl Tagged {
 
     pub(super) fn take_cts(&mut self, peer: PeerId, frame: &Frame) -> Result<()> {
         let (header, peer) = (&frame.header, &mut self.peers[peer]);
-        let Some((refusals, window)) = CtsPayload::parse(frame) else {
+        let Some((refusals, target)) = CtsPayload::parse(frame) else {
             return Err(Fault::protocol(peer.rank, "a malformed clear-to-send"));
         };
         let (receive, fingerprint) = (header.sequence.get(), header.fingerprint);
-        let cts = self.cts.insert(Cts { receive, refusals, fingerprint, window });
+        let cts = self.cts.insert(Cts { receive, refusals, fingerprint, target });
         let key = (peer.rank, header.value.get());
         let is_send = |it: &Waiting| matches!(it, Waiting::Send(_));
         if let Some(Waiting::Send(send)) = self.waiting.pop_if(key, is_send) {
@@ -85,7 +85,7 @@ impl Tagged {
     #[inline]
     fn clear(&mut self, handle: Handle, cts: Handle) -> Result<()> {
         self.sends[handle].cts = Some(cts);
-        let (send, Cts { refusals, fingerprint, .. }) =
+        let (send, Cts { refusals, fingerprint, target, .. }) =
             (&self.sends[handle].transfer, &self.cts[cts]);
         if *refusals != send.refusals {
             return Err(self.unequal_refusals(send, *refusals));
@@ -93,6 +93,9 @@ impl Tagged {
         if *fingerprint != send.counterpart(Collective::Receive, self.rank) {
             let ours = (self.rank, Fingerprint::of(&send.call));
             return Err(mismatch(send.tag, ours, (send.call.root, *fingerprint)));
+        }
+        if let (&Target::Ticket(ticket), Location::Offloaded) = (target, send.location) {
+            self.tickets.push_back((send.data.token(), ticket));
         }
         if send.location != Location::Staged || self.staging.join_sends(handle) {
             self.queued.push(&mut self.peers[send.peer].cleared, handle);
@@ -138,9 +141,11 @@ impl Tagged {
             }
             _ => (transfer.data.slice(0, offset, len)?, Route::ZeroCopy),
         };
-        let Cts { receive, window, .. } = &self.cts[cts_handle];
-        let window = window.as_ref().filter(|_| len > 0);
-        let route = window.map_or(route, |remote_key| Route::Put { remote_key, offset });
+        let Cts { receive, target, .. } = &self.cts[cts_handle];
+        let route = match target {
+            Target::Window(remote_key) if len > 0 => Route::Put { remote_key, offset },
+            _ => route,
+        };
         let header = transfer.header(FrameKind::Tagged, *receive);
         let segment = Segment { send: handle, offset };
         let mut link = link(transport, peer.rank);

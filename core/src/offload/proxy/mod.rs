@@ -78,9 +78,9 @@ impl Proxy {
         self.state.sequencer.last_voted()
     }
 
-    /// Whether it waits for the other DPUs to have its next collective, whose data is untouched.
-    pub fn is_meeting(&self) -> bool {
-        self.state.sequencer.is_meeting()
+    /// Whether it has no collective, or waits for the other DPUs to have the next.
+    pub fn is_between_collectives(&self) -> bool {
+        self.state.sequencer.is_between_collectives()
     }
 
     /// See [`Engine::take_choice`].
@@ -162,7 +162,10 @@ impl State {
             host.remove(id);
             moved = true;
         }
-        Ok(moved)
+        match sequencer.engine.deferred_fault() {
+            Some(fault) if sequencer.queue.is_empty() && finished.is_empty() => Err(fault),
+            _ => Ok(moved),
+        }
     }
 
     /// Takes one frame from the host. Returns whether there was one.

@@ -115,8 +115,8 @@ impl Sequencer {
         self.own.numbers[0]
     }
 
-    pub fn is_meeting(&self) -> bool {
-        self.stage == Stage::Meet
+    pub fn is_between_collectives(&self) -> bool {
+        matches!(self.stage, Stage::Idle | Stage::Meet)
     }
 
     /// Starts what waits for no peer. Returns whether there was anything.
