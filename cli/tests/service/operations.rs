@@ -7,7 +7,7 @@ use std::process::Command;
 use std::time::Duration;
 use std::{fs, thread};
 
-use outrigger::Operation;
+use outrigger::{Communicator, Operation};
 use outrigger_fabric::connect::connect_to_daemon;
 use outrigger_fabric::settings::Settings;
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
@@ -130,12 +130,20 @@ fn sigterm_lets_a_job_finish_and_the_port_is_free_at_once() {
     sum_all(&join(&[successor.address; 2], &[]), 1000);
 }
 
+/// A job whose first rank cannot take a call back from `daemon`, since the other has no threads and
+/// so hears of nothing. That one's daemon comes with it.
+fn hold_up(daemon: &Daemon) -> (Vec<Communicator>, Daemon) {
+    let other = Daemon::start("", &[]);
+    let job = join_as(2, |rank| rank_of([daemon, &other][rank].address, &[]).threads(rank == 0));
+    drop(job[0].start(&Operation::barrier(), ()));
+    eventually("it has the call", || daemon.status().totals.calls == 1);
+    (job, other)
+}
+
 #[test]
 fn a_drain_is_bounded_and_tells_the_hosts() {
     let mut daemon = Daemon::start("--drain-timeout 1", &[]);
-    let job = join(&[daemon.address; 2], &[]);
-    let _unmet = job[0].start(&Operation::barrier(), ());
-    eventually("it has the call", || daemon.status().totals.calls == 1);
+    let (job, _other) = hold_up(&daemon);
     daemon.process.signal(Signal::TERM);
     assert!(daemon.process.exit().success());
     eventually("the host hears", || job[0].failure().is_some());
@@ -145,9 +153,7 @@ fn a_drain_is_bounded_and_tells_the_hosts() {
 #[test]
 fn a_second_signal_ends_it_at_once() {
     let mut daemon = Daemon::start("--drain-timeout 3600", &[]);
-    let job = join(&[daemon.address; 2], &[]);
-    let _unmet = job[0].start(&Operation::barrier(), ());
-    eventually("it has the call", || daemon.status().totals.calls == 1);
+    let _held = hold_up(&daemon);
     daemon.process.signal(Signal::TERM);
     eventually("it drains", || daemon.status().draining);
     daemon.process.signal(Signal::INT);

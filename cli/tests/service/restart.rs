@@ -261,36 +261,33 @@ fn unmatched_receives_hold_no_daemon_up_and_keep_their_order() {
     }
 }
 
-/// The receive cannot leave its daemon before the collective, which waits for the send.
 #[test]
-fn a_send_that_comes_before_the_last_collective_still_runs_on_the_dpus() {
+fn a_late_rank_holds_no_daemon_up() {
     let mut daemons = daemons(UNMAPPED);
     let job = job_of(&daemons, UNMAPPED, true);
     let receive = job[1].start(&Operation::receive(0, 5), vec![0u32; LARGE]);
     thread::scope(|scope| {
         scope.spawn(|| each(&job[1..], |world| sum(world, LARGE, 3).unwrap()));
         eventually("both are posted", || daemons[1].status().totals.calls == 2);
-        daemons[1].process.signal(Signal::TERM);
-        eventually("it drains", || daemons[1].status().draining);
-        // For the cutoff to spread.
-        thread::sleep(Duration::from_millis(200));
+        end(&mut daemons[1..], Signal::TERM);
         job[0].send(&vec![9u32; LARGE], 1, 5).unwrap();
         sum(&job[0], LARGE, 3).unwrap();
     });
     assert!(receive.wait().unwrap() == vec![9; LARGE], "a wrong message");
-    assert!(daemons[1].process.exit().success());
 }
 
 #[test]
-fn a_daemon_that_is_killed_with_a_receive_fails_it_by_name() {
-    let mut daemons = daemons(MAPPED);
-    let job = job_of(&daemons, MAPPED, true);
-    let receive = job[1].start(&Operation::receive(0, 0), vec![0u32; LARGE]);
-    eventually("it is posted", || daemons[1].status().totals.calls == 1);
-    end(&mut daemons[1..], Signal::KILL);
-    let (error, _) = receive.wait().map(drop).unwrap_err().into_parts();
-    assert_eq!(error.kind(), ErrorKind::PeerLost);
-    assert_has(error, "the daemon of rank 1");
+fn a_daemon_that_is_killed_with_a_call_fails_it_by_name() {
+    for operation in [Operation::receive(0, 0), Operation::allreduce(ReduceOp::Sum)] {
+        let mut daemons = daemons(MAPPED);
+        let job = job_of(&daemons, MAPPED, true);
+        let request = job[1].start(&operation, vec![0u32; LARGE]);
+        eventually("it is posted", || daemons[1].status().totals.calls == 1);
+        end(&mut daemons[1..], Signal::KILL);
+        let (error, _) = request.wait().map(drop).unwrap_err().into_parts();
+        assert_eq!(error.kind(), ErrorKind::PeerLost);
+        assert_has(error, "the daemon of rank 1");
+    }
 }
 
 #[test]

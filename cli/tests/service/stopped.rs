@@ -29,17 +29,20 @@ fn overwrite_behind_a_stopped_daemon(
         });
 
         let calls = daemons[0].status().totals.calls;
-        if !has_begun {
-            daemons[0].stop();
-        }
+        // A send goes to its daemon only once it has met its receive, which must not go further yet.
+        daemons[usize::from(has_begun)].stop();
         let request = thread::scope(|scope| {
             let giver = scope.spawn(|| give(&job[0], &input));
             eventually("rank 0 has made its call", || job[0].in_flight() == 1);
-            if has_begun {
-                eventually("its daemon has it", || daemons[0].status().totals.calls > calls);
-                daemons[0].stop();
-            }
             let request = start();
+            if has_begun {
+                eventually("its daemon has it", || {
+                    assert!(!request.wait_for(Duration::from_millis(10)));
+                    daemons[0].status().totals.calls > calls
+                });
+                daemons[0].stop();
+                daemons[1].process.signal(Signal::CONT);
+            }
             eventually("rank 1's daemon has its call", || {
                 assert!(!request.wait_for(Duration::from_millis(10)));
                 daemons[1].status().totals.calls > calls

@@ -298,12 +298,8 @@ impl Client {
         unsafe { self.post_collective(collective, links) };
     }
 
-    /// A send goes to the DPU even after a cutoff. The receiver cannot take its side back before its
-    /// last collective there, which this rank may make only after the send.
     fn begin_transfer(&mut self, token: Token, ticket: Ticket, links: &mut Links<'_>) {
-        let has_daemon = || self.link_error.is_none() && self.health().fault.is_none();
-        let is_open = self.place == Place::Dpu && (self.cutoff.is_none() || has_daemon());
-        let generation = is_open.then_some(self.generation);
+        let generation = self.cutoff.is_none().then_some(self.generation);
         if let Some(command) =
             self.transfers.as_mut().and_then(|it| it.begin(token, ticket, generation))
         {
@@ -313,14 +309,14 @@ impl Client {
         }
     }
 
-    /// Gives it to the daemon, if it is below the cutoff.
+    /// Gives it to the daemon, unless there is a cutoff.
     ///
     /// # Safety
     ///
     /// As for [`offload::Client::submit`].
     pub(super) unsafe fn post_collective(&mut self, collective: Unfinished, links: &mut Links<'_>) {
         let Unfinished { token, number, command } = collective;
-        if self.cutoff.is_none_or(|cutoff| number < cutoff) {
+        if self.cutoff.is_none() {
             self.last_posted = number;
             // SAFETY: the caller's promise is the same.
             unsafe { self.post(token, &command, number, links) };
@@ -362,7 +358,7 @@ impl Client {
         });
         let mut moved = polled.or_else(|error| self.note_link_error(error))?;
         if self.is_restarting() {
-            moved |= self.poll_restart(engine.submitted(), links, &mut complete)?;
+            moved |= self.poll_restart(links, &mut complete)?;
         }
         if let Some(transfers) = self.transfers.as_mut().filter(|it| it.running > 0) {
             moved |= transfers.poll(&mut links.standby(), complete)?;

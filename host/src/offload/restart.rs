@@ -5,9 +5,10 @@
 //! ```
 //!
 //! No daemon touches a collective's data until all have it. So a rank whose daemon is draining or
-//! gone tells the others a *cutoff*: the number from which its daemon will have none. A rank that has
-//! completed its collectives below the cutoff closes its channels to its own daemon, and runs the
-//! rest on the [standby engine](super::standby), those that it had posted too.
+//! gone posts no more, and tells the others a *cutoff*: the number from which its daemon will have no
+//! collective. They post no more either, and one that is behind lowers the cutoff, so nobody waits for
+//! a late rank. A rank that has completed its collectives below the cutoff closes its channels to its
+//! own daemon, and runs the rest on the [standby engine](super::standby), those that it had posted too.
 //!
 //! Ranks need not wait to hear the same cutoff. A collective that has completed on one DPU was with
 //! every daemon, so no lower cutoff can name it.
@@ -45,9 +46,10 @@ impl Client {
             return;
         }
         let health = self.health();
-        let posted = (health.is_ending || self.link_error.is_some()).then_some(self.last_posted);
-        let own = posted.into_iter().chain(health.last_call).min().map(|it| it.saturating_add(1));
         let known = self.cutoff.into_iter().chain(self.group.cutoff(self.generation)).min();
+        let is_ending = (health.is_ending || self.link_error.is_some()) && !self.has_lost_calls();
+        let posted = (is_ending || known.is_some()).then_some(self.last_posted);
+        let own = posted.into_iter().chain(health.last_call).min().map(|it| it.saturating_add(1));
         self.cutoff = own.into_iter().chain(known).min();
         if let Some(cutoff) = self.cutoff.filter(|_| self.cutoff != known) {
             self.group.cut_off(self.generation, cutoff);
@@ -59,13 +61,15 @@ impl Client {
     fn needs_dpu(&self) -> bool {
         let is_below = |number| self.cutoff.is_none_or(|cutoff| number < cutoff);
         self.collectives.front().is_some_and(|it| is_below(it.number))
-            || (self.posted_transfers > 0 && self.may_have_crashed())
+            || (self.posted_transfers > 0 && self.has_lost_calls())
     }
 
-    /// Whether its daemon seems to have gone with no warning, which fails every call that it had.
-    fn may_have_crashed(&self) -> bool {
+    /// Whether its daemon seems to have gone with no warning while it had calls, which then fail.
+    fn has_lost_calls(&self) -> bool {
         let is_lost = |fault| matches!(fault, Fault::Gone(_));
-        !self.is_draining() && self.health().fault.map_or(self.link_error.is_some(), is_lost)
+        self.calls.unfinished().is_some()
+            && !self.is_draining()
+            && self.health().fault.map_or(self.link_error.is_some(), is_lost)
     }
 
     fn is_draining(&self) -> bool {
@@ -125,17 +129,15 @@ impl Client {
         }
     }
 
-    /// The part of a poll from a cutoff until all ranks are back on their DPUs. The host has made
-    /// `submitted` collectives.
+    /// The part of a poll from a cutoff until all ranks are back on their DPUs.
     #[cold]
     pub(super) fn poll_restart(
         &mut self,
-        submitted: u64,
         links: &mut Links<'_>,
         complete: impl FnOnce(Token),
     ) -> Result<bool> {
         match (self.place, self.cutoff) {
-            (Place::Dpu, Some(cutoff)) if !self.needs_dpu() && submitted + 1 >= cutoff => {
+            (Place::Dpu, Some(cutoff)) if !self.needs_dpu() => {
                 self.leave();
                 let rank = self.group.rank();
                 tracing::info!(rank, cutoff, "moving to the hosts while a daemon is away");
