@@ -115,7 +115,7 @@ pub const ROOT_CAUSE: Duration = ms(500);
 pub const LAST_CALL: Duration = DROP_WAIT;
 /// The same while it waits for the lost rank itself, whose last frames can only be on the wire.
 pub const LAST_FRAMES: Duration = ms(10);
-/// A daemon that has not answered a status query by then is named as stopped.
+/// A daemon that has not answered a status query by then is named as stopped, or done without.
 pub const DAEMON_STATUS: Duration = ms(800);
 /// The same for a rank, which may first have to ask its daemon.
 pub const RANK_STATUS: Duration = DAEMON_STATUS.saturating_add(ms(400));

@@ -77,8 +77,10 @@ impl Communicator {
     /// does not, the next calls run on the hosts.
     pub(crate) fn check_daemon(&self) -> bool {
         let (handle, control) = (&self.handle, &self.handle.endpoint.control);
-        self.daemons.as_ref().is_some_and(|it| it.reconnector.checked_session(control).is_some())
-            && handle.driver(&handle.lock()).offload.as_ref().is_some_and(|it| !it.has_moved)
+        let Some(Daemons { reconnector, .. }) = &self.daemons else { return false };
+        let has_moved =
+            handle.driver(&handle.lock()).offload.as_ref().is_some_and(|it| it.has_moved);
+        reconnector.checked_session(control).is_some() && !has_moved
     }
 
     fn parent<'a>(&'a self, group: &'a Arc<Group>) -> Parent<'a> {

@@ -237,10 +237,17 @@ impl Client {
         self.standby.as_ref().map(|it| &it.engine)
     }
 
-    /// That, and the one for sends and receives.
+    /// The one for sends and receives.
     #[inline]
-    pub fn engines(&self) -> impl Iterator<Item = &Engine> {
-        self.standby().into_iter().chain(self.transfers.as_ref().map(|it| &it.engine))
+    pub fn transfer_engine(&self) -> Option<&Engine> {
+        self.transfers.as_ref().map(|it| &it.engine)
+    }
+
+    /// Whether either may hold a peer's window.
+    #[inline]
+    pub fn may_hold_windows(&self) -> bool {
+        self.standby.as_ref().is_some_and(|it| it.may_hold_windows())
+            || self.transfer_engine().is_some_and(Engine::may_hold_windows)
     }
 
     /// Whether the DPU should run `call`. It goes by what all ranks share, so an uneven call, whose

@@ -88,7 +88,12 @@ impl Reconnector {
         };
         match established.and_then(|it| Session::new(it, control, add_link)).map(Arc::new) {
             Ok(session) => {
-                lock(&self.state).session = Arc::downgrade(&session);
+                let mut state = lock(&self.state);
+                state.session = Arc::downgrade(&session);
+                // A task's session would only take up a place in the daemon.
+                if let Attempt::Done(_) = state.attempt {
+                    state.attempt = Attempt::Due(Instant::now());
+                }
                 Ok(Some(session))
             }
             Err(error) if occasion == Occasion::Regroup || error.kind() == ErrorKind::PeerLost => {

@@ -70,6 +70,11 @@ impl Standby {
         self.stage == Stage::Idle
     }
 
+    /// A vote or a barrier holds none, and may wait for long.
+    pub fn may_hold_windows(&self) -> bool {
+        matches!(self.stage, Stage::Gather | Stage::Run)
+    }
+
     /// Begins the vote before collective `number`, if any, with this rank's session if it has one. It
     /// must be idle.
     pub fn begin(

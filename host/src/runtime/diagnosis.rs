@@ -48,7 +48,7 @@ impl Driver {
 
     /// The error for a transfer whose peer has closed its channel, as it also does when it fails.
     pub(super) fn closed_peer_error(&self) -> Option<Error> {
-        let engines = self.offload.iter().flat_map(|it| it.engines()).chain([&self.engine]);
+        let engines = self.offload.iter().flat_map(|it| it.transfer_engine()).chain([&self.engine]);
         let closed = Vec::from_iter(engines.flat_map(|it| it.closed_peers()).copied());
         // A rank that drains lets its other transfers end first.
         if closed.is_empty() || self.is_draining {

@@ -465,9 +465,6 @@ impl Progress for Driver {
     fn may_hold_windows(&self) -> bool {
         matches!(self.phase, Phase::Running)
             && (self.engine.may_hold_windows()
-                || self
-                    .offload
-                    .as_ref()
-                    .is_some_and(|it| it.engines().any(Engine::may_hold_windows)))
+                || self.offload.as_ref().is_some_and(Client::may_hold_windows))
     }
 }

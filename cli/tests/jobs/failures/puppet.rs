@@ -41,8 +41,8 @@ pub enum Order {
     },
     /// Start an allreduce of a pool buffer.
     Start(usize),
-    /// Start to send a pool buffer to rank 1.
-    StartSend,
+    /// Rank 0 starts to send a pool buffer, and rank 1 to receive it.
+    StartTransfer,
     /// Broadcast from rank 0, and check what comes.
     Broadcast {
         bytes: usize,
@@ -187,9 +187,10 @@ impl Puppet {
                 let operation = Operation::allreduce(ReduceOp::Sum);
                 self.request = Some(self.world().start(&operation, Buffer::zeroed(count)?));
             }
-            Order::StartSend => {
-                let data = Buffer::zeroed(1 << 10)?;
-                self.request = Some(self.world().start(&Operation::send(1, 0), data));
+            Order::StartTransfer => {
+                let operation = [Operation::send(1, 0), Operation::receive(0, 0)];
+                let operation = &operation[self.world().rank()];
+                self.request = Some(self.world().start(operation, Buffer::zeroed(1 << 10)?));
             }
             Order::Broadcast { bytes, times } => {
                 for time in 0..times {

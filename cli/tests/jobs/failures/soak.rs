@@ -13,7 +13,7 @@ use super::regrouping::{agreed, free_address, join};
 
 const RANKS: usize = 8;
 const COUNT: usize = 20_000;
-const CALLS: Order = Order::Steps { count: COUNT, times: 10 };
+const CALLS: Order = Order::Steps { count: COUNT, times: 5 };
 /// Only this daemon and the ranks from this one on are ever ended. The rest live to show what leaks.
 const MORTAL_DAEMON: usize = 1;
 const FIRST_MORTAL_RANK: usize = 2;

@@ -12,6 +12,7 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 use super::assert_error;
 use super::cast::{Cast, LARGE, Process, kinds, threadless_kinds, timed};
 use super::puppet::Order;
+use crate::waiting::eventually;
 use crate::world::World;
 
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -142,7 +143,10 @@ fn a_failed_send_waits_for_the_daemon_that_maps_its_data() {
     for kind in kinds().into_iter().filter(|it| it.is_offloaded && it.transport == Transport::Shm) {
         let cast = Cast::new(kind, 2);
         cast.daemons[0].signal(Signal::STOP);
-        cast.ranks[0].ask::<()>(Order::StartSend);
+        cast.all(&Order::StartTransfer);
+        eventually("the daemon is given the send", || {
+            cast.ranks[0].ask::<String>(Order::Dump).contains("waiting for the daemon")
+        });
         cast.ranks[0].ask::<()>(Order::Abort);
         let (_, is_returned): (Error, bool) = cast.ranks[0].ask(Order::AwaitFailure);
         assert!(!is_returned, "the daemon has not said that it is finished with the data");
