@@ -282,8 +282,8 @@ ordinary_memory_is_offloaded_without_a_copy() {
     local to_dpu='[.links[] | select(.to | startswith("DPU worker"))][0]' job="--dpu --memory private --iters 1 -v"
     need_daemons
     perf "1 2" "$SMALL $OFFLOAD=10.77.0.@" "$ALL_COLLECTIVES --sizes 200K $job"
-    # A descriptor, and a table for each buffer of uneven blocks.
-    rows "($to_dpu | .work_requests) <= if .collective == \"alltoallv\" then 3 else 2 end"
+    # A descriptor, and a frame with the tables of uneven blocks.
+    rows "($to_dpu | .work_requests) <= 2"
     rows "$to_dpu | .copied_bytes < 300"
     perf "1 2" "$SMALL $OFFLOAD=10.77.0.@ prlimit --memlock=14000000 setpriv --bounding-set=-ipc_lock" \
         "allreduce --sizes 3500K $job"

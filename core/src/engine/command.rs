@@ -83,6 +83,9 @@ pub struct Command {
     /// The same for the output.
     #[doc(hidden)]
     pub output_extents: Span,
+    /// Whether the output's table directly follows the input's, in the same allocation.
+    #[doc(hidden)]
+    pub has_joined_extents: bool,
     #[doc(hidden)]
     pub tag: u64,
     /// Unless it is 0, what an offloaded receive [tells](super::Engine::take_ticket) its sender.
@@ -107,6 +110,7 @@ impl Command {
             in_place: false,
             input_extents: Span::EMPTY,
             output_extents: Span::EMPTY,
+            has_joined_extents: false,
             tag: 0,
             ticket: 0,
             location: Location::Local,

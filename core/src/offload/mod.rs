@@ -8,7 +8,7 @@
 //! ```text
 //! host                                             DPU
 //!   |-- Descriptor: the call, lengths, remote keys ->|
-//!   |-- Extents, for each buffer of uneven blocks -->| runs the call with the other DPUs
+//!   |-- Extents, if a buffer has uneven blocks ----->| runs the call with the other DPUs
 //!   |<----------- Fetch: offset, length -------------| these three only if the DPU can
 //!   |------------ Fetched: the piece --------------->| neither map the host's memory nor
 //!   |<----------- Store: offset, the piece ----------| reach it by RDMA

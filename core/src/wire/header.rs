@@ -30,7 +30,7 @@ named_enum! {
         Fetched = 9 => "fetched",
         /// The DPU hands its host a piece of the output. The value is its offset.
         Store = 10 => "store",
-        /// A table of blocks for the descriptor before it.
+        /// One or both tables of blocks for the descriptor before it.
         Extents = 11 => "extents",
         /// The sender wants a request ahead of each send to it from now on.
         Probe = 12 => "probe",

@@ -35,7 +35,8 @@ pub struct HostBuffer {
     pub len: Le64,
     /// How to reach it. Without a remote key the DPU asks the host for each piece.
     pub remote_key: MaybeRemoteKey,
-    /// Not 0 if a frame with its [extents](crate::engine::Extent) follows the descriptor.
+    /// Not 0 if its [extents](crate::engine::Extent) follow the descriptor. Both buffers' may share
+    /// a frame.
     pub has_extents: u8,
 }
 

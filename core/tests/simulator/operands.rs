@@ -17,7 +17,7 @@ pub struct Operands {
     memory: Memory,
     /// What `memory` must hold when the call is complete.
     expected: Vec<u8>,
-    _tables: [Vec<Extent>; 2],
+    _tables: Vec<Extent>,
 }
 
 /// One buffer, and the blocks in it.
@@ -99,9 +99,16 @@ impl Operands {
             .zip(is_listed)
             .filter(|(_, is_listed)| !is_listed)
             .for_each(|(table, _)| table.clear());
-        [command.input_extents, command.output_extents] = tables
-            .each_ref()
-            .map(|table| Span::private(table.as_ptr().cast(), size_of_val(&table[..])));
+        let (first, tables) = (tables[0].len(), tables.concat());
+        [command.input_extents, command.output_extents] =
+            [0..first, first..tables.len()].map(|at| {
+                Span::private(
+                    tables.as_ptr().wrapping_add(at.start).cast(),
+                    size_of_val(&tables[at]),
+                )
+            });
+        // With an odd number of ranks, each table has a frame of its own.
+        command.has_joined_extents = is_listed == [true; 2] && first.is_multiple_of(2);
         Self { command, memory, expected, _tables: tables }
     }
 

@@ -8,8 +8,9 @@ use outrigger_core::memory::Span;
 use crate::data::Described;
 use crate::{DataType, Error, ErrorKind, Operation, Result};
 
-/// The tables of an uneven call's input and output, which its command points into.
-pub type Tables = [Vec<Extent>; 2];
+/// The tables of an uneven call's input and output, which its command points into. They lie end to
+/// end, so that one frame can take both to a DPU.
+pub type Tables = Vec<Extent>;
 
 #[inline(always)]
 pub fn build(
@@ -67,8 +68,10 @@ fn divide(
         check_blocks(operation, in_place, has_all)?;
         [command.input_extents, command.output_extents] =
             fill(tables, operation, has_blocks, dtype);
+        command.has_joined_extents = has_blocks == [true; 2];
         command.call.count = 0;
-        tables[usize::from(has_blocks[1])].get(config.rank() as usize).copied().unwrap_or_default()
+        // The own block matters only to a call with one table.
+        tables.get(config.rank() as usize).copied().unwrap_or_default()
     } else {
         let side = usize::from(collective == Collective::Scatter && !has_all);
         let mut count = spans[side].len >> dtype.size().trailing_zeros();
@@ -95,14 +98,16 @@ fn fill(
     wanted: [bool; 2],
     dtype: DataType,
 ) -> [Span; 2] {
-    let mut extents = [Span::EMPTY; 2];
-    for side in (0..2).filter(|&side| wanted[side]) {
-        let table = &mut tables[side];
-        table.clear();
-        table.extend(operation.blocks[side].iter().flat_map(|blocks| blocks.extents(dtype)));
-        extents[side] = Span::private(table.as_ptr().cast(), size_of_val(&table[..]));
-    }
-    extents
+    tables.clear();
+    let ranges = [0, 1].map(|side| {
+        let (start, blocks) = (tables.len(), operation.blocks[side].iter());
+        tables.extend(blocks.filter(|_| wanted[side]).flat_map(|blocks| blocks.extents(dtype)));
+        start..tables.len()
+    });
+    ranges.map(|range| match size_of_val(&tables[range.clone()]) {
+        0 => Span::EMPTY,
+        len => Span::private(tables.as_ptr().wrapping_add(range.start).cast(), len),
+    })
 }
 
 #[cold]

@@ -19,6 +19,7 @@ use crate::wire::offload::MAX_UNEVEN_OFFLOADS;
 #[derive(Default)]
 pub struct Client {
     slice_bytes: u64,
+    segment_bytes: u64,
     workers: Vec<Worker>,
     /// By the number that the DPU knows a call by.
     jobs: Table<Job>,
@@ -32,7 +33,9 @@ impl Client {
     /// `workers`.
     pub fn new(geometry: Geometry, workers: usize, links: &mut impl Bridge) -> Self {
         let workers = (0..workers).map(|at| Worker::new(at, geometry, links.reach(at))).collect();
-        Self { slice_bytes: geometry.slice_bytes() as u64, workers, ..Self::default() }
+        let (slice_bytes, segment_bytes) =
+            (geometry.slice_bytes() as u64, geometry.segment_bytes() as u64);
+        Self { slice_bytes, segment_bytes, workers, ..Self::default() }
     }
 
     /// Queues a call that the host's engine has accepted, which has the number `sequence` if it is a
@@ -51,14 +54,22 @@ impl Client {
         sequence: u64,
         links: &mut impl Bridge,
     ) {
-        // SAFETY: the caller's promise is the same.
-        let buffers = unsafe { CallBuffers::new(token, command, true, links) };
-        let Command { call, tag, in_place, .. } = *command;
+        let mut command = *command;
+        let lens = [command.input_extents.len, command.output_extents.len];
+        // One frame for both tables saves the host a work request.
+        if command.has_joined_extents && lens[0] + lens[1] <= self.segment_bytes {
+            (command.input_extents.len, command.output_extents.len) = (lens[0] + lens[1], 0);
+        }
+        // SAFETY: the caller's promise is the same, and joined tables are one range of memory.
+        let buffers = unsafe { CallBuffers::new(token, &command, true, links) };
+        let Command { call, tag, in_place, .. } = command;
         let collective = call.collective;
         let is_shared =
             collective.is_uneven() || (call.bytes() > self.slice_bytes && !collective.is_tagged());
         let workers = if is_shared { self.workers.len() } else { 1 };
-        let job = Job { call, tag, in_place, sequence, buffers, workers, workers_left: workers };
+        let (has_extents, workers_left) = (lens.map(|len| len > 0), workers);
+        let job =
+            Job { call, tag, in_place, sequence, buffers, has_extents, workers, workers_left };
         let number = self.jobs.insert(job);
         if collective.is_tagged() {
             self.workers[0].post(number);

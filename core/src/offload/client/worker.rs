@@ -23,7 +23,9 @@ pub struct Job {
     pub in_place: bool,
     /// Its number among the host's collectives.
     pub sequence: u64,
+    /// The input's table runs on into the output's, if they go in one frame.
     pub buffers: CallBuffers<4>,
+    pub has_extents: [bool; 2],
     pub workers: usize,
     pub workers_left: usize,
 }
@@ -132,7 +134,7 @@ impl Worker {
             let buffers = [INPUT, OUTPUT].map(|side| HostBuffer {
                 len: Le64::new(job.buffers.len(side)),
                 remote_key: MaybeRemoteKey::new(windows[side].as_ref().map(Window::remote_key)),
-                has_extents: u8::from(job.buffers.len(INPUT_EXTENTS + side) > 0),
+                has_extents: job.has_extents[side].into(),
             });
             let (in_place, workers) = (job.in_place.into(), Le32::new(job.workers as u32));
             let descriptor =

@@ -210,8 +210,6 @@ impl State {
     fn take_table(&mut self, host: &mut Host<impl Bridge, impl Staging>) -> Result<(), LinkError> {
         const UNEXPECTED: LinkError = LinkError::Protocol("a table that no descriptor asked for");
         let Incomplete { id, awaits_table } = self.incomplete.as_mut().ok_or(UNEXPECTED)?;
-        let side = awaits_table.iter().position(|&awaits| awaits).ok_or(UNEXPECTED)?;
-        awaits_table[side] = false;
-        if host.add_table(*id, side)? { Ok(()) } else { Err(UNEXPECTED) }
+        if host.add_tables(*id, awaits_table)? { Ok(()) } else { Err(UNEXPECTED) }
     }
 }

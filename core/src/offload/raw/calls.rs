@@ -156,25 +156,34 @@ impl<B: Bridge, S: Staging> Host<'_, B, S> {
         Ok(Some(spans))
     }
 
-    /// Copies the host's next frame to the table of extents of one `side` of the latest uneven
-    /// call, which is `id`. Returns false if the frame is not such a table.
-    pub fn add_table(&mut self, id: u32, side: usize) -> Result<bool, LinkError> {
+    /// Copies the host's next frame to the next one or two `awaited` tables of the latest uneven
+    /// call, which is `id`. Returns false if the frame is not such tables.
+    pub fn add_tables(&mut self, id: u32, awaited: &mut [bool; 2]) -> Result<bool, LinkError> {
         let Calls { ranks, posted, tables, uneven_begun, .. } = &mut *self.calls;
         let len = *ranks * size_of::<Extent>();
-        let frame = Frame::peek(self.links.offload_link(0))?.filter(|frame| frame.len == len);
-        let (Some(payload), Some(call)) = (frame.and_then(|it| it.payload), posted.get_mut(&id))
-        else {
+        let Some(frame) = Frame::peek(self.links.offload_link(0))? else { return Ok(false) };
+        let sides = match *awaited {
+            [true, true] if frame.len == 2 * len => 0..2,
+            [true, _] if frame.len == len => 0..1,
+            [false, true] if frame.len == len => 1..2,
+            _ => return Ok(false),
+        };
+        let (Some(payload), Some(call)) = (frame.payload, posted.get_mut(&id)) else {
             return Ok(false);
         };
         if tables.is_empty() {
             tables.resize(MAX_UNEVEN_OFFLOADS * 2 * len, Cell::new(0));
         }
-        let index = uneven_begun.wrapping_sub(1) % MAX_UNEVEN_OFFLOADS * 2 + side;
-        let table = tables[index * len..][..len].as_ptr().cast::<u8>();
-        // SAFETY: both have `len` bytes, and cells may be written through a shared reference.
-        unsafe { table.cast_mut().copy_from(payload.as_ptr(), len) };
+        let pair = &tables[uneven_begun.wrapping_sub(1) % MAX_UNEVEN_OFFLOADS * 2 * len..];
+        let target = pair[sides.start * len..][..frame.len].as_ptr().cast::<u8>();
+        // SAFETY: both have the frame's length, and cells may be written through a shared reference.
+        unsafe { target.cast_mut().copy_from(payload.as_ptr(), frame.len) };
         let Command { input_extents, output_extents, .. } = &mut call.command;
-        *[input_extents, output_extents][side] = Span::private(table, len);
+        let extents = [input_extents, output_extents];
+        for side in sides {
+            *extents[side] = Span::private(pair[side * len..].as_ptr().cast(), len);
+            awaited[side] = false;
+        }
         Ok(true)
     }
 
