@@ -489,10 +489,11 @@ a_port_that_is_down_is_left_out_until_it_is_up() {
 
 a_running_job_takes_up_a_rail_that_was_down() {
     local count="cat /sys/class/infiniband/rxe1/ports/1/hw_counters/rcvd_pkts" before rank deadline
-    on 2 "ip link set eth1 down"
+    on 2 "ip link set eth1 down && ip address del 10.78.0.2/24 dev eth1"
     start_endless_job OUTRIGGER_DEVICES=rxe0,rxe1
     before=$(on 2 "$count") deadline=$((SECONDS + RXE_JOB_SECONDS))
-    on 2 "ip link set eth1 up && ip address replace fd78::2/64 dev eth1 nodad"
+    on 2 "ip link set eth1 up && ip address add 10.78.0.2/24 dev eth1 &&
+        ip address replace fd78::2/64 dev eth1 nodad"
     until (($(on 2 "$count") > before + 200)); do
         ((SECONDS < deadline)) || fail "the second rail carries no data"
         sleep 1

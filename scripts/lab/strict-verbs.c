@@ -61,7 +61,7 @@ struct queue { struct item *first, *last; uint32_t length; };
 
 struct nic {
     struct ibv_device device;
-    bool is_down, is_cut, holds_receives;
+    bool is_down, is_cut, has_no_gid, holds_receives;
     int lid, gid_index, refused_registrations, refused_connections, refused_qps, vectors;
 };
 struct context { struct ibv_context verbs; struct nic *nic; struct queue events; bool has_failed; };
@@ -173,7 +173,8 @@ static bool is_on_the_wire(struct qp *qp) {
     struct nic *nic = nic_of(qp);
     struct ibv_ah_attr *path = &qp->path.ah_attr;
     return qp->verbs.state == IBV_QPS_RTS && !nic->is_down && !nic->is_cut && !has_failed(qp->verbs.context) &&
-           path->grh.sgid_index == nic->gid_index && path->dlid == nic->lid;
+           path->grh.sgid_index == nic->gid_index && path->dlid == nic->lid &&
+           (is_infiniband(nic) || !nic->has_no_gid && !memcmp(path->grh.dgid.raw + 12, (char[]){127, nic - nics, 0, 1}, 4));
 }
 
 static struct qp *peer_of(struct qp *qp) {
@@ -595,7 +596,7 @@ int strict_inject(const char *device, const char *fault, int value) {
     } else {
         REQUIRE(SETS("registrations", refused_registrations) || SETS("connections", refused_connections) ||
                 SETS("qps", refused_qps) || SETS("held receives", holds_receives) || SETS("vectors", vectors) ||
-                SETS("cut", is_cut));
+                SETS("cut", is_cut) || SETS("no gid", has_no_gid));
     }
     return before;
 }
@@ -622,7 +623,7 @@ static bool describe(int file, struct nic *nic, const char *name) {
     if (!strcmp(name, "lid")) return dprintf(file, "0x%x", nic->is_down ? 0 : nic->lid);
     if (sscanf(name, "pkeys/%d", &index) == 1) return index < 2 && dprintf(file, index ? "0xffff" : "0x7fff");
     if (sscanf(name, "gid_attrs/types/%d", &index) == 1) return dprintf(file, "RoCE v2");
-    return sscanf(name, "gids/%d", &index) == 1 && index == nic->gid_index &&
+    return sscanf(name, "gids/%d", &index) == 1 && index == nic->gid_index && !nic->has_no_gid &&
            dprintf(file, ib ? "fe80::1" : "::ffff:127.%d.0.1", (int)(nic - nics));
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -43,6 +43,23 @@ pub struct Port {
     pub gids: Vec<Gid>,
     /// The partitions that it is a member of. RoCE has only the default one.
     pub pkeys: Vec<Pkey>,
+}
+
+impl Port {
+    /// Whether it has the GID at `index`, or without one a GID that is usable.
+    pub fn has_gid(&self, index: Option<u8>) -> bool {
+        self.gids.iter().any(|gid| gid.fits(index))
+    }
+
+    /// Gives a RoCE port that [has no such GID](Self::has_gid) the unspecified address of each
+    /// family, so that a rail can be agreed on it and connected once it has one.
+    pub fn expect_gid(&mut self, index: Option<u8>) {
+        if !self.has_gid(index) && self.gids.iter().all(|it| it.protocol != Protocol::InfiniBand) {
+            let (index, protocol) = (index.unwrap_or(0), Protocol::RoceV2);
+            let values = [Ipv4Addr::UNSPECIFIED.to_ipv6_mapped(), Ipv6Addr::UNSPECIFIED];
+            self.gids = values.map(|value| Gid { index, value, protocol, interface: None }).into();
+        }
+    }
 }
 
 /// An entry of a port's table of partition keys.
@@ -87,6 +104,10 @@ pub enum Protocol {
 impl Gid {
     pub fn address(&self) -> IpAddr {
         self.value.to_canonical()
+    }
+
+    pub(crate) fn fits(&self, index: Option<u8>) -> bool {
+        index.map_or(self.is_usable(), |index| index == self.index)
     }
 
     /// Whether it is chosen without being asked for by index.

@@ -27,6 +27,8 @@ pub struct NicAddress {
     pub(crate) lid: u16,
     pub(crate) gid_index: u8,
     pub(crate) gid: Ipv6Addr,
+    /// How to choose its GID, if its port had none that would do when the rail was agreed.
+    late_gid: Option<LateGid>,
     pub(crate) protocol: Protocol,
     pub(crate) pkey: Pkey,
     rate_mbit_s: u32,
@@ -42,7 +44,18 @@ pub struct NicAddress {
     is_of_control_family: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum LateGid {
+    AtIndex,
+    NearestToPeer { is_ipv4: bool },
+}
+
 impl NicAddress {
+    /// If not, `gid` is the unspecified address of the family that it expects.
+    pub(crate) fn has_gid(&self) -> bool {
+        !self.gid.to_canonical().is_unspecified()
+    }
+
     pub fn device_and_port(&self) -> (&str, u8) {
         (&self.device, self.port)
     }
@@ -56,6 +69,7 @@ impl NicAddress {
 impl fmt::Display for NicAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.address() {
+            _ if !self.has_gid() => write!(f, "no address")?,
             Some(address) => write!(f, "{address}")?,
             None => write!(f, "LID {}", self.lid)?,
         }
@@ -88,7 +102,30 @@ impl Rail {
     /// This end's address and the peer's, if packets between them have a UDP source port.
     pub fn pinnable_addresses(&self) -> Option<(IpAddr, IpAddr)> {
         let addresses = self.local.address().zip(self.remote.address());
-        addresses.filter(|_| self.local.protocol == Protocol::RoceV2)
+        let have_gids = self.local.has_gid() && self.remote.has_gid();
+        addresses.filter(|_| have_gids && self.local.protocol == Protocol::RoceV2)
+    }
+
+    /// Chooses this end's GID, if its port had none at first. It is chosen anew for each QP, since a
+    /// port's addresses come one at a time.
+    pub(crate) fn choose_late_gid(&mut self, ports: impl FnOnce() -> Vec<Port>) {
+        let (Self { local, remote }, Some(rule)) = (&*self, self.local.late_gid) else { return };
+        let ports = ports();
+        let port = ports.iter().filter(|it| it.device == local.device && it.number == local.port);
+        let gids = port.flat_map(|port| &port.gids).filter(|gid| match rule {
+            LateGid::AtIndex => gid.index == local.gid_index,
+            LateGid::NearestToPeer { .. } => gid.is_usable(),
+        });
+        // Two late ends take their lowest. If each followed the other, they could swap for ever.
+        let target = if remote.late_gid.is_some() { 0 } else { remote.gid.to_bits() };
+        let distance = |gid: &&Gid| {
+            let is_ipv4 = gid.address().is_ipv4();
+            (rule != LateGid::NearestToPeer { is_ipv4 }, gid.value.to_bits() ^ target)
+        };
+        if let Some(gid) = gids.min_by_key(distance) {
+            let local = &mut self.local;
+            (local.gid, local.gid_index, local.protocol) = (gid.value, gid.index, gid.protocol);
+        }
     }
 }
 
@@ -175,7 +212,7 @@ impl Candidates {
 /// At most `room` addresses on `ports`, the most promising first, or why there is none.
 fn addresses(ports: &[Port], needs: Requirements<'_>, room: usize) -> Result<Vec<NicAddress>> {
     let Requirements { gid_index, pkey, control_ip, .. } = needs;
-    let gid_fits = |gid: &&Gid| gid_index.map_or(gid.is_usable(), |index| index == gid.index);
+    let gid_fits = |gid: &&Gid| gid.fits(gid_index);
     let pkey_fits = |it: &&Pkey| pkey.is_none_or(|pkey| pkey & 0x7fff == it.partition());
     let (mut found, layout) = (Vec::new(), layout(ports));
     for (index, port) in ports.iter().enumerate().filter(|(_, port)| port.fault.is_none()) {
@@ -192,6 +229,10 @@ fn addresses(ports: &[Port], needs: Requirements<'_>, room: usize) -> Result<Vec
                 lid: port.lid,
                 gid_index: gid.index,
                 gid: gid.value,
+                late_gid: gid.address().is_unspecified().then_some(match gid_index {
+                    Some(_) => LateGid::AtIndex,
+                    None => LateGid::NearestToPeer { is_ipv4: gid.address().is_ipv4() },
+                }),
                 protocol: gid.protocol,
                 pkey,
                 rate_mbit_s: port.rate_mbit_s,

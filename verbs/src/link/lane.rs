@@ -139,7 +139,7 @@ impl Lane {
     pub(super) fn look_at_port(&mut self) {
         let port = self.qp.device().port_state(self.config.rail.local.port);
         self.config.update(port);
-        self.is_offered = port.is_up && self.qp.is_new();
+        self.is_offered = port.is_up && self.config.rail.local.has_gid() && self.qp.is_new();
     }
 
     pub(super) fn is_port_up(&self) -> bool {
@@ -160,18 +160,20 @@ impl Lane {
 
     pub(super) fn meet(&mut self, peer: QpAddress, first_packet: u32) {
         (self.peer, self.first_packet) = (peer, first_packet);
+        self.config.rail.remote.gid = peer.gid();
     }
 
     /// Turns to the QP that the peer named as it closed the lane.
     pub(super) fn follow_peer(&mut self) {
         self.peer.update(self.closed_by_peer.qp);
+        self.config.rail.remote.gid = self.peer.gid();
     }
 
     /// Why it is no use to try to connect. Trying may hold the caller up for a second.
     pub(super) fn obstacle(&self) -> Option<&'static str> {
         match (self.is_offered, self.peer.qp) {
-            (false, _) => Some("its port is down"),
-            (_, 0) => Some("the peer's port is down"),
+            (false, _) => Some("its port is down or has no address"),
+            (_, 0) => Some("the peer's port is down or has no address"),
             _ => None,
         }
     }

@@ -1,3 +1,4 @@
+use std::net::Ipv6Addr;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -62,6 +63,9 @@ impl QpConfig {
     /// Takes over what has changed about the local port.
     pub fn update(&mut self, port: PortState) {
         (self.limits.mtu_bytes, self.rail.local.lid) = (port.mtu_bytes, port.lid);
+        if port.is_up {
+            self.rail.choose_late_gid(inventory::ports);
+        }
     }
 
     /// An address that was removed and added again may have moved in the port's table.
@@ -86,9 +90,10 @@ impl QpConfig {
 /// What the peer needs to connect to one QP.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct QpAddress {
-    /// 0, which no such QP has, if its port is down.
+    /// 0, which no such QP has, if its port is down or has no address.
     pub qp: u32,
     lid: u16,
+    gid: [u8; 16],
     /// Memory that only NICs touch, for writes whose bytes do not matter.
     pub sink: Remote,
     mtu_bytes: u32,
@@ -104,16 +109,22 @@ pub struct QpAddress {
 pub struct NewQp {
     qp: Le32,
     lid: Le32,
+    gid: [u8; 16],
     mtu_bytes: Le32,
 }
 
 impl QpAddress {
     pub fn changes(&self) -> NewQp {
         let [qp, lid, mtu_bytes] = [self.qp, self.lid.into(), self.mtu_bytes].map(Le32::new);
-        NewQp { qp, lid, mtu_bytes }
+        NewQp { qp, lid, gid: self.gid, mtu_bytes }
     }
 
-    pub fn update(&mut self, NewQp { qp, lid, mtu_bytes }: NewQp) {
+    pub fn gid(&self) -> Ipv6Addr {
+        self.gid.into()
+    }
+
+    pub fn update(&mut self, NewQp { qp, lid, gid, mtu_bytes }: NewQp) {
+        self.gid = gid;
         (self.qp, self.lid, self.mtu_bytes) = (qp.get(), lid.get() as u16, mtu_bytes.get());
     }
 }
@@ -224,8 +235,8 @@ impl QueuePair {
     pub fn address(&self, config: &QpConfig, sink: Remote) -> QpAddress {
         let Limits { mtu_bytes, reads, needs_grh, .. } = config.limits;
         let receives = if let Receives::Own(depth) = self.receives { depth as u8 } else { 0 };
-        let lid = config.rail.local.lid;
-        QpAddress { qp: self.number, lid, sink, mtu_bytes, reads, needs_grh, receives }
+        let (lid, gid) = (config.rail.local.lid, config.rail.local.gid.octets());
+        QpAddress { qp: self.number, lid, gid, sink, mtu_bytes, reads, needs_grh, receives }
     }
 
     /// Makes it ready to send. Packets are numbered from `first_packet` both ways. If the peer's

@@ -135,3 +135,24 @@ fn each_fault_is_named() {
         assert!(ours.rails(&Candidates { rails, local_rank: None }, false).is_err());
     }
 }
+
+#[test]
+fn a_port_with_no_address_chooses_one_when_it_has_some() {
+    let late = [roce("nic1", &["fe80::2", "fd01::1", "10.9.0.1", "10.1.0.1"])];
+    for (index, theirs, chosen) in [
+        (None, "10.1.0.2", "10.1.0.1"),
+        (None, "fd01::2", "fd01::1"),
+        (Some(0), "fe80::9", "fe80::2"),
+    ] {
+        let mut port = roce("nic1", &[]);
+        port.expect_gid(index);
+        let ours = candidates(&[port], &["nic1"], index, "10.0.0.1").unwrap();
+        let theirs = candidates(&[roce("nic1", &[theirs])], &["nic1"], index, "10.0.0.2").unwrap();
+        let mut rail = ours.rails(&theirs, true).unwrap().remove(0);
+        rail.choose_late_gid(|| vec![roce("nic1", &[])]);
+        assert!(!rail.local.has_gid() && rail.pinnable_addresses().is_none());
+        rail.choose_late_gid(|| late.to_vec());
+        assert_eq!(rail.local.address(), chosen.parse().ok());
+        assert_eq!(late[0].gids[usize::from(rail.local.gid_index)].value, rail.local.gid);
+    }
+}

@@ -75,17 +75,19 @@ pub(crate) fn qp_settings(rdma: &RdmaSettings) -> QpSettings {
     QpSettings { traffic_class, service_level, timeout, retry_count }
 }
 
-/// This machine's ports, with the listed ones that are down as if they were up, unless all are down.
+/// This machine's ports. If one works, the listed ones that are down or have no address are shown as
+/// if they worked too.
 fn ports_that_may_return(rdma: &RdmaSettings) -> Vec<Port> {
     let mut ports = ports(rdma);
-    if ports.iter().any(|port| port.fault.is_none()) {
+    if ports.iter().any(|port| port.fault.is_none() && port.has_gid(rdma.gid_index)) {
         for port in &mut ports {
-            port.fault.take_if(|fault| {
-                fault == inventory::DOWN
-                    && rdma.devices.contains(&(port.device.clone(), port.number))
-                    && !port.gids.is_empty()
-                    && try_device(&port.device).is_ok()
-            });
+            if matches!(port.fault.as_deref(), None | Some(inventory::DOWN))
+                && rdma.devices.contains(&(port.device.clone(), port.number))
+                && try_device(&port.device).is_ok()
+            {
+                port.fault = None;
+                port.expect_gid(rdma.gid_index);
+            }
         }
     }
     ports

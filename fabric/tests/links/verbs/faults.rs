@@ -156,6 +156,47 @@ fn a_rail_that_is_down_at_set_up_is_taken_up_later() {
 
 #[test]
 #[ignore = "needs the strict devices"]
+fn a_rail_with_no_address_at_set_up_is_taken_up_later() {
+    alone(|| {
+        inject(c"rxe1", c"no gid", 1);
+        let mut pair = rails_on([c"rxe0", c"rxe1"]);
+        stream_until_on(&mut pair, [true, false]);
+        inject(c"rxe1", c"moved", 1);
+        inject(c"rxe1", c"no gid", 0);
+        stream_until_on(&mut pair, [true, true]);
+    });
+}
+
+#[test]
+#[ignore = "needs the strict devices"]
+fn events_and_vendor_errors_are_logged() {
+    alone(|| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        tracing_subscriber::fmt().with_writer(file.reopen().unwrap()).init();
+        let mut settings = on([c"rxe0", c"rxe1"]);
+        settings.rdma.timeout = 8;
+        let mut pair = pair_with(settings);
+        // The strict devices give every failed request the vendor's code 0x81.
+        for (fault, value, text) in [
+            (c"cut", 1, "vendor_err=129"),
+            (c"down", 1, "rxe1:1 has gone down"),
+            (c"down", 0, "rxe1:1 is up"),
+            (c"fatal", 1, "rxe1 is out of use: the device has failed"),
+        ] {
+            let is_logged = || std::fs::read_to_string(file.path()).unwrap().contains(text);
+            assert!(!is_logged(), "{text}");
+            inject(c"rxe1", fault, value);
+            eventually(|| {
+                stream(&mut pair, || {});
+                [&mut pair.a, &mut pair.b].into_iter().for_each(|end| fall_asleep(end, |_| true));
+                is_logged().then_some(())
+            });
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs the strict devices"]
 fn a_rail_that_is_silent_at_set_up_is_taken_up_later() {
     alone(|| {
         inject(c"rxe1", c"cut", 1);
