@@ -83,6 +83,8 @@ pub enum Route<'a> {
     Put { remote_key: &'a RemoteKey, offset: u64 },
     /// Not at all: it was already written through [`Link::map`], and only its length travels.
     Written,
+    /// Through a slot, which already holds it if it is what [`Link::reply_slot`] was last asked for.
+    Reply,
 }
 
 /// A frame to send.
@@ -236,6 +238,14 @@ pub unsafe trait Link {
     /// Gives back the credit of the frame that [`Link::peek`] returned. Fails if the peer gave up
     /// a zero-copy payload while it was being read.
     fn release(&mut self) -> Result<(), LinkError>;
+
+    /// The payload of the frame that [`Link::peek`] returned, if the link can send that slot back.
+    /// Until the release, the caller may fill it with what `source` is about to hold. Sending
+    /// `source` by [`Route::Reply`] may then need no copy.
+    #[doc(hidden)]
+    fn reply_slot(&mut self, _source: View) -> Option<*mut u8> {
+        None
+    }
 
     /// Opens `window` to the peer, or returns `None` if this link cannot do so for that memory.
     ///

@@ -108,7 +108,7 @@ impl Rail {
 
     /// Chooses this end's GID, if its port had none at first. It is chosen anew for each QP, since a
     /// port's addresses come one at a time.
-    pub(crate) fn choose_late_gid(&mut self, ports: impl FnOnce() -> Vec<Port>) {
+    pub fn choose_late_gid(&mut self, ports: impl FnOnce() -> Vec<Port>) {
         let (Self { local, remote }, Some(rule)) = (&*self, self.local.late_gid) else { return };
         let ports = ports();
         let port = ports.iter().filter(|it| it.device == local.device && it.number == local.port);

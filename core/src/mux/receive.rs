@@ -10,6 +10,7 @@ use super::channel::Phase;
 use super::{ChannelId, EAGER_BYTES, Mux, OVERDRAWN, Result, control};
 use crate::engine::raw::Frame;
 use crate::link::{Incoming, Link, LinkError};
+use crate::memory::View;
 
 /// The most frames that are dealt with at a stretch, so that no peer can hold this thread.
 const BURST: usize = 256;
@@ -83,6 +84,17 @@ impl Mux {
             }
             other => other.map(|_| None),
         }
+    }
+
+    /// [`Link::reply_slot`] on a channel. A frame that was copied out of the link has none.
+    #[inline]
+    pub fn reply_slot(
+        &mut self,
+        id: ChannelId,
+        link: &mut (impl Link + ?Sized),
+        source: View,
+    ) -> Option<*mut u8> {
+        self.channel(id).ok()?.unexpected.is_empty().then(|| link.reply_slot(source))?
     }
 
     /// [`Link::release`] on a channel.

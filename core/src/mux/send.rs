@@ -30,7 +30,7 @@ impl Mux {
         if !is_usual {
             let is_unasked = frame.payload.len() > EAGER_BYTES
                 && frame.header.kind == FrameKind::Data as u8
-                && matches!(frame.route, Route::Slot | Route::ZeroCopy);
+                && matches!(frame.route, Route::Slot | Route::ZeroCopy | Route::Reply);
             if !self.may_send(id, link, is_unasked, frame.header.sequence.get())? {
                 return Ok(Sent::Refused);
             }

@@ -19,9 +19,9 @@ const WIDE_HALVING_GROUPS: u32 = 128;
 
 /// The largest message that a latency algorithm takes, on one host and on a network.
 const SMALL_BYTES: (u64, u64) = (2 << 10, 16 << 10);
-/// The largest allreduce that two hosts simply swap. That sends no more than a ring, in one hop,
-/// but each reduces all of it.
-const SWAPPED_BYTES: u64 = 1 << 20;
+/// The largest allreduce that two ranks simply swap, on one host and on a network. That sends no
+/// more than a ring, in one hop, but each reduces all of it.
+const SWAPPED_BYTES: (u64, u64) = (16 << 10, 1 << 20);
 /// The largest block that is packed with others, on one host and on a network.
 const SMALL_BLOCK_BYTES: (u64, u64) = (256, 1 << 10);
 /// The most that is packed where an unpacked algorithm also has few peers.
@@ -117,10 +117,10 @@ impl Facts {
     fn allreduce(&self) -> Algorithm {
         if self.is_within(SMALL_BYTES) {
             self.latency(RecursiveDoubling)
+        } else if self.ranks == 2 && self.is_within(SWAPPED_BYTES) {
+            Flat
         } else if self.is_mapped() {
             Direct
-        } else if self.ranks == 2 && self.bytes <= SWAPPED_BYTES {
-            Flat
         } else if self.groups <= SHORT_RING || self.chunk_bytes >= RING_CHUNK_BYTES {
             self.by_level(Ring, TwoLevelRing)
         } else if self.chunk_bytes >= CHUNK_BYTES

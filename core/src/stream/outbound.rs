@@ -137,7 +137,7 @@ impl Outbox {
             return Err(LinkError::Protocol("a frame is longer than a segment"));
         }
         let target = match frame.route {
-            Route::Slot | Route::ZeroCopy => None,
+            Route::Slot | Route::ZeroCopy | Route::Reply => None,
             Route::Put { remote_key, offset } => {
                 Some(remote_keys::target(remote_key, offset, len as u64)?)
             }

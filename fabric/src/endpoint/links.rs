@@ -265,6 +265,12 @@ unsafe impl Link for Links<'_> {
         mux.release(channel, link)
     }
 
+    #[inline]
+    fn reply_slot(&mut self, source: View) -> Option<*mut u8> {
+        let (mux, channel, link) = self.parts().ok()?;
+        mux.reply_slot(channel, link, source)
+    }
+
     unsafe fn expose(
         &mut self,
         window: View,

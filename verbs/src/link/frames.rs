@@ -69,7 +69,7 @@ unsafe impl Link for VerbsLink {
         let (payload, len) = (frame.payload, frame.payload.len());
         self.check_payload(payload)?;
         let target = match frame.route {
-            Route::Slot | Route::ZeroCopy => None,
+            Route::Slot | Route::ZeroCopy | Route::Reply => None,
             Route::Put { remote_key, offset } => {
                 Some(Location::within(remote_key, offset, len as u64, Access::Write)?)
             }

@@ -149,6 +149,15 @@ impl<'a, T: Transport> Peeks<'a, T> {
         Ok(link.peek()?.map(|frame| unsafe { Frame::new(frame) }))
     }
 
+    /// The slot of `peer`'s frame, if it can carry `source` back. See [`Link::reply_slot`].
+    #[inline]
+    pub fn reply_slot(&mut self, peer: Rank, source: Slice) -> Option<BytesMut<'a>> {
+        let address = self.0.link(peer, Channel::Collective)?.reply_slot(source.view)?;
+        // SAFETY: the slot is as long as the source, and is writable until the release, which needs
+        // the transport.
+        Some(unsafe { BytesMut::new(address, source.view.len()) })
+    }
+
     /// The `len` bytes at `offset` in a peer's window, or `None` if the link cannot map it.
     pub fn window(
         &mut self,

@@ -60,6 +60,9 @@ impl<T: Transport> Executor<'_, T> {
             route = match (run.is_mapped(send), run.put_target(send, piece)) {
                 (true, _) if send.is_fused => Route::Written,
                 (true, _) if is_better_read => route,
+                (false, _) if send.is_fused && run.peers[send.peer].has_replied.get() => {
+                    Route::Reply
+                }
                 (_, Some((remote_key, offset))) => Route::Put { remote_key, offset },
                 (_, None) => route,
             };

@@ -16,6 +16,8 @@
 //!
 //! A CTS without a key asks for the data through slots, like that of a small call.
 
+use core::cell::Cell;
+
 use super::cursor::Piece;
 use super::{Executor, Run};
 use crate::Rank;
@@ -41,6 +43,8 @@ pub struct PeerState {
     cts: Option<Cts>,
     exposed: Option<Window>,
     last_zero_copy: Option<Operation>,
+    /// Whether a result has been left in a slot that the peer sent.
+    pub(super) has_replied: Cell<bool>,
 }
 
 impl<T: Transport> Executor<'_, T> {
@@ -160,7 +164,7 @@ impl<T: Transport> Executor<'_, T> {
             *last_zero_copy = None;
         }
         for peer in peers {
-            peer.cts = None;
+            (peer.cts, peer.has_replied) = (None, Cell::new(false));
             if let Some(window) = peer.exposed.take() {
                 window.revoke(self.transport)?.remove([buffers.pins()]);
             }

@@ -68,8 +68,8 @@ impl<T: Transport> Executor<'_, T> {
         self.release(&[from])
     }
 
-    /// Reduces straight from the peers' slots or memory, and writes the result to every mapped peer
-    /// that is due it.
+    /// Reduces straight from the peers' slots or memory. A peer that is due the result gets it in the
+    /// same pass, in its own memory if that is mapped, and otherwise in the slot that it sent.
     #[inline]
     fn reduce(&mut self, reduce: &Reduce, piece: &Piece) -> Result<(), Blocked> {
         let plan = self.plan;
@@ -100,13 +100,21 @@ impl<T: Transport> Executor<'_, T> {
             })?;
         }
         let result = piece.widened(plan.width(!reduce.last));
-        reduction.add_target(run.slice(reduce.into, &result, plan, scratch)?.bytes_mut()?)?;
+        let result = run.slice(reduce.into, &result, plan, scratch)?;
+        reduction.add_target(result.bytes_mut()?)?;
         for send in fused.iter().map(|task| &task.action) {
             if let Some((remote_key, offset)) = run.put_target(send, piece)
                 && run.is_mapped(send)
             {
                 let window = peeks.window(send.to, remote_key, offset, piece.len)?;
                 reduction.add_target(window.ok_or_else(|| put_nowhere(send.to))?)?;
+            } else if result.is_private()
+                && reduce.last
+                && operands.contains(&Operand::Peer(send.to))
+                && let Some(slot) = peeks.reply_slot(send.to, result)
+            {
+                reduction.add_target(slot)?;
+                run.peers[send.peer].has_replied.set(true);
             }
         }
         reduction.run(piece.total);

@@ -64,6 +64,12 @@ impl Exchange {
         self.held.pop()
     }
 
+    /// Takes `slot`, and returns whether this end held it.
+    pub(super) fn take_this(&mut self, slot: Exchanged) -> bool {
+        let index = self.held.iter().rposition(|&held| held == slot);
+        index.map(|index| self.held.remove(index)).is_some()
+    }
+
     /// Only a peer that names a slot twice can overfill it, and that spoils only its own data.
     #[inline]
     pub(super) fn keep(&mut self, slot: Exchanged) {

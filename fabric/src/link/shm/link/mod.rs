@@ -56,6 +56,8 @@ struct Front {
     region: Option<RegionId>,
     /// Its slot, if this end is to keep that.
     exchanged: Option<Exchanged>,
+    /// How far into that slot the payload starts.
+    skip: u8,
 }
 
 #[derive(Debug)]
@@ -65,6 +67,7 @@ pub(super) struct ShmLink {
     segment_bytes: usize,
     slots: Slots,
     exchanges: [Exchange; exchange::SIZES.len()],
+    reply: Option<room::Reply>,
     remote: PeerFile,
     /// Whether a frame was refused, and no poll has reported credit since.
     awaits_credit: bool,
@@ -100,6 +103,7 @@ impl ShmLink {
             segment_bytes: geometry.segment_bytes(),
             slots: Slots::new(context.local()?, arena.clone(), geometry.window()),
             exchanges: Default::default(),
+            reply: None,
             remote,
             awaits_credit: false,
             stores: Stores::default(),
@@ -194,6 +198,12 @@ impl ShmLink {
         let (payload, len) = (frame.payload, frame.payload.len());
         let Some(cell) = self.vacant(len)? else { return Ok(Sent::Refused) };
         let mut sent = Sent::Copied;
+        // Any other frame may take the reply's slot.
+        let reply = self.reply.take().filter(|_| matches!(frame.route, Route::Reply));
+        if let Some(body) = reply.and_then(|reply| self.take_reply(reply, payload)) {
+            self.publish(frame, body);
+            return Ok(sent);
+        }
         let body = match frame.route {
             Route::Written => Body::Put,
             Route::Put { remote_key, offset } if !self.is_private(remote_key) => {
@@ -211,7 +221,7 @@ impl ShmLink {
                 sent = Sent::ZeroCopy(Ticket(self.rings.mark_zero_copy()));
                 Body::ZeroCopy { region: payload.span.region, offset: payload.span.offset }
             }
-            Route::ZeroCopy | Route::Slot | Route::Put { .. } => {
+            Route::ZeroCopy | Route::Slot | Route::Reply | Route::Put { .. } => {
                 copy::claim(cell);
                 let (room, body) = self.room(cell, payload)?;
                 // SAFETY: the room holds `len` bytes, and the caller vouches for the source.
@@ -340,7 +350,8 @@ impl ShmLink {
         if self.front.is_some_and(|front| front.region != region) {
             return Err(LinkError::Protocol("it changed a frame that was sent"));
         }
-        self.front = Some(Front { len, region, exchanged });
+        let skip = if let Body::Exchanged { skip, .. } = body { skip } else { 0 };
+        self.front = Some(Front { len, region, exchanged, skip });
         Ok(Some(Incoming { header, len, payload }))
     }
 
@@ -383,7 +394,7 @@ impl ShmLink {
 // sealed region. The pool's mapping moves only between frames, and a region goes only in a sweep.
 unsafe impl Link for ShmLink {
     unsafe fn send(&mut self, frame: Outgoing<'_>) -> Result<Sent> {
-        let is_copied = matches!(frame.route, Route::Slot | Route::ZeroCopy);
+        let is_copied = matches!(frame.route, Route::Slot | Route::ZeroCopy | Route::Reply);
         if is_copied && frame.payload.len() <= INLINE_BYTES {
             // SAFETY: the caller's promise is passed on.
             self.attempt(|link| unsafe { link.send_inline(&frame) })
@@ -416,6 +427,10 @@ unsafe impl Link for ShmLink {
 
     fn release(&mut self) -> Result<()> {
         self.attempt(Self::try_release)
+    }
+
+    fn reply_slot(&mut self, source: View) -> Option<*mut u8> {
+        self.prepare_reply(source)
     }
 
     unsafe fn expose(&mut self, window: View, access: Access) -> Result<Option<RemoteKey>> {

@@ -3,14 +3,38 @@
 #![allow(unsafe_code)]
 
 use outrigger_core::link::LinkError;
-use outrigger_core::memory::View;
+use outrigger_core::memory::{Span, View};
 
-use super::{Result, ShmLink};
+use super::{Front, Result, ShmLink};
 use crate::link::shm::arena::CELL_PAYLOAD_BYTES;
 use crate::link::shm::exchange::{self, Exchanged};
 use crate::link::shm::frame::{Body, Frame};
 
+/// A slot that came from the peer, and now holds a copy of `source`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Reply {
+    source: Span,
+    slot: Exchanged,
+    skip: u8,
+}
+
 impl ShmLink {
+    /// The front frame's payload, if it is as long as `source` and this end will keep its slot.
+    pub(super) fn prepare_reply(&mut self, source: View) -> Option<*mut u8> {
+        let Front { len, exchanged, skip, .. } = self.front.filter(|it| it.len == source.len())?;
+        let address = self.exchanged_slot(exchanged?, len).ok()?.wrapping_add(skip.into());
+        self.reply = Some(Reply { source: source.span, slot: exchanged?, skip });
+        Some(address)
+    }
+
+    /// The body that sends `reply`, if that holds `payload`.
+    pub(super) fn take_reply(&mut self, reply: Reply, payload: View) -> Option<Body> {
+        let Reply { source, slot: slot @ Exchanged { is_ours, offset }, skip } = reply;
+        let size = exchange::size_for(payload.len()).filter(|_| source == payload.span)?;
+        let body = Body::Exchanged { offset, is_senders: is_ours, skip };
+        self.exchanges[size].take_this(slot).then_some(body)
+    }
+
     /// Room for `payload`, at most a segment: after the head of the vacant cell, or in a slot.
     #[inline]
     pub(super) fn room(&mut self, cell: *mut u8, payload: View) -> Result<(*mut u8, Body)> {
