@@ -20,16 +20,16 @@ struct range {
 #define NONE \
     { UNKNOWN_SIZE, 0 }
 
-enum library { OPEN_MPI_COLUMN, MPICH_5_COLUMN, OTHER_COLUMN, COLUMNS };
+enum library { OPEN_MPI_COLUMN, MPICH_5_COLUMN, INTEL_COLUMN, COLUMNS, UNMEASURED };
 
 /* Where Outrigger is the faster on one host, as benches/peers/preload.py measures it with
- * OUTRIGGER_MPI_THRESHOLD=0. The last column is from Intel MPI, which is the hardest to beat.
+ * OUTRIGGER_MPI_THRESHOLD=0.
  *
  * A small call has little to gain. A large allgather or alltoall is copied twice through shared
  * memory, and by those libraries once. A non-blocking call has to wake the progress thread. */
 static const struct range BLOCKING_RANGES[COLLECTIVES][COLUMNS] = {
     [OUTRIGGER_BARRIER] = {NONE, NONE, NONE},
-    [OUTRIGGER_ALLREDUCE] = {FROM(K(4)), FROM(K(32)), FROM(M(2))},
+    [OUTRIGGER_ALLREDUCE] = {FROM(512), FROM(K(16)), FROM(512)},
     [OUTRIGGER_REDUCE] = {FROM(K(64)), FROM(K(128)), FROM(M(4))},
     [OUTRIGGER_REDUCE_SCATTER] = {FROM(K(16)), ALL, FROM(K(16))},
     [OUTRIGGER_REDUCE_SCATTERV] = {FROM(K(16)), ALL, FROM(K(32))},
@@ -76,8 +76,17 @@ static enum library this_library(void) {
     int length, major = 0;
     PMPI_Get_library_version(version, &length);
     if (strstr(version, "Open MPI")) return OPEN_MPI_COLUMN;
+    if (strstr(version, "Intel")) return INTEL_COLUMN;
     bool is_mpich_5 = sscanf(version, "MPICH Version: %d", &major) == 1 && major >= 5;
-    return is_mpich_5 ? MPICH_5_COLUMN : OTHER_COLUMN;
+    return is_mpich_5 ? MPICH_5_COLUMN : UNMEASURED;
+}
+
+/* Any other library is of the MPICH family, and gets the sizes that suit both measured members. */
+static struct range measured_range(const struct range *row, enum library library) {
+    if (library != UNMEASURED) return row[library];
+    struct range one = row[MPICH_5_COLUMN], other = row[INTEL_COLUMN];
+    return (struct range){one.least > other.least ? one.least : other.least,
+                          one.most < other.most ? one.most : other.most};
 }
 
 /* The variables override the range that is usual for a call. */
@@ -93,8 +102,8 @@ void route_start(bool is_offloaded, bool is_on_one_host) {
     for (outrigger_collective_t collective = 1; collective < COLLECTIVES; collective++) {
         for (enum form form = 0; form < FORMS; form++) {
             struct call call = {.collective = collective};
-            struct range measured =
-                (form == BLOCKING ? BLOCKING_RANGES : BACKGROUND_RANGES)[collective][library];
+            struct range measured = measured_range(
+                (form == BLOCKING ? BLOCKING_RANGES : BACKGROUND_RANGES)[collective], library);
             struct range hosts = chosen_range(&call, is_on_one_host ? measured : BETWEEN_HOSTS);
             struct range daemons =
                 is_offloaded ? chosen_range(&call, offloaded) : (struct range)NONE;

@@ -28,7 +28,7 @@ pub use self::worker::Worker;
 use crate::{Error, ErrorKind, Result};
 
 /// Between mapped peers a window saves a whole pass over the data, and its clear-to-send costs little.
-const PUT_MAPPED_FROM_BYTES: u64 = 4 << 10;
+const PUT_MAPPED_FROM_BYTES: u64 = 8 << 10;
 
 /// The engine's set-up for `rank` among `members`.
 pub fn engine_config(

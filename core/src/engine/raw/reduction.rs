@@ -58,6 +58,17 @@ impl<'a> Reduction<'a> {
         Ok(())
     }
 
+    /// Adds a slot that is a source too. With one, a long result can reach the first target as a
+    /// copy that goes past the cache, which saves reading that target.
+    #[inline(always)]
+    pub fn add_slot(&mut self, slot: BytesMut<'a>, message_bytes: u64) -> Result<(), OutOfBounds> {
+        self.add_target(slot)?;
+        if message_bytes >= copy::UNCACHED_FROM_BYTES {
+            self.operands.targets.rotate_right(1);
+        }
+        Ok(())
+    }
+
     /// Reduces the sources into every target. The result is a piece of a message of
     /// `message_bytes`.
     #[inline(always)]

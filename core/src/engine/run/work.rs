@@ -113,7 +113,7 @@ impl<T: Transport> Executor<'_, T> {
                 && operands.contains(&Operand::Peer(send.to))
                 && let Some(slot) = peeks.reply_slot(send.to, result)
             {
-                reduction.add_target(slot)?;
+                reduction.add_slot(slot, piece.total)?;
                 run.peers[send.peer].has_replied.set(true);
             }
         }

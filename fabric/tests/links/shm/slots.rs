@@ -123,3 +123,35 @@ fn a_dropped_link_keeps_its_slots_until_the_peer_has_finished() {
         assert_eq!(pooled_segments(), 2);
     });
 }
+
+#[test]
+fn a_reply_is_sent_from_the_slot_that_holds_it_and_is_otherwise_copied() {
+    let mut star = Star::shm(1);
+    // Both ends must have sent before slots change hands.
+    for number in 0..4 {
+        let (out, back) = (frame(number, SEGMENT), frame(number + 10, SEGMENT));
+        send_from_hub(&mut star, 0, out);
+        out.take(&mut star.peers[0]).unwrap();
+        back.offer_to(&mut *star.peers[0], back.private(), Route::Slot).unwrap();
+        back.take(star.hub.get(0)).unwrap();
+    }
+    let [request, reply, other] = [20, 21, 22].map(|number| frame(number, SEGMENT));
+    for (sends, copies) in [(&[reply][..], 0), (&[other, reply], 2)] {
+        send_from_hub(&mut star, 0, request);
+        let (link, source) = (&mut star.peers[0], reply.private());
+        assert!(request.matches(link.peek().unwrap().unwrap()));
+        // SAFETY: the slot and the source are both a segment long.
+        unsafe { link.reply_slot(source).unwrap().copy_from(source.address, SEGMENT) };
+        link.release().unwrap();
+
+        let before = link.stats().copied_bytes;
+        for frame in sends {
+            assert_eq!(
+                frame.offer_to(&mut **link, frame.private(), Route::Reply),
+                Ok(Sent::Copied)
+            );
+        }
+        assert_eq!(link.stats().copied_bytes - before, (copies * SEGMENT) as u64);
+        sends.iter().for_each(|frame| frame.take(star.hub.get(0)).unwrap());
+    }
+}
