@@ -104,9 +104,7 @@ impl Network {
 
     /// Adds a link between a host and its DPU.
     pub fn add_offload(&mut self, mut link: Box<dyn DrivenLink>) -> Result<LinkId> {
-        if crate::memory::keeps_pinned_pages() {
-            link.expose_ordinary_memory();
-        }
+        link.expose_ordinary_memory();
         self.add(link, None)
     }
 

@@ -139,6 +139,9 @@ unsafe impl Link for VerbsLink {
     ) -> Result<Option<RemoteKey>, LinkError> {
         self.check()?;
         Ok(match self.windows.room {
+            // On an old kernel, libibverbs hides registered pages from a child until their last
+            // registration ends. That changes nothing only for a region that is registered whole.
+            Some(_) if !crate::keeps_pinned_pages() && self.regions.local(window).is_none() => None,
             // SAFETY: the caller's promise is the same, and quiescing closes every key.
             Some(_) => unsafe { self.windows.open(window, access, &self.regions.domains) },
             None => self.regions.remote(window).map(|it| it.remote_key(window.span.len, access)),

@@ -34,12 +34,9 @@ impl Context {
         Self { shared: setup::share(), protection }
     }
 
-    /// Gives the links that are made with this clone the protection domain for daemons. An old kernel
-    /// cannot register a window by itself, so there a daemon is shown whole regions like any peer.
+    /// Gives the links that are made with this clone the protection domain for daemons.
     pub fn confine_daemons(&mut self) {
-        if crate::memory::keeps_pinned_pages() {
-            self.protection = Protection::TO_DAEMONS;
-        }
+        self.protection = Protection::TO_DAEMONS;
     }
 }
 

@@ -24,6 +24,11 @@ fn send_from_hub(star: &mut Star, id: u32, frame: Numbered) {
     assert_eq!(frame.offer_to(star.hub.get(id), frame.private(), Route::Slot), Ok(Sent::Copied));
 }
 
+fn take_at_hub(star: &mut Star, frame: Numbered) {
+    assert!(frame.matches(star.hub.get(0).peek().unwrap().unwrap()));
+    star.hub.get(0).release().unwrap();
+}
+
 #[test]
 fn the_pool_follows_the_frames_in_flight() {
     alone(|| {
@@ -133,7 +138,7 @@ fn a_reply_is_sent_from_the_slot_that_holds_it_and_is_otherwise_copied() {
         send_from_hub(&mut star, 0, out);
         out.take(&mut star.peers[0]).unwrap();
         back.offer_to(&mut *star.peers[0], back.private(), Route::Slot).unwrap();
-        back.take(star.hub.get(0)).unwrap();
+        take_at_hub(&mut star, back);
     }
     let [request, reply, other] = [20, 21, 22].map(|number| frame(number, SEGMENT));
     for (sends, copies) in [(&[reply][..], 0), (&[other, reply], 2)] {
@@ -152,6 +157,6 @@ fn a_reply_is_sent_from_the_slot_that_holds_it_and_is_otherwise_copied() {
             );
         }
         assert_eq!(link.stats().copied_bytes - before, (copies * SEGMENT) as u64);
-        sends.iter().for_each(|frame| frame.take(star.hub.get(0)).unwrap());
+        sends.iter().for_each(|&frame| take_at_hub(&mut star, frame));
     }
 }
