@@ -132,8 +132,8 @@ fn a_dropped_link_keeps_its_slots_until_the_peer_has_finished() {
 #[test]
 fn a_reply_is_sent_from_the_slot_that_holds_it_and_is_otherwise_copied() {
     let mut star = Star::shm(1);
-    // Both ends must have sent before slots change hands.
-    for number in 0..4 {
+    // Slots change hands only when both ends have sent many frames.
+    for number in 0..100 {
         let (out, back) = (frame(number, SEGMENT), frame(number + 10, SEGMENT));
         send_from_hub(&mut star, 0, out);
         out.take(&mut star.peers[0]).unwrap();
