@@ -15,6 +15,7 @@ pub const DEFAULT_CALL: Duration = ms(600_000);
 pub const DEFAULT_CONNECT: Duration = ms(60_000);
 /// `OUTRIGGER_HOST_TIMEOUT`. It outlasts a routing protocol's repair, and names a host within 30 s.
 pub const DEFAULT_HOST: Duration = ms(25_000);
+const _: () = assert!(DEFAULT_HOST.as_secs() < 30);
 
 // Waiting for work.
 

@@ -62,7 +62,7 @@ struct queue { struct item *first, *last; uint32_t length; };
 struct nic {
     struct ibv_device device;
     bool is_down, is_cut, has_no_gid, holds_receives;
-    int lid, gid_index, refused_registrations, refused_connections, refused_qps, vectors;
+    int lid, gid_index, refused_registrations, refused_connections, refused_qps, vectors, service_level;
 };
 struct context { struct ibv_context verbs; struct nic *nic; struct queue events; bool has_failed; };
 struct channel { struct ibv_comp_channel verbs; struct queue events; };
@@ -528,6 +528,7 @@ int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *to, int mask) {
     case IBV_QPS_RTR:
         if (verbs->state != IBV_QPS_INIT || !to->ah_attr.is_global) return EINVAL;
         if (refuses(&nic->refused_connections) || nic->is_down) return ETIMEDOUT;
+        nic->service_level = to->ah_attr.sl;
         qp->path = *to, qp->received = to->rq_psn;
         break;
     case IBV_QPS_RTS:
@@ -596,7 +597,7 @@ int strict_inject(const char *device, const char *fault, int value) {
     } else {
         REQUIRE(SETS("registrations", refused_registrations) || SETS("connections", refused_connections) ||
                 SETS("qps", refused_qps) || SETS("held receives", holds_receives) || SETS("vectors", vectors) ||
-                SETS("cut", is_cut) || SETS("no gid", has_no_gid));
+                SETS("cut", is_cut) || SETS("no gid", has_no_gid) || SETS("service level", service_level));
     }
     return before;
 }

@@ -169,7 +169,7 @@ impl Candidates {
             Some(fault) if found.iter().all(Result::is_err) => return Err(fault.clone()),
             Some(fault) => {
                 static WARNED: std::sync::Once = std::sync::Once::new();
-                WARNED.call_once(|| tracing::warn!("new links go without a rail: {fault}"));
+                WARNED.call_once(|| tracing::warn!("a rail is out of use until it works: {fault}"));
             }
             None => {}
         }

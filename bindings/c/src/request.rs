@@ -41,6 +41,17 @@ struct Attached {
     member: Arc<Member>,
 }
 
+impl Attached {
+    fn new(
+        call: PersistentCall,
+        operation: &Operation,
+        within: [Option<Arc<Known>>; 2],
+        member: &Arc<Member>,
+    ) -> Self {
+        Self { call, operation: operation.clone(), within, member: Arc::clone(member) }
+    }
+}
+
 enum State {
     Unposted,
     Posted,
@@ -138,12 +149,7 @@ pub unsafe extern "C" fn outrigger_run_for(
             }
             let call = Persistent::started(operation.clone(), started);
             let within = [input_within.flatten(), output.within];
-            let attached = Some(Attached {
-                call,
-                operation: operation.clone(),
-                within,
-                member: Arc::clone(member),
-            });
+            let attached = Some(Attached::new(call, operation, within, member));
             let mut made = Request { attached, state: State::Posted, is_unclaimed: !has_ended };
             if has_ended {
                 made.collect(None);
@@ -199,12 +205,7 @@ pub unsafe extern "C" fn outrigger_request_init(
             let (input, input_within) = input.map(|it| (it.data, it.within)).unzip();
             let call = member.world.persistent(operation.clone(), (input, output.data))?;
             let within = [input_within.flatten(), output.within];
-            let attached = Some(Attached {
-                call,
-                operation: operation.clone(),
-                within,
-                member: Arc::clone(member),
-            });
+            let attached = Some(Attached::new(call, operation, within, member));
             Ok(((), Some(Request { attached, state: State::Unposted, is_unclaimed: false })))
         };
     // SAFETY: the caller's promise is the same.

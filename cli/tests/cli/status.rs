@@ -147,6 +147,21 @@ fn a_hang_is_traced_to_a_rank_in_its_own_code_and_then_stopped() {
 }
 
 #[test]
+fn a_hang_is_traced_to_a_stopped_daemon() {
+    let job = Job::start(2, "--dpu", true, |world| step(world, 2, 1 << 18));
+    let launcher = job.launcher.id();
+    let children =
+        fs::read_to_string(format!("/proc/{launcher}/task/{launcher}/children")).unwrap();
+    let mut children = children.split_whitespace().map(|pid| pid.parse().unwrap());
+    let daemon = children.find(|pid| !job.pids.contains(pid)).unwrap();
+    signal(daemon, Signal::STOP);
+    job.text_when("", |text| {
+        text.contains("has a daemon at") && text.contains("is stopped or cut")
+    });
+    signal(daemon, Signal::CONT);
+}
+
+#[test]
 fn ranks_with_no_threads_answer_from_inside_their_calls() {
     let job = Job::start(2, "", false, |world| {
         _ = world.receive(&mut [0u8], 1 - world.rank(), 7);

@@ -118,13 +118,26 @@ impl Mapping {
         self.used.len()
     }
 
-    /// Puts pages behind `range` now, when a shortage is an error and not a signal. Before Linux
-    /// 5.14 this does nothing, and pages come at first touch.
+    /// Puts pages behind `range` now, when a shortage is an error and not a signal.
     pub(crate) fn populate(&self, range: Range<usize>) -> io::Result<()> {
-        match self.advise(range, libc::MADV_POPULATE_WRITE) {
-            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),
+        match self.advise(range.clone(), libc::MADV_POPULATE_WRITE) {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => self.populate_each(range),
             result => result,
         }
+    }
+
+    /// The same before Linux 5.14. To find a shared futex, the kernel faults its page in for writing.
+    /// Unlike a store, that changes no byte and fails with an error.
+    fn populate_each(&self, range: Range<usize>) -> io::Result<()> {
+        let start = range.start - range.start % page_size();
+        (start..range.end).step_by(page_size()).try_for_each(|offset| {
+            let word = self.address().wrapping_add(offset);
+            // SAFETY: the call reads and writes no memory, and every waiter allows for a stray wake.
+            match unsafe { libc::syscall(libc::SYS_futex, word, libc::FUTEX_WAKE, 0) } {
+                -1 => Err(io::Error::last_os_error()),
+                _ => Ok(()),
+            }
+        })
     }
 
     /// Asks for transparent huge pages when memory is first touched.
@@ -182,5 +195,33 @@ impl Mapping {
             0 => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::os::fd::AsFd;
+    use std::os::unix::fs::{FileExt, MetadataExt};
+
+    use rustix::fs::{MemfdFlags, memfd_create};
+
+    use super::*;
+
+    #[test]
+    fn an_old_kernel_fills_pages_too_and_reports_one_that_it_cannot() {
+        let (file, page) =
+            (File::from(memfd_create("test", MemfdFlags::CLOEXEC).unwrap()), page_size());
+        file.set_len(4 * page as u64).unwrap();
+        file.write_all_at(&[7], 0).unwrap();
+        let mapping = Mapping::of_file(file.as_fd(), 5 * page).unwrap();
+
+        mapping.populate_each(1..3 * page + 1).unwrap();
+        assert!(512 * file.metadata().unwrap().blocks() >= 4 * page as u64);
+        let mut first = [0];
+        file.read_exact_at(&mut first, 0).unwrap();
+        assert_eq!(first, [7]);
+        // A store past the end of the file would raise SIGBUS, as one without a page does.
+        assert!(mapping.populate_each(4 * page..5 * page).is_err());
     }
 }

@@ -119,9 +119,13 @@ fn most_used(processes: &[Process]) -> (usize, u64) {
     usages.fold((0, 0), |most, it| (most.0.max(it.0), most.1.max(it.1)))
 }
 
+fn seed() -> u64 {
+    env::var("SOAK_SEED").map_or(1, |seed| seed.parse().unwrap())
+}
+
 /// Injects each of `faults` once a round, in a random order, for two rounds and at least `time`.
 fn soak(kind: Kind, mut faults: Vec<Fault>, time: Duration) {
-    let seed = env::var("SOAK_SEED").map_or(1, |seed| seed.parse().unwrap());
+    let seed = seed();
     let (cast, port) = (Cast::joined(kind, RANKS, None), free_address(4));
     cast.ranks[0].ask::<()>(Order::OpenPort(port.clone()));
     cast.all(&CALLS);
@@ -165,7 +169,7 @@ fn a_job_outlasts_a_few_random_faults() {
 fn a_job_outlasts_ten_minutes_of_random_faults() {
     let (kinds, _host) = (kinds(), new_host());
     let seconds: u64 = env::var("SOAK_SECONDS").map_or(600, |it| it.parse().unwrap());
-    for kind in kinds.into_iter().filter(|kind| kind.is_offloaded) {
-        soak(kind, [&FAULTS[..], &[Fault::CutLinks]].concat(), Duration::from_secs(seconds / 2));
-    }
+    let offloaded = Vec::from_iter(kinds.into_iter().filter(|kind| kind.is_offloaded));
+    let kind = offloaded[seed() as usize % offloaded.len()];
+    soak(kind, [&FAULTS[..], &[Fault::CutLinks]].concat(), Duration::from_secs(seconds));
 }

@@ -331,3 +331,14 @@ fn completion_queues_take_the_vectors_in_turn() {
         assert_eq!(inject(c"ib0", c"vectors", 0), 0b1111);
     });
 }
+
+#[test]
+#[ignore = "needs the strict devices"]
+fn a_qp_gets_the_service_level() {
+    alone(|| {
+        let mut settings = Settings::default();
+        settings.rdma.service_level = 5;
+        let _link = pair(usual(), settings);
+        assert_eq!(inject(c"ib0", c"service level", 0), 5);
+    });
+}
