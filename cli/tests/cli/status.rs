@@ -1,15 +1,17 @@
 //! `outrigger status`, on jobs whose ranks are copies of this test.
 
 use std::io::Read;
+use std::os::fd::BorrowedFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, fs, process, thread};
 
 use outrigger::{Communicator, ReduceOp};
+use rustix::net::{Shutdown, SocketAddrV4, getsockname, shutdown};
 use rustix::process::{Pid, Signal, Uid, geteuid, kill_process};
 use serde_json::{Value, json};
 
@@ -25,6 +27,17 @@ struct Job {
 impl Job {
     /// Runs the calling test again as each of `ranks` ranks. There it does `work`, and never returns.
     fn start(ranks: usize, options: &str, threads: bool, work: impl Fn(&Communicator)) -> Self {
+        Self::start_with(ranks, options, threads, |_, _| {}, work)
+    }
+
+    /// The same, with the launcher's command as `prepare` leaves it.
+    fn start_with(
+        ranks: usize,
+        options: &str,
+        threads: bool,
+        prepare: impl FnOnce(&Sandbox, &mut Command),
+        work: impl Fn(&Communicator),
+    ) -> Self {
         if env::var_os("STATUS_TEST_RANK").is_some() {
             let world = Communicator::builder().threads(threads).connect().unwrap();
             world.barrier().unwrap();
@@ -38,6 +51,7 @@ impl Job {
         run.arg(env::current_exe().unwrap()).args(["--exact", thread::current().name().unwrap()]);
         run.envs([("STATUS_TEST_RANK", "1"), ("OUTRIGGER_LOG", "info")]);
         run.stdout(Stdio::null()).stderr(fs::File::create(sandbox.path("log")).unwrap());
+        prepare(&sandbox, &mut run);
         let mut job = Self { launcher: run.spawn().unwrap(), sandbox, pids: Vec::new() };
         for rank in 0..ranks {
             let path = job.sandbox.path(&format!("pid{rank}"));
@@ -117,6 +131,48 @@ fn the_rank_that_is_late_at_each_step_comes_first() {
         let events = trace["traceEvents"].as_array().unwrap();
         events.iter().any(|event| event["ph"] == "X" && event["args"]["waited_for"] == 5)
     });
+}
+
+/// Breaks this process's connections from `port`.
+fn cut(port: u16) {
+    for entry in fs::read_dir("/proc/self/fd").unwrap() {
+        let number = entry.unwrap().file_name().to_str().unwrap().parse().unwrap();
+        // SAFETY: a descriptor may close meanwhile, but then it is only asked its address.
+        #[allow(unsafe_code)]
+        let socket = unsafe { BorrowedFd::borrow_raw(number) };
+        let local = getsockname(socket).ok().and_then(|it| SocketAddrV4::try_from(it).ok());
+        if local.is_some_and(|local| local.port() == port) {
+            shutdown(socket, Shutdown::Both).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_links_source_ports_and_failovers_are_shown() {
+    let prepare = |sandbox: &Sandbox, run: &mut Command| {
+        sandbox.write("ports", "0.0.0.0,0.0.0.0=61471,61472\n");
+        run.env("HCCL_RDMA_QP_PORT_CONFIG_PATH", sandbox.path("ports"));
+        run.env("OUTRIGGER_TRANSPORT", "tcp");
+    };
+    let job = Job::start_with(2, "", true, prepare, |world| {
+        if world.rank() == 0 && fs::remove_file("cut").is_ok() {
+            cut(61472);
+        }
+        step(world, 1, 1 << 16);
+    });
+    let link = |status: &Value, rank: usize| status["ranks"][rank]["links"][0].clone();
+    let before = link(&job.json_when("--json", |status| link(status, 0).is_object()), 0);
+    assert_eq!(before["lanes"][1]["source_port"], 61472);
+    assert_eq!(before["failovers"], 0);
+
+    job.sandbox.write("cut", "");
+    let status = job.json_when("--json", |status| link(status, 0)["failovers"] == 1);
+    assert_eq!(link(&status, 1)["failovers"], 0);
+    let shows_one = |text: &str, words: &str| {
+        text.lines().filter(|line| line.contains(words) && line.ends_with(" 1")).count() == 1
+    };
+    job.text_when("", |text| shows_one(text, "61472"));
+    job.text_when("--metrics", |page| shows_one(page, "outrigger_link_failovers_total{"));
 }
 
 #[test]
@@ -281,7 +337,7 @@ fn watching_ends_with_the_job_although_a_forked_child_lives_on() {
                 thread::sleep(Duration::from_millis(10));
             }
             // The rank's process goes on, so the launcher leaves the child alone.
-            panic!("{}", process::Command::new("sleep").arg("600").exec());
+            panic!("{}", Command::new("sleep").arg("600").exec());
         }
         loop {
             thread::sleep(Duration::from_secs(1));
