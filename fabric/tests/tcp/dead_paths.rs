@@ -2,10 +2,12 @@
 
 use std::net::Ipv6Addr;
 use std::process::Command;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use outrigger_core::link::LinkError;
 use outrigger_fabric::ErrorKind;
+use outrigger_fabric::task::block_on;
 
 use crate::rig::*;
 use crate::rogue::empty_ack;
@@ -85,6 +87,48 @@ fn a_dead_path_fails_at_connect_with_both_addresses_and_the_port() {
             }
         }
     }
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn an_end_that_reaches_its_peer_only_from_other_ports_fails_at_connect() {
+    enter_private_network();
+    command("nft", "add rule inet lab paths tcp sport 61101 reject with tcp reset");
+    for result in try_pair(LOOPBACK, [unpinned(1), pinned(&[61101])]) {
+        let error = result.err().expect("the lane is dead").to_string();
+        assert!(error.contains("(source port 61101)") && error.contains("refused"), "{error}");
+    }
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn an_end_that_cannot_connect_warns_once_and_its_peer_opens_and_reopens_the_lanes() {
+    enter_private_network();
+    let [mut left, mut right] = control_connections([127, 0, 0, 2].into());
+    command("nft", "add rule inet lab paths ip daddr 127.0.0.1 tcp flags == syn reject");
+    let open_end = |control, ports, leads| {
+        let mut link = None;
+        let logged = warnings(|| link = Some(block_on(open(control, &spec(pinned(ports), leads)))));
+        (link.unwrap().unwrap(), logged)
+    };
+    let ((left, silent), (right, logged)) = thread::scope(|scope| {
+        let other = scope.spawn(|| open_end(&mut right, &[61203, 61204], false));
+        (open_end(&mut left, &[61201, 61202], true), other.join().unwrap())
+    });
+    assert!(silent.is_empty() && logged.len() == 1, "{silent:?} {logged:?}");
+    assert!(logged[0].contains("from 127.0.0.2 to 127.0.0.1 are not in effect"), "{logged:?}");
+
+    let mut ends = [right, left].map(End::new);
+    exchange(&mut ends, 100);
+    let is_unpinned = |it: &&OpenSocket| it.local_port.max(it.peer_port) < 61201;
+    let sends_lane = |it: &&OpenSocket| it.has_unread_bytes && is_unpinned(it);
+    // Frames that the peer leaves unread show which connections carry this direction.
+    ends[0].quota += 20;
+    run_for(&mut ends[..1], Duration::from_millis(50));
+    cut(open_sockets().iter().find(sends_lane).unwrap().peer_port);
+    exchange(&mut ends, 100);
+    run(&mut ends, |ends| ends[0].link.stats().failovers > 0 && ends[0].lanes_down() == [false; 2]);
+    exchange(&mut ends, 100);
 }
 
 #[test]

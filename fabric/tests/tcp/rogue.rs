@@ -84,7 +84,7 @@ fn connect_after<T>(lanes: usize, meddle: impl Fn(u16) -> T) -> ([End; 1], Vec<T
         socket
     };
     let sockets = (0..).zip(ports).map(connect).collect();
-    block_on(control.exchange(&())).unwrap();
+    block_on(control.exchange(&json!("AllOpen"))).unwrap();
     ([End::new(real.join().unwrap().unwrap())], sockets)
 }
 
@@ -251,7 +251,7 @@ fn a_pair_of_ports_that_is_taken_gets_another_destination_port() {
         socket.write_all(&[&token[..], &index.to_le_bytes(), &[0; 8]].concat()).unwrap();
         socket
     });
-    block_on(control.exchange(&())).unwrap();
+    block_on(control.exchange(&json!("AllOpen"))).unwrap();
     let _link = real.join().unwrap().unwrap();
     assert_eq!(listeners.map(|listener| listener.accept().unwrap().1.port()), [61181; 2]);
 }

@@ -10,6 +10,10 @@
 //! 3. ◀── the connections whose two ports were in use ──▶
 //! 4. ◀── "all my connections are open" ────────────────▶  frames may follow
 //! ```
+//!
+//! Both ends open connections for a pinned lane. If the end that accepted the control connection
+//! cannot reach the other, it says so in step 4. The other end then opens those connections too, from
+//! step 2 on.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -23,12 +27,12 @@ use socket2::Socket;
 
 use super::link::TcpLink;
 use super::listener::Listener;
-use super::opening::{Opening, Token};
+use super::opening::{Opening, Token, any_connects};
 use super::plan::ConnectionPlan;
 use crate::link::{DrivenLink, LinkSpec, secret};
 use crate::settings::LaneChoice;
 use crate::task::{pause, ready};
-use crate::timeouts::{RESOURCE_RETRY, port_wait};
+use crate::timeouts::{RESOURCE_RETRY, SLOW_CONNECT, port_wait};
 use crate::{Context, ControlConnection, Error, ErrorKind, Result};
 
 /// How many destination ports a connection tries.
@@ -46,6 +50,13 @@ struct Proposal {
     /// How many ports its range has, if it has one.
     #[serde(default)]
     range_ports: u16,
+}
+
+/// Step 4.
+#[derive(PartialEq, Serialize, Deserialize)]
+enum Report {
+    AllOpen,
+    CannotReach,
 }
 
 /// The lanes that two ends have agreed on. Both may change them alike before they are opened.
@@ -96,15 +107,34 @@ impl Lanes {
             let socket = sockets.and_then(|sockets| sockets[usize::from(role.receives)].take());
             socket.map_or(Opening::Closed, Opening::Open)
         });
-        let mut setup =
-            Setup { control, openings: openings.collect(), listeners: Vec::new(), plan };
-        setup.start_all(self.range_ports, port_wait(spec.settings.connect_timeout)).await?;
-        let peer_is_ready = setup.wait_for_all().await?;
+        let openings = openings.collect();
+        let mut setup = Setup { control, openings, listeners: Vec::new(), plan, peer_port: 0 };
+        let port_wait = port_wait(spec.settings.connect_timeout);
+        setup.start_all(self.range_ports, port_wait).await?;
+        let cannot_reach = !self.connects && setup.cannot_reach().await;
+        if cannot_reach {
+            setup.stop_connecting();
+        }
+        let mut report = setup.wait_for_all().await?;
+        if cannot_reach || report == Some(Report::CannotReach) {
+            if cannot_reach {
+                setup.control.send(&Report::CannotReach)?;
+            }
+            setup.listeners.clear();
+            setup.plan.open_from_one_end(self.connects);
+            setup.start_all(self.range_ports, port_wait).await?;
+            report = setup.wait_for_all().await?;
+        }
         let Setup { plan, mut openings, .. } = setup;
         let link = TcpLink::new(spec, plan, openings.iter_mut().filter_map(Opening::take))?;
-        control.send(&())?;
-        if !peer_is_ready {
-            control.receive::<()>().await?;
+        control.send(&Report::AllOpen)?;
+        let report = match report {
+            Some(report) => report,
+            None => control.receive().await?,
+        };
+        if report != Report::AllOpen {
+            let message = format!("{} gave up TCP lanes that it had to open", control.peer);
+            return Err(Error::new(ErrorKind::Protocol, message));
         }
         Ok(Box::new(link))
     }
@@ -116,6 +146,8 @@ struct Setup<'a> {
     /// By connection. One that a listener expects is still closed.
     openings: Vec<Opening>,
     listeners: Vec<Listener>,
+    /// Where the latest connection was started to.
+    peer_port: u16,
 }
 
 impl Setup<'_> {
@@ -220,25 +252,48 @@ impl Setup<'_> {
             Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => return Ok(true),
             opening => opening.context(ErrorKind::Connect, self.cannot_open(index))?,
         };
+        self.peer_port = port;
         Ok(false)
     }
 
-    /// Returns whether the peer has said meanwhile that its connections are all open.
-    async fn wait_for_all(&mut self) -> Result<bool> {
+    /// Whether no connection gets through to the peer, not even one from a port that is not pinned.
+    /// If any does, the others have a dead path, which is an error.
+    async fn cannot_reach(&self) -> bool {
+        let deadline = self.control.deadline_for_lane(Duration::from_nanos(LANE_OPEN_TIMEOUT));
+        let mut sockets = Vec::from_iter(self.openings.iter().filter_map(Opening::connecting));
+        let soon = deadline.min(Instant::now() + SLOW_CONNECT);
+        if sockets.is_empty() || any_connects(sockets.clone(), soon).await {
+            return false;
+        }
+        let Ok(unpinned) = self.plan.connect_unpinned(self.peer_port) else { return false };
+        sockets.push(&unpinned);
+        !any_connects(sockets, deadline).await
+    }
+
+    fn stop_connecting(&mut self) {
+        for opening in self.openings.iter_mut().filter(|it| it.connecting().is_some()) {
+            *opening = Opening::Closed;
+        }
+    }
+
+    /// Returns the peer's report, if that has come meanwhile.
+    async fn wait_for_all(&mut self) -> Result<Option<Report>> {
         let timeout = Duration::from_nanos(LANE_OPEN_TIMEOUT);
         let connect_deadline = self.control.deadline_for_lane(timeout);
         // A hello that is late is no fault of the path until the peer says that it has sent it.
-        let (mut listen_deadline, mut peer_is_ready) = (self.control.deadline, false);
+        let (mut listen_deadline, mut report) = (self.control.deadline, None);
         loop {
             for index in 0..self.openings.len() {
                 let advanced = self.openings[index].advance();
+                if advanced.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::ConnectionReset) {
+                    self.await_peers_error().await?;
+                }
                 advanced.context(ErrorKind::Connect, self.cannot_open(index))?;
             }
             self.accept()?;
-            let connecting =
-                self.openings.iter().position(|it| matches!(it, Opening::Connecting(..)));
+            let connecting = self.openings.iter().position(|it| it.connecting().is_some());
             let listening = self.expected().next();
-            let Some(late) = connecting.or(listening) else { return Ok(peer_is_ready) };
+            let Some(late) = connecting.or(listening) else { return Ok(report) };
             let deadline = if connecting.is_some() { connect_deadline } else { listen_deadline };
             if Instant::now() >= deadline {
                 let cause = "nothing got through; check the firewalls and routes on its path";
@@ -248,12 +303,24 @@ impl Setup<'_> {
             watched.extend(self.listeners.iter().flat_map(Listener::interests));
             let control_index = watched.len();
             watched
-                .extend((!peer_is_ready).then(|| (self.control.stream().as_fd(), PollFlags::IN)));
+                .extend(report.is_none().then(|| (self.control.stream().as_fd(), PollFlags::IN)));
             if ready(&watched, Some(deadline)).await.get(control_index) == Some(&true) {
-                self.control.receive::<()>().await?;
-                (listen_deadline, peer_is_ready) = (self.control.deadline_for_lane(timeout), true);
+                report = Some(self.control.receive().await?);
+                if report == Some(Report::CannotReach) {
+                    return Ok(report);
+                }
+                listen_deadline = self.control.deadline_for_lane(timeout);
             }
         }
+    }
+
+    /// A peer that gives up resets the connections at its listeners just before it says why.
+    async fn await_peers_error(&mut self) -> Result<()> {
+        let deadline = self.control.deadline_for_lane(SLOW_CONNECT);
+        if ready(&[(self.control.stream().as_fd(), PollFlags::IN)], Some(deadline)).await[0] {
+            self.control.receive::<Report>().await?;
+        }
+        Ok(())
     }
 
     fn error(&self, index: usize, cause: impl std::fmt::Display) -> Error {

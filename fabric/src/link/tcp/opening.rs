@@ -12,6 +12,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
@@ -20,6 +21,7 @@ use socket2::Socket;
 
 use super::listener::Listener;
 use crate::socket;
+use crate::task::ready;
 
 pub(super) const HELLO_BYTES: usize = 32;
 
@@ -89,6 +91,10 @@ impl Opening {
         }
     }
 
+    pub fn connecting(&self) -> Option<&Socket> {
+        if let Self::Connecting(socket, _) = self { Some(socket) } else { None }
+    }
+
     pub fn socket(&self) -> Option<&Socket> {
         if let Self::Open(socket) = self { Some(socket) } else { None }
     }
@@ -97,6 +103,19 @@ impl Opening {
         self.socket()?;
         if let Self::Open(socket) = std::mem::take(self) { Some(socket) } else { None }
     }
+}
+
+/// Whether any of `sockets` is connected by `deadline`. One that fails keeps its error.
+pub(super) async fn any_connects(mut sockets: Vec<&Socket>, deadline: Instant) -> bool {
+    while !sockets.is_empty() && Instant::now() < deadline {
+        let watched = Vec::from_iter(sockets.iter().map(|&it| (it.as_fd(), PollFlags::OUT)));
+        let mut are_ready = ready(&watched, Some(deadline)).await.into_iter();
+        if sockets.iter().any(|socket| socket.peer_addr().is_ok()) {
+            return true;
+        }
+        sockets.retain(|_| are_ready.next() == Some(false));
+    }
+    false
 }
 
 /// A socket to connect from, at the address of `local`. If `port` is 0, the kernel picks one. A pinned

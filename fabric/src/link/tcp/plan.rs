@@ -52,6 +52,25 @@ impl ConnectionPlan {
         Self { local, peer, range, our_token, their_token, roles, source_ports }
     }
 
+    /// Leaves every connection to the end that `connects`, because the other cannot reach it.
+    pub fn open_from_one_end(&mut self, connects: bool) {
+        let reopen = if connects { Reopen::Connect } else { Reopen::Listen };
+        let mut was_pinned = false;
+        for (role, port) in self.roles.iter_mut().zip(&mut self.source_ports) {
+            if role.reopen != reopen {
+                role.reopen = reopen;
+                was_pinned |= port.take().is_some();
+            }
+        }
+        if was_pinned && !connects {
+            let (ends, peer) = (self.describe_ends(), self.peer.ip());
+            tracing::warn!(
+                "the source ports from {ends} are not in effect: no connection gets through that \
+                 way, so {peer} opens them all; check the firewalls"
+            );
+        }
+    }
+
     /// Whether this end connects, rather than listens.
     pub fn connects(&self, connection: usize) -> bool {
         self.roles[connection].reopen == Reopen::Connect
@@ -81,6 +100,13 @@ impl ConnectionPlan {
     ) -> io::Result<Opening> {
         let hello = Hello::new(&self.their_token, connection, generation);
         Opening::connect(socket, self.peer, port, hello)
+    }
+
+    /// Starts a connection to the peer's `port` that only tests the way there.
+    pub fn connect_unpinned(&self, port: u16) -> io::Result<Socket> {
+        let (socket, mut peer) = (bind(self.local, 0)?, self.peer);
+        peer.set_port(port);
+        crate::socket::connect(&socket, peer).map(|()| socket)
     }
 
     pub fn describe_ends(&self) -> String {

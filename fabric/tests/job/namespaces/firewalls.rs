@@ -130,6 +130,32 @@ fn a_pair_connects_if_either_end_can_reach_the_other() {
 
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
+fn pinned_lanes_open_if_either_end_can_reach_the_other() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, "0.0.0.0,0.0.0.0=61100,61101\n").unwrap();
+    let words =
+        format!("OUTRIGGER_ROOT=10.9.0.1 HCCL_RDMA_QP_PORT_CONFIG_PATH={}", file.path().display());
+    let verdicts = ["drop", "reject with tcp reset", "reject with icmp type admin-prohibited"];
+    // The range leaves one port for lanes. Each rank asks in turn.
+    let cases = itertools::iproduct!(verdicts, ["auto", "7000-7002"], [0, 1]);
+    each(cases, |(verdict, range, asker)| {
+        let [a, b] = machines();
+        b.block("", verdict);
+        let hosts = [&a, &b];
+        let groups = started(&hosts, |_| format!("{words} OUTRIGGER_PORT_RANGE={range}"));
+        let ends = each(hosts.iter().zip(&groups), |(host, group)| host.run(|| Links::of(group)));
+        ends[asker].request(1 - asker as u32);
+        let ports = ends.iter().map(|end| {
+            let lanes = end.next().unwrap().1.stats().lanes;
+            Vec::from_iter(lanes.iter().map(|lane| lane.source_port))
+        });
+        let expected = [[None, None], [Some(61100), Some(61101)]];
+        assert_eq!(Vec::from_iter(ports), expected, "{verdict}, {range}, {asker}");
+    });
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
 fn a_pair_that_cannot_connect_either_way_is_told_so() {
     let [a, b] = machines();
     let groups = started(&[&a, &b], |_| "OUTRIGGER_ROOT=10.9.0.1".into());
