@@ -205,11 +205,13 @@ fn a_hang_is_traced_to_a_rank_in_its_own_code_and_then_stopped() {
 #[test]
 fn a_hang_is_traced_to_a_stopped_daemon() {
     let job = Job::start(2, "--dpu", true, |world| step(world, 2, 1 << 18));
-    let launcher = job.launcher.id();
-    let children =
-        fs::read_to_string(format!("/proc/{launcher}/task/{launcher}/children")).unwrap();
-    let mut children = children.split_whitespace().map(|pid| pid.parse().unwrap());
-    let daemon = children.find(|pid| !job.pids.contains(pid)).unwrap();
+    let children = |pid: i32| -> Vec<i32> {
+        let list = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
+        list.split_whitespace().map(|pid| pid.parse().unwrap()).collect()
+    };
+    // The launcher's only child starts the daemons and the ranks.
+    let members = children(children(job.launcher.id() as i32)[0]);
+    let daemon = members.into_iter().find(|pid| !job.pids.contains(pid)).unwrap();
     signal(daemon, Signal::STOP);
     job.text_when("", |text| {
         text.contains("has a daemon at") && text.contains("is stopped or cut")

@@ -68,11 +68,14 @@ fn every_algorithm_is_the_default_for_something() {
 }
 
 #[test]
-fn mapped_peers_work_directly_above_two_kibibytes() {
+fn mapped_peers_work_directly_unless_a_call_is_small() {
     for_each_call(|call, topology| {
         let mapped = topology.hosts() == 1 && topology.ranks() <= 32;
         if mapped && call.bytes() > 2048 && call.collective != Barrier {
-            assert_eq!(select(call, topology, Tuning::default()), Direct, "{call}");
+            let swaps =
+                call.collective == Allreduce && topology.ranks() == 2 && call.bytes() <= 16 << 10;
+            let expected = if swaps { Flat } else { Direct };
+            assert_eq!(select(call, topology, Tuning::default()), expected, "{call}");
         }
     });
 }

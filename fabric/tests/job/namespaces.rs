@@ -362,8 +362,9 @@ fn one_survivor_of_two_shrinks_if_its_peer_on_another_host_was_killed() {
         if has_unread_message {
             victim.stop();
             group.report(Error::new(ErrorKind::Timeout, "a call timed out"));
-            thread::sleep(2 * PROVOKED_RESET);
         }
+        // A reset just after the messages of start-up could be a firewall's.
+        thread::sleep(2 * PROVOKED_RESET);
         drop(victim);
         assert_eq!(b.run(|| group.regroup(bootstrap(settings()))).unwrap().2, [1]);
     }
