@@ -11,6 +11,7 @@
 
 mod command_line;
 mod daemon;
+mod gate;
 mod metrics;
 mod pinning;
 mod proxy_driver;

@@ -3,8 +3,8 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -16,9 +16,10 @@ use outrigger_core::offload::{Priority, Proxy, Staging};
 use outrigger_fabric::endpoint::{Closing, Links, Progress, Side};
 use outrigger_fabric::link::secret;
 use outrigger_fabric::session::Event;
-use outrigger_fabric::timeouts::{DAEMON_QUIESCE, STAGING_RETRY, backoff};
-use outrigger_fabric::{Error, Result};
+use outrigger_fabric::timeouts::{DAEMON_QUIESCE, LATE_VOTE, STAGING_RETRY, backoff};
+use outrigger_fabric::{Error, Result, lock};
 
+use crate::gate::Gate;
 use crate::session::Session;
 use crate::staging::{Block, Lease};
 
@@ -36,6 +37,7 @@ pub struct Communicator {
     /// How many of its drivers have yet to reach their neighbours.
     pub unready: AtomicU32,
     pub has_failed: AtomicBool,
+    pub gate: Mutex<Gate>,
 }
 
 /// How many of a shard's drivers are moving transfers, by [`ScratchUse`].
@@ -72,6 +74,8 @@ struct StagingState {
     priority: Option<Priority>,
     retry_at: Option<Instant>,
     transferring: Transferring,
+    /// When it came to its latest collective.
+    met_at: Option<Instant>,
 }
 
 impl ProxyDriver {
@@ -81,9 +85,11 @@ impl ProxyDriver {
         is_first: bool,
         start_by: Option<Instant>,
     ) -> Result<Self> {
-        let (nonce, (block, priority, retry_at, transferring)) = (secret()?, Default::default());
+        let (nonce, (block, priority, retry_at, transferring, met_at)) =
+            (secret()?, Default::default());
         let counted = is_first.then(|| Arc::clone(&communicator.session));
-        let state = StagingState { communicator, nonce, block, priority, retry_at, transferring };
+        let state =
+            StagingState { communicator, nonce, block, priority, retry_at, transferring, met_at };
         Ok(Self {
             proxy,
             state,
@@ -103,6 +109,15 @@ impl ProxyDriver {
     pub fn idle_after(&self) -> Option<(CommunicatorId, u64)> {
         let has_work = self.phase == Phase::Running && self.is_busy();
         (!has_work).then(|| (self.state.communicator.id, self.proxy.last_voted()))
+    }
+
+    /// Lets the host take back the collectives that have not begun. Only the first shard does, since
+    /// another may come to a halt while that one is still at an earlier call.
+    pub fn withdraw(&self) {
+        if let Some(session) = &self.counted {
+            let Communicator { id, gate, .. } = &*self.state.communicator;
+            session.tell(Event::Withdrawn(*id, lock(gate).withdraw()));
+        }
     }
 
     /// How long it is since a call moved, if it is running.
@@ -148,6 +163,7 @@ impl ProxyDriver {
             }
             Fault::Link { error: LinkError::Closed, .. } if self.proxy.is_between_collectives() => {
                 let Communicator { id, session, .. } = &*self.state.communicator;
+                self.withdraw();
                 session.tell(Event::Interrupted(*id, fault.into()));
                 self.close(links);
             }
@@ -311,5 +327,14 @@ unsafe impl Staging for StagingAccess<'_> {
     fn dismiss(&mut self, purpose: ScratchUse) {
         self.transferring[purpose as usize] -= 1;
         self.state.transferring[purpose as usize] -= 1;
+    }
+
+    fn is_late(&mut self) -> bool {
+        let now = Instant::now();
+        self.state.met_at.replace(now).is_none_or(|last| now - last >= LATE_VOTE)
+    }
+
+    fn try_begin(&mut self, number: u64) -> bool {
+        lock(&self.state.communicator.gate).try_begin(number)
     }
 }

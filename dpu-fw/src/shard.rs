@@ -73,6 +73,10 @@ impl Shard {
         Some(last_calls)
     }
 
+    pub fn withdraw(&mut self) {
+        self.worker.keys().into_iter().for_each(|key| self.worker.get(key).withdraw());
+    }
+
     pub fn set_paused(&mut self, is_paused: bool) {
         for key in self.worker.keys() {
             self.worker.enter(key).0.is_paused = is_paused;

@@ -119,6 +119,11 @@ impl ShardSet<'_> {
         None
     }
 
+    /// Has every communicator [withdraw](ProxyDriver::withdraw) its collectives.
+    pub fn withdraw(&self) {
+        self.ask(Shard::withdraw);
+    }
+
     /// The answers of the shards that have not closed.
     fn ask<T: Send + 'static>(
         &self,

@@ -93,8 +93,11 @@ pub const DEFAULT_DRAIN: Duration = ms(10_000);
 /// How often a draining daemon looks for sessions with no call, which it ends. By the first look a
 /// host that is making calls has heard of the drain.
 pub const DRAIN_CHECK: Duration = ms(200);
-/// How long a collective whose daemons have lost each other waits to hear that one is restarting. A
-/// rank with no threads says so only in its next call, and after a reset of their link nobody does.
+/// How long after its last collective a daemon doubts that the others still wait for the next. It is
+/// well below any useful `--drain-timeout`.
+pub const LATE_VOTE: Duration = ms(100);
+/// How long a collective whose daemons have lost each other waits to hear that one is restarting, if
+/// its own daemon has not withdrawn it.
 pub const LATE_CUTOFF: Duration = ms(30_000);
 /// The least time between a host's tries to reach a daemon that has gone. A restart takes about as long.
 pub const DAEMON_RETRY: Duration = ms(250);

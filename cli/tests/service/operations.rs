@@ -141,13 +141,13 @@ fn hold_up(daemon: &Daemon) -> (Vec<Communicator>, Daemon) {
 }
 
 #[test]
-fn a_drain_is_bounded_and_tells_the_hosts() {
+fn a_drain_is_bounded_and_the_hosts_finish_its_call() {
     let mut daemon = Daemon::start("--drain-timeout 1", &[]);
     let (job, _other) = hold_up(&daemon);
     daemon.process.signal(Signal::TERM);
     assert!(daemon.process.exit().success());
-    eventually("the host hears", || job[0].failure().is_some());
-    assert_has(job[0].failure().unwrap(), "it was shut down");
+    job[1].barrier().unwrap();
+    sum_all(&job, 1000);
 }
 
 #[test]

@@ -229,6 +229,32 @@ fn a_call_that_waits_for_a_late_rank_is_taken_back_from_its_daemon() {
     }
 }
 
+/// The late rank's daemon has the vote of the one that went, and must not begin on that alone.
+#[test]
+fn a_call_that_a_late_rank_posts_before_it_hears_of_a_restart_is_taken_back() {
+    for (variables, count) in [(MAPPED, 2000), (UNMAPPED, 2000), (MAPPED, LARGE)] {
+        let mut daemons = [0, 1].map(|_| Daemon::start("2 --drain-timeout 1", variables));
+        let job = job_of(&daemons, variables, false);
+        sum_all(&job, LARGE);
+        let before = daemons[0].status().totals.calls;
+        // With no threads, they tell nobody of the restart until they wait.
+        let start = |rank: usize| {
+            let data = vec![rank as u32 + 1; count];
+            let request = job[rank].start(&Operation::allreduce(ReduceOp::Sum), data);
+            (0..10).for_each(|_| _ = job[rank].progress());
+            request
+        };
+        let [first, last] = [0, 2].map(start);
+        eventually("both are posted", || daemons[0].status().totals.calls == before + 2);
+        end(&mut daemons[..1], Signal::TERM);
+        let late = start(1);
+        eventually("it is posted", || daemons[1].status().totals.calls == 2);
+        each([first, late, last], |request| {
+            assert!(request.wait().unwrap() == vec![6; count], "a wrong sum");
+        });
+    }
+}
+
 /// Those from before, during and after a restart meet their sends in order, wherever each runs.
 #[test]
 fn unmatched_receives_hold_no_daemon_up_and_keep_their_order() {

@@ -19,7 +19,7 @@ pub struct Priority {
     pub nonce: u64,
 }
 
-/// One proxy's access to its DPU's staging memory.
+/// One proxy's access to its DPU's staging memory, and its leave to begin a collective.
 ///
 /// # Safety
 ///
@@ -46,6 +46,18 @@ pub unsafe trait Staging {
 
     /// Says that they have returned it, or got none.
     fn dismiss(&mut self, _: ScratchUse);
+
+    /// Asked once for each collective: whether it comes so long after the last that another DPU may
+    /// have given up waiting for it.
+    fn is_late(&mut self) -> bool {
+        false
+    }
+
+    /// Asked just before the host's collective with this number touches any data. If the answer is
+    /// no, the proxy runs no more collectives.
+    fn try_begin(&mut self, _number: u64) -> bool {
+        true
+    }
 }
 
 /// The *grades* by which a collective among `ranks` may be cut up: `best`, then ever smaller ones.

@@ -80,6 +80,11 @@ impl SessionLoop<'_> {
             Err(error) => _ = session.fail(error),
             Ok(()) => {}
         }
+        if session.is_draining() && session.fault().is_some() {
+            self.shards.withdraw();
+            // A host that is gone has nothing to take back.
+            let _ = self.send_events();
+        }
         session.end();
         if let Some(fault) = session.fault() {
             // A host that is gone needs no reason.
@@ -115,9 +120,7 @@ impl SessionLoop<'_> {
                 check_at = Some(Instant::now() + DRAIN_CHECK);
             }
             // After that, so that the host has heard of every communicator that is not listed.
-            let events = session.take_events();
-            events.iter().for_each(log);
-            events.iter().try_for_each(|event| self.send(event))?;
+            self.send_events()?;
             if let Some(last_calls) = last_calls {
                 return self.send(&Event::Drained { opens, last_calls });
             }
@@ -151,6 +154,12 @@ impl SessionLoop<'_> {
         let drivers = drivers.map_err(|error| self.session.note_failure(id, error));
         self.shards.open(id, spec, drivers.unwrap_or_default());
         Ok(())
+    }
+
+    fn send_events(&mut self) -> Result<()> {
+        let events = self.session.take_events();
+        events.iter().for_each(log);
+        events.iter().try_for_each(|event| self.send(event))
     }
 
     fn send(&mut self, event: &Event) -> Result<()> {

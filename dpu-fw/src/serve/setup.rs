@@ -111,6 +111,7 @@ pub fn drivers(
         timeout,
         unready: workers.into(),
         has_failed: false.into(),
+        gate: Default::default(),
     });
     let start_by = preconnect.then(|| Instant::now() + daemon.listener.settings().connect_timeout);
     let driver = |index| {

@@ -149,6 +149,8 @@ pub enum Event {
     /// It is over, because another daemon closed it before the next collective had begun. That daemon's
     /// host knows whether this is a failure.
     Interrupted(CommunicatorId, Error),
+    /// It has begun no collective from this number on, and never will.
+    Withdrawn(CommunicatorId, u64),
     /// The daemon wants to exit, and should be given no more calls.
     Draining,
     /// The session is over, with no call running.

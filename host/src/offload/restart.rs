@@ -13,6 +13,11 @@
 //! Ranks need not wait to hear the same cutoff. A collective that has completed on one DPU was with
 //! every daemon, so no lower cutoff can name it.
 //!
+//! A rank that is stopped gives no cutoff. So a daemon whose drain times out, or that loses another,
+//! *withdraws* the collectives that it has not begun, and its rank takes them back. That rank tells
+//! nobody, since another daemon may have begun one. The standby's vote shows that none has: only ranks
+//! whose data is untouched come to it with that number.
+//!
 //! [Sends and receives](super::transfers) have no common order. A rank takes back whichever its
 //! daemon still has when it leaves.
 
@@ -94,7 +99,22 @@ impl Client {
         let since = self.failing.filter(|it| it.1 == grace).map_or(now, |it| it.0);
         self.failing = Some((since, grace));
         let is_reported = self.group.failure().is_some();
-        if now >= since + grace || is_reported { Err(error) } else { Ok(self.cutoff != before) }
+        if now < since + grace && !is_reported {
+            return Ok(self.cutoff != before);
+        }
+        match self.withdrawn() {
+            Some(number) if !is_reported && !self.has_lost_calls() => {
+                (self.cutoff, self.failing) = (Some(number), None);
+                Ok(true)
+            }
+            _ => Err(error),
+        }
+    }
+
+    /// The number of its oldest collective, if the daemon has withdrawn that.
+    fn withdrawn(&self) -> Option<u64> {
+        let from = self.health().withdrawn_from?;
+        self.collectives.front().map(|it| it.number).filter(|&number| number >= from)
     }
 
     /// What keeps the DPU from ending its calls, and for how long that may yet be put right.
@@ -102,12 +122,14 @@ impl Client {
         let health = self.health();
         match (health.fault, &self.link_error) {
             // A daemon that has drained has sent every completion, but by other connections.
-            (Some(Fault::Gone(error)), _) if health.last_call.is_some() => {
+            (Some(Fault::Gone(error)), _)
+                if health.last_call.or(health.withdrawn_from).is_some() =>
+            {
                 Some((error, ROOT_CAUSE))
             }
             (Some(Fault::Gone(error)), _) => Some((error, Duration::ZERO)),
             (Some(Fault::Interrupted(error)), _)
-                if !is_starting && self.group.failure().is_none() =>
+                if !is_starting && self.group.failure().is_none() && self.withdrawn().is_none() =>
             {
                 Some((error, LATE_CUTOFF))
             }

@@ -53,6 +53,8 @@ pub struct Health {
     pub is_ending: bool,
     /// The last collective that it may have begun, if it has drained.
     pub last_call: Option<u64>,
+    /// As [`Event::Withdrawn`].
+    pub withdrawn_from: Option<u64>,
     pub fault: Option<Fault>,
 }
 
@@ -215,7 +217,8 @@ impl Session {
         // A session that is over has begun nothing of a new communicator.
         let last_call = fault.as_ref().map(|_| 0);
         let (is_ready, open_number) = (!spec.preconnect, *opens);
-        let health = Health { is_ready, open_number, is_ending, last_call, fault };
+        let health =
+            Health { is_ready, open_number, is_ending, last_call, withdrawn_from: None, fault };
         state.groups.insert(id, (Arc::downgrade(group), health));
         drop(state);
         if last_call.is_none() {
@@ -313,6 +316,9 @@ impl DaemonConnection {
                     health.is_ending = true;
                     health.fault.get_or_insert(Fault::Interrupted(error));
                 }),
+                Ok(Event::Withdrawn(id, from)) => {
+                    self.update(id, |_, health| health.withdrawn_from = Some(from));
+                }
                 Ok(Event::Draining) => {
                     lock(&self.state).is_draining = true;
                     self.update_all(|_, _, health| health.is_ending = true);

@@ -202,6 +202,20 @@ impl Cast {
         self.daemons.insert(index, daemon);
     }
 
+    /// Has a daemon drain while the ranks obey `order`, but for one that is stopped until the daemon
+    /// has been gone for `delay`. That one finds the order waiting, so it may post before it hears.
+    pub fn drain_while_stopped(&self, rank: usize, daemon: usize, order: &Order, delay: Duration) {
+        self.ranks[rank].signal(Signal::STOP);
+        self.tell_all(order);
+        // For the others to post.
+        thread::sleep(Duration::from_millis(200));
+        let drain = Order::Drain(Duration::from_millis(500));
+        timed("the drain", || self.daemons[daemon].ask::<()>(drain));
+        thread::sleep(delay);
+        self.ranks[rank].signal(Signal::CONT);
+        self.ranks.iter().for_each(|rank| rank.hear::<()>().unwrap());
+    }
+
     pub fn tell_all(&self, order: &impl Serialize) {
         self.ranks.iter().for_each(|rank| rank.tell(order));
     }

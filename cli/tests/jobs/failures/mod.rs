@@ -10,6 +10,7 @@ mod pauses;
 mod puppet;
 mod regrouping;
 mod resources;
+mod restart;
 mod soak;
 mod stalls;
 

@@ -20,7 +20,7 @@ pub enum Order {
     /// Be a daemon on this port, or on any if it is 0: its address.
     Serve(u16),
     /// Stop being one, as after SIGTERM.
-    Drain,
+    Drain(Duration),
     /// Whether its daemon has links for the world: `bool`.
     UsesDaemon,
     /// Join as this rank. Its address comes first, and all the addresses are sent back.
@@ -173,7 +173,7 @@ impl Puppet {
                 }
                 self.world = Some(builder.connect_by(rank, exchange)?);
             }
-            Order::Drain => self.server.take().unwrap().drain(Duration::from_secs(60)),
+            Order::Drain(timeout) => self.server.take().unwrap().drain(timeout),
             Order::UsesDaemon => return answer(!self.world().stats().dpu_peers.is_empty()),
             Order::Steps { count, times } => {
                 (0..times).try_for_each(|salt| step(self.world(), count, salt))?

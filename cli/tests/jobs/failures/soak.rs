@@ -23,6 +23,7 @@ enum Fault {
     KillRank,
     Stop,
     RestartDaemon,
+    StopRankOverRestart,
     KillRankWhileDaemonIsAway,
     KillIdleDaemon,
     CutLinks,
@@ -68,7 +69,7 @@ impl Soak {
     fn drain_daemon(&mut self) {
         self.cast.tell_all(&CALLS);
         self.pause(30);
-        self.cast.daemons[MORTAL_DAEMON].ask::<()>(Order::Drain);
+        self.cast.daemons[MORTAL_DAEMON].ask::<()>(Order::Drain(Duration::from_secs(60)));
         self.hear_all();
     }
 
@@ -86,6 +87,11 @@ impl Soak {
             }
             Fault::RestartDaemon => {
                 self.drain_daemon();
+                self.cast.replace_daemon(self.kind, MORTAL_DAEMON);
+            }
+            Fault::StopRankOverRestart => {
+                let victim = self.rng.usize(..RANKS);
+                self.cast.drain_while_stopped(victim, MORTAL_DAEMON, &CALLS, Duration::ZERO);
                 self.cast.replace_daemon(self.kind, MORTAL_DAEMON);
             }
             Fault::KillRankWhileDaemonIsAway => {
@@ -149,10 +155,11 @@ fn soak(kind: Kind, mut faults: Vec<Fault>, time: Duration) {
     }
 }
 
-const FAULTS: [Fault; 5] = [
+const FAULTS: [Fault; 6] = [
     Fault::KillRank,
     Fault::Stop,
     Fault::RestartDaemon,
+    Fault::StopRankOverRestart,
     Fault::KillRankWhileDaemonIsAway,
     Fault::KillIdleDaemon,
 ];

@@ -78,7 +78,7 @@ impl Proxy {
         self.state.sequencer.last_voted()
     }
 
-    /// Whether it has no collective, or waits for the other DPUs to have the next.
+    /// Whether it has no collective, or has yet to begin the next.
     pub fn is_between_collectives(&self) -> bool {
         self.state.sequencer.is_between_collectives()
     }

@@ -12,6 +12,8 @@
 //!
 //! - **Meet** is a small allreduce of a [`Vote`]. It shows that every DPU has the call, that it is
 //!   the same one among their hosts' calls, and how much memory it needs.
+//!   If some DPU is [late](Staging::is_late), a small call has a second vote, **Confirm**. So it does
+//!   not begin on the first vote of a DPU that has since gone, and the hosts can take it back.
 //! - **Reserve** takes as much staging memory as this DPU can spare, which may be none.
 //! - **Bid** is another vote. All use the least that any got. If one got none, all let go and retry.
 //! - **Run** is the call itself.
@@ -37,6 +39,11 @@ use crate::schedule::Algorithm;
 /// A call that needs no more scratch memory than this borrows it from the transport.
 const SMALL_BYTES: u64 = 32 << 10;
 
+/// What a collective needs between Meet and Run. Each does the work of those before it.
+const NEEDS_NOTHING: u64 = 0;
+const NEEDS_CONFIRM: u64 = 1;
+const NEEDS_STAGING: u64 = 2;
+
 /// What each DPU says. All hear the greatest of each field.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -46,7 +53,7 @@ struct Vote {
     numbers: [u64; 2],
     /// The best grade that it can do, or more than any if it has no memory.
     grade: u64,
-    scratch_bytes: u64,
+    needs: u64,
     maps_host: u64,
     clock: u64,
     nonce: u64,
@@ -57,7 +64,7 @@ impl Vote {
     fn at_least(self, own: Self) -> Self {
         Self {
             grade: self.grade.max(own.grade),
-            scratch_bytes: self.scratch_bytes.max(own.scratch_bytes),
+            needs: self.needs.max(own.needs),
             maps_host: self.maps_host.max(own.maps_host),
             ..self
         }
@@ -69,11 +76,12 @@ enum Stage {
     #[default]
     Idle,
     Meet,
+    Confirm,
     Reserve,
     Bid,
     Run,
     Commit,
-    /// The hosts have differed on an earlier call, and will say how.
+    /// The hosts have differed on an earlier call, and will say how. Or this call was withdrawn.
     Stuck,
 }
 
@@ -116,7 +124,7 @@ impl Sequencer {
     }
 
     pub fn is_between_collectives(&self) -> bool {
-        matches!(self.stage, Stage::Idle | Stage::Meet)
+        !matches!(self.stage, Stage::Run | Stage::Commit | Stage::Stuck)
     }
 
     /// Starts what waits for no peer. Returns whether there was anything.
@@ -136,10 +144,12 @@ impl Sequencer {
         let grade = usize::try_from(vote.grade).ok().and_then(|it| self.grades.get(it)).copied();
         match (self.stage, grade) {
             (Stage::Meet, _) if vote.numbers[0] != !vote.numbers[1] => self.stage = Stage::Stuck,
-            (Stage::Meet, Some(grade)) if vote.scratch_bytes <= SMALL_BYTES => {
+            (Stage::Meet, Some(grade)) if vote.needs == NEEDS_NOTHING => {
                 self.run(id, grade, host)?;
             }
-            (Stage::Meet, _) => self.stage = Stage::Reserve,
+            (Stage::Meet, _) if vote.needs == NEEDS_CONFIRM => self.cast(Stage::Confirm, host)?,
+            (Stage::Confirm, Some(grade)) => self.run(id, grade, host)?,
+            (Stage::Meet | Stage::Confirm, _) => self.stage = Stage::Reserve,
             (Stage::Bid, Some(grade)) => self.run(id, grade, host)?,
             (Stage::Bid, None) => {
                 host.release(false);
@@ -165,11 +175,16 @@ impl Sequencer {
             host.check(id, &self.engine).map(|call| self.engine.scratch_needed(call))?;
         self.choice = self.engine.take_choice().or(self.choice);
         let Priority { clock, nonce } = host.next_priority();
+        let needs = match (scratch_bytes > SMALL_BYTES, host.is_late()) {
+            (true, _) => NEEDS_STAGING,
+            (false, true) => NEEDS_CONFIRM,
+            (false, false) => NEEDS_NOTHING,
+        };
         let call = host.calls().get(id)?;
         self.vote = Vote {
             numbers: [call.number, !call.number],
             grade: self.best as u64,
-            scratch_bytes,
+            needs,
             maps_host: call.mapped.is_some().into(),
             clock,
             nonce,
@@ -197,6 +212,12 @@ impl Sequencer {
         grade: Geometry,
         host: &mut Host<impl Bridge, impl Staging>,
     ) -> Result<()> {
+        let number = host.calls().get(id)?.number;
+        if !host.try_begin(number) {
+            host.release(true);
+            self.stage = Stage::Stuck;
+            return Ok(());
+        }
         let geometry = Some(grade).filter(|&grade| grade != self.engine.config().geometry());
         host.submit(id, geometry, &mut self.engine).map(|()| self.enter(Stage::Run))
     }

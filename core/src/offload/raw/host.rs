@@ -63,6 +63,14 @@ impl<'a, B: Bridge, S: Staging> Host<'a, B, S> {
         self.staging.next_priority()
     }
 
+    pub fn is_late(&mut self) -> bool {
+        self.staging.is_late()
+    }
+
+    pub fn try_begin(&mut self, number: u64) -> bool {
+        self.staging.try_begin(number)
+    }
+
     /// [Reserves](Staging::reserve) staging memory for a collective, and returns its size's index.
     pub fn reserve(&mut self, priority: Priority, sizes: &[usize]) -> Poll<Option<usize>> {
         let block = core::task::ready!(self.staging.reserve(priority, sizes));
