@@ -16,9 +16,11 @@ impl Gate {
         is_open
     }
 
-    /// Returns the number from which no collective has begun, or now will.
-    pub fn withdraw(&mut self) -> u64 {
-        *self.withdrawn_from.get_or_insert(self.last_begun.saturating_add(1))
+    /// Withdraws the collectives from `number` on, but for those that have begun. Returns the first
+    /// that is withdrawn.
+    pub fn withdraw(&mut self, number: u64) -> u64 {
+        let from = number.max(self.last_begun.saturating_add(1));
+        *self.withdrawn_from.insert(self.withdrawn_from.map_or(from, |it| it.min(from)))
     }
 }
 
@@ -30,9 +32,10 @@ mod tests {
     fn only_what_no_worker_has_begun_is_withdrawn() {
         let mut gate = Gate::default();
         assert!(gate.try_begin(5) && gate.try_begin(4));
-        assert_eq!(gate.withdraw(), 6);
+        assert_eq!(gate.withdraw(8), 8);
+        assert_eq!(gate.withdraw(2), 6);
         assert!(gate.try_begin(5), "a slower worker still does its share");
         assert!(!gate.try_begin(6));
-        assert_eq!(gate.withdraw(), 6);
+        assert_eq!(gate.withdraw(9), 6);
     }
 }

@@ -111,13 +111,15 @@ impl ProxyDriver {
         (!has_work).then(|| (self.state.communicator.id, self.proxy.last_voted()))
     }
 
-    /// Lets the host take back the collectives that have not begun. Only the first shard does, since
-    /// another may come to a halt while that one is still at an earlier call.
-    pub fn withdraw(&self) {
-        if let Some(session) = &self.counted {
-            let Communicator { id, gate, .. } = &*self.state.communicator;
-            session.tell(Event::Withdrawn(*id, lock(gate).withdraw()));
-        }
+    /// Lets the host take back the collectives that this driver has yet to begin. Returns false if
+    /// some driver has begun the one that it is at.
+    pub fn withdraw(&self) -> bool {
+        let Communicator { id, session, gate, .. } = &*self.state.communicator;
+        let current = self.proxy.current();
+        let from =
+            lock(gate).withdraw(current.unwrap_or(self.proxy.last_voted().saturating_add(1)));
+        session.tell(Event::Withdrawn(*id, from));
+        current.is_none_or(|number| number >= from)
     }
 
     /// How long it is since a call moved, if it is running.
@@ -161,9 +163,10 @@ impl ProxyDriver {
                 self.state.communicator.session.fail(fault.into());
                 self.phase = Phase::Closing { since: Instant::now() };
             }
-            Fault::Link { error: LinkError::Closed, .. } if self.proxy.is_between_collectives() => {
+            Fault::Link { error: LinkError::Closed, .. }
+                if self.proxy.is_between_collectives() && self.withdraw() =>
+            {
                 let Communicator { id, session, .. } = &*self.state.communicator;
-                self.withdraw();
                 session.tell(Event::Interrupted(*id, fault.into()));
                 self.close(links);
             }

@@ -74,7 +74,7 @@ impl Shard {
     }
 
     pub fn withdraw(&mut self) {
-        self.worker.keys().into_iter().for_each(|key| self.worker.get(key).withdraw());
+        self.worker.keys().into_iter().for_each(|key| _ = self.worker.get(key).withdraw());
     }
 
     pub fn set_paused(&mut self, is_paused: bool) {

@@ -96,9 +96,6 @@ pub const DRAIN_CHECK: Duration = ms(200);
 /// How long after its last collective a daemon doubts that the others still wait for the next. It is
 /// well below any useful `--drain-timeout`.
 pub const LATE_VOTE: Duration = ms(100);
-/// How long a collective whose daemons have lost each other waits to hear that one is restarting, if
-/// its own daemon has not withdrawn it.
-pub const LATE_CUTOFF: Duration = ms(30_000);
 /// The least time between a host's tries to reach a daemon that has gone. A restart takes about as long.
 pub const DAEMON_RETRY: Duration = ms(250);
 /// How long a host whose link to its daemon has failed waits for the daemon's own account. That waits

@@ -29,7 +29,7 @@ use std::time::{Duration, Instant};
 use outrigger_core::engine::Token;
 use outrigger_fabric::endpoint::{Links, MAX_GENERATION};
 use outrigger_fabric::session::SessionInfo;
-use outrigger_fabric::timeouts::{DAEMON_CAUSE, HOST_QUIESCE, LATE_CUTOFF, ROOT_CAUSE, backoff};
+use outrigger_fabric::timeouts::{DAEMON_CAUSE, HOST_QUIESCE, ROOT_CAUSE, backoff};
 
 use super::client::{Client, Place, forget};
 use super::session::Fault;
@@ -75,6 +75,10 @@ impl Client {
         self.calls.unfinished().is_some()
             && !self.is_draining()
             && self.health().fault.map_or(self.link_error.is_some(), is_lost)
+    }
+
+    fn is_lost(&self) -> bool {
+        self.session.as_ref().is_some_and(|it| it.is_lost())
     }
 
     fn is_draining(&self) -> bool {
@@ -128,10 +132,14 @@ impl Client {
                 Some((error, ROOT_CAUSE))
             }
             (Some(Fault::Gone(error)), _) => Some((error, Duration::ZERO)),
-            (Some(Fault::Interrupted(error)), _)
-                if !is_starting && self.group.failure().is_none() && self.withdrawn().is_none() =>
+            // Other workers still have the collectives before those that were withdrawn.
+            (Some(Fault::Interrupted(_)), _)
+                if !is_starting
+                    && !self.is_lost()
+                    && self.group.failure().is_none()
+                    && self.withdrawn().is_none() =>
             {
-                Some((error, LATE_CUTOFF))
+                None
             }
             (Some(Fault::Interrupted(error) | Fault::Secondary(error)), _) => {
                 Some((error, ROOT_CAUSE))
@@ -165,8 +173,7 @@ impl Client {
                 tracing::info!(rank, cutoff, "moving to the hosts while a daemon is away");
             }
             (Place::Leaving { since }, _) => {
-                let is_lost = self.session.as_ref().is_some_and(|it| it.is_lost());
-                if !links.leave_offload(is_lost && since.elapsed() >= HOST_QUIESCE) {
+                if !links.leave_offload(self.is_lost() && since.elapsed() >= HOST_QUIESCE) {
                     return Ok(false);
                 }
                 self.transfers.iter_mut().for_each(|it| it.take_back());

@@ -317,7 +317,10 @@ impl DaemonConnection {
                     health.fault.get_or_insert(Fault::Interrupted(error));
                 }),
                 Ok(Event::Withdrawn(id, from)) => {
-                    self.update(id, |_, health| health.withdrawn_from = Some(from));
+                    self.update(id, |_, health| {
+                        health.withdrawn_from =
+                            health.withdrawn_from.into_iter().chain([from]).min();
+                    });
                 }
                 Ok(Event::Draining) => {
                     lock(&self.state).is_draining = true;

@@ -17,7 +17,7 @@ use outrigger_fabric::endpoint::{Links, Member, engine_config};
 use outrigger_fabric::link::LinkContext;
 use outrigger_fabric::session::{CommunicatorSpec, Event, SessionInfo};
 use outrigger_fabric::settings::DaemonAddress;
-use outrigger_fabric::timeouts::{LATE_CUTOFF, never};
+use outrigger_fabric::timeouts::{ROOT_CAUSE, never};
 
 use super::client::{Place, Unfinished};
 use super::session::Established;
@@ -152,9 +152,9 @@ fn a_communicator_that_ended_before_a_drain_does_not_pass_for_one_that_never_beg
     });
 }
 
-/// As after a reset of the link between two daemons, which nobody explains by a cutoff.
+/// As when another daemon has gone, and its rank is stopped and gives no cutoff.
 #[test]
-fn a_collective_whose_daemons_have_lost_each_other_does_not_wait_for_ever() {
+fn only_a_withdrawn_collective_is_taken_back_and_no_other_rank_is_told() {
     on_ranks(1, |world| {
         let ((established, mut daemon), group) = (established(world), &world.handle.group);
         let daemons = Daemons { reconnector: reconnector(world, &established), sessions: None };
@@ -167,15 +167,21 @@ fn a_collective_whose_daemons_have_lost_each_other_does_not_wait_for_ever() {
         (client.cutoff, client.last_posted) = (None, 1);
         client.collectives.push_back(Unfinished { token: 0, number: 1, command: sum_of(&mut 0) });
 
-        let cause = Error::new(ErrorKind::PeerLost, "the link was reset");
+        let cause = Error::new(ErrorKind::PeerLost, "the link was closed");
+        daemon.send(&Event::Withdrawn(client.id, 2)).unwrap();
         daemon.send(&Event::Interrupted(client.id, cause)).unwrap();
         until(|| client.health().fault);
-        let now = Instant::now();
-        client.housekeep(false, now).unwrap();
-        client.housekeep(false, now + LATE_CUTOFF / 2).unwrap();
-        assert_eq!(client.due(), Some(now + LATE_CUTOFF));
-        let error = client.housekeep(false, now + LATE_CUTOFF).unwrap_err();
-        assert!(error.to_string().contains("the link was reset"), "{error}");
+        let later = Instant::now() + Duration::from_secs(500);
+        client.housekeep(false, Instant::now()).unwrap();
+        client.housekeep(false, later).unwrap();
+        assert_eq!(client.cutoff, Some(2));
+
+        daemon.send(&Event::Withdrawn(client.id, 1)).unwrap();
+        until(|| client.health().withdrawn_from.filter(|&from| from == 1));
+        client.housekeep(false, later).unwrap();
+        assert!(client.housekeep(false, later + ROOT_CAUSE).unwrap());
+        client.refresh();
+        assert_eq!((client.cutoff, group.cutoff(0)), (Some(1), Some(2)));
     });
 }
 

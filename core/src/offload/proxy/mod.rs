@@ -78,6 +78,11 @@ impl Proxy {
         self.state.sequencer.last_voted()
     }
 
+    /// The host's number for the collective that it is at, if any.
+    pub fn current(&self) -> Option<u64> {
+        (!self.state.sequencer.is_idle()).then(|| self.last_voted())
+    }
+
     /// Whether it has no collective, or has yet to begin the next.
     pub fn is_between_collectives(&self) -> bool {
         self.state.sequencer.is_between_collectives()

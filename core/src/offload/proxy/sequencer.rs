@@ -123,6 +123,10 @@ impl Sequencer {
         self.own.numbers[0]
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.stage == Stage::Idle
+    }
+
     pub fn is_between_collectives(&self) -> bool {
         !matches!(self.stage, Stage::Run | Stage::Commit | Stage::Stuck)
     }
