@@ -229,30 +229,46 @@ fn a_call_that_waits_for_a_late_rank_is_taken_back_from_its_daemon() {
     }
 }
 
-/// The late rank's daemon has the vote of the one that went, and must not begin on that alone.
+/// Eight ranks with no threads, which hear of nothing between calls. The first has a daemon to itself.
+fn threadless_job() -> ([Daemon; 2], Vec<Communicator>) {
+    let daemons = [0, 1].map(|_| Daemon::start("2 --drain-timeout 1", &[]));
+    let job = join_as(8, |rank| rank_of(daemons[rank.min(1)].address, &[]).threads(false));
+    (daemons, job)
+}
+
+/// Some daemons have the vote of the one that went at second hand, and must not begin on that alone.
 #[test]
 fn a_call_that_a_late_rank_posts_before_it_hears_of_a_restart_is_taken_back() {
-    for (variables, count) in [(MAPPED, 2000), (UNMAPPED, 2000), (MAPPED, LARGE)] {
-        let mut daemons = [0, 1].map(|_| Daemon::start("2 --drain-timeout 1", variables));
-        let job = job_of(&daemons, variables, false);
-        sum_all(&job, LARGE);
-        let before = daemons[0].status().totals.calls;
-        // With no threads, they tell nobody of the restart until they wait.
+    for count in [100, LARGE] {
+        let (mut daemons, job) = threadless_job();
+        sum_all(&job, count);
+        let calls = |daemons: &[Daemon; 2]| daemons.each_ref().map(|it| it.status().totals.calls);
         let start = |rank: usize| {
-            let data = vec![rank as u32 + 1; count];
+            let data = vec![rank as u32; count];
             let request = job[rank].start(&Operation::allreduce(ReduceOp::Sum), data);
             (0..10).for_each(|_| _ = job[rank].progress());
             request
         };
-        let [first, last] = [0, 2].map(start);
-        eventually("both are posted", || daemons[0].status().totals.calls == before + 2);
+        let mut requests = Vec::from_iter((0..7).map(start));
+        eventually("they are posted", || calls(&daemons) == [2, 13]);
         end(&mut daemons[..1], Signal::TERM);
-        let late = start(1);
-        eventually("it is posted", || daemons[1].status().totals.calls == 2);
-        each([first, late, last], |request| {
-            assert!(request.wait().unwrap() == vec![6; count], "a wrong sum");
-        });
+        requests.push(start(7));
+        eventually("it is posted", || daemons[1].status().totals.calls == 14);
+        each(requests, |it| assert!(it.wait().unwrap() == vec![28; count], "a wrong sum"));
     }
+}
+
+/// The daemons have links only round the ring, and try to open others to the one that has gone.
+#[test]
+fn a_first_call_waits_for_a_rank_that_has_not_heard_that_its_daemon_has_gone() {
+    let (mut daemons, job) = threadless_job();
+    end(&mut daemons[..1], Signal::TERM);
+    thread::scope(|scope| {
+        scope.spawn(|| each(&job[1..], |world| sum(world, 100, 3).unwrap()));
+        // Longer than a lost link waits for its cause.
+        thread::sleep(Duration::from_secs(1));
+        sum(&job[0], 100, 3).unwrap();
+    });
 }
 
 /// Those from before, during and after a restart meet their sends in order, wherever each runs.

@@ -38,13 +38,3 @@ fn a_collective_waits_for_a_stopped_rank_while_another_ranks_daemon_restarts() {
 fn a_collective_waits_for_a_stopped_rank_while_its_own_daemon_restarts() {
     restart_each_way(STOPPED);
 }
-
-/// The daemons have links only round the ring, and try to open others to the one that has gone.
-#[test]
-fn a_first_collective_waits_for_a_stopped_rank_while_a_daemon_restarts() {
-    let [.., tcp] = kinds();
-    for daemon in [0, STOPPED] {
-        let cast = Cast::joined(tcp, 8, None);
-        cast.drain_while_stopped(STOPPED, daemon, &Order::Sum(100), LONG);
-    }
-}
