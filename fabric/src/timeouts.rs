@@ -125,9 +125,9 @@ pub const SHRINK_STATUS: Duration = ms(3000);
 /// The shortest pause before a rank that is not yet shrinking is asked again. Each question is a
 /// connection, and takes a core from the rank that is awaited.
 pub const SHRINK_POLL: Duration = ms(4);
-/// A reset that comes this soon after a peer's message may be a firewall's answer to the
-/// acknowledgement, which Linux delays by up to 200 ms.
-pub const PROVOKED_RESET: Duration = ms(500);
+/// Once a neighbour cannot be written to, how long its last messages and its close may take. That
+/// allows for two retransmissions.
+pub const LAST_NOTIFICATIONS: Duration = ms(1000);
 /// After this long a status query asks no further ranks, so that a large job still gets its error.
 pub const STATUS_QUERY: Duration = RANK_STATUS.saturating_mul(4);
 /// How much longer than the timeout a link is given, if only this rank's own turns could open it.

@@ -49,8 +49,8 @@ pub enum Visit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum PeerRequest {
     Link(Generation),
-    /// A lasting connection for notifications of failures and departures.
-    Monitor,
+    /// A lasting connection for notifications of failures and departures, as the server sees it.
+    Monitor(Direction),
     /// The address table of a communicator that is being made.
     AddressTable(CommunicatorId),
     /// How far a communicator has come.
@@ -68,6 +68,14 @@ pub(crate) enum PeerRequest {
     Findings,
     /// To be the connection that the server has asked for with this token, since it cannot connect.
     Reversed(u64),
+}
+
+/// Which way a connection's messages go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Direction {
+    In,
+    Out,
+    Both,
 }
 
 impl PeerRequest {

@@ -43,5 +43,5 @@ pub use transport::establish;
 pub(crate) use daemon::connect_for_status;
 pub(crate) use fallback::Reverser;
 pub(crate) use key::{Key, digest};
-pub(crate) use listener::{HandlerGuard, Handlers, PeerRequest, Service};
+pub(crate) use listener::{Direction, HandlerGuard, Handlers, PeerRequest, Service};
 pub(crate) use transport::{choose, choose_and_warn};

@@ -1,34 +1,39 @@
-//! An endpoint's connections for notifications: one to each peer that is a neighbour in some
-//! communicator, or two if both connected at once. Nothing here blocks, however little a peer
-//! reads.
+//! An endpoint's connections for notifications, to each peer that is a neighbour in some
+//! communicator. Nothing here blocks, however little a peer reads.
 //!
 //! ```text
 //! either end                     the other
-//!    ◀────── Notifications ──────▶  first from both, even if empty, and then at any time
+//!    ─────── Notifications ──────▶  first, even if empty, and then at any time
 //!    ─────────── Goodbye ────────▶  so that the close which follows is not taken for a death
 //! ```
+//!
+//! A shrink must tell a dead peer from one behind a firewall. A firewall may reset a connection but
+//! never closes one. A dead process's kernel closes its connections, except that it resets those
+//! with unread bytes. So between machines each connection carries messages one way. The one on which
+//! a peer writes never has unread bytes there, and closes after the peer's last message.
+//!
+//! If both ends connect at once, each writes on the first connection that it got.
 
 use std::collections::{HashMap, VecDeque};
-use std::io::ErrorKind::BrokenPipe;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 use rustix::event::epoll::EventFlags;
+use rustix::net::sockopt::set_socket_linger;
 use serde::{Deserialize, Serialize};
 
 use super::liveness::Ping;
 use super::monitor::Loss;
 use super::notification::Notification;
 use super::reversal::Reversal;
-use crate::connect::{EndpointAddress, PeerId};
+use crate::connect::{Direction, EndpointAddress, PeerId};
 use crate::control_connection::Ending;
 use crate::link::tcp::has_undelivered_bytes;
-use crate::socket::{is_within_host, send_some};
-use crate::timeouts::PROVOKED_RESET;
+use crate::socket::send_some;
 use crate::wait::Poller;
-use crate::{ControlConnection, Result};
+use crate::{ControlConnection, Error, ErrorKind, Result};
 
 /// The most notifications in one message, and room for as many of the longest.
 const BATCH: usize = 64;
@@ -50,40 +55,26 @@ pub enum Received {
     Notifications(PeerId, Vec<Notification>),
     Reversal(Reversal),
     Ping(Ping),
+    /// Nothing more can be sent to the peer. Its last messages may still come, until the owner
+    /// calls [`Connections::give_up`].
+    HalfClosed(PeerId, Error),
     Lost(PeerId, Loss),
 }
 
 struct Connection {
     peer: PeerId,
     control: ControlConnection,
+    direction: Direction,
     unsent: VecDeque<u8>,
     is_watched_for_room: bool,
-    heard_at: Instant,
-    /// Whether a write has taken the socket's error. A read then finds what looks like a close.
-    has_failed: bool,
-}
-
-impl Connection {
-    /// Whether the peer's own kernel ended the connection. A firewall never closes one, and resets
-    /// one only in answer to a packet. A kernel resets it unasked if its process dies with a
-    /// message unread.
-    fn was_ended_by_peer(&self) -> bool {
-        let is_provoked = has_undelivered_bytes(self.control.stream())
-            || self.heard_at.elapsed() < PROVOKED_RESET;
-        (self.control.ending == Some(Ending::Closed) && !self.has_failed) || !is_provoked
-    }
-
-    /// Whether its last messages may have been lost. A reset can overtake those on a network.
-    fn may_have_lost_messages(&self) -> bool {
-        let is_in_order = self.control.has_ended_in_order() && !self.has_failed;
-        !is_in_order && !is_within_host(self.control.local, self.control.peer)
-    }
 }
 
 #[derive(Default)]
 struct Peer {
-    /// The tokens of its connections. Notifications go by the first, so that they stay in order.
-    tokens: Vec<u64>,
+    /// The tokens of the connections on which it writes.
+    inbound: Vec<u64>,
+    /// Those on which it reads. Notifications go by the first, so that they stay in order.
+    outbound: Vec<u64>,
     is_connecting: bool,
     queued: Vec<Notification>,
     /// Whether it has sent a message. Only then, and with no goodbye, is a closed connection a
@@ -109,43 +100,56 @@ pub struct Connections {
 impl Connections {
     /// `epoll` is readable when [`Connections::receive`] has something to do.
     pub fn new(epoll: Poller) -> Self {
-        let (by_token, tokens, peers, unflushed, wanted) = Default::default();
-        Self { epoll, by_token, tokens, peers, unflushed, wanted }
+        Self {
+            epoll,
+            by_token: HashMap::new(),
+            tokens: 0,
+            peers: HashMap::new(),
+            unflushed: Vec::new(),
+            wanted: Vec::new(),
+        }
     }
 
     /// Asks the owner for a connection between these two, unless one exists or is being made.
     pub fn connect(&mut self, ends: [&Arc<EndpointAddress>; 2], deadline: Option<Instant>) {
         let peer = self.peers.entry(ends[1].endpoint).or_default();
-        if peer.tokens.is_empty() && !std::mem::replace(&mut peer.is_connecting, true) {
+        if peer.outbound.is_empty() && !std::mem::replace(&mut peer.is_connecting, true) {
             self.wanted.push((ends.map(Arc::clone), deadline));
         }
     }
 
     /// Notes that connecting has failed. Returns whether there is no other connection.
     pub fn fail_connect(&mut self, peer: PeerId) -> bool {
-        let is_lost = self.peers.get(&peer).is_some_and(|it| it.tokens.is_empty());
+        let is_lost = self.peers.get(&peer).is_some_and(|it| it.outbound.is_empty());
         if is_lost {
-            self.peers.remove(&peer);
+            self.forget(peer);
         }
         is_lost
     }
 
     /// Takes up a connection that either end has made.
-    pub fn adopt(&mut self, id: PeerId, mut control: ControlConnection) -> Result<()> {
+    pub fn adopt(
+        &mut self,
+        id: PeerId,
+        direction: Direction,
+        mut control: ControlConnection,
+    ) -> Result<()> {
         self.tokens += 1;
         let token = self.tokens;
         self.epoll.watch(control.stream(), token, EventFlags::IN)?;
         control.limit_bytes = LIMIT_BYTES;
-        let (heard_at, (unsent, is_watched_for_room, has_failed)) =
-            (Instant::now(), Default::default());
+        let unsent = VecDeque::new();
         let connection =
-            Connection { peer: id, control, unsent, is_watched_for_room, heard_at, has_failed };
+            Connection { peer: id, control, direction, unsent, is_watched_for_room: false };
         self.by_token.insert(token, connection);
         let peer = self.peers.entry(id).or_default();
-        peer.tokens.push(token);
-        match peer.queued.is_empty() {
-            true => self.write(token, [Message::Notifications(Vec::new())]),
-            false => self.unflushed.push(id),
+        peer.inbound.extend((direction != Direction::Out).then_some(token));
+        if direction != Direction::In {
+            peer.outbound.push(token);
+            match peer.queued.is_empty() {
+                true => self.write(token, [Message::Notifications(Vec::new())]),
+                false => self.unflushed.push(id),
+            }
         }
         Ok(())
     }
@@ -175,13 +179,13 @@ impl Connections {
     }
 
     fn first_token(&self, peer: PeerId) -> Option<u64> {
-        self.peers.get(&peer)?.tokens.first().copied()
+        self.peers.get(&peer)?.outbound.first().copied()
     }
 
     pub fn flush(&mut self) {
         while let Some(id) = self.unflushed.pop() {
-            let Some(Peer { tokens, queued, .. }) = self.peers.get_mut(&id) else { continue };
-            let Some(&token) = tokens.first() else { continue };
+            let Some(Peer { outbound, queued, .. }) = self.peers.get_mut(&id) else { continue };
+            let Some(&token) = outbound.first() else { continue };
             let batches = std::mem::take(queued).into_iter().chunks(BATCH);
             self.write(token, batches.into_iter().map(|it| Message::Notifications(it.collect())));
         }
@@ -193,11 +197,7 @@ impl Connections {
         self.write(token, []);
         let connection = self.by_token.get_mut(&token)?;
         let (id, peer) = (connection.peer, self.peers.get_mut(&connection.peer)?);
-        let received = connection.control.try_receive();
-        if received.is_ok() {
-            connection.heard_at = Instant::now();
-        }
-        let cause = match received {
+        let cause = match connection.control.try_receive() {
             Ok(None) => return Some(Received::Nothing),
             Ok(Some(Message::Notifications(notifications))) => {
                 peer.is_present = true;
@@ -211,31 +211,69 @@ impl Connections {
             }
             Err(cause) => Some(cause),
         };
-        peer.has_ended |= connection.was_ended_by_peer();
-        peer.may_have_lost_messages |= connection.may_have_lost_messages();
-        self.epoll.remove(connection.control.stream());
-        self.by_token.remove(&token);
-        peer.tokens.retain(|&other| other != token);
-        // Its last messages may be on its other connection.
-        if !peer.tokens.is_empty() {
-            return Some(Received::Nothing);
+        let Connection { control, direction, .. } = connection;
+        match direction {
+            // No firewall stands inside a machine, and no reset overtakes a message there.
+            Direction::Both => {
+                peer.has_ended |= cause.as_ref().is_some_and(|it| it.kind() == ErrorKind::PeerLost);
+            }
+            Direction::In => {
+                peer.has_ended |= control.ending == Some(Ending::Closed);
+                peer.may_have_lost_messages |= !control.has_ended_in_order();
+            }
+            Direction::Out => {}
         }
-        let loss = match cause.filter(|_| !peer.has_left) {
+        peer.inbound.retain(|&other| other != token);
+        peer.outbound.retain(|&other| other != token);
+        let (can_receive, can_send) = (!peer.inbound.is_empty(), !peer.outbound.is_empty());
+        let has_left = peer.has_left;
+        self.remove(token, has_left);
+        Some(match cause {
+            _ if !can_receive => Received::Lost(id, self.lose(id, cause)),
+            Some(cause) if !can_send => Received::HalfClosed(id, cause),
+            _ => Received::Nothing,
+        })
+    }
+
+    /// Stops waiting for the last messages of a peer that was [half closed](Received::HalfClosed).
+    pub fn give_up(&mut self, id: PeerId, cause: Error) -> Option<Loss> {
+        let peer = self.peers.get_mut(&id).filter(|it| it.outbound.is_empty())?;
+        peer.may_have_lost_messages = true;
+        Some(self.lose(id, Some(cause)))
+    }
+
+    fn lose(&mut self, id: PeerId, cause: Option<Error>) -> Loss {
+        let peer = self.forget(id);
+        match cause.filter(|_| !peer.has_left) {
             Some(cause) if peer.is_present => {
                 let is_complete = !peer.may_have_lost_messages;
                 Loss::Died { cause, is_certain: peer.has_ended, is_complete }
             }
             Some(cause) => Loss::Unreached(cause),
             None => Loss::Left,
-        };
-        self.peers.remove(&id);
-        Some(Received::Lost(id, loss))
+        }
+    }
+
+    fn forget(&mut self, id: PeerId) -> Peer {
+        let peer = self.peers.remove(&id).unwrap_or_default();
+        for &token in peer.inbound.iter().chain(&peer.outbound) {
+            self.remove(token, peer.has_left);
+        }
+        peer
+    }
+
+    /// Resets the connection unless the peer has left, since it would take a close for a death.
+    fn remove(&mut self, token: u64, has_left: bool) {
+        if let Some(Connection { control, .. }) = self.by_token.remove(&token) {
+            self.epoll.remove(control.stream());
+            _ = set_socket_linger(control.stream(), (!has_left).then_some(Duration::ZERO));
+        }
     }
 
     /// Sends what is queued, and then that this endpoint is ending.
     pub fn say_goodbye(&mut self) {
         self.flush();
-        for token in Vec::from_iter(self.by_token.keys().copied()) {
+        for token in self.peers.values().flat_map(|it| &it.outbound).copied().collect_vec() {
             self.write(token, [Message::Goodbye]);
         }
     }
@@ -253,7 +291,7 @@ impl Connections {
 
     fn write(&mut self, token: u64, messages: impl IntoIterator<Item = Message>) {
         let Some(connection) = self.by_token.get_mut(&token) else { return };
-        let Connection { control, unsent, is_watched_for_room, has_failed, .. } = connection;
+        let Connection { control, unsent, is_watched_for_room, .. } = connection;
         // They are plain data, so encoding cannot fail.
         unsent.extend(messages.into_iter().flat_map(|it| ControlConnection::encode(&it)).flatten());
         while !unsent.is_empty() {
@@ -261,11 +299,7 @@ impl Connections {
                 Ok(0) => break,
                 Ok(bytes) => drop(unsent.drain(..bytes)),
                 // Only reading can tell a peer that has died from one that has said goodbye.
-                Err(error) => {
-                    // A reset that follows the peer's close is reported as a broken pipe.
-                    *has_failed |= error.kind() != BrokenPipe;
-                    unsent.clear();
-                }
+                Err(_) => unsent.clear(),
             }
         }
         if std::mem::replace(is_watched_for_room, !unsent.is_empty()) == unsent.is_empty() {

@@ -27,17 +27,17 @@ use super::relay::{Children, MAX_CHILDREN};
 use super::reversal::Reversals;
 use super::status_query::{self, RankStatus};
 use crate::connect::{
-    Connector, EndpointAddress, HandlerGuard, Handlers, Identity, Listener, PeerId, PeerRequest,
-    Service,
+    Connector, Direction, EndpointAddress, HandlerGuard, Handlers, Identity, Listener, PeerId,
+    PeerRequest, Service,
 };
 use crate::endpoint::Notifier;
 use crate::link::LinkContext;
 use crate::lock;
 use crate::settings::Settings;
 use crate::task::{Tasks, pause, readable};
-use crate::timeouts::{DEPARTURE_DELAY, backoff, never};
+use crate::timeouts::{DEPARTURE_DELAY, LAST_NOTIFICATIONS, backoff, never};
 use crate::wait::{Poller, Wakeup};
-use crate::{ControlConnection, Result};
+use crate::{ControlConnection, Error, Result};
 
 /// The most messages that are read at a stretch, so that a neighbour which never stops holds up
 /// nothing else.
@@ -209,11 +209,26 @@ impl Shared {
         while let Some(([ours, theirs], deadline)) = state.connections.wanted.pop() {
             let (this, peer) = (Arc::clone(self), theirs.endpoint);
             self.tasks.spawn(async move {
-                let (request, deadline) = (PeerRequest::Monitor, deadline.unwrap_or_else(never));
-                let connection = this.identity.connect(&ours, &theirs, request, deadline).await;
-                this.change(|state| this.adopt(state, peer, connection));
+                let made = this.connect(&ours, &theirs, deadline.unwrap_or_else(never)).await;
+                this.change(|state| this.adopt(state, peer, made));
             });
         }
+    }
+
+    /// Opens the [connections](super::connections) to a neighbour. The one on which it writes comes
+    /// first, so that it can answer whatever it receives.
+    async fn connect(
+        &self,
+        ours: &EndpointAddress,
+        theirs: &EndpointAddress,
+        deadline: Instant,
+    ) -> Result<Vec<(Direction, ControlConnection)>> {
+        use Direction::{Both, In, Out};
+        let open = |its| self.identity.connect(ours, theirs, PeerRequest::Monitor(its), deadline);
+        Ok(match theirs.is_local_to(ours) {
+            true => vec![(Both, open(Both).await?)],
+            false => vec![(In, open(Out).await?), (Out, open(In).await?)],
+        })
     }
 
     /// Changes the state, and sends what that queues.
@@ -278,6 +293,9 @@ impl Shared {
                     }
                     Received::Reversal(reversal) => self.receive_reversal(state, reversal),
                     Received::Ping(ping) => self.receive_ping(state, ping),
+                    Received::HalfClosed(peer, cause) => {
+                        self.tasks.spawn(Arc::clone(self).await_last_messages(peer, cause));
+                    }
                     Received::Lost(peer, loss) => self.lose(state, peer, &loss),
                 }
                 Some(())
@@ -286,6 +304,16 @@ impl Shared {
                 return;
             }
         }
+    }
+
+    async fn await_last_messages(self: Arc<Self>, peer: PeerId, cause: Error) {
+        pause(LAST_NOTIFICATIONS).await;
+        self.catch_up();
+        self.change(|state| {
+            if let Some(loss) = state.connections.give_up(peer, cause) {
+                self.lose(state, peer, &loss);
+            }
+        });
     }
 
     async fn run(self: Arc<Self>) {
@@ -375,9 +403,15 @@ impl Shared {
         }
     }
 
-    fn adopt(&self, state: &mut State, peer: PeerId, connection: Result<ControlConnection>) {
+    fn adopt(
+        &self,
+        state: &mut State,
+        peer: PeerId,
+        made: Result<Vec<(Direction, ControlConnection)>>,
+    ) {
+        let adopt = |(direction, connection)| state.connections.adopt(peer, direction, connection);
         if !self.tasks.is_cancelled()
-            && let Err(error) = connection.and_then(|it| state.connections.adopt(peer, it))
+            && let Err(error) = made.and_then(|made| made.into_iter().try_for_each(adopt))
             && state.connections.fail_connect(peer)
         {
             self.lose(state, peer, &Loss::Unreached(error));
@@ -437,7 +471,10 @@ impl Shared {
                 // A client that has given up needs no answer.
                 _ = connection.send(&status);
             }
-            _ => self.change(|state| self.adopt(state, peer.endpoint, Ok(connection))),
+            PeerRequest::Monitor(direction) => self.change(|state| {
+                self.adopt(state, peer.endpoint, Ok(vec![(direction, connection)]));
+            }),
+            PeerRequest::Link(_) | PeerRequest::Probe | PeerRequest::Findings => {}
         }
     }
 }

@@ -16,7 +16,6 @@ use outrigger_fabric::connect::{Listener, SessionPolicy, connect_to_daemon};
 use outrigger_fabric::job::{Group, Launch, local_addresses};
 use outrigger_fabric::link::Transport;
 use outrigger_fabric::settings::Settings;
-use outrigger_fabric::timeouts::PROVOKED_RESET;
 use outrigger_fabric::{Error, ErrorKind};
 use rustix::thread::move_into_link_name_space;
 
@@ -331,8 +330,6 @@ fn ranks_behind_a_firewall_that_rejects_are_not_taken_for_dead() {
     for answer in ["icmp type port-unreachable", "tcp reset"] {
         for walled in [&[0, 1][..], &[0]] {
             let cut = |machines: &[Machine; 2]| {
-                // From now on, only an unacknowledged message shows that a reset was provoked.
-                thread::sleep(PROVOKED_RESET);
                 walled.iter().for_each(|&index| machines[index].reject(answer));
             };
             shrink_after(cut, &[0, 1, 0, 1], &[], &[0, 2]);
@@ -358,13 +355,11 @@ fn one_survivor_of_two_shrinks_if_its_peer_on_another_host_was_killed() {
         let mut victim = a.run(|| Victim(command.spawn().unwrap()));
         let group = b.run(|| join(1));
         victim.await_words("the victim is ready");
-        // Its kernel then resets the connection instead of closing it.
+        // Its kernel then resets a connection, within moments of start-up's messages.
         if has_unread_message {
             victim.stop();
             group.report(Error::new(ErrorKind::Timeout, "a call timed out"));
         }
-        // A reset just after the messages of start-up could be a firewall's.
-        thread::sleep(2 * PROVOKED_RESET);
         drop(victim);
         assert_eq!(b.run(|| group.regroup(bootstrap(settings()))).unwrap().2, [1]);
     }
@@ -375,8 +370,7 @@ fn one_survivor_of_two_shrinks_if_its_peer_on_another_host_was_killed() {
 fn the_coordinator_believes_a_survivor_that_saw_a_rank_go() {
     // Ranks 3, 5 and 9 are neighbours of rank 1, but not of rank 0.
     let places = [0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1];
-    let settle = |_: &[Machine; 2]| thread::sleep(PROVOKED_RESET);
-    shrink_after(settle, &places, &Vec::from_iter(2..12), &[0, 1]);
+    shrink_after(|_| {}, &places, &Vec::from_iter(2..12), &[0, 1]);
 }
 
 #[test]
@@ -384,6 +378,5 @@ fn the_coordinator_believes_a_survivor_that_saw_a_rank_go() {
 fn the_coordinator_believes_a_survivor_on_a_dead_ranks_machine() {
     // Most of these are neighbours of neither rank 0 nor rank 1.
     let places = Vec::from_iter((0..32).map(|rank| usize::from(rank > 0)));
-    let settle = |_: &[Machine; 2]| thread::sleep(PROVOKED_RESET);
-    shrink_after(settle, &places, &Vec::from_iter(2..32), &[0, 1]);
+    shrink_after(|_| {}, &places, &Vec::from_iter(2..32), &[0, 1]);
 }
