@@ -81,6 +81,13 @@ def live(trial: Trial) -> list[Figure]:
     ]
 
 
+def on_one_core(trial: Trial, title: str, job: Contestant) -> Row:
+    """For a job's last time over its first. They are seconds apart, in which the machine may move
+    two cores further apart, or the ranks between them. That alone can double a time."""
+    with first_cores(1):
+        return trial.median(title, job)
+
+
 def splits(trial: Trial) -> list[Figure]:
     count, ranks = trial.count(10_000, 1000), 4
     command = [str(OPEN_MPI.build("mpi_split")), str(count)]
@@ -89,16 +96,17 @@ def splits(trial: Trial) -> list[Figure]:
         trial.job(ranks, "splits", count),
         lambda: objects(PEER.launch(trial.placement(ranks), command)),
     )
+    ends = on_one_core(trial, "splits", trial.job(ranks, "splits", count))
     title = f"{count:,} splits and destroys: the last {count // 10:,} over the first"
     return [
-        ratio(title, ours["last_us"], ours["first_us"], 1.25),
+        ratio(title, ends["last_us"], ends["first_us"], 1.25),
         ratio(f"A split and destroy over {PEER.title}'s", ours["time_us"], peer["time_us"], 3),
     ]
 
 
 def offloaded(trial: Trial) -> list[Figure]:
     count = trial.count(200, 20)
-    row = trial.median("offloaded", trial.job(2, "offloaded", count, LARGE, dpu=True))
+    row = on_one_core(trial, "offloaded", trial.job(2, "offloaded", count, LARGE, dpu=True))
     title = f"{count} offloaded communicators, {size(LARGE)}: the last over the first"
     return [ratio(title, row["last_us"], row["first_us"], 1.25)]
 
