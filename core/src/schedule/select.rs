@@ -5,8 +5,9 @@ use super::Topology;
 use crate::call::{Call, Collective};
 use crate::reduce::partial_width;
 
-/// Up to this many ranks, a small message is sent to all at once.
-const FLAT_RANKS: u32 = 4;
+/// Up to this many ranks, a small message is sent to all at once, on one host and on a network.
+/// On one host another frame costs little, and another round may have to wait for a core.
+const FLAT_RANKS: (u32, u32) = (8, 4);
 /// Up to this many ranks, a rank may talk to every other.
 const DIRECT_RANKS: u32 = 32;
 /// Up to this many ranks, packing blocks saves too few messages to pay for its copies.
@@ -145,7 +146,7 @@ impl Facts {
     }
 
     fn ordered(&self) -> Algorithm {
-        if self.ranks <= FLAT_RANKS && self.is_within(SMALL_BYTES) {
+        if self.is_flat() && self.is_within(SMALL_BYTES) {
             Flat
         } else if self.bytes <= GATHER_FOLD_BYTES {
             GatherFold
@@ -155,7 +156,7 @@ impl Facts {
     }
 
     fn latency(&self, logarithmic: Algorithm) -> Algorithm {
-        self.by_level(if self.ranks <= FLAT_RANKS { Flat } else { logarithmic }, Leaders)
+        self.by_level(if self.is_flat() { Flat } else { logarithmic }, Leaders)
     }
 
     fn by_level(&self, one_level: Algorithm, two_level: Algorithm) -> Algorithm {
@@ -164,6 +165,10 @@ impl Facts {
 
     fn is_within(&self, (on_host, on_network): (u64, u64)) -> bool {
         self.bytes <= if self.one_host { on_host } else { on_network }
+    }
+
+    fn is_flat(&self) -> bool {
+        self.ranks <= if self.one_host { FLAT_RANKS.0 } else { FLAT_RANKS.1 }
     }
 
     fn is_mapped(&self) -> bool {
