@@ -23,7 +23,7 @@ pub struct Handle {
     pub group: Arc<Group>,
     #[deref(forward)]
     pub endpoint: Arc<Endpoint>,
-    key: CommunicatorKey,
+    pub key: CommunicatorKey,
     /// A loop takes each descriptor only once, and communicators share a poller.
     descriptor: OnceLock<Option<OwnedFd>>,
 }
@@ -83,11 +83,8 @@ impl Handle {
         mut polling: Polling<'_>,
     ) -> Result<Sender, Outcome> {
         let mut state = self.lock();
-        state.worker.sweep(false);
-        let polls = state.inline_polls();
-        let (driver, mut links) = self.enter(&mut state);
         // SAFETY: the loop below does not unwind, and ends only when the call has.
-        let id = match or_abort(|| unsafe { driver.submit(operation, data, &mut links, polls) }) {
+        let id = match unsafe { state.submit(self.key, operation, data, true) } {
             Ok(Some(id)) => id,
             Ok(None) if state.worker.is_quiet() => return Ok(None),
             ended => {

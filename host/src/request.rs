@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use futures::future::FusedFuture;
 
 use crate::handle::Handle;
-use crate::runtime::{CallId, Driver, Outcome, Sender, State, Status, or_abort};
+use crate::runtime::{CallId, Driver, Outcome, Sender, State, Status};
 use crate::{Error, Operation, Owned, invalid};
 
 /// A call in flight. It runs whether or not it is polled, and gives its data back at the end.
@@ -60,13 +60,9 @@ impl<D: Owned> Request<D> {
         mut data: D,
         will_wait: bool,
     ) -> Self {
-        state.worker.sweep(false);
-        let polls = if will_wait { state.inline_polls() } else { 0 };
-        let (driver, mut links) = handle.enter(state);
         // SAFETY: owned data stays in place when it moves. The request keeps it until the call has
         // ended, or hands it to the driver, or is forgotten and leaks it.
-        let call =
-            or_abort(|| unsafe { driver.submit(operation, &data.describe(), &mut links, polls) });
+        let call = unsafe { state.submit(handle.key, operation, &data.describe(), will_wait) };
         Self { handle: Arc::clone(handle), held: Some((data, call)), source: None }
     }
 

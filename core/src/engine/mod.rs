@@ -35,7 +35,7 @@ pub use config::Config;
 pub use fault::Fault;
 pub use transport::{Channel, Transport};
 #[doc(hidden)]
-pub use transport::{Direction, HostPiece, ScratchUse};
+pub use transport::{Direction, HostPiece, ScratchUse, Short};
 
 use self::agreement::Agreement;
 pub(crate) use self::agreement::HISTORY;

@@ -4,6 +4,7 @@ use super::{Fault, Token};
 use crate::Rank;
 use crate::link::{Link, LinkError, Started, Ticket};
 use crate::memory::{Span, View};
+use crate::wire::Header;
 
 /// Which of the two channels to a peer. Tagged transfers have their own, so that they and
 /// collectives never wait behind each other.
@@ -47,6 +48,17 @@ pub struct HostPiece {
     pub offset: u64,
 }
 
+/// What became of an attempt to [take a short frame](Transport::receive_short).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Short {
+    /// It was read and released.
+    Done,
+    /// The link has no frame.
+    NotYet,
+    /// Nothing was done, and [`Link::peek`] will tell more.
+    Unusual,
+}
+
 const NO_HOST: LinkError = LinkError::Protocol("this transport has no host to stage from");
 
 /// Everything outside an engine: its links and its memory.
@@ -67,6 +79,37 @@ pub unsafe trait Transport {
     #[doc(hidden)]
     fn is_open(&self, _peer: Rank, _: Channel) -> bool {
         true
+    }
+
+    /// Sends a copy of `payload` on the collective channel to `peer`, if that can be done at once.
+    /// Otherwise it does nothing and returns false, and [`Link::send`] will tell why.
+    ///
+    /// This and [`Transport::receive_short`] are shortcuts for a link so fast that passing frames and
+    /// errors from layer to layer would take longer than moving the bytes.
+    ///
+    /// # Safety
+    ///
+    /// The payload is readable.
+    #[doc(hidden)]
+    #[inline(always)]
+    unsafe fn send_short(&mut self, _peer: Rank, _: Header, _payload: View) -> bool {
+        false
+    }
+
+    /// Shows `read` the next frame on that channel, if it has `len` bytes, which are then readable at
+    /// the address given. The frame is released if `read` returns true.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn receive_short(
+        &mut self,
+        _peer: Rank,
+        _len: usize,
+        _read: impl FnOnce(Header, *const u8) -> bool,
+    ) -> Short
+    where
+        Self: Sized,
+    {
+        Short::Unusual
     }
 
     /// Where a span of a region is in this process, if it is. Private spans are never asked about.

@@ -1,9 +1,10 @@
 //! One end of one channel.
 
 use super::unexpected::Queue;
-use super::{ChannelId, CommunicatorId, Result};
+use super::{ChannelId, CommunicatorId, EAGER_BYTES, Result};
 use crate::engine::Channel;
 use crate::link::LinkError;
+use crate::wire::Header;
 
 #[derive(Default)]
 pub struct ChannelState {
@@ -68,9 +69,29 @@ impl ChannelState {
         Ok(())
     }
 
-    /// As much of the credit that is owed as a header has room for.
-    #[inline]
-    pub fn credit_to_return(&self) -> u8 {
-        self.owed_credit.min(u8::MAX.into()) as u8
+    /// Whether a frame of `len` bytes has credit, and nothing has to go ahead of it.
+    #[inline(always)]
+    pub fn may_send_at_once(&self, len: usize) -> bool {
+        self.owed == 0 && self.has_credit() && !self.is_closed_by_peer && len <= EAGER_BYTES
+    }
+
+    /// Whether the next frame lies in the link, and its credit need not be sent back by itself.
+    #[inline(always)]
+    pub fn may_release_at_once(&self) -> bool {
+        2 * (self.owed_credit + 1) < self.window && self.unexpected.is_empty()
+    }
+
+    /// Adds the channel's `id` to a header, and as much of the credit that is owed as fits.
+    #[inline(always)]
+    pub fn stamp(&self, id: ChannelId, header: Header) -> Header {
+        let credit = self.owed_credit.min(u8::MAX.into()) as u8;
+        Header { credit, channel: id.to_le_bytes(), ..header }
+    }
+
+    /// Counts a frame that has gone, with the `credit` that it returns.
+    #[inline(always)]
+    pub fn note_sent(&mut self, credit: u8) {
+        self.sent += 1;
+        self.owed_credit -= u16::from(credit);
     }
 }

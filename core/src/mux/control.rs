@@ -94,8 +94,7 @@ impl Mux {
             CTS => (FrameKind::Cts, channel.requested, &[][..]),
             _ => (FrameKind::Close, 0, &[][..]),
         };
-        let mut header = Header::new(kind, sequence, channel.window.into());
-        (header.credit, header.channel) = (channel.credit_to_return(), id.to_le_bytes());
+        let header = channel.stamp(id, Header::new(kind, sequence, channel.window.into()));
         // The engine's own frames may have returned the credit meanwhile.
         if (frame != CREDIT || header.credit > 0) && !link.send_small(&header, payload)? {
             return Ok(false);

@@ -26,6 +26,7 @@ mod closing;
 mod control;
 mod receive;
 mod send;
+mod short;
 #[cfg(test)]
 mod tests;
 mod unexpected;

@@ -101,8 +101,9 @@ impl Mux {
     #[inline(always)]
     pub fn release(&mut self, id: ChannelId, link: &mut (impl Link + ?Sized)) -> Result<()> {
         let channel = self.channels.get_mut(id.into()).ok_or(LinkError::Closed)?;
+        let is_usual = channel.may_release_at_once();
         channel.owed_credit += 1;
-        if 2 * channel.owed_credit >= channel.window || !channel.unexpected.is_empty() {
+        if !is_usual {
             return self.release_slowly(id, link);
         }
         self.taken += 1;

@@ -6,7 +6,7 @@ use super::{
 use crate::link::{Access, Link, LinkError, Outgoing, RemoteKey, Route, Sent, Ticket};
 use crate::memory::View;
 use crate::queues::decrement;
-use crate::wire::{FrameKind, Header};
+use crate::wire::FrameKind;
 
 impl Mux {
     /// [`Link::send`] on a channel.
@@ -23,11 +23,7 @@ impl Mux {
         frame: Outgoing<'_>,
     ) -> Result<Sent> {
         let mut channel = self.channel(id)?;
-        let is_usual = channel.owed == 0
-            && channel.has_credit()
-            && !channel.is_closed_by_peer
-            && frame.payload.len() <= EAGER_BYTES;
-        if !is_usual {
+        if !channel.may_send_at_once(frame.payload.len()) {
             let is_unasked = frame.payload.len() > EAGER_BYTES
                 && frame.header.kind == FrameKind::Data as u8
                 && matches!(frame.route, Route::Slot | Route::ZeroCopy | Route::Reply);
@@ -36,8 +32,7 @@ impl Mux {
             }
             channel = self.channel(id)?;
         }
-        let credit = channel.credit_to_return();
-        let header = &Header { credit, channel: id.to_le_bytes(), ..*frame.header };
+        let header = &channel.stamp(id, *frame.header);
         // SAFETY: the caller's promise is the same.
         let sent = match unsafe { link.send(Outgoing { header, ..frame }) } {
             Ok(Sent::Refused) => return Ok(Sent::Refused),
@@ -45,8 +40,7 @@ impl Mux {
             Err(LinkError::Withdrawn) => return Err(LinkError::Withdrawn),
             Err(error) => return self.explain(id, link, error).map(|()| Sent::Refused),
         };
-        channel.sent += 1;
-        channel.owed_credit -= u16::from(credit);
+        channel.note_sent(header.credit);
         if let Sent::Reading(ticket) | Sent::ZeroCopy(ticket) = sent {
             self.note_ticket(id, link, ticket);
         }

@@ -13,6 +13,10 @@ use crate::timeouts::{
 /// Idle rounds before the first look at the clock or at the peers.
 const QUICK_ROUNDS: u32 = 32;
 
+/// How often a small call polls, or yields, before it looks at anything else.
+const BRIEF_ROUNDS: u32 = 64;
+const BRIEF_YIELDS: u32 = 4;
+
 /// Quick yields in a row that show the core to be free again.
 const CALM_YIELDS: u8 = 8;
 
@@ -58,10 +62,20 @@ impl Waiter {
         !std::mem::replace(&mut self.has_futex_waited, true)
     }
 
-    /// How many times in a row a wait may poll before it has to consider others on its core.
-    #[inline]
-    pub fn free_polls(&self) -> u32 {
-        if self.yields_until_calm == 0 { 2 * QUICK_ROUNDS } else { 1 }
+    /// Passes a moment in a call that polls nothing but its own engine. Returns false instead once
+    /// that has gone on for long enough. [Reset](Waiter::reset) it first.
+    #[inline(always)]
+    pub fn pause_briefly(&mut self, links: &LinkSet) -> bool {
+        if self.rounds >= BRIEF_ROUNDS || self.sleeps_until_yield > 0 {
+            return false;
+        }
+        if self.yields_until_calm == 0 {
+            self.rounds += 1;
+        } else {
+            self.rounds += BRIEF_ROUNDS / BRIEF_YIELDS;
+            self.yield_core(Instant::now(), links);
+        }
+        true
     }
 
     /// Whether a busy thread has lately taken a time slice from this one.
@@ -103,12 +117,12 @@ impl Waiter {
                 _ => {}
             }
         }
-        std::thread::yield_now();
-        self.note_yield(now, links);
+        self.yield_core(now, links);
         false
     }
 
-    fn note_yield(&mut self, began: Instant, links: &LinkSet) {
+    fn yield_core(&mut self, began: Instant, links: &LinkSet) {
+        std::thread::yield_now();
         let away = began.elapsed();
         let was_handed_back = (SHARED_YIELD..LOST_SLICE).contains(&away);
         self.handoffs = match was_handed_back {

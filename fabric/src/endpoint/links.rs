@@ -5,18 +5,21 @@
 use std::time::Instant;
 
 use outrigger_core::Rank;
-use outrigger_core::engine::{self, Channel, Fault, ScratchUse};
+use outrigger_core::engine::{self, Channel, Fault, ScratchUse, Short};
 use outrigger_core::link::{
     Access, Geometry, Incoming, Link, LinkError, Outgoing, RemoteKey, Sent, Started, Ticket,
 };
 use outrigger_core::memory::{Span, View};
 use outrigger_core::mux::{ChannelId, CommunicatorId, Mux};
 use outrigger_core::offload::{Bridge, Reach};
+use outrigger_core::wire::Header;
 use serde::{Deserialize, Serialize};
 
 use super::network::Network;
 use super::rank_map::{ChannelState, RankMap};
-use crate::link::{DrivenLink, LinkId, LinkStats, Transport};
+use crate::driver::LinkSet;
+use crate::link::shm::ShmLink;
+use crate::link::{AnyLink, DrivenLink, LinkId, LinkStats, Transport};
 use crate::{CallRegions, Error};
 
 /// What the link to one peer has carried, for all the communicators that share it.
@@ -84,6 +87,12 @@ impl<'a> Links<'a> {
         !self.network.needs_attention()
     }
 
+    /// All the worker's links, for a [waiter](crate::driver::Waiter).
+    #[inline(always)]
+    pub fn all(&self) -> &LinkSet {
+        &self.network.links
+    }
+
     /// Lets NICs reach a large call's ordinary memory in place, if the endpoint has used any.
     ///
     /// # Safety
@@ -147,6 +156,15 @@ impl<'a> Links<'a> {
         Ok((mux, channel, link))
     }
 
+    /// The collective channel to `peer`, if it is open on shared memory.
+    #[inline(always)]
+    fn shm_parts(&mut self, peer: Rank) -> Option<(&mut Mux, ChannelId, &mut ShmLink)> {
+        let state = self.map.peers.get(peer as usize)?[Channel::Collective as usize];
+        let ChannelState::Open(link, channel) = state else { return None };
+        let (mux, AnyLink::Shm(link)) = self.network.touch(link) else { return None };
+        Some((mux, channel, link))
+    }
+
     #[cold]
     fn connect(&mut self, peer: Rank, kind: Channel) -> ChannelState {
         let map = &mut *self.map;
@@ -181,6 +199,37 @@ unsafe impl engine::Transport for Links<'_> {
             self.current = self.connect(peer, kind);
         }
         (self.current != ChannelState::Connecting).then_some(self)
+    }
+
+    #[inline(always)]
+    unsafe fn send_short(&mut self, peer: Rank, header: Header, payload: View) -> bool {
+        let Some((mux, channel, link)) = self.shm_parts(peer) else { return false };
+        // SAFETY: the caller's promise is the same.
+        mux.send_short(
+            channel,
+            header,
+            payload.len(),
+            #[inline(always)]
+            |header| unsafe { link.send_short(header, payload) },
+        )
+    }
+
+    #[inline(always)]
+    fn receive_short(
+        &mut self,
+        peer: Rank,
+        len: usize,
+        read: impl FnOnce(Header, *const u8) -> bool,
+    ) -> Short {
+        let Some((mux, channel, link)) = self.shm_parts(peer) else { return Short::Unusual };
+        let Some(mut receive) = mux.expect_short(channel) else { return Short::Unusual };
+        let outcome = link.receive_short(
+            len,
+            #[inline(always)]
+            |header, payload| receive.accepts(&header) && read(header, payload),
+        );
+        receive.finish(outcome);
+        outcome
     }
 
     fn is_open(&self, peer: Rank, kind: Channel) -> bool {

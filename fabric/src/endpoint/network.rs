@@ -15,7 +15,7 @@ use super::regions::Regions;
 use super::scratch::ScratchPool;
 use crate::connect::{Connector, EndpointAddress, Generation, PeerId};
 use crate::driver::LinkSet;
-use crate::link::{DrivenLink, LinkId};
+use crate::link::{AnyLink, DrivenLink, LinkId};
 use crate::timeouts::HEAD_OF_LINE;
 use crate::{Error, Result};
 
@@ -87,6 +87,11 @@ impl Network {
     #[inline(always)]
     pub fn get(&mut self, link: LinkId) -> (&mut Mux, &mut dyn DrivenLink) {
         (&mut self.states[link as usize].mux, self.links.get(link))
+    }
+
+    #[inline(always)]
+    pub(super) fn touch(&mut self, link: LinkId) -> (&mut Mux, &mut AnyLink) {
+        (&mut self.states[link as usize].mux, self.links.touch(link))
     }
 
     pub fn add(

@@ -186,7 +186,10 @@ impl<C: Progress> Worker<C> {
         let may_skip = !turns.is_multiple_of(BUSY_PERIOD)
             && self.network.links.is_all_shm()
             && self.is_quiet()
-            && !self.any_awake(C::is_busy);
+            && !self.any_awake(
+                #[inline(always)]
+                |it| it.is_busy(),
+            );
         if may_skip {
             self.turns = turns;
         }

@@ -1,5 +1,6 @@
 //! The kinds of link, and what a driver asks of them beyond moving frames.
 
+mod any;
 pub mod shm;
 pub mod tcp;
 pub mod verbs;
@@ -16,6 +17,7 @@ use rustix::io::retry_on_intr;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::any::AnyLink;
 use crate::settings::Settings;
 pub use crate::settings::Transport;
 use crate::wait::FutexWord;

@@ -18,6 +18,7 @@ pub struct Foreign {
     span: Span,
     /// Whether another process may be let in to write it, and cannot then be shut out.
     is_shared: bool,
+    is_quarantined: bool,
     owner: Option<Box<dyn Send>>,
 }
 
@@ -35,7 +36,13 @@ impl Foreign {
         owner: impl Send + 'static,
     ) -> Result<Self> {
         let span = Span::private(address, byte_length(count, dtype)?);
-        Ok(Self { dtype, span, is_shared: false, owner: Some(Box::new(owner)) })
+        Ok(Self {
+            dtype,
+            span,
+            is_shared: false,
+            is_quarantined: false,
+            owner: Some(Box::new(owner)),
+        })
     }
 
     /// `count` elements at `address`, which lie in `pool` and so need no staging.
@@ -53,7 +60,7 @@ impl Foreign {
         let whole = View { span: pool.as_input().1, address: pool.elements().cast() };
         let span = inside(whole, "buffer", address, byte_length(count, dtype)?)?;
         let is_shared = span.region != RegionId::PRIVATE;
-        Ok(Self { dtype, span, is_shared, owner: Some(Box::new(pool)) })
+        Ok(Self { dtype, span, is_shared, is_quarantined: false, owner: Some(Box::new(pool)) })
     }
 
     /// `count` elements at `address`, which lie in `registration` and so need no staging over RDMA.
@@ -70,7 +77,13 @@ impl Foreign {
     ) -> Result<Self> {
         let bytes = byte_length(count, dtype)?;
         let span = inside(registration.view(), "registration", address, bytes)?;
-        Ok(Self { dtype, span, is_shared: false, owner: Some(Box::new(registration)) })
+        Ok(Self {
+            dtype,
+            span,
+            is_shared: false,
+            is_quarantined: false,
+            owner: Some(Box::new(registration)),
+        })
     }
 
     /// For the C library, which keeps its own account of memory.
@@ -82,13 +95,13 @@ impl Foreign {
     #[doc(hidden)]
     #[inline]
     pub unsafe fn unowned(span: Span, dtype: DataType, is_shared: bool) -> Self {
-        Self { dtype, span, is_shared, owner: Some(Box::new(())) }
+        Self { dtype, span, is_shared, is_quarantined: false, owner: None }
     }
 
     /// Whether a failed call has given the memory up, because another process may still write it.
     #[inline]
     pub fn is_quarantined(&self) -> bool {
-        self.owner.is_none()
+        self.is_quarantined
     }
 }
 
@@ -118,7 +131,7 @@ impl Writable for Foreign {
     fn quarantine(&mut self) -> bool {
         let is_shared = std::mem::take(&mut self.is_shared);
         if is_shared {
-            self.span = Span::EMPTY;
+            (self.span, self.is_quarantined) = (Span::EMPTY, true);
             std::mem::forget(self.owner.take());
         }
         is_shared

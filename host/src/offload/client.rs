@@ -252,11 +252,12 @@ impl Client {
 
     /// Whether the DPU should run `call`. It goes by what all ranks share, so an uneven call, whose
     /// size they do not share, always qualifies.
-    #[inline]
+    #[inline(always)]
     pub fn wants(&self, call: &Call) -> bool {
         self.weight(call) >= self.threshold_bytes
     }
 
+    #[inline(always)]
     fn weight(&self, call: &Call) -> u64 {
         let collective = call.collective;
         let has_blocks = collective.has_input_blocks() || collective.has_output_blocks();

@@ -9,6 +9,7 @@ use outrigger_core::Rank;
 use outrigger_core::call::{Call, Collective};
 use outrigger_core::engine::{Command, Config, Engine, Location, MAX_IN_FLIGHT, Refusal};
 use outrigger_fabric::CallRegions;
+use outrigger_fabric::driver::Waiter;
 use outrigger_fabric::endpoint::{Links, Progress};
 use outrigger_fabric::job::Group;
 use outrigger_fabric::timeouts::BUSY_POLL;
@@ -145,13 +146,13 @@ impl Driver {
             .map_err(|refusal| command::refused(operation, refusal))
     }
 
-    /// Starts a call. A small collective like an earlier one is then polled up to `polls` times. If that
-    /// completes it, the result is `None`, and the call has been spared the bookkeeping of one that must
+    /// Starts a call. A small collective like an earlier one is then polled for as long as
+    /// `waiter` allows, if there is one. If that completes it, the result is `None`, and the call has been spared the bookkeeping of one that must
     /// be waited for.
     ///
     /// # Safety
     ///
-    /// `data` must stay valid, and be left alone, until the call has ended. Unless `polls` is 0, no
+    /// `data` must stay valid, and be left alone, until the call has ended. With a `waiter`, no
     /// other call may be running.
     #[inline(always)]
     pub unsafe fn submit(
@@ -159,20 +160,23 @@ impl Driver {
         operation: &Operation,
         data: &Described,
         links: &mut Links<'_>,
-        polls: u32,
+        waiter: Option<&mut Waiter>,
     ) -> Result<Option<CallId>> {
         // SAFETY: the caller's promise is the same.
-        if polls == 0 || !unsafe { self.submit_cached(operation, data, links) } {
+        let Some(waiter) = waiter.filter(|_| unsafe { self.submit_cached(operation, data, links) })
+        else {
             // SAFETY: as above.
             return unsafe { self.submit_any(operation, data, links) }.map(Some);
-        }
-        for _ in 0..polls {
+        };
+        waiter.reset();
+        loop {
             match self.engine.poll_cached(links) {
                 Ok((_, true)) => {
                     links.flush();
                     return Ok(None);
                 }
                 Ok((true, _)) if !links.flush() => break,
+                Ok(_) if !waiter.pause_briefly(links.all()) => break,
                 Ok(_) => {}
                 Err(fault) => {
                     self.fail(fault.into(), links);
@@ -203,7 +207,8 @@ impl Driver {
         let Ok(command) = command::build(operation, *data, self.engine.config(), tables) else {
             return false;
         };
-        let is_started = !self.offload.as_ref().is_some_and(|client| client.wants(&command.call))
+        let call = command.call;
+        let is_started = !self.offload.as_ref().is_some_and(#[inline(always)] |client| client.wants(&call))
             // SAFETY: the caller keeps the data, and an even call has no tables.
             && unsafe { self.engine.submit_cached(id as u64, &command, links) };
         self.group.note_call(self.engine.submitted());
@@ -435,7 +440,7 @@ impl Progress for Driver {
         self.phase_due()
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_busy(&self) -> bool {
         match self.phase {
             Phase::Running => {

@@ -22,9 +22,12 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use outrigger_fabric::driver::Waiter;
-use outrigger_fabric::endpoint::{Progress, Worker};
+use outrigger_fabric::endpoint::{CommunicatorKey, Progress, Worker};
 use outrigger_fabric::job::Control;
 use outrigger_fabric::wait::{FutexWait, Poller, Wakeup, sleep};
+
+use crate::data::Described;
+use crate::{Operation, Result};
 
 pub use background::Background;
 pub use calls::{CallId, Sender, Status};
@@ -45,13 +48,30 @@ pub struct State {
 }
 
 impl State {
-    /// How often a blocking call may poll its own engine before it takes the worker over. That is never
-    /// while another thread drives or sleeps on the links, or if other work is waiting.
+    /// Starts a call, as [`Driver::submit`] does. If its caller `will_wait`, that may poll its own
+    /// engine for a while before it takes the worker over, but not while another thread drives or
+    /// sleeps on the links, or if other work is waiting.
+    ///
+    /// # Safety
+    ///
+    /// `data` must stay valid, and be left alone, until the call has ended.
+    #[allow(unsafe_code)]
     #[inline(always)]
-    pub fn inline_polls(&mut self) -> u32 {
-        self.takeovers += 1;
-        let is_alone = self.is_thread_due && !self.is_driven && self.worker.skips_turn();
-        if is_alone { self.waiter.free_polls() } else { 0 }
+    pub unsafe fn submit(
+        &mut self,
+        key: CommunicatorKey,
+        operation: &Operation,
+        data: &Described,
+        will_wait: bool,
+    ) -> Result<Option<CallId>> {
+        self.worker.sweep(false);
+        self.takeovers += u64::from(will_wait);
+        let is_alone =
+            will_wait && self.is_thread_due && !self.is_driven && self.worker.skips_turn();
+        let (driver, mut links, _) = self.worker.enter(key);
+        let waiter = is_alone.then_some(&mut self.waiter);
+        // SAFETY: the caller keeps the data, and a worker that skips its turn has no call running.
+        or_abort(|| unsafe { driver.submit(operation, data, &mut links, waiter) })
     }
 
     /// Whether calls may have ended without any thread's being there to see it.

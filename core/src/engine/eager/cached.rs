@@ -61,13 +61,19 @@ pub enum FlatOperand {
     Peer { rank: Rank, len: u32 },
 }
 
-/// A reduction `is_pair` if it has two operands and is no average, which is the commonest kind.
-/// With a fourth variant, choosing among them would take an indirect jump.
 #[repr(u8)]
 pub enum FlatAction {
     Send { to: Rank },
     Copy { from: FlatOperand },
-    Reduce { operands: Range<u8>, is_pair: bool, divisor: Option<u32> },
+    Reduce { operands: Range<u8>, pair: Option<Pair>, divisor: Option<u32> },
+}
+
+/// The commonest reduction: of this rank's elements with one peer's, and no average.
+#[derive(Clone, Copy)]
+pub struct Pair {
+    pub own: Local,
+    pub peer: Rank,
+    pub is_own_first: bool,
 }
 
 pub struct FlatStep {
@@ -151,9 +157,18 @@ impl CachedPlan {
                     let operand = operand(plan.operands[index], plan.partials[index])?;
                     self.operands.push(operand).ok()?;
                 }
+                let pair = match self.operands[first..] {
+                    [FlatOperand::Local(own), FlatOperand::Peer { rank: peer, .. }] => {
+                        Some(Pair { own, peer, is_own_first: true })
+                    }
+                    [FlatOperand::Peer { rank: peer, .. }, FlatOperand::Local(own)] => {
+                        Some(Pair { own, peer, is_own_first: false })
+                    }
+                    _ => None,
+                };
                 let action = FlatAction::Reduce {
                     operands: first as u8..self.operands.len() as u8,
-                    is_pair: reduce.operands.len() == 2 && self.call.op != ReduceOp::Avg,
+                    pair: pair.filter(|_| self.call.op != ReduceOp::Avg),
                     divisor: run.divisor(reduce.last),
                 };
                 (action, local(reduce.into, !reduce.last)?)

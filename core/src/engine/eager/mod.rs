@@ -12,17 +12,17 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use self::cached::{
-    CachedPlan, CallKey, FlatAction, FlatOperand, FlatStep, Local, MAX_STEPS, SCRATCH,
+    CachedPlan, CallKey, FlatAction, FlatOperand, FlatStep, Local, MAX_STEPS, Pair, SCRATCH,
 };
 use super::agreement::Agreement;
 use super::frames::{Blocked, Pending, peek_data, release, take_control, unexpected};
 use super::plan::Plan;
 use super::raw::{
     Bytes, CallBuffers, Frame, INPUT, OUTPUT, OutOfBounds, Peeks, PeerLink, Posting, Reduction,
-    Scratch, Slice, reduce_pair,
+    Scratch, Slice, receive_short, reduce_pair, send_short,
 };
 use super::run::Run;
-use super::{Channel, Command, Result, Shared, Token, Transport};
+use super::{Channel, Command, Result, Shared, Short, Token, Transport};
 use crate::Rank;
 use crate::call::Call;
 use crate::link::Route;
@@ -104,7 +104,10 @@ impl Eager {
         let mut moved = false;
         if let Some(right) = state.announces_to {
             state.awaited = right;
-            if !shared.agreement.announce(right, transport)? {
+            let header = shared.agreement.header(FrameKind::Announce, 0);
+            if !send_short(transport, right, header, Bytes::EMPTY)
+                && !shared.agreement.announce(right, transport)?
+            {
                 return Ok((false, None));
             }
             (state.announces_to, moved) = (None, true);
@@ -113,23 +116,14 @@ impl Eager {
             if step.follows_send && !state.are_sends_done(&shared.scratch, transport)? {
                 return Ok((moved, None));
             }
-            let outcome = match step.action {
-                FlatAction::Send { to } => state.send(to, step, shared, transport),
-                FlatAction::Copy { ref from } => state.copy(from, step, shared, transport),
-                FlatAction::Reduce { ref operands, is_pair: true, .. } => {
-                    state.reduce_pair(operands.start, step, plan, shared, transport)
+            match state.run_short(step, plan, shared, transport)? {
+                Short::Done => {}
+                Short::NotYet => return Ok((moved, None)),
+                Short::Unusual => {
+                    if let Some(took_control) = state.run(step, plan, shared, transport)? {
+                        return Ok((moved | took_control, None));
+                    }
                 }
-                FlatAction::Reduce { ref operands, divisor, .. } => {
-                    state.reduce(operands, divisor, step, plan, shared, transport)
-                }
-            };
-            if let Err(blocked) = outcome {
-                let (peer, is_control) = blocked.peer()?;
-                state.awaited = peer;
-                let refuse = |_: Frame| Err(unexpected(peer));
-                moved |=
-                    is_control && take_control(peer, &mut shared.agreement, transport, refuse)?;
-                return Ok((moved, None));
             }
             (state.done, moved) = (state.done + 1, true);
         }
@@ -139,6 +133,76 @@ impl Eager {
 }
 
 impl EagerRun {
+    /// Runs a step by the transport's shortcuts, if they serve.
+    #[inline(always)]
+    fn run_short(
+        &mut self,
+        step: &FlatStep,
+        plan: &CachedPlan,
+        Shared { agreement, scratch, .. }: &mut Shared,
+        transport: &mut impl Transport,
+    ) -> Result<Short, OutOfBounds> {
+        let local = self.slice(&step.local, scratch)?;
+        let (peer, own, is_own_first) = match step.action {
+            FlatAction::Send { to } => {
+                let header = agreement.header(FrameKind::Data, step.element_bytes.into());
+                let is_sent = send_short(transport, to, header, local.bytes());
+                return Ok(if is_sent { Short::Done } else { Short::Unusual });
+            }
+            FlatAction::Copy { from: FlatOperand::Local(ref from) } => {
+                local.bytes_mut()?.copy_from(self.slice(from, scratch)?.bytes())?;
+                return Ok(Short::Done);
+            }
+            FlatAction::Copy { from: FlatOperand::Peer { rank, .. } } => (rank, None, false),
+            FlatAction::Reduce { pair: Some(Pair { ref own, peer, is_own_first }), .. } => {
+                (peer, Some(self.slice(own, scratch)?.bytes()), is_own_first)
+            }
+            FlatAction::Reduce { .. } => return Ok(Short::Unusual),
+        };
+        let target = local.bytes_mut()?;
+        let outcome = receive_short(
+            transport,
+            peer,
+            target.len(),
+            #[inline(always)]
+            |header, theirs| {
+                agreement.accept_data(peer, header)
+                    && match own {
+                        None => target.copy_from(theirs).is_ok(),
+                        Some(own) => {
+                            let sources = if is_own_first { [own, theirs] } else { [theirs, own] };
+                            reduce_pair(&plan.kernel, sources, target).is_ok()
+                        }
+                    }
+            },
+        );
+        self.awaited = peer;
+        Ok(outcome)
+    }
+
+    /// Runs any step. If that must wait, it returns whether it took a control frame instead.
+    #[inline(never)]
+    fn run(
+        &mut self,
+        step: &FlatStep,
+        plan: &CachedPlan,
+        shared: &mut Shared,
+        transport: &mut impl Transport,
+    ) -> Result<Option<bool>> {
+        let outcome = match step.action {
+            FlatAction::Send { to } => self.send(to, step, shared, transport),
+            FlatAction::Copy { ref from } => self.copy(from, step, shared, transport),
+            FlatAction::Reduce { ref operands, divisor, .. } => {
+                self.reduce(operands, divisor, step, plan, shared, transport)
+            }
+        };
+        let Err(blocked) = outcome else { return Ok(None) };
+        let (peer, is_control) = blocked.peer()?;
+        self.awaited = peer;
+        let refuse = |_: Frame| Err(unexpected(peer));
+        Ok(Some(is_control && take_control(peer, &mut shared.agreement, transport, refuse)?))
+    }
+
     #[inline(always)]
     fn are_sends_done(
         &mut self,
@@ -177,7 +241,6 @@ impl EagerRun {
         Ok(())
     }
 
-    #[inline(never)]
     fn copy(
         &self,
         from: &FlatOperand,
@@ -190,25 +253,6 @@ impl EagerRun {
         from.release(transport)
     }
 
-    #[inline(never)]
-    fn reduce_pair(
-        &self,
-        first: u8,
-        step: &FlatStep,
-        plan: &CachedPlan,
-        Shared { agreement, scratch, .. }: &mut Shared,
-        transport: &mut impl Transport,
-    ) -> Result<(), Blocked> {
-        let [a, b] = plan.operands[first.into()..].first_chunk().ok_or(OutOfBounds)?;
-        let peeks = &mut Peeks::new(transport);
-        let sources =
-            [self.read(a, scratch, agreement, peeks)?, self.read(b, scratch, agreement, peeks)?];
-        reduce_pair(&plan.kernel, sources, self.slice(&step.local, scratch)?.bytes_mut()?)?;
-        a.release(transport)?;
-        b.release(transport)
-    }
-
-    #[inline(never)]
     fn reduce(
         &self,
         operands: &Range<u8>,

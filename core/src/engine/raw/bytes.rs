@@ -17,6 +17,8 @@ pub struct Bytes<'a> {
 }
 
 impl Bytes<'_> {
+    pub const EMPTY: Self = Self { address: core::ptr::dangling(), len: 0, owner: PhantomData };
+
     /// # Safety
     ///
     /// `len` bytes at `address` must be readable for the whole lifetime.

@@ -4,8 +4,9 @@ use bytemuck::Pod;
 
 use super::{Bytes, BytesMut, CallBuffers, Pin, Slice};
 use crate::Rank;
-use crate::engine::{Channel, Direction, Fault, HostPiece, Result, Transport};
+use crate::engine::{Channel, Direction, Fault, HostPiece, Result, Short, Transport};
 use crate::link::{Access, Incoming, Link, LinkError, Outgoing, RemoteKey, Route, Sent, Ticket};
+use crate::memory::View;
 use crate::wire::Header;
 
 /// The frame at the head of a link, which cannot be released during `'a`.
@@ -130,6 +131,35 @@ impl<'a, L: Link + ?Sized> PeerLink<'a, L> {
         let Some(remote_key) = remote_key else { return Ok(None) };
         Ok(Some(Window { remote_key, peer, channel, pin: memory.pins.add() }))
     }
+}
+
+/// See [`Transport::send_short`].
+#[inline(always)]
+pub fn send_short(
+    transport: &mut impl Transport,
+    peer: Rank,
+    header: Header,
+    payload: Bytes,
+) -> bool {
+    // SAFETY: the payload is borrowed.
+    unsafe { transport.send_short(peer, header, View::private(payload.as_ptr(), payload.len())) }
+}
+
+/// See [`Transport::receive_short`].
+#[inline(always)]
+pub fn receive_short(
+    transport: &mut impl Transport,
+    peer: Rank,
+    len: usize,
+    read: impl FnOnce(&Header, Bytes) -> bool,
+) -> Short {
+    // SAFETY: the bytes are readable until the closure returns, and cannot leave it.
+    transport.receive_short(
+        peer,
+        len,
+        #[inline(always)]
+        |header, address| read(&header, unsafe { Bytes::new(address, len) }),
+    )
 }
 
 /// Peeks at the collective channels to several peers. It can neither release nor send, so all that

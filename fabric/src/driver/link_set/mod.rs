@@ -16,12 +16,12 @@ use self::shm::{Activity, ShmLinks};
 use self::tcp::TcpLinks;
 use super::Ticker;
 use crate::link::shm::SleepOn;
-use crate::link::{DrivenLink, LinkContext, LinkId, PeerState, Transport, verbs};
+use crate::link::{AnyLink, DrivenLink, LinkContext, LinkId, PeerState, Transport, verbs};
 use crate::wait::{FutexWait, Poller};
 use crate::{Error, ErrorKind, Result};
 
 struct Entry {
-    link: Box<dyn DrivenLink>,
+    link: AnyLink,
     transport: Transport,
     is_touched: bool,
     /// Whether its descriptors are in the poller.
@@ -107,10 +107,16 @@ impl LinkSet {
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         let (id, transport) = (self.table.vacant_key() as LinkId, link.transport());
-        let (is_touched, is_timed, activity) = Default::default();
         // Verbs links have one descriptor between them, which stays when any of them goes.
         let is_watched = transport != Transport::Verbs;
-        let mut entry = Entry { link, transport, is_touched, is_watched, activity, is_timed };
+        let mut entry = Entry {
+            link: AnyLink::new(link),
+            transport,
+            is_touched: false,
+            is_watched,
+            activity: Activity::Idle,
+            is_timed: false,
+        };
         let watched = entry.descriptors().try_for_each(|descriptor| match is_watched {
             true => self.poller.watch(descriptor, id.into(), EventFlags::IN),
             false => self.poller.add(descriptor),
@@ -144,17 +150,22 @@ impl LinkSet {
             Transport::Tcp => self.tcp.remove(id),
             Transport::Verbs => self.verbs.retain(|&other| other != id),
         }
-        Some(entry.link)
+        Some(entry.link.into_box())
     }
 
     /// A link to use. The next [`LinkSet::flush`] flushes it.
     #[inline]
     pub fn get(&mut self, id: LinkId) -> &mut (dyn DrivenLink + 'static) {
+        &mut **self.touch(id)
+    }
+
+    #[inline(always)]
+    pub(crate) fn touch(&mut self, id: LinkId) -> &mut AnyLink {
         let entry = &mut self.table[id as usize];
         if !std::mem::replace(&mut entry.is_touched, true) {
             self.touched.push(id);
         }
-        entry.link.as_mut()
+        &mut entry.link
     }
 
     #[inline]
@@ -172,7 +183,7 @@ impl LinkSet {
 
     #[inline]
     pub fn link(&self, id: LinkId) -> &dyn DrivenLink {
-        self.table[id as usize].link.as_ref()
+        &*self.table[id as usize].link
     }
 
     /// Takes in what has arrived or completed, and returns whether anything had. It calls `on_ready` at
@@ -204,8 +215,25 @@ impl LinkSet {
     }
 
     /// Flushes the links that were got since the last flush, and names each to `touched`.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self, mut touched: impl FnMut(LinkId)) {
+        while let Some(&id) = self.touched.last()
+            && let entry = &mut self.table[id as usize]
+            && let AnyLink::Shm(link) = &mut entry.link
+        {
+            self.touched.pop();
+            link.flush();
+            entry.is_touched = false;
+            self.shm.note_use(id, entry);
+            touched(id);
+        }
+        if !self.touched.is_empty() || !self.tcp.is_empty() {
+            self.flush_any(touched);
+        }
+    }
+
+    #[inline(never)]
+    fn flush_any(&mut self, mut touched: impl FnMut(LinkId)) {
         self.tcp.send_together(&self.touched, &mut self.table);
         for &id in &self.touched {
             let entry = &mut self.table[id as usize];

@@ -51,7 +51,7 @@ impl TcpLinks {
     }
 
     pub(super) fn insert(&mut self, entry: &mut Entry) {
-        self.submitter.expect(entry.link.as_mut());
+        self.submitter.expect(&mut *entry.link);
         self.count += 1;
         self.timed.reserve(self.count);
         self.polled.reserve(self.count);
@@ -166,5 +166,5 @@ impl TcpLinks {
 }
 
 fn find(table: &mut Table, id: LinkId) -> &mut (dyn DrivenLink + 'static) {
-    table[id as usize].link.as_mut()
+    &mut *table[id as usize].link
 }

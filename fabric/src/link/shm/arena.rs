@@ -19,7 +19,7 @@ use crate::memory::mapping::Mapping;
 
 /// An even number of lines keeps every head on the first of a pair, with the start of its payload
 /// on the second.
-const CELL_BYTES: usize = 6 * size_of::<Head>();
+pub(super) const CELL_BYTES: usize = 6 * size_of::<Head>();
 
 /// A payload up to this size lies in its cell.
 pub(super) const CELL_PAYLOAD_BYTES: usize = CELL_BYTES - size_of::<Head>();

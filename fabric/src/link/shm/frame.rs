@@ -74,9 +74,21 @@ impl Frame {
         Metadata { tag: kind << LEN_BITS | self.len as u32, words: [a, b, c, d, x, y] }
     }
 
+    /// Whether `metadata` is that of a payload of `len` bytes in its cell.
+    #[inline(always)]
+    pub(super) fn is_in_cell(metadata: Metadata, len: usize) -> bool {
+        metadata.tag as usize == len && len <= CELL_PAYLOAD_BYTES
+    }
+
+    #[inline(always)]
+    pub(super) fn header(metadata: Metadata) -> Header {
+        let [header @ .., _, _] = metadata.words;
+        bytemuck::cast(header)
+    }
+
     #[inline]
     pub(super) fn parse(metadata: Metadata, segment_bytes: usize) -> Result<Self, LinkError> {
-        let [header @ .., x, y] = metadata.words;
+        let [.., x, y] = metadata.words;
         let len = (metadata.tag % (1 << LEN_BITS)) as usize;
         if len > segment_bytes {
             return Err(LinkError::Protocol("a frame is longer than a segment"));
@@ -94,6 +106,6 @@ impl Frame {
             },
             _ => return Err(LinkError::Protocol("a frame is of no known kind")),
         };
-        Ok(Self { header: bytemuck::cast(header), len, body })
+        Ok(Self { header: Self::header(metadata), len, body })
     }
 }

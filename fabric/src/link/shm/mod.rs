@@ -42,6 +42,7 @@ pub(crate) use self::doorbell::MARKS;
 pub use self::doorbell::SleepOn;
 pub use self::establish::establish;
 pub use self::handshake::{Handshake, Step};
+pub(crate) use self::link::ShmLink;
 pub use self::listener::{Address, Listener, Request};
 use crate::Result;
 

@@ -183,14 +183,20 @@ impl Rings {
     }
 
     /// The cell for the next frame, if there is credit. What follows its head is the caller's.
-    #[inline]
+    #[inline(always)]
     pub(super) fn vacant(&mut self) -> Result<Option<*mut u8>, FalseCredit> {
         let free = self.has_released((self.sent + 1).saturating_sub(self.window))?;
         Ok(free.then(|| self.cell(self.ours, self.sent)))
     }
 
-    /// Publishes the cell that [`Rings::vacant`] returned.
+    /// Where the next frame will go, whether or not there is credit for it.
     #[inline]
+    pub(super) fn next_cell(&self) -> *const u8 {
+        self.cell(self.ours, self.sent)
+    }
+
+    /// Publishes the cell that [`Rings::vacant`] returned.
+    #[inline(always)]
     pub(super) fn publish(&mut self, metadata: Metadata) {
         // The stores come back to back, so that the waiting reader cannot take the line between.
         let head = self.head(self.ours, self.sent);
@@ -232,7 +238,7 @@ impl Rings {
     }
 
     /// The oldest frame not yet released, and its cell.
-    #[inline]
+    #[inline(always)]
     pub(super) fn front(&mut self) -> Result<Option<(Metadata, *const u8)>, FalseCredit> {
         let head = self.head(self.theirs, self.released);
         let stamp = head.stamp.load(Acquire);

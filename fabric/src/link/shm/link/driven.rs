@@ -111,6 +111,7 @@ impl DrivenLink for ShmLink {
         self.poll()
     }
 
+    #[inline(always)]
     fn flush(&mut self) {
         if let Some(notify) = self.rings.peer_to_notify() {
             self.notify_peer(notify);

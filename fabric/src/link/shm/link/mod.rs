@@ -4,6 +4,7 @@
 
 mod driven;
 mod room;
+mod short;
 #[cfg(test)]
 mod tests;
 
@@ -17,10 +18,10 @@ use outrigger_core::link::{
 };
 use outrigger_core::memory::{RegionId, Span, View};
 
-use super::arena::{Arena, CELL_PAYLOAD_BYTES};
+use super::arena::{Arena, CELL_BYTES, CELL_PAYLOAD_BYTES};
 use super::attach::Attachment;
 use super::context::{Context, PeerFile};
-use super::exchange::{self, Exchange, Exchanged};
+use super::exchange::{self, Exchange, Exchanged, LINE_BYTES};
 use super::frame::{Body, Frame, INLINE_BYTES};
 use super::regions::{Exports, Imports};
 use super::remote_keys::RemoteKeys;
@@ -61,7 +62,7 @@ struct Front {
 }
 
 #[derive(Debug)]
-pub(super) struct ShmLink {
+pub(crate) struct ShmLink {
     rings: Rings,
     front: Option<Front>,
     segment_bytes: usize,
@@ -174,27 +175,10 @@ impl ShmLink {
         self.lane.sent_bytes += frame.payload.span.len;
     }
 
-    /// Sends a payload that fits in the head. It calls nothing, and so is much shorter than the rest.
-    ///
     /// # Safety
     ///
     /// As for [`Link::send`].
-    #[inline(always)]
-    unsafe fn send_inline(&mut self, frame: &Outgoing<'_>) -> Result<Sent> {
-        if self.vacant(frame.payload.len())?.is_none() {
-            return Ok(Sent::Refused);
-        }
-        // SAFETY: the caller vouches for the payload.
-        self.publish(frame, unsafe { Body::inline(frame.payload) });
-        self.counters.copied_bytes += frame.payload.span.len;
-        Ok(Sent::Copied)
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Link::send`].
-    #[inline(never)]
-    unsafe fn send_large(&mut self, frame: &Outgoing<'_>) -> Result<Sent> {
+    unsafe fn try_send(&mut self, frame: &Outgoing<'_>) -> Result<Sent> {
         let (payload, len) = (frame.payload, frame.payload.len());
         let Some(cell) = self.vacant(len)? else { return Ok(Sent::Refused) };
         let mut sent = Sent::Copied;
@@ -220,6 +204,11 @@ impl ShmLink {
             {
                 sent = Sent::ZeroCopy(Ticket(self.rings.mark_zero_copy()));
                 Body::ZeroCopy { region: payload.span.region, offset: payload.span.offset }
+            }
+            _ if len <= INLINE_BYTES => {
+                self.counters.copied_bytes += len as u64;
+                // SAFETY: the caller vouches for the payload.
+                unsafe { Body::inline(payload) }
             }
             Route::ZeroCopy | Route::Slot | Route::Reply | Route::Put { .. } => {
                 copy::claim(cell);
@@ -369,6 +358,18 @@ impl ShmLink {
         }
     }
 
+    /// A peer that has waited for one cell has prefetched what follows, and must give that up before
+    /// a frame can be stored there. Asking for it now takes that transfer out of the next call.
+    #[inline(always)]
+    fn release_cell(&mut self, len: usize) {
+        self.rings.release();
+        self.lane.received_bytes += len as u64;
+        let cell = self.rings.next_cell();
+        (0..CELL_BYTES)
+            .step_by(LINE_BYTES)
+            .for_each(|offset| copy::claim(cell.wrapping_add(offset)));
+    }
+
     #[inline]
     fn try_release(&mut self) -> Result<()> {
         self.check_readable()?;
@@ -378,14 +379,13 @@ impl ShmLink {
         if state == ZeroCopy::Closed {
             return Err(LinkError::Closed);
         }
-        self.rings.release();
+        self.release_cell(front.len);
         if front.len > CELL_PAYLOAD_BYTES
             && let Some(size) = exchange::size_for(front.len)
         {
             self.slots.note_received(size);
             front.exchanged.into_iter().for_each(|slot| self.exchanges[size].keep(slot));
         }
-        self.lane.received_bytes += front.len as u64;
         if state == ZeroCopy::Withdrawn { Err(LinkError::Withdrawn) } else { Ok(()) }
     }
 }
@@ -394,14 +394,8 @@ impl ShmLink {
 // sealed region. The pool's mapping moves only between frames, and a region goes only in a sweep.
 unsafe impl Link for ShmLink {
     unsafe fn send(&mut self, frame: Outgoing<'_>) -> Result<Sent> {
-        let is_copied = matches!(frame.route, Route::Slot | Route::ZeroCopy | Route::Reply);
-        if is_copied && frame.payload.len() <= INLINE_BYTES {
-            // SAFETY: the caller's promise is passed on.
-            self.attempt(|link| unsafe { link.send_inline(&frame) })
-        } else {
-            // SAFETY: as above.
-            self.attempt(|link| unsafe { link.send_large(&frame) })
-        }
+        // SAFETY: the caller's promise is passed on.
+        self.attempt(|link| unsafe { link.try_send(&frame) })
     }
 
     fn is_done(&mut self, ticket: Ticket) -> Result<bool> {

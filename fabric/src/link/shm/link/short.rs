@@ -1,0 +1,82 @@
+//! Short frames: those of small calls, sent and taken when nothing is amiss.
+//!
+//! Nothing here reports an error, so all of it stays in registers. Whatever is unusual is left as it
+//! is, for the methods of [`Link`] to find.
+
+#![allow(unsafe_code)]
+
+use outrigger_core::engine::Short;
+use outrigger_core::link::{Link, Outgoing, Sent};
+use outrigger_core::memory::View;
+use outrigger_core::wire::Header;
+
+use super::ShmLink;
+use crate::link::shm::frame::{Body, Frame, INLINE_BYTES};
+
+impl ShmLink {
+    /// Sends a copy of `payload`, and returns whether it could.
+    ///
+    /// # Safety
+    ///
+    /// The payload is readable.
+    #[inline(always)]
+    pub(crate) unsafe fn send_short(&mut self, header: Header, payload: View) -> bool {
+        let len = payload.len();
+        if len > INLINE_BYTES {
+            let header = { header };
+            // SAFETY: a payload that goes through a slot is copied at once.
+            return unsafe { self.send(Outgoing::whole(&header, payload)) } == Ok(Sent::Copied);
+        }
+        let is_open = self.failure.is_none() && !self.has_peer_left();
+        if !is_open || !matches!(self.rings.vacant(), Ok(Some(_))) {
+            return false;
+        }
+        // SAFETY: the caller vouches for the payload.
+        self.rings.publish(Frame { header, len, body: unsafe { Body::inline(payload) } }.emit());
+        self.lane.sent_bytes += len as u64;
+        self.counters.copied_bytes += len as u64;
+        true
+    }
+
+    /// Shows `read` the next frame if it has `len` bytes, and releases it if that returns true.
+    #[inline(always)]
+    pub(crate) fn receive_short(
+        &mut self,
+        len: usize,
+        read: impl FnOnce(Header, *const u8) -> bool,
+    ) -> Short {
+        let (metadata, cell) = match self.rings.front() {
+            _ if self.failure.is_some() => return Short::Unusual,
+            Ok(Some(front)) => front,
+            Ok(None) if !self.has_peer_left() => return Short::NotYet,
+            _ => return Short::Unusual,
+        };
+        let is_in_cell = Frame::is_in_cell(metadata, len);
+        let payload = match is_in_cell {
+            true => Some(cell.wrapping_add(Frame::payload_offset(len))),
+            false => self.peek_slot(len),
+        };
+        if !payload.is_some_and(
+            #[inline(always)]
+            |payload| read(Frame::header(metadata), payload),
+        ) {
+            return Short::Unusual;
+        }
+        if is_in_cell {
+            self.front = None;
+            self.release_cell(len);
+        } else {
+            // Only a zero-copy frame, or a link that has failed, can refuse.
+            _ = self.release();
+        }
+        Short::Done
+    }
+
+    #[inline(never)]
+    fn peek_slot(&mut self, len: usize) -> Option<*const u8> {
+        let frame = self.peek().ok()??;
+        frame
+            .payload
+            .filter(|_| frame.len == len && self.front.is_some_and(|it| it.region.is_none()))
+    }
+}
