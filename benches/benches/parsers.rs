@@ -27,7 +27,7 @@ fn port_file(address: fn(u32) -> IpAddr, ports: usize) -> String {
 }
 
 fn parse(bytes: &[u8]) -> PortFile {
-    PortFile::parse(&decode(bytes).unwrap()).unwrap()
+    PortFile::parse(&decode(bytes)).unwrap()
 }
 
 fn main() {
@@ -56,7 +56,7 @@ fn main() {
         })
         .bench_function("dpu-list/parse-and-find", |bencher| {
             bencher.iter(|| {
-                let list = DpuList::parse(&decode(hosts.as_bytes()).unwrap()).unwrap();
+                let list = DpuList::parse(&hosts).unwrap();
                 list.dpus_of("node16383").unwrap().len()
             });
         })

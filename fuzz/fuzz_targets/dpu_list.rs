@@ -2,16 +2,14 @@
 
 #![no_main]
 
-use outrigger_core::config::{DpuList, HostError, decode};
+use outrigger_core::config::{DpuList, HostError};
 use outrigger_fuzz::{assert_one_line, parse_and_check};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some(list) = parse_and_check(input, DpuList::parse) else { return };
-    let again = DpuList::parse(&decode(list.to_string().as_bytes()).unwrap()).unwrap();
-    for host in list.hosts().take(16) {
-        let dpus = list.dpus_of(host).unwrap();
+    for (host, dpus) in list.entries().take(16) {
         assert!((1..=DpuList::MAX_DPUS).contains(&dpus.len()));
-        assert_eq!(again.dpus_of(&host.to_uppercase()), Ok(dpus));
+        assert_eq!(list.dpus_of(&host.to_uppercase()), Ok(dpus));
         if let Err(HostError::Ambiguous(fault)) = list.dpus_of(host.split('.').next().unwrap()) {
             assert_one_line(&fault);
         }

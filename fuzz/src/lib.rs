@@ -8,7 +8,7 @@ use std::fmt::{Debug, Display};
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
-use outrigger_core::config::{Diagnostic, Text, decode};
+use outrigger_core::config::{Diagnostic, decode, split_lines};
 use outrigger_core::wire::{MAGIC, VERSION};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,12 +18,13 @@ use tempfile::{TempDir, tempdir, tempdir_in};
 pub use self::choices::Choices;
 pub use self::peers::Peers;
 
-/// Parses `bytes`, and checks that a fault is reported well and that a success round-trips.
-pub fn parse_and_check<T: Display>(
+/// Parses `bytes`, and checks that a fault is reported well, and that a file which is accepted means
+/// the same when it is saved on Windows.
+pub fn parse_and_check<T: Debug>(
     bytes: &[u8],
-    parser: fn(&Text<'_>) -> Result<T, Diagnostic>,
+    parser: fn(&str) -> Result<T, Diagnostic>,
 ) -> Option<T> {
-    let parse = |bytes: &[u8]| parser(&decode(bytes)?);
+    let parse = |bytes: &[u8]| parser(&decode(bytes));
     let parsed = parse(bytes).inspect_err(|fault| {
         assert_one_line(fault);
         let places = 1..=bytes.len() as u32 + 1;
@@ -31,12 +32,9 @@ pub fn parse_and_check<T: Display>(
     });
     let parsed = parsed.ok()?;
 
-    let clean = parsed.to_string();
-    let from_windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+    let from_windows = format!("\u{feff}{}", Vec::from_iter(split_lines(&decode(bytes))).join("\r\n"));
     let from_windows: Vec<u8> = from_windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for saved in [clean.as_bytes(), &from_windows] {
-        assert_eq!(parse(saved).unwrap().to_string(), clean);
-    }
+    assert_eq!(format!("{:?}", parse(&from_windows).unwrap()), format!("{parsed:?}"));
     Some(parsed)
 }
 

@@ -4,16 +4,13 @@ use alloc::collections::BTreeMap;
 use alloc::format;
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
-use core::fmt;
 use core::net::IpAddr;
 
 use super::device::{Confidence, Device};
 use super::endpoint::Endpoint;
-use super::text::{Diagnostic, Line, Quoted, Text};
+use super::text::{Diagnostic, Line, Quoted};
 
 /// A parsed DPU list, whose lines are `host dpu...` or `host dpu1 mlx5_0:1 dpu2 mlx5_1:1,`.
-///
-/// It displays as a clean list with the same meaning.
 #[derive(Clone, Debug)]
 pub struct DpuList {
     entries: Vec<HostEntry>,
@@ -46,10 +43,10 @@ impl DpuList {
     pub const MAX_HOSTS: usize = 131_072;
     pub const MAX_DPUS: usize = 64;
 
-    pub fn parse(text: &Text<'_>) -> Result<Self, Diagnostic> {
+    pub fn parse(text: &str) -> Result<Self, Diagnostic> {
         let mut entries = Vec::new();
         let mut line_of_host = BTreeMap::new();
-        for line in text.lines() {
+        for line in Line::all(text) {
             let entry = HostEntry::parse(&line?)?;
             if entries.len() == Self::MAX_HOSTS {
                 let cause = format!("a list may have at most {} hosts", Self::MAX_HOSTS);
@@ -67,11 +64,7 @@ impl DpuList {
         Ok(Self { entries })
     }
 
-    /// The hosts, as written and in order.
-    pub fn hosts(&self) -> impl ExactSizeIterator<Item = &str> {
-        self.entries.iter().map(|entry| entry.host.as_str())
-    }
-
+    /// The hosts, as written and in order, each with its DPUs.
     pub fn entries(&self) -> impl Iterator<Item = (&str, &[Dpu])> {
         self.entries.iter().map(|entry| (entry.host.as_str(), entry.dpus.as_slice()))
     }
@@ -107,20 +100,6 @@ impl DpuList {
     }
 }
 
-impl fmt::Display for DpuList {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for entry in &self.entries {
-            f.write_str(&entry.host)?;
-            for dpu in &entry.dpus {
-                write!(f, " {}", dpu.endpoint)?;
-                dpu.device.iter().try_for_each(|device| write!(f, " {device}"))?;
-            }
-            writeln!(f)?;
-        }
-        Ok(())
-    }
-}
-
 impl HostEntry {
     fn parse(line: &Line<'_>) -> Result<Self, Diagnostic> {
         let content = line.text.strip_suffix(',').unwrap_or(line.text);
@@ -128,7 +107,7 @@ impl HostEntry {
             let cause = "a comma may only end a line; put spaces between a host and its DPUs";
             return Err(line.fault(&content[comma..], cause));
         }
-        let mut words = content.split_ascii_whitespace();
+        let mut words = content.split_whitespace();
         let word = words.next().ok_or_else(|| line.fault(content, "a host is missing"))?;
         let Endpoint { host, port } = word.parse().map_err(|cause| line.fault(word, cause))?;
         if port.is_some() {

@@ -53,16 +53,8 @@ impl fmt::Display for Endpoint {
 }
 
 /// Reads a decimal port from 1 to 65535. Unlike `str::parse` it refuses a sign.
-#[inline]
 pub(super) fn parse_port(text: &str) -> Option<u16> {
-    let mut port = 0u32;
-    for byte in text.bytes() {
-        port = port * 10 + char::from(byte).to_digit(10)?;
-        if port > u32::from(u16::MAX) {
-            return None;
-        }
-    }
-    (port != 0).then_some(port as u16)
+    text.parse().ok().filter(|&port| port != 0 && !text.starts_with('+'))
 }
 
 pub(super) fn not_a_port(text: &str) -> String {

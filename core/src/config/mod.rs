@@ -1,7 +1,6 @@
 //! Parsers for the files and values that users write.
 //!
-//! A file is first [`decode`]d, which undoes what editors do to text, and then parsed. Parsers
-//! allocate in proportion to their input; look-ups in a port file allocate nothing.
+//! Parsers allocate in proportion to their input. Look-ups in a port file allocate nothing.
 
 mod device;
 mod dpu_list;
@@ -17,4 +16,4 @@ pub use dpu_list::{Dpu, DpuList, HostError};
 pub use endpoint::Endpoint;
 pub use port_file::{PortFile, PortList, PortRule};
 pub use size::{SizeError, parse_size};
-pub use text::{Diagnostic, Quoted, Text, decode};
+pub use text::{Diagnostic, Quoted, decode, split_lines};

@@ -9,11 +9,9 @@ use core::ops::Range;
 use itertools::Itertools;
 
 use super::endpoint::{not_a_port, parse_port};
-use super::text::{Diagnostic, Line, Quoted, Text};
+use super::text::{Diagnostic, Line, Quoted};
 
 /// A parsed port file, whose lines are `srcIP,dstIP=port,...`.
-///
-/// It displays as a clean file that gives every pair the same ports.
 #[derive(Clone, Debug)]
 pub struct PortFile {
     /// Sorted by pair.
@@ -43,12 +41,12 @@ impl PortFile {
     /// The most pairs in a file. Blank lines and comments do not count.
     pub const MAX_RULES: usize = 131_072;
 
-    pub fn parse(text: &Text<'_>) -> Result<Self, Diagnostic> {
+    pub fn parse(text: &str) -> Result<Self, Diagnostic> {
         let mut entries = Vec::new();
         let mut reader = PortReader::default();
-        for line in text.lines() {
+        for line in Line::all(text) {
             let line = line?;
-            let content = line.text.trim_ascii_start();
+            let content = line.text.trim_start();
             if entries.len() == Self::MAX_RULES {
                 let cause = format_args!("a file may list at most {} pairs", Self::MAX_RULES);
                 return Err(line.fault(content, cause));
@@ -102,22 +100,13 @@ impl PortFile {
     }
 }
 
-impl fmt::Display for PortFile {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.entries.iter().try_for_each(|entry| {
-            let ((src, dst), ports) = (entry.pair, self.rule(entry).ports);
-            writeln!(f, "{src},{dst}={}", ports.iter().format(","))
-        })
-    }
-}
-
 fn refuse_duplicates(sorted: &[PairEntry]) -> Result<(), Diagnostic> {
     let duplicates = sorted.array_windows().filter(|[first, again]| first.pair == again.pair);
     let Some([first, again]) = duplicates.min_by_key(|[_, again]| again.line) else {
         return Ok(());
     };
-    let ((src, dst), lines) = (first.pair, (first.line, again.line));
-    let cause = format!("duplicate pair {src},{dst}: on line {} and line {}", lines.0, lines.1);
+    let (src, dst) = first.pair;
+    let cause = format!("duplicate pair {src},{dst}: on line {} and line {}", first.line, again.line);
     Err(Diagnostic::new(again.line, again.column, cause))
 }
 
@@ -136,8 +125,8 @@ impl PortList {
     pub const ADVISED_PORTS: usize = 8;
 
     /// Parses text that has one line of ports.
-    pub fn parse(text: &Text<'_>) -> Result<Self, Diagnostic> {
-        let mut lines = text.lines();
+    pub fn parse(text: &str) -> Result<Self, Diagnostic> {
+        let mut lines = Line::all(text);
         let line = lines.next().unwrap_or_else(|| Err(Diagnostic::new(1, 1, not_a_port(""))))?;
         let mut reader = PortReader::default();
         reader.read(&line, line.text)?;
@@ -156,7 +145,7 @@ impl Address {
     const ANY: Self = Self(0);
 
     fn parse(line: &Line<'_>, field: &str) -> Result<Self, Diagnostic> {
-        let field = field.trim_ascii();
+        let field = field.trim();
         field.parse::<IpAddr>().map(Self::from).map_err(|_| match field {
             "" => line.fault(field, "an address is missing"),
             _ => line.fault(field, format!("{} is not an IPv4 or IPv6 address", Quoted(field))),
@@ -202,7 +191,7 @@ impl PortReader {
         while offset <= list.len() {
             let (len, port) = next_port(list, offset);
             let range = offset..offset + len;
-            let field = || list[range.clone()].trim_ascii();
+            let field = || list[range.clone()].trim();
             let port = port.ok_or_else(|| line.fault(field(), not_a_port(field())))?;
             if self.ports.len() - start == PortList::MAX_PORTS {
                 let cause = format_args!("a line may list at most {} ports", PortList::MAX_PORTS);
@@ -223,7 +212,7 @@ impl PortReader {
         let (count, advised) = (self.ports.len() - start, PortList::ADVISED_PORTS);
         if count > advised {
             let cause = format_args!("{count} ports: more than {advised} lanes use much memory");
-            self.crowded.note(line, list.trim_ascii(), cause);
+            self.crowded.note(line, list.trim(), cause);
         }
         Ok(start as u32..self.ports.len() as u32)
     }
@@ -245,7 +234,7 @@ fn next_port(list: &str, offset: usize) -> (usize, Option<u16>) {
         }
     }
     let len = rest.iter().position(|&byte| byte == b',').unwrap_or(rest.len());
-    (len, parse_port(list[offset..offset + len].trim_ascii()))
+    (len, parse_port(list[offset..offset + len].trim()))
 }
 
 /// One kind of warning, which a generated file may earn on every line.

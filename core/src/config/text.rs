@@ -1,6 +1,7 @@
-//! Text as people save it, and positions in it.
+//! The lines of a file, and faults at a place in them.
 
 use alloc::borrow::Cow;
+use alloc::format;
 use alloc::string::{String, ToString};
 use core::fmt;
 
@@ -38,101 +39,18 @@ impl fmt::Display for Quoted<'_> {
     }
 }
 
-/// A decoded file: its lines end in `\n` and its spaces are ASCII.
-#[derive(Clone, Debug)]
-pub struct Text<'a> {
-    content: Cow<'a, str>,
-    /// Lines of the file that come before `content`.
-    skipped_lines: u32,
+/// Decodes UTF-8, or UTF-16 that has a byte-order mark. Any other byte becomes U+FFFD, which the
+/// parsers accept only in a comment.
+pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    UTF_8.decode(bytes).0
 }
 
-/// Decodes UTF-8, or UTF-16 that has a byte-order mark, with any kind of line end.
-///
-/// Bytes of another encoding are tolerated in comments, where they change nothing.
-pub fn decode(bytes: &[u8]) -> Result<Text<'_>, Diagnostic> {
-    let (mut content, ..) = UTF_8.decode(bytes);
-    if holds(&content, b'\r') {
-        content = with_plain_line_ends(&content).into();
-    }
-    if !content.is_ascii() {
-        // Web pages leave no-break spaces, and joining two files leaves a byte-order mark.
-        let is_space = |c: char| !c.is_ascii() && (c.is_whitespace() || c == '\u{feff}');
-        content = content.replace(is_space, " ").into();
-    }
-    // A NUL is refused even in a comment, since the rest of the file cannot be trusted either.
-    if let Some(before) = before(&content, b'\0') {
-        let line = before.split('\n').count();
-        let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
-        let cause = "a NUL character: the file is UTF-16 without a byte-order mark, is UTF-32, \
-                     mixes encodings or is not text; save it as UTF-8";
-        return Err(Diagnostic::new(saturate(line), saturate(column), cause));
-    }
-    Ok(Text { content, skipped_lines: 0 })
+/// Splits at LF, CRLF and CR. Joining two files leaves a byte-order mark at the start of a line.
+pub fn split_lines(text: &str) -> impl Iterator<Item = &str> {
+    text.lines().flat_map(|line| line.split('\r')).map(|line| line.trim_start_matches('\u{feff}'))
 }
 
-fn with_plain_line_ends(text: &str) -> String {
-    let mut plain = String::with_capacity(text.len());
-    for (index, piece) in text.split('\r').enumerate() {
-        if index > 0 && !piece.starts_with('\n') {
-            plain.push('\n');
-        }
-        plain.push_str(piece);
-    }
-    plain
-}
-
-/// Looks at every byte, which vectorises and so beats a search when the byte is seldom there.
-fn holds(text: &str, wanted: u8) -> bool {
-    text.bytes().fold(false, |found, byte| found | (byte == wanted))
-}
-
-/// What comes before the first `ascii` character, if there is one.
-fn before(text: &str, ascii: u8) -> Option<&str> {
-    holds(text, ascii).then(|| text.split(char::from(ascii)).next())?
-}
-
-fn saturate(number: usize) -> u32 {
-    number.try_into().unwrap_or(u32::MAX)
-}
-
-impl Text<'_> {
-    /// The text, comments included.
-    pub fn as_str(&self) -> &str {
-        &self.content
-    }
-
-    /// Finds the first of the comments at the top that `is_header`. Returns its line number, its
-    /// text, and what follows it with the line numbers unchanged.
-    pub fn split_at_header(
-        &self,
-        is_header: impl Fn(&str) -> bool,
-    ) -> Option<(u32, &str, Text<'_>)> {
-        let (mut rest, mut skipped_lines) = (&*self.content, self.skipped_lines);
-        while !rest.is_empty() {
-            let (line, after) = rest.split_once('\n').unwrap_or((rest, ""));
-            let line = line.trim();
-            (rest, skipped_lines) = (after, skipped_lines.saturating_add(1));
-            if is_header(line) {
-                return Some((skipped_lines, line, Text { content: rest.into(), skipped_lines }));
-            }
-            if !line.is_empty() && !line.starts_with('#') {
-                break;
-            }
-        }
-        None
-    }
-
-    /// The lines that hold more than spaces and a `#` comment.
-    pub(super) fn lines(&self) -> impl Iterator<Item = Result<Line<'_>, Diagnostic>> {
-        self.content.split('\n').enumerate().filter_map(|(index, whole)| {
-            let number = saturate(index + 1).saturating_add(self.skipped_lines);
-            let text = before(whole, b'#').unwrap_or(whole).trim_ascii_end();
-            (!text.is_empty()).then(|| Line::new(number, text))
-        })
-    }
-}
-
-/// One line without its comment. It is all ASCII.
+/// One line without its `#` comment. All but its spaces are ASCII.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Line<'a> {
     pub number: u32,
@@ -140,24 +58,37 @@ pub(super) struct Line<'a> {
 }
 
 impl<'a> Line<'a> {
-    fn new(number: u32, text: &'a str) -> Result<Self, Diagnostic> {
+    /// The lines of `text` that hold more than spaces and a comment.
+    pub fn all(text: &'a str) -> impl Iterator<Item = Result<Self, Diagnostic>> {
+        let lines = split_lines(text).zip(1..).map(|(whole, number)| Self::new(number, whole));
+        lines.filter(|line| !line.as_ref().is_ok_and(|line| line.text.is_empty()))
+    }
+
+    fn new(number: u32, whole: &'a str) -> Result<Self, Diagnostic> {
+        // A NUL is refused even in a comment, since the rest of the file cannot be trusted either.
+        if let Some(at) = whole.find('\0') {
+            let cause = "a NUL character: the file is UTF-16 without a byte-order mark, is UTF-32, \
+                         mixes encodings or is not text; save it as UTF-8";
+            return Err(Self { number, text: whole }.fault(&whole[at..], cause));
+        }
+        let text = whole.split_once('#').map_or(whole, |(text, _)| text).trim_end();
         let line = Self { number, text };
         if text.is_ascii() {
             return Ok(line);
         }
-        let rest = text.trim_start_matches(|c: char| c.is_ascii());
-        Err(match rest.chars().next().filter(|&c| c != char::REPLACEMENT_CHARACTER) {
-            None => line.fault(rest, "this is neither UTF-8 nor UTF-16; save the file as UTF-8"),
-            Some(c) => {
-                let (shown, code) = (c.escape_debug(), c as u32);
-                line.fault(rest, format_args!("`{shown}` (U+{code:04X}) is not an ASCII character"))
-            }
-        })
+        let rest = text.trim_start_matches(|c: char| c.is_ascii() || c.is_whitespace());
+        let cause = match rest.chars().next() {
+            None => return Ok(line),
+            Some('\u{fffd}') => "this is neither UTF-8 nor UTF-16; save the file as UTF-8".into(),
+            Some(c) => format!("`{}` (U+{:04X}) is not an ASCII character", c.escape_debug(), c as u32),
+        };
+        Err(line.fault(rest, cause))
     }
 
     /// The column where `part`, a slice of this line, begins.
     pub fn column(&self, part: &str) -> u32 {
-        saturate(part.as_ptr().addr() - self.text.as_ptr().addr() + 1)
+        let before = &self.text[..part.as_ptr().addr() - self.text.as_ptr().addr()];
+        before.chars().count() as u32 + 1
     }
 
     /// A fault that begins where `part`, a slice of this line, does.

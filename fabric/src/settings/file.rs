@@ -6,7 +6,7 @@ use std::io::Read;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 
-use outrigger_core::config::{Diagnostic, Text, decode};
+use outrigger_core::config::{Diagnostic, decode};
 
 use crate::{Context, Error, ErrorKind, Result};
 
@@ -43,10 +43,9 @@ pub(super) fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
 
 pub(super) fn parse<T>(
     path: &Path,
-    parser: impl FnOnce(&Text<'_>) -> Result<T, Diagnostic>,
+    parser: impl FnOnce(&str) -> Result<T, Diagnostic>,
 ) -> Result<T> {
-    let bytes = read(path, MAX_TEXT_BYTES)?;
-    decode(&bytes).and_then(|text| parser(&text)).map_err(|fault| located(path, &fault))
+    parser(&decode(&read(path, MAX_TEXT_BYTES)?)).map_err(|fault| located(path, &fault))
 }
 
 /// `fault` as `FILE:LINE:COLUMN: CAUSE`.

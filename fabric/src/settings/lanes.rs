@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use outrigger_core::config::{Diagnostic, PortFile, PortList, decode};
+use outrigger_core::config::{Diagnostic, PortFile, PortList};
 use serde::{Deserialize, Serialize};
 
 use super::file::{self, located};
@@ -102,8 +102,7 @@ impl LanePolicy {
 
     /// A policy of one port file, given as its text.
     pub fn with_port_file(text: &str) -> Result<Self> {
-        let parsed = decode(text.as_bytes()).and_then(|text| PortFile::parse(&text));
-        let parsed = parsed.map_err(|fault| located(Path::new(PORT_FILE_NAME), &fault))?;
+        let parsed = PortFile::parse(text).map_err(|fault| located(Path::new(PORT_FILE_NAME), &fault))?;
         Ok(Self { port_file: Some(Arc::new(parsed)), ..Self::default() })
     }
 

@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use outrigger_core::config::{Diagnostic, PortFile, PortList, Quoted, Text, decode};
+use outrigger_core::config::{Diagnostic, PortFile, PortList, Quoted, decode, split_lines};
 use tempfile::NamedTempFile;
 
 use super::file::{self, MAX_TEXT_BYTES, config_error, located};
@@ -81,13 +81,12 @@ impl PolicyStore {
 
     /// The text of the load balancer's plan as it was installed, if one is set and is valid.
     pub fn nslb_text(&self) -> Result<Option<String>> {
-        self.load(StoredPolicy::Nslb, |text, _| PortFile::parse(text).map(|_| text.as_str().into()))
+        self.load(StoredPolicy::Nslb, |text, above| PortFile::parse(text).map(|_| lines_after(above, text)))
     }
 
     /// Stores the node-wide port list, written `port,...`.
     pub fn set_management(&self, ports: &str) -> Result<PortList> {
-        let list = decode(ports.as_bytes()).and_then(|text| PortList::parse(&text));
-        let list = list.map_err(|fault| config_error(fault.cause))?;
+        let list = PortList::parse(ports).map_err(|fault| config_error(fault.cause))?;
         list.warnings.iter().for_each(|warning| tracing::warn!("{}", warning.cause));
         self.store(StoredPolicy::MultiQp, &format!("{list}\n"))?;
         Ok(list)
@@ -97,7 +96,7 @@ impl PolicyStore {
     pub fn set_nslb(&self, path: &Path) -> Result<PortFile> {
         let path = port_file_path(path);
         let (plan, text) =
-            file::parse(&path, |text| Ok((PortFile::parse(text)?, text.as_str().to_owned())))?;
+            file::parse(&path, |text| Ok((PortFile::parse(text)?, lines_after(0, text))))?;
         log_warnings(&path, &plan.warnings);
         self.store(StoredPolicy::Nslb, &text)?;
         Ok(plan)
@@ -114,26 +113,25 @@ impl PolicyStore {
         }
     }
 
-    /// `parser` gets what follows the version, and the number of lines above that.
+    /// `parser` gets the text, and the number of the line that gives its version.
     fn load<T>(
         &self,
         policy: StoredPolicy,
-        parser: impl FnOnce(&Text<'_>, u32) -> Result<T, Diagnostic>,
+        parser: impl FnOnce(&str, u32) -> Result<T, Diagnostic>,
     ) -> Result<Option<T>> {
         let path = self.path(policy);
         let bytes = match file::read(&path, MAX_TEXT_BYTES) {
             Err(_) if matches!(path.try_exists(), Ok(false)) => return Ok(None),
             bytes => bytes?,
         };
-        let text = decode(&bytes).map_err(|fault| located(&path, &fault))?;
-        let header = policy.header();
-        let (line, cause) = match text.split_at_header(|line| line.starts_with(&header)) {
-            Some((line, found, body)) => match &found[header.len()..] {
-                VERSION => {
-                    return parser(&body, line).map(Some).map_err(|fault| located(&path, &fault));
-                }
-                other => (line, format!("its format is version {}, not {VERSION}", Quoted(other))),
-            },
+        let (text, header) = (decode(&bytes), policy.header());
+        let lines = split_lines(&text).map(str::trim);
+        let mut comments = lines.take_while(|it| it.is_empty() || it.starts_with('#')).zip(1..);
+        let (line, cause) = match comments.find_map(|(it, line)| Some((it.strip_prefix(&header)?, line))) {
+            Some((VERSION, line)) => {
+                return parser(&text, line).map(Some).map_err(|fault| located(&path, &fault));
+            }
+            Some((other, line)) => (line, format!("its format is version {}, not {VERSION}", Quoted(other))),
             None => (1, format!("it must begin `{header}{VERSION}`, after any comments")),
         };
         let (path, name) = (path.display(), policy.name());
@@ -166,4 +164,9 @@ impl PolicyStore {
         draft.persist(path)?;
         File::open(&self.directory)?.sync_all()
     }
+}
+
+/// `text` without its first `count` lines, and with LF line ends.
+fn lines_after(count: u32, text: &str) -> String {
+    split_lines(text).skip(count as usize).flat_map(|line| [line, "\n"]).collect()
 }

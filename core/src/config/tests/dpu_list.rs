@@ -1,7 +1,17 @@
 use super::*;
 
 fn parse(bytes: impl AsRef<[u8]>) -> Result<DpuList, Diagnostic> {
-    DpuList::parse(&decode(bytes.as_ref())?)
+    DpuList::parse(&decode(bytes.as_ref()))
+}
+
+/// What was read, as a clean list.
+fn meaning(bytes: impl AsRef<[u8]>) -> String {
+    let word = |dpu: &Dpu| match &dpu.device {
+        Some(device) => format!(" {} {device}", dpu.endpoint),
+        None => format!(" {}", dpu.endpoint),
+    };
+    let line = |(host, dpus): (&str, &[Dpu])| format!("{host}{}\n", String::from_iter(dpus.iter().map(word)));
+    parse(bytes).unwrap().entries().map(line).collect()
 }
 
 #[test]
@@ -9,10 +19,11 @@ fn saved_lists_read_like_clean_ones() {
     let clean = "host1 dpu1 dpu2:14000\nhost2 dpu3 mlx5_0:1\n";
     let mut variants = as_people_save(clean);
     variants.push(clean.replace(' ', " \t ").into());
+    variants.push(clean.replace(' ', "\u{a0}").into());
     variants.push(clean.replace('\n', ",\n").into());
     variants.push(clean.replace('\n', " , # end\n").into());
     for variant in variants {
-        assert_eq!(parse(&variant).unwrap().to_string(), clean);
+        assert_eq!(meaning(&variant), clean);
     }
 }
 
@@ -43,8 +54,8 @@ fn predictable_device_names_need_no_port() {
     let names = "ibp3s0 ibP2p1s0f1 ibs2 rocep65s0f0 rocep1s0f0v3 roceo1 roce0 hns_0 hns_bond_0 \
                  bnxt_re0 bnxt_re_bond0 irdma1 rdmap16s27 rxe0";
     for name in names.split_whitespace() {
-        let list = parse(format!("n1 d1 {name} d2 {name},")).unwrap();
-        assert_eq!(list.to_string(), format!("n1 d1 {name}:1 d2 {name}:1\n"));
+        let list = meaning(format!("n1 d1 {name} d2 {name},"));
+        assert_eq!(list, format!("n1 d1 {name}:1 d2 {name}:1\n"));
     }
 }
 
@@ -56,7 +67,7 @@ fn a_word_that_could_be_either_is_settled_by_its_place_or_its_port() {
         "n1 d1 roce-b:13337 roce2.site ibm1 iwan rocky\n",
         "n1 d1 roce-b:1\n",
     ] {
-        assert_eq!(parse(clean).unwrap().to_string(), clean);
+        assert_eq!(meaning(clean), clean);
     }
     let fault = "1:7: `roce-b` is ambiguous: it could be a DPU or an RDMA device; add its port, \
                  as in `roce-b:13337` for a DPU or `roce-b:1` for a device";
@@ -112,6 +123,8 @@ fn faults_name_line_column_and_cause() {
         ("a fd00::1:14000", "1:3: `fd00::1:14000` is not"),
         ("a b 14000", "1:5: `14000` is not"),
         ("a 10.0.0.256", "1:3: `10.0.0.256` is not"),
+        ("a\u{a0}\u{3000}b:0", "1:4: `0` is not a port"),
+        ("a b\u{feff}c d", "1:4: `\\u{feff}` (U+FEFF)"),
         ("a slots=4", "1:3: `slots=4` is not"),
     ] {
         assert_fault(parse(text), fault);

@@ -35,6 +35,7 @@ fn assert_fault<T: core::fmt::Debug>(result: Result<T, Diagnostic>, start: &str)
 
 #[test]
 fn what_is_not_text_is_refused() {
+    let decode = |bytes: &[u8]| DpuList::parse(&decode(bytes));
     assert_fault(decode(b"\xff\xfe\0\0a\0\0\0"), "1:1: a NUL character");
     assert_fault(
         decode(b"a\0 \0b\0"),

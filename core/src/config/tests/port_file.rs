@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 use super::*;
 
 fn parse(bytes: impl AsRef<[u8]>) -> Result<PortFile, Diagnostic> {
-    PortFile::parse(&decode(bytes.as_ref())?)
+    PortFile::parse(&decode(bytes.as_ref()))
 }
 
 fn line_for(file: &PortFile, src: &str, dst: &str) -> Option<u32> {
@@ -18,9 +18,11 @@ fn saved_files_read_like_clean_ones() {
     let clean = "0.0.0.0,192.168.100.122=65515,65516\n192.168.100.2,fd00::3=61100\n";
     let mut variants = as_people_save(clean);
     variants.push(clean.replace(',', " ,\t").replace('=', " = ").into());
+    variants.push(clean.replace(',', "\u{a0},\u{a0}").into());
     for variant in variants {
         let file = parse(&variant).unwrap();
-        assert_eq!(file.to_string(), clean);
+        assert!(file.rules().map(|rule| rule.ports).eq([&[65515, 65516][..], &[61100]]));
+        assert_eq!(line_for(&file, "10.0.0.1", "192.168.100.122"), Some(1));
         assert_eq!(line_for(&file, "192.168.100.2", "fd00::3"), Some(2));
     }
 }
@@ -112,7 +114,7 @@ fn a_file_takes_131072_pairs_beside_its_comments() {
 
 #[test]
 fn a_port_list_is_one_line() {
-    let parse = |text: &str| PortList::parse(&decode(text.as_bytes())?);
+    let parse = PortList::parse;
     assert_eq!(parse("# ports\n 5, 6\n").unwrap().ports, [5, 6]);
     assert_fault(parse("# none"), "1:1: a port is missing");
     assert_fault(parse("5\n6"), "2:1: the ports must be on one line");
