@@ -67,7 +67,7 @@ impl End<'_> {
     fn send(&mut self) -> Result<(), LinkError> {
         let payload = self.source.part(0, self.choices.number()).unwrap_or(self.source);
         // SAFETY: the arena outlives the outbox.
-        unsafe { self.stream.outbox.send(&Outgoing::whole(&Header::default(), payload), self.now) }
+        unsafe { self.stream.send(&Outgoing::whole(&Header::default(), payload), self.now) }
             .map(drop)
     }
 
@@ -114,7 +114,8 @@ impl End<'_> {
             }
             6 => {
                 let window = self.arena.take(self.choices.number() as usize % (2 * LONG_BYTES));
-                self.remote_keys.extend(self.stream.inbox.remote_keys.expose(window));
+                // SAFETY: the arena outlives the stream.
+                self.remote_keys.extend(unsafe { self.stream.expose(window) });
             }
             7 => self
                 .remote_keys

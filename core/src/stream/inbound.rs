@@ -8,6 +8,7 @@ use alloc::boxed::Box;
 use alloc::vec;
 use alloc::vec::Vec;
 
+use super::raw::Writable;
 use super::record::{FrameInfo, PREFIX_BYTES, Prefix, Record, Target};
 use super::remote_keys::{RemoteKeys, key_of};
 use crate::lanes::failover::Role;
@@ -44,7 +45,7 @@ struct Reader {
 pub struct Inbox {
     receiver: Receiver<Arrival>,
     readers: Box<[Reader]>,
-    slots: View,
+    slots: Writable,
     segment_bytes: usize,
     /// The slot that was freed last is used first, while it is still in the cache.
     free_slots: Vec<usize>,
@@ -60,8 +61,7 @@ impl Inbox {
         geometry.window() * geometry.segment_bytes()
     }
 
-    /// Safety is as for [`Stream::new`](super::Stream::new).
-    pub(super) unsafe fn new(geometry: Geometry, roles: &[Role], slots: View) -> Self {
+    pub(super) fn new(geometry: Geometry, roles: &[Role], slots: Writable) -> Self {
         let ahead = vec![0; AHEAD_BYTES].into();
         let reader = Reader { ahead, kept: 0, partial: None, received_bytes: 0 };
         Self {
@@ -81,7 +81,7 @@ impl Inbox {
     pub fn peek(&self) -> Option<Incoming> {
         let &Arrival { frame, destination } = self.receiver.peek()?;
         let payload = match destination {
-            Destination::Slot(slot) => Some(self.slot(slot).cast_const()),
+            Destination::Slot(slot) => Some(self.slot(slot, frame.len).address.cast_const()),
             Destination::Window(_) => None,
         };
         Some(Incoming { header: frame.header, len: frame.len, payload })
@@ -109,9 +109,7 @@ impl Inbox {
                 && let Ok(received) = self.remote_keys.resolve(target, frame.len)
             {
                 let slot = self.take_slot();
-                // SAFETY: `done` is less than the frame's length, which both the window, still
-                // exposed, and the free slot hold.
-                unsafe { self.slot(slot).copy_from_nonoverlapping(received.address, done) };
+                received.copy_to(self.slot(slot, done));
                 self.copied_bytes += done as u64;
                 let arrival = Arrival { frame, destination: Destination::Slot(slot) };
                 self.readers[connection].partial = Some((arrival, done));
@@ -130,7 +128,10 @@ impl Inbox {
     #[inline]
     pub fn pieces(&mut self, connection: usize) -> Result<[View; 2], LinkError> {
         let rest = match &self.readers[connection].partial {
-            Some((arrival, done)) => self.room(arrival, *done)?,
+            Some((arrival, done)) => {
+                let room = self.room(arrival)?;
+                View::private(room.address.wrapping_add(*done), room.len() - done)
+            }
             None => View::EMPTY,
         };
         let Reader { ahead, kept, .. } = &mut self.readers[connection];
@@ -157,15 +158,9 @@ impl Inbox {
             on_record(&record, &prefix.ack)?;
             if let Record::Frame(frame) = record {
                 let arrival = self.admit(frame)?;
-                let (room, len) = (self.room(&arrival, 0)?, frame.len.min(end - at));
-                let reader = &mut self.readers[connection];
-                // SAFETY: `room` is `frame.len` bytes of a free slot, or of a window that
-                // `expose` was promised is valid. Neither is part of `ahead`.
-                unsafe {
-                    room.address.copy_from_nonoverlapping(reader.ahead[at..end].as_ptr(), len)
-                };
+                let len = self.room(&arrival)?.fill(&self.readers[connection].ahead[at..end]);
                 self.copied_bytes += len as u64;
-                reader.partial = Some((arrival, 0));
+                self.readers[connection].partial = Some((arrival, 0));
                 at += self.extend_payload(connection, len);
             }
         }
@@ -196,23 +191,23 @@ impl Inbox {
 
     fn admit(&mut self, frame: FrameInfo) -> Result<Arrival, LinkError> {
         self.receiver.claim(frame.number)?;
-        let destination = match frame.target.map(|it| (it, self.remote_keys.resolve(it, frame.len)))
-        {
-            None | Some((_, Err(LinkError::Withdrawn))) => Destination::Slot(self.take_slot()),
-            Some((target, _)) => Destination::Window(target),
+        let is_retracted = |&target: &Target| {
+            matches!(self.remote_keys.resolve(target, frame.len), Err(LinkError::Withdrawn))
+        };
+        let destination = match frame.target.filter(|target| !is_retracted(target)) {
+            Some(target) => Destination::Window(target),
+            None => Destination::Slot(self.take_slot()),
         };
         Ok(Arrival { frame, destination })
     }
 
-    /// Where the payload goes after its first `done` bytes. A window is looked up for every read,
-    /// since it may have been revoked in between.
-    fn room(&self, arrival: &Arrival, done: usize) -> Result<View, LinkError> {
-        let len = arrival.frame.len;
-        let start = match arrival.destination {
-            Destination::Slot(slot) => self.slot(slot),
-            Destination::Window(target) => self.remote_keys.resolve(target, len)?.address,
-        };
-        Ok(View::private(start.wrapping_add(done), len - done))
+    /// Where the payload goes. A window is looked up for every read, since it may have been revoked
+    /// in between.
+    fn room(&self, arrival: &Arrival) -> Result<Writable, LinkError> {
+        match arrival.destination {
+            Destination::Slot(slot) => Ok(self.slot(slot, arrival.frame.len)),
+            Destination::Window(target) => self.remote_keys.resolve(target, arrival.frame.len),
+        }
     }
 
     /// Counts up to `bytes` as part of the payload in progress, and returns how many were.
@@ -230,8 +225,10 @@ impl Inbox {
         taken
     }
 
-    fn slot(&self, index: usize) -> *mut u8 {
-        self.slots.address.wrapping_add(index * self.segment_bytes)
+    /// The first `len` bytes of a slot.
+    #[inline]
+    fn slot(&self, index: usize, len: usize) -> Writable {
+        self.slots.part((index * self.segment_bytes) as u64, len).expect("a frame fits its slot")
     }
 
     fn vacate(&mut self, destination: Destination) {

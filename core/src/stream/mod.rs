@@ -16,24 +16,22 @@
 //! memory that are next, makes its system call, and says how many bytes moved:
 //!
 //! ```text
-//! Outbox::send ─▶ Stream::prepare_write ─▶ Outbox::pieces ─▶ write ─▶ Outbox::advance
+//! Stream::send ─▶ Stream::prepare_write ─▶ Outbox::pieces ─▶ write ─▶ Outbox::advance
 //! Inbox::pieces ─▶ read ─▶ Stream::on_read ─▶ Inbox::peek ─▶ Inbox::release
 //! ```
 
-#![allow(unsafe_code)]
-
 mod inbound;
 mod outbound;
+mod raw;
 mod record;
 mod remote_keys;
 
 pub use self::inbound::Inbox;
 pub use self::outbound::Outbox;
 use self::record::Record;
-use crate::lanes::failover::{Action, Failover, Role};
+use crate::lanes::failover::{Action, Failover};
 use crate::lanes::members;
-use crate::link::{Geometry, LinkError};
-use crate::memory::View;
+use crate::link::LinkError;
 use crate::timing::Nanos;
 
 /// The most pieces of memory in one read or write.
@@ -47,22 +45,6 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// # Safety
-    ///
-    /// `slots` must have [`Inbox::slot_bytes`], and be the inbox's alone for as long as it lives.
-    /// A window that is given to its `remote_keys` must stay writable until it is revoked.
-    pub unsafe fn new(
-        geometry: Geometry,
-        roles: &[Role],
-        split_threshold_bytes: u64,
-        slots: View,
-    ) -> Self {
-        let outbox = Outbox::new(geometry, roles, split_threshold_bytes);
-        // SAFETY: the caller's promise.
-        let inbox = unsafe { Inbox::new(geometry, roles, slots) };
-        Self { inbox, outbox, failover: Failover::new(roles, true) }
-    }
-
     /// Takes in the `bytes` that a read from `connection` put into [`Inbox::pieces`].
     #[inline]
     pub fn on_read(

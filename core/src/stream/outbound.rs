@@ -8,6 +8,7 @@ use alloc::vec::Vec;
 use bytemuck::{Pod, Zeroable};
 
 use super::MOST_PIECES;
+use super::raw::Readable;
 use super::record::{FrameInfo, PREFIX_BYTES, Prefix, Record};
 use super::remote_keys;
 use crate::lanes::failover::Role;
@@ -32,12 +33,18 @@ struct Head {
 struct SentFrame {
     number: u64,
     head: Head,
-    copied: usize,
-    source: View,
-    /// The link's own copy of a withdrawn payload, which `source` then names.
-    withdrawn: Option<Vec<u8>>,
+    payload: Payload,
     /// Whether a writer has yet to finish with it.
     queued: bool,
+}
+
+#[derive(Clone)]
+enum Payload {
+    /// This many bytes in the head.
+    Copied(usize),
+    Borrowed(Readable),
+    /// The link's own copy of one that was borrowed.
+    Withdrawn(Vec<u8>),
 }
 
 enum Queued {
@@ -48,15 +55,16 @@ enum Queued {
 
 impl Queued {
     fn pieces(&self, frames: &[SentFrame]) -> [View; 2] {
-        match self {
-            Self::Frame(slot) => {
-                let SentFrame { head, copied, source, .. } = &frames[*slot];
-                [View::private((&raw const *head).cast(), PREFIX_BYTES + copied), *source]
-            }
-            Self::Control(prefix) => {
-                [View::private((&raw const *prefix).cast(), PREFIX_BYTES), View::EMPTY]
-            }
-        }
+        let (prefix, payload) = match self {
+            Self::Frame(slot) => ((&raw const frames[*slot].head).cast(), &frames[*slot].payload),
+            Self::Control(prefix) => ((&raw const *prefix).cast(), &Payload::Copied(0)),
+        };
+        let (copied, rest) = match payload {
+            Payload::Copied(len) => (*len, View::EMPTY),
+            Payload::Borrowed(source) => (0, **source),
+            Payload::Withdrawn(copy) => (0, View::private(copy.as_ptr(), copy.len())),
+        };
+        [View::private(prefix, PREFIX_BYTES + copied), rest]
     }
 }
 
@@ -89,9 +97,7 @@ pub struct Outbox {
 
 impl Outbox {
     pub(super) fn new(geometry: Geometry, roles: &[Role], split_threshold_bytes: u64) -> Self {
-        let (head, source) = (Head::zeroed(), View::EMPTY);
-        let frame =
-            SentFrame { number: 0, head, copied: 0, source, withdrawn: None, queued: false };
+        let frame = SentFrame { number: 0, head: Head::zeroed(), payload: Payload::Copied(0), queued: false };
         let lanes: Box<[_]> = (0..roles.len()).filter(|&index| roles[index].sends).collect();
         let writer = |role: &Role| {
             let frames = if role.sends { geometry.window() } else { 0 };
@@ -125,14 +131,9 @@ impl Outbox {
         self.writers[connection].sent_bytes
     }
 
-    /// Queues `frame` on a lane, if there is a credit for it.
-    ///
-    /// # Safety
-    ///
-    /// The payload must be readable, until its ticket is done if it gets one.
     #[inline]
-    pub unsafe fn send(&mut self, frame: &Outgoing<'_>, now: Nanos) -> Result<Sent, LinkError> {
-        let len = frame.payload.len();
+    pub(super) fn send(&mut self, frame: &Outgoing<'_>, source: Readable, now: Nanos) -> Result<Sent, LinkError> {
+        let len = source.len();
         if len > self.segment_bytes {
             return Err(LinkError::Protocol("a frame is longer than a segment"));
         }
@@ -149,17 +150,16 @@ impl Outbox {
         if sent.queued {
             return Err(LinkError::Protocol("a frame was acknowledged before it was sent"));
         }
-        (sent.number, sent.withdrawn) = (number, None);
+        sent.number = number;
         sent.head.prefix =
             Prefix::emit(Record::Frame(FrameInfo { number, header: *frame.header, len, target }));
         if len > COPIED_BYTES {
-            (sent.copied, sent.source) = (0, frame.payload);
+            sent.payload = Payload::Borrowed(source);
             self.push_frame(assignment);
             return Ok(Sent::Reading(Ticket(number + 1)));
         }
-        (sent.copied, sent.source) = (len, View::EMPTY);
-        // SAFETY: the caller vouches for `len` bytes, and the head has room for them.
-        unsafe { frame.payload.address.copy_to(sent.head.payload.as_mut_ptr(), len) };
+        sent.payload = Payload::Copied(len);
+        source.copy_to(&mut sent.head.payload);
         self.copied_bytes += len as u64;
         self.push_frame(assignment);
         Ok(Sent::Copied)
@@ -171,7 +171,7 @@ impl Outbox {
         let Some(number) = ticket.0.checked_sub(1) else { return true };
         let sent = &self.frames[self.sender.slot(number)];
         let wanted = sent.queued || (self.keeps_sources() && !self.sender.has_arrived(number));
-        sent.number != number || !wanted || sent.withdrawn.is_some()
+        sent.number != number || !wanted || !matches!(sent.payload, Payload::Borrowed(_))
     }
 
     /// Copies a payload that may still be read, so that its ticket is done. Returns false if there
@@ -181,18 +181,11 @@ impl Outbox {
             return true;
         }
         let sent = &mut self.frames[self.sender.slot(ticket.0 - 1)];
-        let (mut copy, len) = (Vec::new(), sent.source.len());
-        if copy.try_reserve_exact(len).is_err() {
-            return false;
+        if let Payload::Borrowed(source) = sent.payload {
+            let Some(copy) = source.to_vec() else { return false };
+            self.copied_bytes += copy.len() as u64;
+            sent.payload = Payload::Withdrawn(copy);
         }
-        // SAFETY: the source stays readable until its ticket is done, and the copy has room for it.
-        unsafe {
-            sent.source.address.copy_to(copy.as_mut_ptr(), len);
-            copy.set_len(len);
-        }
-        sent.source = View::private(copy.as_ptr(), len);
-        sent.withdrawn = Some(copy);
-        self.copied_bytes += len as u64;
         true
     }
 
@@ -229,10 +222,11 @@ impl Outbox {
     #[inline]
     pub(super) fn push_frame(&mut self, Assignment { number, lane }: Assignment) {
         let (slot, connection) = (self.sender.slot(number), self.lanes[lane]);
-        let (frame, writer) = (&mut self.frames[slot], &mut self.writers[connection]);
-        frame.queued = true;
-        writer.sent_bytes += (frame.copied + frame.source.len()) as u64;
-        writer.queue.push_back(Queued::Frame(slot));
+        let (entry, writer) = (Queued::Frame(slot), &mut self.writers[connection]);
+        let [head, rest] = entry.pieces(&self.frames);
+        writer.sent_bytes += (head.len() + rest.len() - PREFIX_BYTES) as u64;
+        writer.queue.push_back(entry);
+        self.frames[slot].queued = true;
         self.pending |= 1 << connection;
     }
 

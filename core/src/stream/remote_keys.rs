@@ -3,9 +3,9 @@
 use bytemuck::Zeroable;
 use slab::Slab;
 
+use super::raw::Writable;
 use super::record::Target;
 use crate::link::{LinkError, RemoteKey};
-use crate::memory::View;
 use crate::wire::Le64;
 
 const MOST_REMOTE_KEYS: u64 = 1024;
@@ -13,7 +13,7 @@ const MOST_REMOTE_KEYS: u64 = 1024;
 #[derive(Clone, Copy, Debug)]
 struct Window {
     key: u64,
-    view: View,
+    memory: Writable,
     is_retracted: bool,
 }
 
@@ -25,11 +25,11 @@ pub struct RemoteKeys {
 }
 
 impl RemoteKeys {
-    pub fn expose(&mut self, window: View) -> Option<RemoteKey> {
+    pub(super) fn expose(&mut self, window: Writable) -> Option<RemoteKey> {
         let index = Some(self.windows.vacant_key() as u64).filter(|&it| it < MOST_REMOTE_KEYS)?;
         self.serial += 1;
         let key = self.serial * MOST_REMOTE_KEYS + index;
-        self.windows.insert(Window { key, view: window, is_retracted: false });
+        self.windows.insert(Window { key, memory: window, is_retracted: false });
         let mut remote_key = RemoteKey { len: Le64::new(window.span.len), ..RemoteKey::zeroed() };
         remote_key.token[..8].copy_from_slice(&key.to_le_bytes());
         Some(remote_key)
@@ -42,18 +42,18 @@ impl RemoteKeys {
     }
 
     /// Keeps later puts by `remote_key` out of its window.
-    pub fn retract(&mut self, remote_key: &RemoteKey) {
+    pub(super) fn retract(&mut self, remote_key: &RemoteKey) {
         if let Some(index) = self.find(key_of(remote_key)) {
             self.windows[index].is_retracted = true;
         }
     }
 
     /// The `len` bytes at `target`, if the peer may write them now.
-    pub fn resolve(&self, target: Target, len: usize) -> Result<View, LinkError> {
+    pub(super) fn resolve(&self, target: Target, len: usize) -> Result<Writable, LinkError> {
         let index =
             self.find(target.key).ok_or(LinkError::Protocol("a put names no open window"))?;
         let window = self.windows[index];
-        let part = window.view.part(target.offset, len as u64).ok_or(OUTSIDE)?;
+        let part = window.memory.part(target.offset, len).ok_or(OUTSIDE)?;
         if window.is_retracted { Err(LinkError::Withdrawn) } else { Ok(part) }
     }
 

@@ -193,7 +193,7 @@ impl Wire for Stream {
         agenda: &mut Agenda,
     ) -> Result<Sent, LinkError> {
         // SAFETY: the engine vouches for the payload.
-        let sent = unsafe { self.ends[end].stream.outbox.send(&frame, self.paths.now) }.unwrap();
+        let sent = unsafe { self.ends[end].stream.send(&frame, self.paths.now) }.unwrap();
         agenda.wake(self.actors[0]);
         Ok(sent)
     }
@@ -234,8 +234,8 @@ impl Wire for Stream {
         _: &mut Agenda,
     ) -> Option<RemoteKey> {
         let End { stream, open_windows, .. } = &mut self.ends[end];
-        let remote_key =
-            (access == Access::Write).then(|| stream.inbox.remote_keys.expose(window))??;
+        // SAFETY: the engine vouches for the window.
+        let remote_key = (access == Access::Write).then(|| unsafe { stream.expose(window) })??;
         *open_windows += 1;
         Some(remote_key)
     }

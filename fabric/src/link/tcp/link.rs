@@ -51,7 +51,7 @@ impl TcpLink {
         let slots =
             slots.context(ErrorKind::System, format_args!("cannot map {bytes} bytes of slots"))?;
         let view = View::private(slots.as_mut_ptr(), bytes);
-        // SAFETY: the mapping is kept beside the stream, and windows come from `expose`.
+        // SAFETY: the mapping is kept beside the stream.
         let stream = unsafe {
             Stream::new(spec.geometry, &plan.roles, settings.split_threshold_bytes, view)
         };
@@ -209,7 +209,7 @@ unsafe impl Link for TcpLink {
     unsafe fn send(&mut self, frame: Outgoing<'_>) -> Result<Sent, LinkError> {
         self.failure.map_or(Ok(()), Err)?;
         // SAFETY: the caller's promise.
-        unsafe { self.stream.outbox.send(&frame, self.now()) }.map_err(|error| self.fail(error))
+        unsafe { self.stream.send(&frame, self.now()) }.map_err(|error| self.fail(error))
     }
 
     fn is_done(&mut self, ticket: Ticket) -> Result<bool, LinkError> {
@@ -240,8 +240,8 @@ unsafe impl Link for TcpLink {
         access: Access,
     ) -> Result<Option<RemoteKey>, LinkError> {
         // Over TCP the peer can only put.
-        let remote_keys = &mut self.stream.inbox.remote_keys;
-        Ok(if access == Access::Write { remote_keys.expose(window) } else { None })
+        // SAFETY: the caller's promise. A link that is quiesced reads no socket again.
+        Ok(if access == Access::Write { unsafe { self.stream.expose(window) } } else { None })
     }
 
     fn revoke(&mut self, remote_key: &RemoteKey) {
