@@ -106,7 +106,8 @@ fn refuse_duplicates(sorted: &[PairEntry]) -> Result<(), Diagnostic> {
         return Ok(());
     };
     let (src, dst) = first.pair;
-    let cause = format!("duplicate pair {src},{dst}: on line {} and line {}", first.line, again.line);
+    let cause =
+        format!("duplicate pair {src},{dst}: on line {} and line {}", first.line, again.line);
     Err(Diagnostic::new(again.line, again.column, cause))
 }
 

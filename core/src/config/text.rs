@@ -80,7 +80,9 @@ impl<'a> Line<'a> {
         let cause = match rest.chars().next() {
             None => return Ok(line),
             Some('\u{fffd}') => "this is neither UTF-8 nor UTF-16; save the file as UTF-8".into(),
-            Some(c) => format!("`{}` (U+{:04X}) is not an ASCII character", c.escape_debug(), c as u32),
+            Some(c) => {
+                format!("`{}` (U+{:04X}) is not an ASCII character", c.escape_debug(), c as u32)
+            }
         };
         Err(line.fault(rest, cause))
     }

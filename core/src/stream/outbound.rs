@@ -97,7 +97,12 @@ pub struct Outbox {
 
 impl Outbox {
     pub(super) fn new(geometry: Geometry, roles: &[Role], split_threshold_bytes: u64) -> Self {
-        let frame = SentFrame { number: 0, head: Head::zeroed(), payload: Payload::Copied(0), queued: false };
+        let frame = SentFrame {
+            number: 0,
+            head: Head::zeroed(),
+            payload: Payload::Copied(0),
+            queued: false,
+        };
         let lanes: Box<[_]> = (0..roles.len()).filter(|&index| roles[index].sends).collect();
         let writer = |role: &Role| {
             let frames = if role.sends { geometry.window() } else { 0 };
@@ -132,7 +137,12 @@ impl Outbox {
     }
 
     #[inline]
-    pub(super) fn send(&mut self, frame: &Outgoing<'_>, source: Readable, now: Nanos) -> Result<Sent, LinkError> {
+    pub(super) fn send(
+        &mut self,
+        frame: &Outgoing<'_>,
+        source: Readable,
+        now: Nanos,
+    ) -> Result<Sent, LinkError> {
         let len = source.len();
         if len > self.segment_bytes {
             return Err(LinkError::Protocol("a frame is longer than a segment"));

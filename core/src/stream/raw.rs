@@ -18,7 +18,12 @@ impl Stream {
     /// # Safety
     ///
     /// `slots` must be writable, and be the stream's alone, for as long as that lives.
-    pub unsafe fn new(geometry: Geometry, roles: &[Role], split_threshold_bytes: u64, slots: View) -> Self {
+    pub unsafe fn new(
+        geometry: Geometry,
+        roles: &[Role],
+        split_threshold_bytes: u64,
+        slots: View,
+    ) -> Self {
         Self {
             inbox: Inbox::new(geometry, roles, Writable(slots)),
             outbox: Outbox::new(geometry, roles, split_threshold_bytes),

@@ -16,7 +16,6 @@ mod auto;
 mod finding;
 mod rail_check;
 mod tcp;
-mod timestamps;
 mod transfer;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod verbs;

@@ -19,15 +19,14 @@ use outrigger_core::paths::Flows;
 use outrigger_core::timing::{Nanos, TCP_JITTER};
 use outrigger_core::wire::Le64;
 use rustix::event::PollFlags;
-use rustix::net::SendFlags;
 use socket2::Socket;
 
 use super::FlowFactory;
 use super::auto::{self, Choice};
-use super::timestamps::{discard_stamped, stamp_arrivals};
 use crate::link::tcp::Lanes;
-use crate::link::tcp::listener::Listener;
-use crate::link::tcp::opening::{Hello, Opening, Token, bind};
+use crate::link::tcp::kernel::{discard_stamped, stamp_arrivals};
+use crate::link::tcp::listener::Listeners;
+use crate::link::tcp::opening::{Opening, Token, bind, hello};
 use crate::link::{DrivenLink, LinkSpec, secret};
 use crate::settings::Settings;
 use crate::socket::{is_shortage, send_some};
@@ -61,13 +60,19 @@ impl Connections<'_> {
         control: &ControlConnection,
         token: &Token,
         flows: usize,
-    ) -> Result<Vec<Listener>> {
-        let expected = Vec::from_iter((0..flows).map(|flow| (flow, Hello::new(token, flow, 0))));
-        let (first, repeats) = expected.split_at(flows.saturating_sub(self.repeated));
-        let open = |flows| Listener::open_all(control.local, &self.settings.port_range, flows);
+    ) -> Result<Listeners> {
+        let all = Vec::from_iter(0..flows);
+        let (first, repeats) = all.split_at(flows.saturating_sub(self.repeated));
+        let open =
+            |flows| Listeners::open(control.local, &self.settings.port_range, flows, token, 0);
+        let open_both = || -> io::Result<_> {
+            let mut listeners = open(first)?;
+            listeners.append(open(repeats)?);
+            Ok(listeners)
+        };
         let until = control.deadline_for_lane(port_wait(self.settings.connect_timeout));
         loop {
-            match open(first).and_then(|it| Ok(it.into_iter().chain(open(repeats)?).collect())) {
+            match open_both() {
                 Err(it) if it.kind() == io::ErrorKind::AddrInUse && Instant::now() < until => {}
                 opened => return opened.context(ErrorKind::Connect, CANNOT_ACCEPT),
             }
@@ -78,7 +83,7 @@ impl Connections<'_> {
 
 impl FlowFactory for Connections<'_> {
     type Sender = Sender;
-    type Receiver = Receiver;
+    type Receiver = Vec<ReceivingFlow>;
 
     async fn open(&self, control: &mut ControlConnection, ports: &[u16]) -> Result<Sender> {
         let (token, peer_ports): (Token, Vec<u16>) = control.receive().await?;
@@ -89,7 +94,7 @@ impl FlowFactory for Connections<'_> {
             usual_congestion = socket.tcp_congestion().ok();
             // BBR and its like take care to build no queue. Every kernel has Reno, for any user.
             let _ = socket.set_tcp_congestion(b"reno");
-            Opening::connect(socket, control.peer, peer_port, Hello::new(&token, flow, 0))
+            Opening::connect(socket, control.peer, peer_port, hello(&token, flow, 0))
         };
         let flows = (0..ports.len()).map(|flow| match connect(flow) {
             Err(error) if is_shortage(&error) => Err(error),
@@ -105,35 +110,51 @@ impl FlowFactory for Connections<'_> {
     }
 
     /// Accepts and echoes flows until the peer sends a message, or the deadline of `control` passes.
-    async fn receive(&self, control: &mut ControlConnection, flows: usize) -> Result<Receiver> {
+    async fn receive(
+        &self,
+        control: &mut ControlConnection,
+        count: usize,
+    ) -> Result<Self::Receiver> {
         let token = secret()?;
-        let mut listeners = self.listen(control, &token, flows).await?;
-        control.send(&(token, Listener::ports(&listeners, flows)))?;
-        let flows = (0..flows).map(|_| ReceivingFlow::default());
-        let (mut receiver, mut scratch) = (Receiver(flows.collect()), vec![0; READ_BYTES]);
-        while let Some([ready, accepting]) = receiver.wait(&listeners, control).await {
-            for at in accepting {
-                let accepted = listeners[at].accept().context(ErrorKind::System, CANNOT_ACCEPT)?;
-                for (index, socket) in accepted {
-                    stamp_arrivals(&socket, true);
-                    receiver.0[index].opening = Opening::Open(socket);
-                }
+        let mut listeners = self.listen(control, &token, count).await?;
+        control.send(&(token, listeners.ports(count)))?;
+        let mut flows = Vec::from_iter((0..count).map(|_| ReceivingFlow::default()));
+        let mut scratch = vec![0; READ_BYTES];
+        while Instant::now() < control.deadline {
+            let interests =
+                flows.iter().map(|it| Some((it.socket.as_ref()?.as_fd(), PollFlags::IN)));
+            let waiting =
+                wait(interests.chain(listeners.interests().map(Some)), control, control.deadline);
+            let Some(ready) = waiting.await else { break };
+            for &index in ready.iter().filter(|&&index| index < count) {
+                flows[index].advance(&mut scratch).context(ErrorKind::System, CANNOT_ACCEPT)?;
             }
-            listeners.retain(|listener| !listener.expected.is_empty());
-            for index in ready {
-                match receiver.0[index].advance(&mut scratch) {
-                    Err(error) if is_shortage(&error) => {
-                        return Err(error).context(ErrorKind::System, CANNOT_ACCEPT);
-                    }
-                    Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
-                        receiver.0[index].opening = Opening::Closed;
-                    }
-                    _ => {}
+            if ready.last().is_some_and(|&index| index >= count) {
+                for (index, socket) in
+                    listeners.accept().context(ErrorKind::System, CANNOT_ACCEPT)?
+                {
+                    stamp_arrivals(&socket, true);
+                    flows[index].socket = Some(socket);
                 }
             }
         }
-        Ok(receiver)
+        Ok(flows)
     }
+}
+
+/// Waits for one of `interests`, at most until the given time. Returns the indices of those that are
+/// ready, or `None` if the peer has sent a message.
+async fn wait(
+    interests: impl Iterator<Item = Option<(BorrowedFd<'_>, PollFlags)>>,
+    control: &ControlConnection,
+    until: Instant,
+) -> Option<Vec<usize>> {
+    let (mut indices, mut watched): (Vec<_>, Vec<_>) =
+        interests.enumerate().filter_map(|(index, interest)| Some((index, interest?))).unzip();
+    watched.push((control.stream().as_fd(), PollFlags::IN));
+    let mut are_ready = ready(&watched, Some(until)).await.into_iter();
+    indices.retain(|_| are_ready.next() == Some(true));
+    (are_ready.next() == Some(false)).then_some(indices)
 }
 
 pub(super) async fn establish(
@@ -147,9 +168,10 @@ pub(super) async fn establish(
             Choice::Unpinned(count) => lanes.ports = vec![(None, None); count],
             Choice::Pinned { flows, mut sender, mut receiver } => {
                 lanes.ports = flows.iter().map(|(a, b)| (Some(a.port), Some(b.port))).collect();
-                let sockets =
-                    flows.iter().map(|(a, b)| [sender.take(a.index), receiver.take(b.index)]);
-                lanes.sockets = sockets.collect();
+                for (ours, theirs) in flows {
+                    let incoming = receiver.get_mut(theirs.index).and_then(ReceivingFlow::take);
+                    lanes.sockets.push([sender.take(ours.index), incoming]);
+                }
             }
         }
     }
@@ -242,7 +264,7 @@ impl SendingFlow {
     }
 
     fn interest(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
-        let Some(socket) = self.opening.socket() else { return self.opening.interests().pop() };
+        let Some(socket) = self.opening.socket() else { return self.opening.interest() };
         let mut events = PollFlags::IN;
         events.set(PollFlags::OUT, self.written_bytes < self.given_bytes);
         (self.arrived_bytes < self.given_bytes).then(|| (socket.as_fd(), events))
@@ -274,68 +296,45 @@ impl Flows for Sender {
     }
 
     async fn wait(&mut self, until: Nanos) -> bool {
-        let interests = self.flows.iter().enumerate();
-        let (flows, mut watched): (Vec<_>, Vec<_>) =
-            interests.filter_map(|(index, flow)| Some((index, flow.interest()?))).unzip();
-        watched.push((self.control.stream().as_fd(), PollFlags::IN));
-        let are_ready = ready(&watched, Some(self.opened + Duration::from_nanos(until))).await;
-        for (&flow, _) in flows.iter().zip(&are_ready).filter(|&(_, &is_ready)| is_ready) {
-            self.flows[flow].advance(&self.filler, true);
-        }
-        !are_ready[flows.len()]
+        let interests = self.flows.iter().map(SendingFlow::interest);
+        let until = self.opened + Duration::from_nanos(until);
+        let Some(ready) = wait(interests, &self.control, until).await else { return false };
+        ready.into_iter().for_each(|flow| self.flows[flow].advance(&self.filler, true));
+        true
     }
 }
 
-pub(super) struct Receiver(Vec<ReceivingFlow>);
-
 #[derive(Default)]
-struct ReceivingFlow {
-    opening: Opening,
+pub(super) struct ReceivingFlow {
+    socket: Option<Socket>,
     received_bytes: u64,
 }
 
-impl Receiver {
-    /// The socket of the flow that the peer names, as an ordinary connection.
-    fn take(&mut self, flow: usize) -> Option<Socket> {
-        self.0.get_mut(flow)?.opening.take().inspect(|socket| stamp_arrivals(socket, false))
-    }
-
-    /// Returns the flows and the listeners that are ready, or `None` when it is time to stop.
-    async fn wait(
-        &self,
-        listeners: &[Listener],
-        control: &ControlConnection,
-    ) -> Option<[Vec<usize>; 2]> {
-        let sockets = self.0.iter().enumerate().filter_map(|(index, flow)| {
-            Some((index, (flow.opening.socket()?.as_fd(), PollFlags::IN)))
-        });
-        let (mut flows, mut watched): (Vec<_>, Vec<_>) = sockets.unzip();
-        let mut accepting = Vec::new();
-        for (index, listener) in listeners.iter().enumerate() {
-            watched.extend(listener.interests());
-            accepting.resize(watched.len() - flows.len(), index);
-        }
-        watched.push((control.stream().as_fd(), PollFlags::IN));
-        control.deadline.checked_duration_since(Instant::now())?;
-        let mut are_ready = ready(&watched, Some(control.deadline)).await.into_iter();
-        flows.retain(|_| are_ready.next() == Some(true));
-        accepting.retain(|_| are_ready.next() == Some(true));
-        accepting.dedup();
-        (are_ready.next() == Some(false)).then_some([flows, accepting])
-    }
-}
-
 impl ReceivingFlow {
+    /// Its socket, as an ordinary connection.
+    fn take(&mut self) -> Option<Socket> {
+        self.socket.take().inspect(|socket| stamp_arrivals(socket, false))
+    }
+
+    /// Reads and echoes. A flow that breaks is closed, and only a shortage on this host is an error.
     fn advance(&mut self, scratch: &mut [u8]) -> io::Result<()> {
-        let Some(socket) = self.opening.socket() else { return Ok(()) };
-        let (len, time) = discard_stamped(socket, scratch)?;
-        self.received_bytes += len as u64;
-        let echo =
-            Echo { received_bytes: Le64::new(self.received_bytes), arrived_at: Le64::new(time) };
-        // There is always room, unless the peer has stopped reading.
-        match rustix::net::send(socket, bytemuck::bytes_of(&echo), SendFlags::NOSIGNAL) {
-            Ok(len) if len == size_of::<Echo>() => Ok(()),
-            _ => Err(io::ErrorKind::WriteZero.into()),
+        let Some(socket) = &self.socket else { return Ok(()) };
+        match discard_stamped(socket, scratch) {
+            Ok((len, time)) => {
+                self.received_bytes += len as u64;
+                let echo = Echo {
+                    received_bytes: Le64::new(self.received_bytes),
+                    arrived_at: Le64::new(time),
+                };
+                // There is always room, unless the peer has stopped reading.
+                if send_some(socket, bytemuck::bytes_of(&echo)).ok() != Some(size_of::<Echo>()) {
+                    self.socket = None;
+                }
+            }
+            Err(error) if is_shortage(&error) => return Err(error),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(_) => self.socket = None,
         }
+        Ok(())
     }
 }

@@ -102,7 +102,8 @@ impl LanePolicy {
 
     /// A policy of one port file, given as its text.
     pub fn with_port_file(text: &str) -> Result<Self> {
-        let parsed = PortFile::parse(text).map_err(|fault| located(Path::new(PORT_FILE_NAME), &fault))?;
+        let parsed =
+            PortFile::parse(text).map_err(|fault| located(Path::new(PORT_FILE_NAME), &fault))?;
         Ok(Self { port_file: Some(Arc::new(parsed)), ..Self::default() })
     }
 

@@ -93,7 +93,9 @@ impl OffloadSettings {
     /// The hosts of the DPU list, in its order. Empty when there is no list.
     pub fn listed_hosts(&self) -> Vec<String> {
         match &self.daemons {
-            Ok(Daemons::Listed { list, .. }) => list.entries().map(|(host, _)| host.into()).collect(),
+            Ok(Daemons::Listed { list, .. }) => {
+                list.entries().map(|(host, _)| host.into()).collect()
+            }
             _ => Vec::new(),
         }
     }

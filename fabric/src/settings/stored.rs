@@ -81,7 +81,9 @@ impl PolicyStore {
 
     /// The text of the load balancer's plan as it was installed, if one is set and is valid.
     pub fn nslb_text(&self) -> Result<Option<String>> {
-        self.load(StoredPolicy::Nslb, |text, above| PortFile::parse(text).map(|_| lines_after(above, text)))
+        self.load(StoredPolicy::Nslb, |text, above| {
+            PortFile::parse(text).map(|_| lines_after(above, text))
+        })
     }
 
     /// Stores the node-wide port list, written `port,...`.
@@ -127,13 +129,16 @@ impl PolicyStore {
         let (text, header) = (decode(&bytes), policy.header());
         let lines = split_lines(&text).map(str::trim);
         let mut comments = lines.take_while(|it| it.is_empty() || it.starts_with('#')).zip(1..);
-        let (line, cause) = match comments.find_map(|(it, line)| Some((it.strip_prefix(&header)?, line))) {
-            Some((VERSION, line)) => {
-                return parser(&text, line).map(Some).map_err(|fault| located(&path, &fault));
-            }
-            Some((other, line)) => (line, format!("its format is version {}, not {VERSION}", Quoted(other))),
-            None => (1, format!("it must begin `{header}{VERSION}`, after any comments")),
-        };
+        let (line, cause) =
+            match comments.find_map(|(it, line)| Some((it.strip_prefix(&header)?, line))) {
+                Some((VERSION, line)) => {
+                    return parser(&text, line).map(Some).map_err(|fault| located(&path, &fault));
+                }
+                Some((other, line)) => {
+                    (line, format!("its format is version {}, not {VERSION}", Quoted(other)))
+                }
+                None => (1, format!("it must begin `{header}{VERSION}`, after any comments")),
+            };
         let (path, name) = (path.display(), policy.name());
         Err(config_error(format!(
             "{path}:{line}:1: {cause}; set or clear it with `outrigger admin {name}`"

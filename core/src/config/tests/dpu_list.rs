@@ -10,7 +10,9 @@ fn meaning(bytes: impl AsRef<[u8]>) -> String {
         Some(device) => format!(" {} {device}", dpu.endpoint),
         None => format!(" {}", dpu.endpoint),
     };
-    let line = |(host, dpus): (&str, &[Dpu])| format!("{host}{}\n", String::from_iter(dpus.iter().map(word)));
+    let line = |(host, dpus): (&str, &[Dpu])| {
+        format!("{host}{}\n", String::from_iter(dpus.iter().map(word)))
+    };
     parse(bytes).unwrap().entries().map(line).collect()
 }
 

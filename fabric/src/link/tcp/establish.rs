@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
 use super::link::TcpLink;
-use super::listener::Listener;
+use super::listener::Listeners;
 use super::opening::{Opening, Token, any_connects};
 use super::plan::ConnectionPlan;
 use crate::link::{DrivenLink, LinkSpec, secret};
@@ -108,7 +108,8 @@ impl Lanes {
             socket.map_or(Opening::Closed, Opening::Open)
         });
         let openings = openings.collect();
-        let mut setup = Setup { control, openings, listeners: Vec::new(), plan, peer_port: 0 };
+        let mut setup =
+            Setup { control, openings, listeners: Listeners::default(), plan, peer_port: 0 };
         let port_wait = port_wait(spec.settings.connect_timeout);
         setup.start_all(self.range_ports, port_wait).await?;
         let cannot_reach = !self.connects && setup.cannot_reach().await;
@@ -120,7 +121,7 @@ impl Lanes {
             if cannot_reach {
                 setup.control.send(&Report::CannotReach)?;
             }
-            setup.listeners.clear();
+            setup.listeners = Listeners::default();
             setup.plan.open_from_one_end(self.connects);
             setup.start_all(self.range_ports, port_wait).await?;
             report = setup.wait_for_all().await?;
@@ -143,9 +144,9 @@ impl Lanes {
 struct Setup<'a> {
     control: &'a mut ControlConnection,
     plan: ConnectionPlan,
-    /// By connection. One that a listener expects is still closed.
+    /// By connection.
     openings: Vec<Opening>,
-    listeners: Vec<Listener>,
+    listeners: Listeners,
     /// Where the latest connection was started to.
     peer_port: u16,
 }
@@ -160,10 +161,7 @@ impl Setup<'_> {
             let ports = self.exchange(ports).await?;
             let taken = all.clone().map(|it| self.connect(it, ports[it])).collect::<Result<_>>()?;
             let taken = self.exchange(taken).await?;
-            self.listeners.retain_mut(|listener| {
-                listener.expected.retain(|&(index, _)| !taken[index]);
-                !listener.expected.is_empty()
-            });
+            self.listeners.cancel(|index| taken[index]);
             match self.unstarted().next() {
                 Some(index) => unlucky = index,
                 None => return Ok(()),
@@ -178,15 +176,14 @@ impl Setup<'_> {
         })
     }
 
-    /// The connections that a listener waits for.
-    fn expected(&self) -> impl Iterator<Item = usize> {
-        self.listeners.iter().flat_map(|it| &it.expected).map(|&(index, _)| index)
+    fn first_expected(&self) -> Option<usize> {
+        self.listeners.expected().next().map(|(index, _)| index)
     }
 
     fn unstarted(&self) -> impl Iterator<Item = usize> {
         let is_closed = |&index: &usize| matches!(self.openings[index], Opening::Closed);
         let closed = (0..self.openings.len()).filter(is_closed);
-        closed.filter(|&index| self.expected().all(|expected| expected != index))
+        closed.filter(|&index| self.listeners.expected().all(|(expected, _)| expected != index))
     }
 
     /// Exchanges a value for each connection.
@@ -217,27 +214,13 @@ impl Setup<'_> {
             let peer_waits =
                 port_wait.is_some() && self.control.exchange(&listeners.is_none()).await?;
             if let Some(listeners) = listeners.filter(|_| !peer_waits) {
-                let ports = Listener::ports(&listeners, self.openings.len());
-                self.listeners.extend(listeners);
+                let ports = listeners.ports(self.openings.len());
+                self.listeners.append(listeners);
                 return Ok(ports);
             }
             // A random pause keeps two links from taking each other's port time after time.
             pause(RESOURCE_RETRY.mul_f32(1.0 + f32::from(secret::<u8>()?) / 64.0)).await;
         }
-    }
-
-    /// Takes the connections that have come, and frees the ports that no more will come to.
-    fn accept(&mut self) -> Result<()> {
-        for at in 0..self.listeners.len() {
-            let action = self.cannot_open(self.listeners[at].expected[0].0);
-            for (index, socket) in
-                self.listeners[at].accept().context(ErrorKind::Connect, action)?
-            {
-                self.openings[index] = Opening::Open(socket);
-            }
-        }
-        self.listeners.retain(|listener| !listener.expected.is_empty());
-        Ok(())
     }
 
     /// Starts to connect if that is this end's part. Returns whether it needs another `port`.
@@ -290,17 +273,24 @@ impl Setup<'_> {
                 }
                 advanced.context(ErrorKind::Connect, self.cannot_open(index))?;
             }
-            self.accept()?;
+            if let Some(first) = self.first_expected() {
+                let accepted = self.listeners.accept();
+                for (index, socket) in
+                    accepted.context(ErrorKind::Connect, self.cannot_open(first))?
+                {
+                    self.openings[index] = Opening::Open(socket);
+                }
+            }
             let connecting = self.openings.iter().position(|it| it.connecting().is_some());
-            let listening = self.expected().next();
+            let listening = self.first_expected();
             let Some(late) = connecting.or(listening) else { return Ok(report) };
             let deadline = if connecting.is_some() { connect_deadline } else { listen_deadline };
             if Instant::now() >= deadline {
                 let cause = "nothing got through; check the firewalls and routes on its path";
                 return Err(self.error(late, cause));
             }
-            let mut watched = Vec::from_iter(self.openings.iter().flat_map(Opening::interests));
-            watched.extend(self.listeners.iter().flat_map(Listener::interests));
+            let mut watched = Vec::from_iter(self.openings.iter().filter_map(Opening::interest));
+            watched.extend(self.listeners.interests());
             let control_index = watched.len();
             watched
                 .extend(report.is_none().then(|| (self.control.stream().as_fd(), PollFlags::IN)));

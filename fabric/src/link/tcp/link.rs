@@ -14,12 +14,11 @@ use outrigger_core::stream::{Inbox, Stream};
 use outrigger_core::timing::{DRAIN_POLL_PERIOD, Nanos};
 use socket2::Socket;
 
-use super::batch::Direction;
+use super::batch::{Batch, Direction, Outcome};
 use super::kernel::has_undelivered_bytes;
 use super::plan::ConnectionPlan;
 use super::recovery::Recovery;
 use super::sockets::{Reads, Sockets};
-use super::uring::Uring;
 use crate::link::{DrivenLink, LaneStats, LinkSpec, LinkStats, Transport};
 use crate::{Context, ErrorKind, Result};
 
@@ -74,40 +73,36 @@ impl TcpLink {
         })
     }
 
-    /// Whether a submitter may run its batches. A link of several lanes has a ring of its own.
+    /// Whether a submitter may run its reads and writes. A link of several lanes has a ring of its own.
     pub fn may_share_ring(&self) -> bool {
         self.allows_io_uring && self.has_one_lane() && self.failure.is_none()
     }
 
-    /// Queues on `ring` the first round of the next flush or poll. Returns false if there is none.
-    pub fn prepare(&mut self, direction: Direction, ring: &mut Uring) -> bool {
-        let Self { stream, sockets, .. } = self;
-        let is_prepared = match direction {
-            Direction::Send => {
-                stream.queue_ack(sockets.writable(stream));
-                sockets.prepare_writes(stream)
-            }
-            // A link that waits for room to write has to ask its own epoll set anyway.
-            Direction::Receive if sockets.blocked != 0 => false,
-            Direction::Receive => {
-                let prepared = sockets.prepare_reads(stream.failover.working(), stream);
-                prepared.map_err(|error| self.fail(error)).is_ok()
-            }
-        };
-        if is_prepared {
-            self.sockets.batch.enqueue(ring);
-        }
-        is_prepared
+    /// Adds to `batch` the first round of the next flush or poll.
+    pub fn prepare(&mut self, direction: Direction, batch: &mut Batch) {
+        self.attempt(|Self { stream, sockets, .. }| {
+            let set = match direction {
+                Direction::Send => {
+                    stream.queue_ack(sockets.writable(stream));
+                    sockets.prepare_writes(stream)
+                }
+                // A link that waits for room to write has to ask its own epoll set anyway.
+                Direction::Receive if sockets.blocked != 0 => 0,
+                Direction::Receive => stream.failover.working(),
+            };
+            batch.add(direction, set, &sockets.open, stream)
+        });
     }
 
-    /// Takes in the outcome of that round, and counts the `system_calls` against this link.
-    pub fn finish(&mut self, direction: Direction, system_calls: u64) {
-        self.sockets.batch.stats.doorbells += system_calls;
+    /// Takes in an outcome of that round, and counts the `system_calls` against this link.
+    pub fn finish(&mut self, direction: Direction, outcome: Outcome, system_calls: u64) {
+        self.sockets.stats.doorbells += system_calls;
         self.attempt(|link| match direction {
-            Direction::Send => link.sockets.finish_writes(&mut link.stream),
+            Direction::Send => link.sockets.on_write(outcome, &mut link.stream),
             Direction::Receive => {
                 let now = link.now();
-                link.read_ahead = Some(link.sockets.finish_reads(&mut link.stream, now)?);
+                let reads = link.sockets.on_read(outcome, &mut link.stream, now)?;
+                link.read_ahead = Some(link.read_ahead.unwrap_or_default() + reads);
                 Ok(())
             }
         });
@@ -332,7 +327,7 @@ impl DrivenLink for TcpLink {
         }
         let copied_bytes = inbox.copied_bytes + outbox.copied_bytes;
         let failovers = self.stream.failover.failovers();
-        LinkStats { lanes, copied_bytes, failovers, ..self.sockets.batch.stats }
+        LinkStats { lanes, copied_bytes, failovers, ..self.sockets.stats }
     }
 
     fn rails(&self) -> Vec<String> {

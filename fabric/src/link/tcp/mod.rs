@@ -9,7 +9,7 @@
 
 mod batch;
 mod establish;
-mod kernel;
+pub(crate) mod kernel;
 mod link;
 pub(crate) mod listener;
 pub(crate) mod opening;
@@ -18,9 +18,8 @@ mod recovery;
 mod sockets;
 mod stalls;
 mod submitter;
-mod uring;
 
+pub use batch::probe_io_uring;
 pub(crate) use establish::Lanes;
 pub(crate) use kernel::has_undelivered_bytes;
 pub(crate) use submitter::Submitter;
-pub use uring::probe_io_uring;

@@ -15,11 +15,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use rustix::event::PollFlags;
-use rustix::io::Errno;
-use rustix::net::SendFlags;
 use socket2::Socket;
 
-use super::listener::Listener;
 use crate::socket;
 use crate::task::ready;
 
@@ -29,24 +26,20 @@ pub(super) const HELLO_BYTES: usize = 32;
 pub(crate) type Token = [u8; 16];
 
 /// The first bytes on a connection.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Hello(pub(super) [u8; HELLO_BYTES]);
+pub(super) type Hello = [u8; HELLO_BYTES];
 
-impl Hello {
-    pub fn new(token: &Token, connection: usize, generation: u64) -> Self {
-        let numbers = [connection as u64, generation].map(u64::to_le_bytes);
-        Self(bytemuck::cast([*token, bytemuck::cast(numbers)]))
-    }
+pub(crate) fn hello(token: &Token, connection: usize, generation: u64) -> Hello {
+    let numbers = [connection as u64, generation].map(u64::to_le_bytes);
+    bytemuck::cast([*token, bytemuck::cast(numbers)])
 }
 
-/// One end of a connection, from before it exists until its hello has passed.
+/// One end of a connection, from before it exists until its hello has passed. One that a listener
+/// expects is still closed.
 #[derive(Default)]
 pub(crate) enum Opening {
     #[default]
     Closed,
     Connecting(Socket, Hello),
-    /// At a listener that expects only this connection.
-    Listening(Listener),
     Open(Socket),
 }
 
@@ -63,32 +56,22 @@ impl Opening {
         socket::connect(&socket, peer).map(|()| Self::Connecting(socket, hello))
     }
 
-    /// Goes as far as it can without waiting. After an error it is closed.
+    /// Sends the hello if the connection is made. After an error it is closed.
     pub fn advance(&mut self) -> io::Result<()> {
         *self = match std::mem::take(self) {
-            Self::Connecting(socket, hello) => {
-                match rustix::net::send(&socket, &hello.0, SendFlags::NOSIGNAL) {
-                    Ok(HELLO_BYTES) => Self::Open(socket),
-                    Ok(_) => return Err(io::ErrorKind::WriteZero.into()),
-                    Err(Errno::AGAIN) => Self::Connecting(socket, hello),
-                    Err(errno) => return Err(errno.into()),
-                }
-            }
-            Self::Listening(mut listener) => {
-                listener.accept()?.pop().map_or(Self::Listening(listener), |it| Self::Open(it.1))
-            }
+            Self::Connecting(socket, hello) => match socket::send_some(&socket, &hello)? {
+                0 => Self::Connecting(socket, hello),
+                HELLO_BYTES => Self::Open(socket),
+                _ => return Err(io::ErrorKind::WriteZero.into()),
+            },
             finished => finished,
         };
         Ok(())
     }
 
     /// What becomes ready when [`Opening::advance`] is worth another try.
-    pub fn interests(&self) -> Vec<(BorrowedFd<'_>, PollFlags)> {
-        match self {
-            Self::Connecting(socket, _) => vec![(socket.as_fd(), PollFlags::OUT)],
-            Self::Listening(listener) => listener.interests().collect(),
-            Self::Closed | Self::Open(_) => Vec::new(),
-        }
+    pub fn interest(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
+        Some((self.connecting()?.as_fd(), PollFlags::OUT))
     }
 
     pub fn connecting(&self) -> Option<&Socket> {

@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use outrigger_core::lanes::failover::{Reopen, Role};
 use socket2::Socket;
 
-use super::listener::Listener;
-use super::opening::{Hello, Opening, Token, bind};
+use super::listener::Listeners;
+use super::opening::{Opening, Token, bind, hello};
 use crate::link::LinkSpec;
 use crate::settings::PortRange;
 
@@ -81,9 +81,8 @@ impl ConnectionPlan {
     }
 
     /// Listeners for `connections`.
-    pub fn listen(&self, connections: &[usize], generation: u64) -> io::Result<Vec<Listener>> {
-        let expect = |&index: &usize| (index, Hello::new(&self.our_token, index, generation));
-        Listener::open_all(self.local, &self.range, &Vec::from_iter(connections.iter().map(expect)))
+    pub fn listen(&self, connections: &[usize], generation: u64) -> io::Result<Listeners> {
+        Listeners::open(self.local, &self.range, connections, &self.our_token, generation)
     }
 
     pub fn bind(&self, connection: usize) -> io::Result<Socket> {
@@ -98,8 +97,7 @@ impl ConnectionPlan {
         generation: u64,
         port: u16,
     ) -> io::Result<Opening> {
-        let hello = Hello::new(&self.their_token, connection, generation);
-        Opening::connect(socket, self.peer, port, hello)
+        Opening::connect(socket, self.peer, port, hello(&self.their_token, connection, generation))
     }
 
     /// Starts a connection to the peer's `port` that only tests the way there.

@@ -7,6 +7,7 @@ use outrigger_core::link::LinkError;
 use outrigger_core::stream::Stream;
 use outrigger_core::timing::Nanos;
 
+use super::listener::Listeners;
 use super::opening::Opening;
 use super::plan::ConnectionPlan;
 use super::sockets::Sockets;
@@ -16,13 +17,19 @@ pub(super) struct Recovery {
     pub plan: ConnectionPlan,
     /// By connection.
     openings: Vec<Opening>,
+    listeners: Listeners,
     sampler: Sampler,
 }
 
 impl Recovery {
     pub fn new(plan: ConnectionPlan) -> Self {
         let openings = plan.roles.iter().map(|_| Opening::Closed).collect();
-        Self { openings, sampler: Sampler::new(plan.roles.len()), plan }
+        Self {
+            openings,
+            listeners: Listeners::default(),
+            sampler: Sampler::new(plan.roles.len()),
+            plan,
+        }
     }
 
     pub fn run(
@@ -36,6 +43,7 @@ impl Recovery {
             match action {
                 Action::Close { connection, cause } => {
                     self.openings[connection] = Opening::Closed;
+                    self.listeners.cancel(|it| it == connection);
                     self.sampler.reset(connection);
                     close(connection, cause, stream, sockets, now)?;
                 }
@@ -52,10 +60,11 @@ impl Recovery {
                         plan.bind(connection).and_then(connect).unwrap_or_default();
                 }
                 Action::Reopen { connection, generation, .. } => {
-                    for listener in plan.listen(&[connection], generation).unwrap_or_default() {
-                        stream.failover.on_listening(connection, listener.port);
-                        self.openings[connection] = Opening::Listening(listener);
-                    }
+                    let listeners = plan.listen(&[connection], generation).unwrap_or_default();
+                    listeners
+                        .expected()
+                        .for_each(|(it, port)| stream.failover.on_listening(it, port));
+                    self.listeners.append(listeners);
                 }
                 Action::Check { previous } => {
                     self.advance_openings(stream, sockets, now);
@@ -76,9 +85,13 @@ impl Recovery {
     /// Ends every attempt to reopen a connection.
     pub fn stop(&mut self) {
         self.openings.fill_with(Opening::default);
+        self.listeners = Listeners::default();
     }
 
     fn advance_openings(&mut self, stream: &mut Stream, sockets: &mut Sockets, now: Nanos) {
+        for (connection, socket) in self.listeners.accept().unwrap_or_default() {
+            self.openings[connection] = Opening::Open(socket);
+        }
         for (connection, opening) in self.openings.iter_mut().enumerate() {
             if opening.advance().is_ok()
                 && let Some(socket) = opening.take()

@@ -1,10 +1,6 @@
 //! Moves bytes between a link's sockets and its [`Stream`].
 //!
-//! A round of reads or writes has three steps: `prepare` fills the batch, the batch runs, and `finish`
-//! hands the outcomes to the stream. They are apart so that a [submitter](super::submitter) can run
-//! the batches of many links together. A set of connections has a bit for each.
-
-#![allow(unsafe_code)]
+//! A set of connections has a bit for each.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -22,9 +18,10 @@ use socket2::Socket;
 
 use super::batch::{Batch, Direction, Outcome};
 use super::plan::ConnectionPlan;
-use crate::link::system_error;
+use crate::link::{LinkStats, system_error};
 
-#[derive(Clone, Copy, Default)]
+/// Reads from different connections add up.
+#[derive(Clone, Copy, Default, derive_more::Add)]
 pub(super) struct Reads {
     pub bytes: usize,
     /// The connections that may have more.
@@ -36,7 +33,9 @@ pub(super) struct Sockets {
     pub open: Vec<Option<Socket>>,
     /// It is level-triggered, so it is readable exactly while a poll has work to do.
     pub epoll: OwnedFd,
-    pub batch: Batch,
+    batch: Batch,
+    /// All but the lanes and the copied bytes. An operation that moved bytes is a completion.
+    pub stats: LinkStats,
     /// The connections that took less than they were given, and that epoll watches for room.
     pub blocked: u64,
     /// The connections that this end has reopened and that have brought nothing yet. On them the
@@ -53,6 +52,7 @@ impl Sockets {
             open: plan.roles.iter().map(|_| None).collect(),
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             batch: Batch::new(plan.roles.len(), may_use_ring),
+            stats: LinkStats::default(),
             blocked: 0,
             unconfirmed: 0,
             is_within_host: plan.is_within_host(),
@@ -99,58 +99,32 @@ impl Sockets {
             readable |= u64::from(flags != EventFlags::OUT) << data.u64();
             writable |= u64::from(flags.contains(EventFlags::OUT)) << data.u64();
         }
-        self.set_blocked(writable, false)?;
+        members(writable).try_for_each(|connection| self.set_blocked(connection, false))?;
         self.has_progress |= writable != 0;
         Ok(readable)
     }
 
     /// Reads once from each of `set`.
     pub fn read(&mut self, set: u64, stream: &mut Stream, now: Nanos) -> Result<Reads, LinkError> {
-        self.prepare_reads(set, stream)?;
-        // SAFETY: the batch was just prepared.
-        unsafe { self.batch.run(Direction::Receive) };
-        self.finish_reads(stream, now)
+        self.stats.doorbells += self.batch.run_on(Direction::Receive, set, &self.open, stream)?;
+        let mut reads = Reads::default();
+        for index in 0..self.batch.len() {
+            reads = reads + self.on_read(self.batch.outcome(index), stream, now)?;
+        }
+        Ok(reads)
     }
 
     /// Writes once to each connection that is writable. Returns false if none is.
     pub fn write(&mut self, stream: &mut Stream) -> Result<bool, LinkError> {
-        if !self.prepare_writes(stream) {
+        let set = self.prepare_writes(stream);
+        if set == 0 {
             return Ok(false);
         }
-        // SAFETY: the batch was just prepared.
-        unsafe { self.batch.run(Direction::Send) };
-        self.finish_writes(stream).map(|()| true)
-    }
-
-    /// Fills the batch with pieces that may be written until the stream is next used: the inbox's own
-    /// buffers, slots that it has claimed, and checked parts of windows that are exposed now.
-    pub fn prepare_reads(&mut self, set: u64, stream: &mut Stream) -> Result<(), LinkError> {
-        self.batch.clear();
-        for connection in members(set) {
-            if let Some(socket) = &self.open[connection] {
-                self.batch.add(connection, socket, stream.inbox.pieces(connection)?);
-            }
+        self.stats.doorbells += self.batch.run_on(Direction::Send, set, &self.open, stream)?;
+        for index in 0..self.batch.len() {
+            self.on_write(self.batch.outcome(index), stream)?;
         }
-        Ok(())
-    }
-
-    pub fn finish_reads(&mut self, stream: &mut Stream, now: Nanos) -> Result<Reads, LinkError> {
-        let mut reads = Reads::default();
-        for Outcome { connection, asked, moved } in self.batch.outcomes() {
-            match moved {
-                Err(Errno::AGAIN | Errno::INTR) => {}
-                Err(errno) => stream.failover.on_fault(connection, cause_of(errno)),
-                Ok(0) => stream.failover.on_fault(connection, Cause::Ended),
-                Ok(bytes) => {
-                    stream.on_read(connection, bytes, now)?;
-                    self.unconfirmed &= !(1 << connection);
-                    self.has_progress = true;
-                    reads.bytes += bytes;
-                    reads.readable |= u64::from(bytes == asked) << connection;
-                }
-            }
-        }
-        Ok(reads)
+        Ok(true)
     }
 
     /// The connections that have something to write, and room for it.
@@ -158,45 +132,61 @@ impl Sockets {
         stream.outbox.pending() & stream.failover.working() & !self.blocked
     }
 
-    /// Fills the batch with pieces that may be read until the stream is next used: its own records,
-    /// and sources whose tickets are not done. Returns false if there is nothing to write.
-    pub fn prepare_writes(&mut self, stream: &mut Stream) -> bool {
+    /// Brings the records of the writable connections up to date, and returns those connections.
+    pub fn prepare_writes(&self, stream: &mut Stream) -> u64 {
         let writable = self.writable(stream);
         members(writable).for_each(|connection| stream.prepare_write(connection));
-        self.batch.clear();
-        for connection in members(writable) {
-            if let Some(socket) = &self.open[connection] {
-                self.batch.add(connection, socket, stream.outbox.pieces(connection));
-            }
-        }
-        writable != 0
+        writable
     }
 
-    pub fn finish_writes(&mut self, stream: &mut Stream) -> Result<(), LinkError> {
-        let mut full = 0;
-        for Outcome { connection, asked, moved } in self.batch.outcomes() {
-            match moved {
-                Ok(bytes) => {
-                    self.has_progress |= stream.outbox.advance(connection, bytes);
-                    full |= u64::from(bytes < asked) << connection;
+    pub fn on_read(
+        &mut self,
+        outcome: Outcome,
+        stream: &mut Stream,
+        now: Nanos,
+    ) -> Result<Reads, LinkError> {
+        let Outcome { connection, asked, moved } = self.count(outcome);
+        match moved {
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Err(errno) => stream.failover.on_fault(connection, cause_of(errno)),
+            Ok(0) => stream.failover.on_fault(connection, Cause::Ended),
+            Ok(bytes) => {
+                stream.on_read(connection, bytes, now)?;
+                self.unconfirmed &= !(1 << connection);
+                self.has_progress = true;
+                return Ok(Reads { bytes, readable: u64::from(bytes == asked) << connection });
+            }
+        }
+        Ok(Reads::default())
+    }
+
+    pub fn on_write(&mut self, outcome: Outcome, stream: &mut Stream) -> Result<(), LinkError> {
+        let Outcome { connection, asked, moved } = self.count(outcome);
+        match moved {
+            Err(Errno::AGAIN | Errno::INTR) => self.set_blocked(connection, true)?,
+            Err(errno) => stream.failover.on_fault(connection, cause_of(errno)),
+            Ok(bytes) => {
+                self.has_progress |= stream.outbox.advance(connection, bytes);
+                if bytes < asked {
+                    self.set_blocked(connection, true)?;
                 }
-                Err(Errno::AGAIN | Errno::INTR) => full |= 1 << connection,
-                Err(errno) => stream.failover.on_fault(connection, cause_of(errno)),
-            }
-        }
-        self.set_blocked(full, true)
-    }
-
-    fn set_blocked(&mut self, set: u64, is_blocked: bool) -> Result<(), LinkError> {
-        let events = if is_blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
-        self.blocked = if is_blocked { self.blocked | set } else { self.blocked & !set };
-        for connection in members(set) {
-            if let Some(socket) = &self.open[connection] {
-                epoll::modify(&self.epoll, socket, EventData::new_u64(connection as u64), events)
-                    .map_err(cannot_watch)?;
             }
         }
         Ok(())
+    }
+
+    fn count(&mut self, outcome: Outcome) -> Outcome {
+        self.stats.work_requests += 1;
+        self.stats.completions += u64::from(matches!(outcome.moved, Ok(1..)));
+        outcome
+    }
+
+    fn set_blocked(&mut self, connection: usize, is_blocked: bool) -> Result<(), LinkError> {
+        let Some(socket) = &self.open[connection] else { return Ok(()) };
+        self.blocked = self.blocked & !(1 << connection) | u64::from(is_blocked) << connection;
+        let events = if is_blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        epoll::modify(&self.epoll, socket, EventData::new_u64(connection as u64), events)
+            .map_err(cannot_watch)
     }
 }
 

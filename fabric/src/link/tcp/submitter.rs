@@ -6,9 +6,8 @@
 
 use std::any::Any;
 
-use super::batch::Direction;
+use super::batch::{Batch, Direction};
 use super::link::TcpLink;
-use super::uring::Uring;
 use crate::link::{DrivenLink, LinkId};
 
 const MOST_CALLS: usize = 64;
@@ -20,15 +19,15 @@ pub(crate) type Find<L> = fn(&mut L, LinkId) -> &mut (dyn DrivenLink + 'static);
 pub(crate) struct Submitter {
     /// How many links it could serve. A ring is of no use until there are two.
     links: usize,
-    ring: Option<Uring>,
+    batch: Option<Batch>,
 }
 
 impl Submitter {
     /// Notes a link that it may be asked to serve.
     pub(crate) fn expect(&mut self, link: &mut (dyn DrivenLink + 'static)) {
         self.links += usize::from(servable(link).is_some());
-        if self.links > 1 && self.ring.is_none() {
-            self.ring = Some(Uring::new(MOST_CALLS, true));
+        if self.links > 1 && self.batch.is_none() {
+            self.batch = Some(Batch::new(MOST_CALLS, true));
         }
     }
 
@@ -43,26 +42,25 @@ impl Submitter {
     }
 
     fn run<L>(&mut self, direction: Direction, ids: &[LinkId], links: &mut L, find: Find<L>) {
-        let Some(ring) = self.ring.as_mut().filter(|_| ids.len() > 1) else { return };
+        let Some(batch) = self.batch.as_mut().filter(|_| ids.len() > 1) else { return };
         let mut ids = ids.iter().copied().peekable();
         while ids.peek().is_some() {
-            let mut prepared = heapless::Vec::<LinkId, MOST_CALLS>::new();
+            batch.clear();
+            let mut owners = heapless::Vec::<LinkId, MOST_CALLS>::new();
             // A pinned lane has two connections, and both may have an operation.
-            while ring.queued() + 2 <= MOST_CALLS
-                && !prepared.is_full()
+            while batch.len() + 2 <= MOST_CALLS
                 && let Some(id) = ids.next()
             {
-                if let Some(link) = servable(find(links, id))
-                    && link.prepare(direction, ring)
-                {
-                    prepared.extend([id]);
+                if let Some(link) = servable(find(links, id)) {
+                    link.prepare(direction, batch);
+                    owners.extend((owners.len()..batch.len()).map(|_| id));
                 }
             }
-            // SAFETY: no link has been used since its batch was prepared.
-            let mut system_calls = unsafe { ring.run(direction) };
-            for id in prepared {
+            // SAFETY: no link has been used since it was prepared.
+            let mut system_calls = unsafe { batch.run(direction) };
+            for (index, id) in owners.into_iter().enumerate() {
                 if let Some(link) = servable(find(links, id)) {
-                    link.finish(direction, std::mem::take(&mut system_calls));
+                    link.finish(direction, batch.outcome(index), std::mem::take(&mut system_calls));
                 }
             }
         }
