@@ -20,7 +20,7 @@ pub use self::peers::Peers;
 
 /// Parses `bytes`, and checks that a fault is reported well, and that a file which is accepted means
 /// the same when it is saved on Windows.
-pub fn parse_and_check<T: Debug>(
+pub fn parse_and_check<T: Debug + PartialEq>(
     bytes: &[u8],
     parser: fn(&str) -> Result<T, Diagnostic>,
 ) -> Option<T> {
@@ -32,9 +32,10 @@ pub fn parse_and_check<T: Debug>(
     });
     let parsed = parsed.ok()?;
 
-    let from_windows = format!("\u{feff}{}", Vec::from_iter(split_lines(&decode(bytes))).join("\r\n"));
+    let from_windows =
+        format!("\u{feff}{}", Vec::from_iter(split_lines(&decode(bytes))).join("\r\n"));
     let from_windows: Vec<u8> = from_windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    assert_eq!(format!("{:?}", parse(&from_windows).unwrap()), format!("{parsed:?}"));
+    assert_eq!(parse(&from_windows).unwrap(), parsed);
     Some(parsed)
 }
 

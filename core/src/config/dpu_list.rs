@@ -11,12 +11,12 @@ use super::endpoint::Endpoint;
 use super::text::{Diagnostic, Line, Quoted};
 
 /// A parsed DPU list, whose lines are `host dpu...` or `host dpu1 mlx5_0:1 dpu2 mlx5_1:1,`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DpuList {
     entries: Vec<HostEntry>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 struct HostEntry {
     host: String,
     line: u32,

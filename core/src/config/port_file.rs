@@ -3,38 +3,35 @@
 use alloc::format;
 use alloc::vec::Vec;
 use core::fmt;
-use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use core::ops::Range;
+use core::net::{IpAddr, Ipv4Addr};
 
+use hashbrown::HashMap;
 use itertools::Itertools;
 
 use super::endpoint::{not_a_port, parse_port};
 use super::text::{Diagnostic, Line, Quoted};
 
+/// Every wildcard, of either family, as [`canonical`] gives it.
+const ANY: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
+
+type Ports = heapless::Vec<u16, { PortList::MAX_PORTS }>;
+
 /// A parsed port file, whose lines are `srcIP,dstIP=port,...`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PortFile {
-    /// Sorted by pair.
-    entries: Vec<PairEntry>,
-    ports: Vec<u16>,
+    rules: Vec<PortRule>,
+    /// The index in `rules` for each source and destination.
+    by_pair: HashMap<(IpAddr, IpAddr), usize>,
     /// What is allowed but unwise: the first case of each kind, with a count of the others.
     pub warnings: Vec<Diagnostic>,
 }
 
-#[derive(Clone, Debug)]
-struct PairEntry {
-    pair: (Address, Address),
-    line: u32,
-    column: u32,
-    ports: Range<u32>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PortRule<'a> {
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PortRule {
     /// Its number, counted from 1.
     pub line: u32,
     /// Its source ports, one for each lane.
-    pub ports: &'a [u16],
+    pub ports: Ports,
 }
 
 impl PortFile {
@@ -42,12 +39,12 @@ impl PortFile {
     pub const MAX_RULES: usize = 131_072;
 
     pub fn parse(text: &str) -> Result<Self, Diagnostic> {
-        let mut entries = Vec::new();
+        let mut file = Self::default();
         let mut reader = PortReader::default();
         for line in Line::all(text) {
             let line = line?;
             let content = line.text.trim_start();
-            if entries.len() == Self::MAX_RULES {
+            if file.rules.len() == Self::MAX_RULES {
                 let cause = format_args!("a file may list at most {} pairs", Self::MAX_RULES);
                 return Err(line.fault(content, cause));
             }
@@ -57,58 +54,53 @@ impl PortFile {
             let Some((src, dst)) = pair.split_once(',') else {
                 return Err(line.fault(pair, "two addresses must come before `=`: srcIP,dstIP"));
             };
-            entries.push(PairEntry {
-                pair: (Address::parse(&line, src)?, Address::parse(&line, dst)?),
-                line: line.number,
-                column: line.column(content),
-                ports: reader.read(&line, ports)?,
-            });
+            let (src, dst) = (parse_address(&line, src)?, parse_address(&line, dst)?);
+            let ports = reader.read(&line, ports)?;
+            if let Some(first) = file.by_pair.insert((src, dst), file.rules.len()) {
+                let (first, again) = (file.rules[first].line, line.number);
+                let cause = format!("duplicate pair {src},{dst}: on line {first} and line {again}");
+                return Err(line.fault(content, cause));
+            }
+            file.rules.push(PortRule { line: line.number, ports });
         }
-        entries.sort_unstable_by_key(|entry| (entry.pair, entry.line));
-        refuse_duplicates(&entries)?;
-        let mut warnings = reader.warnings();
-        if entries.is_empty() {
-            warnings.push(Diagnostic::new(1, 1, "the file lists no pair, so it pins nothing"));
+        file.warnings = reader.warnings();
+        if file.rules.is_empty() {
+            file.warnings.push(Diagnostic::new(1, 1, "the file lists no pair, so it pins nothing"));
         }
-        Ok(Self { entries, ports: reader.ports, warnings })
+        Ok(file)
     }
 
     /// The line that governs lanes from `src` to `dst`: the exact pair, else a wildcard source,
     /// else a wildcard destination, else both.
-    pub fn lookup(&self, src: IpAddr, dst: IpAddr) -> Option<PortRule<'_>> {
-        let (src, dst, any) = (Address::from(src), Address::from(dst), Address::ANY);
-        [(src, dst), (any, dst), (src, any), (any, any)].iter().find_map(|pair| {
-            let index = self.entries.binary_search_by_key(pair, |entry| entry.pair).ok()?;
-            Some(self.rule(&self.entries[index]))
-        })
+    pub fn lookup(&self, src: IpAddr, dst: IpAddr) -> Option<&PortRule> {
+        let (src, dst) = (canonical(src), canonical(dst));
+        let pairs = [(src, dst), (ANY, dst), (src, ANY), (ANY, ANY)];
+        pairs.iter().find_map(|pair| Some(&self.rules[*self.by_pair.get(pair)?]))
     }
 
-    /// Every line, in the order of their addresses.
-    pub fn rules(&self) -> impl ExactSizeIterator<Item = PortRule<'_>> {
-        self.entries.iter().map(|entry| self.rule(entry))
+    /// Every line, in order.
+    pub fn rules(&self) -> impl ExactSizeIterator<Item = &PortRule> {
+        self.rules.iter()
     }
 
     /// The same rules, numbered as if the first `count` lines of their file were not there.
     pub fn without_leading_lines(mut self, count: u32) -> Self {
-        self.entries.iter_mut().for_each(|entry| entry.line = entry.line.saturating_sub(count));
+        self.rules.iter_mut().for_each(|rule| rule.line = rule.line.saturating_sub(count));
         self
-    }
-
-    fn rule(&self, entry: &PairEntry) -> PortRule<'_> {
-        let ports = &self.ports[entry.ports.start as usize..entry.ports.end as usize];
-        PortRule { line: entry.line, ports }
     }
 }
 
-fn refuse_duplicates(sorted: &[PairEntry]) -> Result<(), Diagnostic> {
-    let duplicates = sorted.array_windows().filter(|[first, again]| first.pair == again.pair);
-    let Some([first, again]) = duplicates.min_by_key(|[_, again]| again.line) else {
-        return Ok(());
-    };
-    let (src, dst) = first.pair;
-    let cause =
-        format!("duplicate pair {src},{dst}: on line {} and line {}", first.line, again.line);
-    Err(Diagnostic::new(again.line, again.column, cause))
+fn parse_address(line: &Line<'_>, field: &str) -> Result<IpAddr, Diagnostic> {
+    let field = field.trim();
+    field.parse().map(canonical).map_err(|_| match field {
+        "" => line.fault(field, "an address is missing"),
+        _ => line.fault(field, format!("{} is not an IPv4 or IPv6 address", Quoted(field))),
+    })
+}
+
+/// One form for all the spellings of an address.
+fn canonical(address: IpAddr) -> IpAddr {
+    if address.is_unspecified() { ANY } else { address.to_canonical() }
 }
 
 /// Source ports for every pair, one for each lane, written `port,...`.
@@ -130,92 +122,52 @@ impl PortList {
         let mut lines = Line::all(text);
         let line = lines.next().unwrap_or_else(|| Err(Diagnostic::new(1, 1, not_a_port(""))))?;
         let mut reader = PortReader::default();
-        reader.read(&line, line.text)?;
+        let ports = reader.read(&line, line.text)?.to_vec();
         match lines.next().transpose()? {
             Some(extra) => Err(extra.fault(extra.text, "the ports must be on one line")),
-            None => Ok(Self { warnings: reader.warnings(), ports: reader.ports }),
+            None => Ok(Self { ports, warnings: reader.warnings() }),
         }
     }
 }
 
-/// An address by value. IPv4 takes its mapped form, and every wildcard is [`Address::ANY`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Address(u128);
-
-impl Address {
-    const ANY: Self = Self(0);
-
-    fn parse(line: &Line<'_>, field: &str) -> Result<Self, Diagnostic> {
-        let field = field.trim();
-        field.parse::<IpAddr>().map(Self::from).map_err(|_| match field {
-            "" => line.fault(field, "an address is missing"),
-            _ => line.fault(field, format!("{} is not an IPv4 or IPv6 address", Quoted(field))),
-        })
-    }
-}
-
-impl From<IpAddr> for Address {
-    fn from(address: IpAddr) -> Self {
-        match address.to_canonical() {
-            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Self::ANY,
-            IpAddr::V4(v4) => Self(v4.to_ipv6_mapped().to_bits()),
-            IpAddr::V6(v6) => Self(v6.to_bits()),
-        }
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::ANY => Ipv4Addr::UNSPECIFIED.fmt(f),
-            Self(bits) => Ipv6Addr::from_bits(bits).to_canonical().fmt(f),
-        }
-    }
-}
-
-/// Gathers the ports of many lines, and what is unwise about them.
+/// Reads lines of ports, and gathers what is unwise about them.
 #[derive(Default)]
 struct PortReader {
-    ports: Vec<u16>,
     crowded: RepeatedWarning,
     repeated: RepeatedWarning,
 }
 
 impl PortReader {
-    /// Appends the ports of `list`, a part of `line`, and returns where they are.
-    fn read(&mut self, line: &Line<'_>, list: &str) -> Result<Range<u32>, Diagnostic> {
-        let start = self.ports.len();
-        let mut repeat = None;
-        let mut offset = 0;
+    /// The ports of `list`, a part of `line`.
+    fn read(&mut self, line: &Line<'_>, list: &str) -> Result<Ports, Diagnostic> {
+        let (mut ports, mut repeat, mut offset) = (Ports::new(), None, 0);
         // One bit for each port modulo 256, so that the line is seldom searched for a repeat.
         let mut seen = [0u64; 4];
         while offset <= list.len() {
             let (len, port) = next_port(list, offset);
-            let range = offset..offset + len;
-            let field = || list[range.clone()].trim();
+            let field = || list[offset..offset + len].trim();
             let port = port.ok_or_else(|| line.fault(field(), not_a_port(field())))?;
-            if self.ports.len() - start == PortList::MAX_PORTS {
-                let cause = format_args!("a line may list at most {} ports", PortList::MAX_PORTS);
-                return Err(line.fault(field(), cause));
-            }
             let (word, bit) = (usize::from(port) % 4, 1 << (port / 4 % 64));
-            if seen[word] & bit != 0 && self.ports[start..].contains(&port) {
+            if seen[word] & bit != 0 && ports.contains(&port) {
                 repeat.get_or_insert(field());
             }
             seen[word] |= bit;
-            self.ports.push(port);
+            if ports.push(port).is_err() {
+                let cause = format_args!("a line may list at most {} ports", PortList::MAX_PORTS);
+                return Err(line.fault(field(), cause));
+            }
             offset += len + 1;
         }
         if let Some(port) = repeat {
             let cause = format_args!("port {port} is repeated, so its lanes share one path");
             self.repeated.note(line, port, cause);
         }
-        let (count, advised) = (self.ports.len() - start, PortList::ADVISED_PORTS);
+        let (count, advised) = (ports.len(), PortList::ADVISED_PORTS);
         if count > advised {
             let cause = format_args!("{count} ports: more than {advised} lanes use much memory");
             self.crowded.note(line, list.trim(), cause);
         }
-        Ok(start as u32..self.ports.len() as u32)
+        Ok(ports)
     }
 
     fn warnings(&self) -> Vec<Diagnostic> {
