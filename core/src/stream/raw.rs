@@ -6,6 +6,9 @@
 
 #![allow(unsafe_code)]
 
+#[cfg(test)]
+mod tests;
+
 use alloc::vec::Vec;
 
 use super::{Inbox, Outbox, Stream};
