@@ -57,7 +57,7 @@ fn check_machine() -> Vec<Check> {
 /// Prints the report.
 fn conclude(checks: &[Check]) -> Result<ExitCode> {
     checks.iter().try_for_each(print)?;
-    let failed = checks.iter().any(|check| matches!(check.verdict, Verdict::Fails(_)));
+    let failed = checks.iter().any(|check| matches!(check.severity, Severity::Fails(_)));
     Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
@@ -88,12 +88,12 @@ struct Check {
     topic: String,
     summary: String,
     details: Vec<String>,
-    verdict: Verdict,
+    severity: Severity,
 }
 
 /// A problem always comes with its fix.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-enum Verdict {
+enum Severity {
     Fine,
     /// It costs speed, scale or safety.
     Warns(String),
@@ -107,7 +107,7 @@ impl Check {
             topic: topic.into(),
             summary: one_line(summary),
             details: Vec::new(),
-            verdict: Verdict::Fine,
+            severity: Severity::Fine,
         }
     }
 
@@ -117,20 +117,20 @@ impl Check {
     }
 
     fn warns(self, fix: impl Display) -> Self {
-        Self { verdict: Verdict::Warns(one_line(fix)), ..self }
+        Self { severity: Severity::Warns(one_line(fix)), ..self }
     }
 
     fn fails(self, fix: impl Display) -> Self {
-        Self { verdict: Verdict::Fails(one_line(fix)), ..self }
+        Self { severity: Severity::Fails(one_line(fix)), ..self }
     }
 }
 
 impl Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (mark, fix) = match &self.verdict {
-            Verdict::Fine => ("ok", None),
-            Verdict::Warns(fix) => ("warn", Some(fix)),
-            Verdict::Fails(fix) => ("FAIL", Some(fix)),
+        let (mark, fix) = match &self.severity {
+            Severity::Fine => ("ok", None),
+            Severity::Warns(fix) => ("warn", Some(fix)),
+            Severity::Fails(fix) => ("FAIL", Some(fix)),
         };
         write!(f, "{mark:5} {:12} {}", self.topic, self.summary)?;
         self.details.iter().try_for_each(|detail| write!(f, "\n{:18} {detail}", ""))?;

@@ -3,16 +3,19 @@
 use std::path::PathBuf;
 
 use clap::ValueEnum;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use outrigger::{DataType, Error, ErrorKind, ReduceOp, Result};
+use outrigger_core::call::Collective;
 use outrigger_core::config::parse_size;
 
+use super::layout::is_in_place;
 use crate::launch;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The call to time, or several with commas between
     #[arg(value_name = "COLLECTIVE", required = true, num_args = 1, value_delimiter = ',')]
+    #[arg(value_parser = collective())]
     pub collectives: Vec<Collective>,
     /// Start this many ranks here, instead of being one rank of a launcher's job
     #[arg(short = 'n', value_name = "N", value_parser = launch::rank_count())]
@@ -63,7 +66,7 @@ impl Arguments {
         let memory_bytes = u128::from(outrigger_fabric::memory::total_memory());
         let ranks_here = u128::from(self.ranks.unwrap_or(1));
         let too_large = |&collective: &Collective| {
-            let buffers = ranks_here * if collective.is_in_place() { 1 } else { 2 };
+            let buffers = ranks_here * if is_in_place(collective) { 1 } else { 2 };
             self.sizes(collective).iter().find(|&&size| u128::from(size) * buffers > memory_bytes)
         };
         match self.collectives.iter().find_map(too_large) {
@@ -86,59 +89,24 @@ impl Arguments {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, derive_more::Display)]
-#[value(rename_all = "snake_case")]
-#[display(rename_all = "snake_case")]
-pub enum Collective {
-    Allreduce,
-    Reduce,
-    Broadcast,
-    Barrier,
-    Allgather,
-    Allgatherv,
-    ReduceScatter,
-    ReduceScatterv,
-    Alltoall,
-    Alltoallv,
-    Gather,
-    Gatherv,
-    Scatter,
-    Scatterv,
-    #[value(aliases = ["send", "receive"])]
-    Sendrecv,
-}
-
-impl Collective {
-    pub fn reduces(self) -> bool {
-        matches!(self, Self::Allreduce | Self::Reduce | Self::ReduceScatter | Self::ReduceScatterv)
-    }
-
-    pub fn is_in_place(self) -> bool {
-        matches!(self, Self::Allreduce | Self::Reduce | Self::Broadcast | Self::Barrier)
-    }
-
-    /// Whether its larger buffer holds a block for each rank.
-    pub fn has_blocks(self) -> bool {
-        !self.is_in_place() && self != Self::Sendrecv
-    }
-
-    /// Bus bandwidth over algorithm bandwidth, as nccl-tests defines it.
-    pub fn bus_factor(self, ranks: usize) -> f64 {
-        let others_share = (ranks - 1) as f64 / ranks as f64;
-        match self {
-            Self::Allreduce => 2.0 * others_share,
-            _ if self.has_blocks() => others_share,
-            _ => 1.0,
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Memory {
     /// The library's registered pool
     Pool,
     /// The ordinary heap
     Private,
+}
+
+/// `Send` stands for `sendrecv`: a send to the next rank, and a receive from the one before.
+pub fn name_of(collective: Collective) -> &'static str {
+    if collective.is_tagged() { "sendrecv" } else { collective.name() }
+}
+
+fn collective() -> impl TypedValueParser<Value = Collective> {
+    let collectives = Collective::ALL.iter().filter(|it| !it.is_tagged());
+    let sendrecv = PossibleValue::new("sendrecv").aliases(["send", "receive"]);
+    PossibleValuesParser::new(collectives.map(|it| it.name().into()).chain([sendrecv]))
+        .map(|name| Collective::from_name(&name).unwrap_or(Collective::Send))
 }
 
 fn one_of<T: Copy + Send + Sync>(

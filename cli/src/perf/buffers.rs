@@ -1,47 +1,43 @@
 //! Buffers of any element type, from the pool or the heap, behind one interface of bytes.
 
+use std::mem;
 use std::ops::DerefMut;
 
 use outrigger::{
-    Buffer, Communicator, Data, DataType, Element, Error, ErrorKind, Operation, Owned, Pages,
-    Result, bf16, f16,
+    Buffer, Communicator, Data, DataType, Element, Error, ErrorKind, Operation, Owned, Result,
+    bf16, f16,
 };
 
 use super::arguments::Memory;
 
-/// A call's input and output.
+/// A call with its input and output.
 pub trait Buffers {
     fn input(&mut self) -> &mut [u8];
 
     /// The input, if the call is in place.
     fn output(&mut self) -> &mut [u8];
 
-    /// The kind of page behind a pool buffer, and whether it is pinned.
-    fn backing(&self) -> Option<(Pages, bool)>;
+    /// Says what kind of memory they are.
+    fn memory(&self) -> &str;
 
-    fn run(&mut self, world: &Communicator, call: &Call) -> Result<()>;
+    fn run(&mut self, world: &Communicator) -> Result<()>;
 
-    /// Starts a call, does something else, and then waits for it.
-    fn run_during(
-        &mut self,
-        world: &Communicator,
-        call: &Call,
-        meanwhile: &mut dyn FnMut(),
-    ) -> Result<()>;
+    /// Starts the call, does something else, and then waits for it.
+    fn run_during(&mut self, world: &Communicator, meanwhile: &mut dyn FnMut()) -> Result<()>;
 }
 
-pub enum Call {
+pub enum Work {
     InPlace(Operation),
     Apart(Operation),
     Exchange { send: Operation, receive: Operation },
 }
 
-/// Zeroed buffers of these counts. With no `output` the call is in place.
+/// Zeroed buffers, with these counts in the input and the output.
 pub fn allocate(
     dtype: DataType,
     memory: Memory,
-    input: usize,
-    output: Option<usize>,
+    work: Work,
+    counts: [usize; 2],
 ) -> Result<Box<dyn Buffers>> {
     let allocate = match dtype {
         DataType::I8 => allocate_as::<i8>,
@@ -58,69 +54,57 @@ pub fn allocate(
         DataType::F64 => allocate_as::<f64>,
         _ => return Err(Error::new(ErrorKind::InvalidArgument, format!("cannot time {dtype}"))),
     };
-    allocate(memory, input, output)
+    allocate(memory, work, counts)
 }
 
 fn allocate_as<T: Element + Unpin>(
     memory: Memory,
-    input: usize,
-    output: Option<usize>,
+    work: Work,
+    counts: [usize; 2],
 ) -> Result<Box<dyn Buffers>> {
     Ok(match memory {
-        Memory::Pool => Box::new(Pair::<Buffer<T>>::new(input, output)?),
-        Memory::Private => Box::new(Pair::<Vec<T>>::new(input, output)?),
+        Memory::Pool => Box::new(Pair::new(work, counts, Buffer::<T>::zeroed, |buffer| {
+            let pinned = if buffer.is_pinned() { "pinned" } else { "not pinned" };
+            Some(format!("{}, {pinned}", buffer.pages()?))
+        })?),
+        Memory::Private => Box::new(Pair::new(work, counts, zeroed_vec::<T>, |elements| {
+            (!elements.is_empty()).then(|| "private, not pinned".into())
+        })?),
     })
 }
 
-trait Array: Data + Owned + Sized + DerefMut {
-    fn with_len(len: usize) -> Result<Self>;
-
-    fn backing(&self) -> Option<(Pages, bool)> {
-        None
-    }
-
-    /// Leaves an empty array in its place.
-    fn take(&mut self) -> Result<Self> {
-        Ok(std::mem::replace(self, Self::with_len(0)?))
-    }
-}
-
-impl<T: Element + Unpin> Array for Buffer<T> {
-    fn with_len(len: usize) -> Result<Self> {
-        Self::zeroed(len)
-    }
-
-    fn backing(&self) -> Option<(Pages, bool)> {
-        Some((self.pages()?, self.is_pinned()))
-    }
-}
-
-impl<T: Element + Unpin> Array for Vec<T> {
-    fn with_len(len: usize) -> Result<Self> {
-        let mut elements = Self::new();
-        elements.try_reserve_exact(len).map_err(|_| {
-            Error::new(ErrorKind::System, format_args!("cannot allocate {len} elements"))
-        })?;
-        elements.resize(len, T::zeroed());
-        Ok(elements)
-    }
+fn zeroed_vec<T: Element>(len: usize) -> Result<Vec<T>> {
+    let mut elements = Vec::new();
+    let too_many =
+        |_| Error::new(ErrorKind::System, format_args!("cannot allocate {len} elements"));
+    elements.try_reserve_exact(len).map_err(too_many)?;
+    elements.resize(len, T::zeroed());
+    Ok(elements)
 }
 
 struct Pair<A> {
+    work: Work,
     input: A,
     output: A,
-    is_in_place: bool,
+    zeroed: fn(usize) -> Result<A>,
+    memory: String,
 }
 
-impl<A: Array> Pair<A> {
-    fn new(input: usize, output: Option<usize>) -> Result<Self> {
-        let is_in_place = output.is_none();
-        let (input, output) = (A::with_len(input)?, A::with_len(output.unwrap_or(0))?);
-        Ok(Self { input, output, is_in_place })
+impl<A> Pair<A> {
+    fn new(
+        work: Work,
+        counts: [usize; 2],
+        zeroed: fn(usize) -> Result<A>,
+        describe: fn(&A) -> Option<String>,
+    ) -> Result<Self> {
+        let input = zeroed(counts[0])?;
+        let output = zeroed(if matches!(work, Work::InPlace(_)) { 0 } else { counts[1] })?;
+        let memory = describe(&input).or(describe(&output)).unwrap_or("none".into());
+        Ok(Self { work, input, output, zeroed, memory })
     }
 }
 
-impl<T: Element, A: Array<Target = [T]>> Buffers for Pair<A>
+impl<T: Element, A: Data + Owned + DerefMut<Target = [T]>> Buffers for Pair<A>
 where
     (A, A): Owned,
 {
@@ -129,40 +113,37 @@ where
     }
 
     fn output(&mut self) -> &mut [u8] {
-        bytemuck::cast_slice_mut(if self.is_in_place { &mut self.input } else { &mut self.output })
+        let is_in_place = matches!(self.work, Work::InPlace(_));
+        bytemuck::cast_slice_mut(if is_in_place { &mut self.input } else { &mut self.output })
     }
 
-    fn backing(&self) -> Option<(Pages, bool)> {
-        self.input.backing().or(self.output.backing())
+    fn memory(&self) -> &str {
+        &self.memory
     }
 
-    fn run(&mut self, world: &Communicator, call: &Call) -> Result<()> {
-        match call {
-            Call::InPlace(operation) => world.run(operation, &mut self.input),
-            Call::Apart(operation) => world.run(operation, (&self.input, &mut self.output)),
-            Call::Exchange { .. } => self.run_during(world, call, &mut || ()),
+    fn run(&mut self, world: &Communicator) -> Result<()> {
+        match &self.work {
+            Work::InPlace(operation) => world.run(operation, &mut self.input),
+            Work::Apart(operation) => world.run(operation, (&self.input, &mut self.output)),
+            Work::Exchange { .. } => self.run_during(world, &mut || ()),
         }
     }
 
-    fn run_during(
-        &mut self,
-        world: &Communicator,
-        call: &Call,
-        meanwhile: &mut dyn FnMut(),
-    ) -> Result<()> {
-        let (input, output) = (self.input.take()?, self.output.take()?);
-        (self.input, self.output) = match call {
-            Call::InPlace(operation) => {
+    fn run_during(&mut self, world: &Communicator, meanwhile: &mut dyn FnMut()) -> Result<()> {
+        let input = mem::replace(&mut self.input, (self.zeroed)(0)?);
+        let output = mem::replace(&mut self.output, (self.zeroed)(0)?);
+        (self.input, self.output) = match &self.work {
+            Work::InPlace(operation) => {
                 let request = world.start(operation, input);
                 meanwhile();
                 (request.wait()?, output)
             }
-            Call::Apart(operation) => {
+            Work::Apart(operation) => {
                 let request = world.start(operation, (input, output));
                 meanwhile();
                 request.wait()?
             }
-            Call::Exchange { send, receive } => {
+            Work::Exchange { send, receive } => {
                 let (receiving, sending) = (world.start(receive, output), world.start(send, input));
                 meanwhile();
                 (sending.wait()?, receiving.wait()?)

@@ -1,11 +1,11 @@
 //! One collective at one size on one rank: its buffers, their inputs and the check of its results.
 
 use outrigger::Result;
+use outrigger_core::call::Collective;
 
 use super::Arguments;
-use super::arguments::Collective;
-use super::buffers::{self, Buffers, Call};
-use super::layout::{Layout, Part};
+use super::buffers::{self, Buffers};
+use super::layout::{self, Layout, Part};
 use super::pattern::{Pattern, Reduction};
 
 /// How far apart in the pattern the ranks' inputs start, where they share one.
@@ -13,7 +13,6 @@ const RANK_STRIDE: usize = 389;
 
 pub struct Case {
     pub collective: Collective,
-    pub call: Call,
     pub buffers: Box<dyn Buffers>,
     /// The size of the larger buffer, after rounding to whole elements and blocks.
     pub bytes: usize,
@@ -36,16 +35,14 @@ impl Case {
         ranks: usize,
     ) -> Result<Self> {
         let &Arguments { dtype, op, memory, .. } = arguments;
-        let blocks = if collective.has_blocks() { ranks } else { 1 };
+        let blocks = if layout::has_blocks(collective) { ranks } else { 1 };
         let count = (size as usize / dtype.size() / blocks).max(usize::from(size > 0)) * blocks;
-        let Layout { call, input, output: parts } = Layout::new(collective, op, count, rank, ranks);
+        let Layout { work, input, output: parts } = Layout::new(collective, op, count, rank, ranks);
         let output = parts.iter().map(|part| part.count).sum();
-        let output = (!collective.is_in_place()).then_some(output);
         let reduction = collective.reduces().then_some(Reduction { dtype, op, ranks });
         Ok(Self {
             collective,
-            call,
-            buffers: buffers::allocate(dtype, memory, input, output)?,
+            buffers: buffers::allocate(dtype, memory, work, [input, output])?,
             bytes: count * dtype.size(),
             rank,
             width: dtype.size(),
@@ -77,9 +74,9 @@ impl Case {
 
     /// Counts the elements that the last call changed in an input that is not its output.
     pub fn count_disturbed(&mut self) -> usize {
-        match self.call {
-            Call::InPlace(_) => 0,
-            _ => self.input.count_wrong(self.phase(Some(self.rank)), self.buffers.input()),
+        match layout::is_in_place(self.collective) {
+            true => 0,
+            false => self.input.count_wrong(self.phase(Some(self.rank)), self.buffers.input()),
         }
     }
 

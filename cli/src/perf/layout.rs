@@ -1,14 +1,14 @@
 //! What one rank passes to a collective, and where each part of its output must come from.
 
 use outrigger::{Blocks, Operation, ReduceOp};
+use outrigger_core::call::Collective::{self, *};
 
-use super::arguments::Collective;
-use super::buffers::Call;
+use super::buffers::Work;
 
 const ROOT: usize = 0;
 
 pub struct Layout {
-    pub call: Call,
+    pub work: Work,
     /// Elements in the input.
     pub input: usize,
     /// The output, from start to end.
@@ -31,30 +31,28 @@ impl Layout {
         rank: usize,
         ranks: usize,
     ) -> Self {
-        use Collective::*;
-        let is_uneven =
-            matches!(collective, Allgatherv | ReduceScatterv | Alltoallv | Gatherv | Scatterv);
+        let is_uneven = collective.is_uneven();
         let block = |index: usize| block_count(index % ranks, count / ranks, ranks, is_uneven);
         let blocks_from = |first: usize| (first..first + ranks).map(block);
         let blocks = |first| Blocks::packed(&Vec::from_iter(blocks_from(first)));
         let (previous, next) = ((rank + ranks - 1) % ranks, (rank + 1) % ranks);
 
-        let call = match collective {
-            Allreduce => Call::InPlace(Operation::allreduce(op)),
-            Reduce => Call::InPlace(Operation::reduce(op, ROOT)),
-            Broadcast => Call::InPlace(Operation::broadcast(ROOT)),
-            Barrier => Call::InPlace(Operation::barrier()),
-            Allgather => Call::Apart(Operation::allgather()),
-            Allgatherv => Call::Apart(Operation::allgatherv(blocks(0))),
-            ReduceScatter => Call::Apart(Operation::reduce_scatter(op)),
-            ReduceScatterv => Call::Apart(Operation::reduce_scatterv(blocks(0), op)),
-            Alltoall => Call::Apart(Operation::alltoall()),
-            Alltoallv => Call::Apart(Operation::alltoallv(blocks(rank), blocks(rank))),
-            Gather => Call::Apart(Operation::gather(ROOT)),
-            Gatherv => Call::Apart(Operation::gatherv(blocks(0), ROOT)),
-            Scatter => Call::Apart(Operation::scatter(ROOT)),
-            Scatterv => Call::Apart(Operation::scatterv(blocks(0), ROOT)),
-            Sendrecv => Call::Exchange {
+        let work = match collective {
+            Allreduce => Work::InPlace(Operation::allreduce(op)),
+            Reduce => Work::InPlace(Operation::reduce(op, ROOT)),
+            Broadcast => Work::InPlace(Operation::broadcast(ROOT)),
+            Barrier => Work::InPlace(Operation::barrier()),
+            Allgather => Work::Apart(Operation::allgather()),
+            Allgatherv => Work::Apart(Operation::allgatherv(blocks(0))),
+            ReduceScatter => Work::Apart(Operation::reduce_scatter(op)),
+            ReduceScatterv => Work::Apart(Operation::reduce_scatterv(blocks(0), op)),
+            Alltoall => Work::Apart(Operation::alltoall()),
+            Alltoallv => Work::Apart(Operation::alltoallv(blocks(rank), blocks(rank))),
+            Gather => Work::Apart(Operation::gather(ROOT)),
+            Gatherv => Work::Apart(Operation::gatherv(blocks(0), ROOT)),
+            Scatter => Work::Apart(Operation::scatter(ROOT)),
+            Scatterv => Work::Apart(Operation::scatterv(blocks(0), ROOT)),
+            _ => Work::Exchange {
                 send: Operation::send(next, 0),
                 receive: Operation::receive(previous, 0),
             },
@@ -72,7 +70,6 @@ impl Layout {
             Reduce if rank != ROOT => (count, whole(Some(rank))),
             Allreduce | Reduce => (count, whole(None)),
             Broadcast | Barrier => (count, whole(Some(ROOT))),
-            Sendrecv => (count, whole(Some(previous))),
             Gather | Gatherv if rank != ROOT => (block(rank), Vec::new()),
             Allgather | Allgatherv | Gather | Gatherv => {
                 (block(rank), (0..ranks).map(input_of).collect())
@@ -84,9 +81,19 @@ impl Layout {
             Alltoall | Alltoallv => {
                 (count, (0..ranks).map(|source| own_block(Some(source), source)).collect())
             }
+            _ => (count, whole(Some(previous))),
         };
-        Self { call, input, output }
+        Self { work, input, output }
     }
+}
+
+pub fn is_in_place(collective: Collective) -> bool {
+    matches!(collective, Allreduce | Reduce | Broadcast | Barrier)
+}
+
+/// Whether its larger buffer holds a block for each rank.
+pub fn has_blocks(collective: Collective) -> bool {
+    collective.has_input_blocks() || collective.has_output_blocks()
 }
 
 /// In an uneven collective, every second block gives half of itself to the one before.

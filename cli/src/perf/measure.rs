@@ -66,7 +66,7 @@ impl Passes<'_> {
         let world = &self.team.world;
         let times = self.repeat(calls, |case| {
             let start = Instant::now();
-            case.buffers.run(world, &case.call)?;
+            case.buffers.run(world)?;
             Ok(start.elapsed())
         })?;
         let steps = times.iter().zip(&self.around_calls).map(|(&call, &around)| call + around);
@@ -89,7 +89,7 @@ impl Passes<'_> {
                 before = world.stats();
             }
             let start = cpu_clock();
-            case.buffers.run(world, &case.call)?;
+            case.buffers.run(world)?;
             let used = cpu_clock().saturating_sub(start + clock_cost);
             let after = world.stats();
             counters.add_call(&before, &after);
@@ -129,7 +129,7 @@ impl Passes<'_> {
         let world = &self.team.world;
         let times = self.repeat(calls, |case| {
             let (start, mut computed) = (Instant::now(), Duration::ZERO);
-            case.buffers.run_during(world, &case.call, &mut || computed = compute())?;
+            case.buffers.run_during(world, &mut || computed = compute())?;
             let total = start.elapsed();
             Ok((total, total.saturating_sub(computed)))
         })?;

@@ -16,9 +16,10 @@ mod team;
 use std::process::ExitCode;
 
 use outrigger::{Error, ErrorKind, Result};
+use outrigger_core::call::Collective;
 
 pub use self::arguments::Arguments;
-use self::arguments::Collective;
+use self::arguments::name_of;
 use self::case::Case;
 use self::report::Row;
 use self::team::Team;
@@ -46,7 +47,7 @@ fn run_rank(arguments: &Arguments) -> Result<()> {
         let wrong = run_sizes(arguments, collective, &team).map_err(|error| team.give_up(error))?;
         if wrong > 0 {
             let cause = format!("the results had {}", counted(wrong as usize, "wrong element"));
-            return Err(Error::new(ErrorKind::Mismatch, cause).during(collective));
+            return Err(Error::new(ErrorKind::Mismatch, cause).during(name_of(collective)));
         }
     }
     Ok(())

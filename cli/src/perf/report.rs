@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use outrigger::{Communicator, Transport};
+use outrigger_core::call::Collective;
 use serde::Serialize;
 
-use super::arguments::{Arguments, Collective, Memory};
+use super::arguments::{Arguments, name_of};
 use super::case::Case;
 use super::counters::LinkCounters;
+use super::layout::has_blocks;
 use super::measure::{Measured, Overlap, micros};
 use super::team::Team;
 use crate::output::counted;
@@ -19,7 +21,7 @@ const OVERLAP_COLUMNS: &str = "      pure_us  sleeping_us  overlap      busy_us 
 
 #[derive(Serialize)]
 pub struct Row {
-    collective: String,
+    collective: &'static str,
     bytes: usize,
     ranks: usize,
     dtype: &'static str,
@@ -50,14 +52,13 @@ struct Details {
 
 impl Row {
     pub fn new(arguments: &Arguments, team: &Team, case: &Case, measured: Measured) -> Self {
-        let (&Arguments { dtype, op, memory, verbose, .. }, collective) =
-            (arguments, case.collective);
+        let (&Arguments { dtype, op, verbose, .. }, collective) = (arguments, case.collective);
         let ranks = team.world.size();
         let (stats, offloaded) = (team.world.stats(), measured.counters.reached_dpu());
         let peers = if offloaded { stats.dpu_peers } else { stats.peers };
         let algbw_gb_s = case.bytes as f64 / measured.time.as_nanos().max(1) as f64;
         Self {
-            collective: collective.to_string(),
+            collective: name_of(collective),
             bytes: case.bytes,
             ranks,
             dtype: dtype.name(),
@@ -68,7 +69,7 @@ impl Row {
             time_us: micros(measured.time),
             step_us: micros(measured.step),
             algbw_gb_s,
-            busbw_gb_s: algbw_gb_s * collective.bus_factor(ranks),
+            busbw_gb_s: algbw_gb_s * bus_factor(collective, ranks),
             host_cpu_us: micros(measured.host_cpu),
             wrong: measured.wrong,
             overlap: measured.overlap,
@@ -77,12 +78,7 @@ impl Row {
                 peak_resident_bytes: peak_resident_bytes(),
                 links: measured.counters.per_call(),
             }),
-            memory: match case.buffers.backing() {
-                Some((pages, true)) => format!("{pages}, pinned"),
-                Some((pages, false)) => format!("{pages}, not pinned"),
-                None if memory == Memory::Private && case.bytes > 0 => "private, not pinned".into(),
-                None => "none".into(),
-            },
+            memory: case.buffers.memory().into(),
         }
     }
 
@@ -120,6 +116,16 @@ impl fmt::Display for Row {
         write!(f, " {:12.2}  {}", self.step_us, self.memory)?;
         let mut links = self.details.iter().flat_map(|details| &details.links);
         links.try_for_each(|link| write_link(f, link))
+    }
+}
+
+/// Bus bandwidth over algorithm bandwidth, as nccl-tests defines it.
+fn bus_factor(collective: Collective, ranks: usize) -> f64 {
+    let others_share = (ranks - 1) as f64 / ranks as f64;
+    match collective {
+        Collective::Allreduce => 2.0 * others_share,
+        _ if has_blocks(collective) => others_share,
+        _ => 1.0,
     }
 }
 

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use self::report::Report;
 use self::schedule::Round;
-use super::{Check, Verdict, check_machine, conclude};
+use super::{Check, Severity, check_machine, conclude};
 
 /// Rank 0's count for all.
 #[derive(Clone, Copy, clap::Args, Serialize, Deserialize)]
@@ -37,7 +37,7 @@ pub struct Options {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Finding {
+enum Observation {
     /// A problem with a rank's machine or settings.
     Problem(Rank, Check),
     Trial(Trial),
@@ -45,12 +45,12 @@ enum Finding {
 
 #[derive(Serialize, Deserialize)]
 struct Trial {
-    route: Route,
+    ends: Ends,
     check: RailCheck,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-enum Route {
+enum Ends {
     Ranks([Rank; 2]),
     /// A rank and its daemon, which has this address.
     Daemon(Rank, String),
@@ -100,8 +100,8 @@ struct Examiner<'a> {
     local_rank: u32,
     /// For each step.
     time: Duration,
-    /// On rank 0, the findings of all ranks.
-    all: Vec<Finding>,
+    /// On rank 0, the observations of all ranks.
+    all: Vec<Observation>,
 }
 
 impl Examiner<'_> {
@@ -109,18 +109,18 @@ impl Examiner<'_> {
     async fn run(&mut self, own: &[Check], schedule: &[Round]) -> Result<()> {
         let (rank, settings) = (self.group.rank(), self.settings);
         let mut rounds = Rounds::begin(self.group).await?;
-        let problems = own.iter().filter(|check| check.verdict != Verdict::Fine);
-        let problems = problems.map(|check| Finding::Problem(rank, check.clone())).collect();
+        let problems = own.iter().filter(|check| check.severity != Severity::Fine);
+        let problems = problems.map(|check| Observation::Problem(rank, check.clone())).collect();
         rounds.end(problems, Instant::now() + settings.connect_timeout, &mut self.all).await?;
 
         let deadline = Instant::now() + self.time + CHECK_VERDICT;
         let daemon = settings.daemon(self.local_rank).ok().filter(|_| settings.offload.enabled);
         let own = daemon.map(|daemon| Trial {
-            route: Route::Daemon(rank, daemon.to_string()),
+            ends: Ends::Daemon(rank, daemon.to_string()),
             check: daemons::check_own(self.local_rank, self.time),
         });
         let has_daemon = own.as_ref().is_some_and(|trial| trial.check.rates.is_ok());
-        rounds.end(Vec::from_iter(own.map(Finding::Trial)), deadline, &mut self.all).await?;
+        rounds.end(Vec::from_iter(own.map(Observation::Trial)), deadline, &mut self.all).await?;
 
         let steps = if settings.offload.enabled { 2 } else { 1 };
         for round in schedule {
@@ -128,7 +128,7 @@ impl Examiner<'_> {
             let mut found = Vec::new();
             if let Some(&pair) = round.iter().find(|pair| pair.contains(&rank)) {
                 let trials = self.examine(&mut rounds, pair, has_daemon).await;
-                found.extend(trials.into_iter().map(Finding::Trial));
+                found.extend(trials.into_iter().map(Observation::Trial));
             }
             rounds.end(found, deadline, &mut self.all).await?;
         }
@@ -144,7 +144,7 @@ impl Examiner<'_> {
     ) -> Vec<Trial> {
         let leads = self.group.rank() == pair[0];
         let (peer, deadline) = (pair[usize::from(leads)], Instant::now() + self.time);
-        let between_ranks = |check| Trial { route: Route::Ranks(pair), check };
+        let between_ranks = |check| Trial { ends: Ends::Ranks(pair), check };
         let mut control = match rounds.meet(peer, deadline).await {
             Ok(control) => control,
             Err(error) => return vec![between_ranks(RailCheck::failed(None, error))],
@@ -160,7 +160,7 @@ impl Examiner<'_> {
         {
             control.deadline = Instant::now() + self.time;
             let check = daemons::check_pair(control, leads, self.local_rank, self.time);
-            trials.push(Trial { route: Route::Daemons(pair), check });
+            trials.push(Trial { ends: Ends::Daemons(pair), check });
         }
         if leads { trials } else { Vec::new() }
     }

@@ -1,4 +1,4 @@
-//! Turns a job's findings into a report whose length does not grow with the job.
+//! Turns a job's observations into a report whose length does not grow with the job.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +7,7 @@ use outrigger_core::Rank;
 use outrigger_fabric::Result;
 use outrigger_fabric::paths::RailCheck;
 
-use super::{Finding, Route, Trial};
+use super::{Ends, Observation, Trial};
 use crate::doctor::Check;
 use crate::output::counted;
 
@@ -27,18 +27,18 @@ pub struct Report<'a> {
 
 impl Report<'_> {
     /// `outcome` says whether the ranks got through all their rounds.
-    pub fn checks(&self, findings: Vec<Finding>, outcome: Result<()>) -> Vec<Check> {
+    pub fn checks(&self, observations: Vec<Observation>, outcome: Result<()>) -> Vec<Check> {
         let (mut problems, mut kinds) =
             (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
         let mut pairs = BTreeSet::new();
-        for finding in findings {
-            match finding {
+        for observation in observations {
+            match observation {
                 // Details such as addresses differ between hosts that have the same problem.
-                Finding::Problem(rank, check) => {
+                Observation::Problem(rank, check) => {
                     problems.entry(Check { details: Vec::new(), ..check }).or_default().push(rank);
                 }
-                Finding::Trial(trial) => {
-                    if let Route::Ranks(pair) = trial.route {
+                Observation::Trial(trial) => {
+                    if let Ends::Ranks(pair) = trial.ends {
                         pairs.insert(pair);
                     }
                     kinds.entry(self.kind(&trial)).or_default().push(trial);
@@ -57,7 +57,7 @@ impl Report<'_> {
         }];
         // Rank 0's own are in the report already.
         let mut problems = Vec::from_iter(problems.into_iter().filter(|(_, ranks)| ranks != &[0]));
-        problems.sort_by(|(a, _), (b, _)| b.verdict.cmp(&a.verdict));
+        problems.sort_by(|(a, _), (b, _)| b.severity.cmp(&a.severity));
         let unlisted = problems.split_off(problems.len().min(self.most_listed())).len();
         checks.extend(problems.into_iter().map(|(check, ranks)| {
             let ranks = self.abridge(ranks.iter().map(|&rank| self.name(rank)));
@@ -73,10 +73,10 @@ impl Report<'_> {
 
     /// Trials of one kind should be about as fast as each other.
     fn kind(&self, trial: &Trial) -> Kind {
-        let (topic, pair) = match trial.route {
-            Route::Ranks(pair) => ("rails", Some(pair)),
-            Route::Daemon(..) => ("host to DPU", None),
-            Route::Daemons(pair) => ("DPU to DPU", Some(pair)),
+        let (topic, pair) = match trial.ends {
+            Ends::Ranks(pair) => ("rails", Some(pair)),
+            Ends::Daemon(..) => ("host to DPU", None),
+            Ends::Daemons(pair) => ("DPU to DPU", Some(pair)),
         };
         let is_local = pair.is_some_and(|[a, b]| self.host(a) == self.host(b));
         (topic, trial.check.transport, is_local)
@@ -142,24 +142,24 @@ impl Report<'_> {
         suspect.map(|suspect| format!("; each involves {suspect}"))
     }
 
-    fn line(&self, Trial { route, check }: &Trial) -> String {
+    fn line(&self, Trial { ends, check }: &Trial) -> String {
         let RailCheck { transport, rail, source_ports, rates } = check;
-        let ends = match route {
-            Route::Ranks([a, b]) | Route::Daemons([a, b]) => {
+        let names = match ends {
+            Ends::Ranks([a, b]) | Ends::Daemons([a, b]) => {
                 format!("{} to {}", self.name(*a), self.name(*b))
             }
-            Route::Daemon(rank, daemon) => format!("{} to {daemon}", self.name(*rank)),
+            Ends::Daemon(rank, daemon) => format!("{} to {daemon}", self.name(*rank)),
         };
-        let outcome = match (rates, route) {
+        let outcome = match (rates, ends) {
             (Err(error), _) => error.to_string(),
-            (Ok([out, back]), Route::Ranks(_)) => {
+            (Ok([out, back]), Ends::Ranks(_)) => {
                 format!("{}, and {} back", bits_a_second(*out), bits_a_second(*back))
             }
             (Ok([rate, _]), _) => format!("allreduce at {}", bits_a_second(*rate)),
         };
         let lanes = lanes(source_ports).filter(|_| *transport != Some(Transport::Shm));
         let parts = [Some(outcome), Some(rail.clone()).filter(|it| !it.is_empty()), lanes];
-        format!("{ends}: {}", Vec::from_iter(parts.into_iter().flatten()).join("; "))
+        format!("{names}: {}", Vec::from_iter(parts.into_iter().flatten()).join("; "))
     }
 
     fn most_listed(&self) -> usize {
@@ -185,9 +185,9 @@ impl Report<'_> {
 type Kind = (&'static str, Option<Transport>, bool);
 
 fn ranks(trial: &Trial) -> impl Iterator<Item = Rank> {
-    match trial.route {
-        Route::Ranks(pair) | Route::Daemons(pair) => pair.into_iter(),
-        Route::Daemon(rank, _) => [rank; 2].into_iter(),
+    match trial.ends {
+        Ends::Ranks(pair) | Ends::Daemons(pair) => pair.into_iter(),
+        Ends::Daemon(rank, _) => [rank; 2].into_iter(),
     }
 }
 
@@ -231,7 +231,7 @@ mod tests {
                 source_ports: Default::default(),
                 rates,
             };
-            let trial = Finding::Trial(Trial { route: Route::Daemon(0, "dpu".into()), check });
+            let trial = Observation::Trial(Trial { ends: Ends::Daemon(0, "dpu".into()), check });
             let report = Report { hosts: vec!["host"], expects_rdma, is_verbose: false };
             let text = report.checks(vec![trial], Ok(()))[1].to_string();
             assert_eq!(text.starts_with("warn  host to DPU  over tcp"), expects_rdma, "{text}");
@@ -255,11 +255,11 @@ mod tests {
             let transport = Some(if is_local { Transport::Shm } else { Transport::Verbs });
             let source_ports = [vec![Some(61100), Some(61101)], vec![None; 2]];
             let check = RailCheck { transport, rail: "a to b".into(), source_ports, rates };
-            Finding::Trial(Trial { route: Route::Ranks(pair), check })
+            Observation::Trial(Trial { ends: Ends::Ranks(pair), check })
         };
         let report = |is_verbose| {
             let low_limit =
-                |rank| Finding::Problem(rank, Check::new("memlock", "low").warns("raise"));
+                |rank| Observation::Problem(rank, Check::new("memlock", "low").warns("raise"));
             let trials = schedule::rounds(&machines, false).concat().into_iter().map(trial);
             let report = Report {
                 hosts: names.iter().map(String::as_str).collect(),
