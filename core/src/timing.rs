@@ -33,10 +33,10 @@ pub const DRAIN_POLL_PERIOD: Nanos = MILLISECOND;
 
 /// A lane's rate is averaged over about this much of its busy time, so that one retransmission
 /// timeout does not dominate it for long.
-pub const RATE_WINDOW: Nanos = TCP_MIN_RTO;
+pub const RATE_AVERAGING_TIME: Nanos = TCP_MIN_RTO;
 /// A lane that is passed over for this long is assumed to be twice as fast as it was measured, so
 /// that one whose path has recovered is tried again.
-pub const IDLE_LANE_RETRY: Nanos = 5 * RATE_WINDOW;
+pub const IDLE_LANE_RETRY: Nanos = 5 * RATE_AVERAGING_TIME;
 /// How long the first verbs link in line waits for staging before the pool grows past its limit.
 /// No working peer takes this long, so the pool must be held by frames for peers that have stopped.
 pub const STAGING_WAIT: Nanos = 50 * MILLISECOND;

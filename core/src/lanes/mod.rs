@@ -1,9 +1,17 @@
 //! What turns several lanes into one ordered link, whatever carries them.
 //!
-//! Frames are numbered per peer and direction, from 0. Frame `n` uses slot `n % window` at both
-//! ends, whichever lane it takes, so a credit is also room to put frames back in order. The
+//! Frames are numbered per peer and direction, from 0. With `c` credits, frame `n` uses slot `n % c`
+//! at both ends, whichever lane it takes, so a credit is also room to put frames back in order. The
 //! [`Sender`] gives each frame a number and a lane, the [`Receiver`] hands frames over in order,
 //! and an [`Ack`] carries credits and acknowledgements back. [`failover`] replaces a lane that fails.
+//!
+//! ```text
+//! Sender                                   Receiver
+//!   ├── frame 1, on lane 1 ─────────────────▶│ holds it, since frame 0 is still on its way
+//!   │◀─ ack: none released, 1 arrived ───────┤ frame 1 need never be sent again
+//!   ├── frame 0, on lane 0 ─────────────────▶│ hands over 0 and 1, and its owner releases them
+//!   │◀─ ack: 2 released ─────────────────────┤ two credits return
+//! ```
 
 pub mod failover;
 mod receiver;
@@ -24,7 +32,7 @@ use crate::wire::Le64;
 #[repr(C)]
 pub struct Ack {
     released: Le64,
-    /// Bit `i` says that frame `released + i` has arrived. The largest window is 128.
+    /// Bit `i` says that frame `released + i` has arrived. A link has at most 128 credits.
     arrived: [u8; 16],
 }
 

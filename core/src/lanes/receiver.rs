@@ -29,7 +29,7 @@ impl<T> Receiver<T> {
         number as usize & (self.slots.len() - 1)
     }
 
-    /// The full number of the one frame within the window whose number ends in these bits.
+    /// The full number of the one frame with a credit whose number ends in these bits.
     #[inline]
     pub fn widen(&self, low_bits: u32) -> u64 {
         self.released + self.slot(u64::from(low_bits).wrapping_sub(self.released)) as u64
@@ -89,13 +89,13 @@ impl<T> Receiver<T> {
 
     /// Whether credits are worth a message of their own, and should not wait to ride on a frame.
     /// They are once the peer has used all that it knows of, or once it has used over half and half
-    /// a window of them can be returned.
+    /// can be returned.
     #[inline]
     pub fn owes_credit(&self) -> bool {
-        let window = self.slots.len() as u64;
+        let credits = self.slots.len() as u64;
         let unreported = self.released - self.reported;
         let used = unreported + u64::from(u128::BITS - self.claimed.leading_zeros());
-        (unreported > 0 && used >= window) || (unreported >= window / 2 && used > window / 2)
+        (unreported > 0 && used >= credits) || (unreported >= credits / 2 && used > credits / 2)
     }
 
     /// The present state, which the caller must send to the peer.
@@ -105,7 +105,7 @@ impl<T> Receiver<T> {
         Ack { released: Le64::new(self.released), arrived: self.arrived.to_le_bytes() }
     }
 
-    /// The frame's bit, or none if it is outside the window.
+    /// The frame's bit, or none if the peer has no credit for it.
     #[inline]
     fn bit(&self, number: u64) -> u128 {
         let ahead = number.wrapping_sub(self.released);

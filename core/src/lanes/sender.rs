@@ -31,7 +31,7 @@ pub struct Sender {
 }
 
 impl Sender {
-    /// A sender with a full window of credits and `lanes` open lanes. A message is shared among
+    /// A sender with all its credits and `lanes` open lanes. A message is shared among
     /// them if it has `split_threshold_bytes` for each.
     pub fn new(geometry: Geometry, lanes: usize, split_threshold_bytes: u64) -> Self {
         Self {

@@ -9,7 +9,7 @@ use alloc::boxed::Box;
 use alloc::vec;
 
 use crate::link::{COPIED_BYTES, Outgoing};
-use crate::timing::{IDLE_LANE_RETRY, Nanos, RATE_WINDOW};
+use crate::timing::{IDLE_LANE_RETRY, Nanos, RATE_AVERAGING_TIME};
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Lane {
@@ -99,7 +99,7 @@ impl Striper {
             return;
         }
         let elapsed = now.saturating_sub(lane.since) as f64;
-        let kept = RATE_WINDOW as f64 / (RATE_WINDOW as f64 + elapsed);
+        let kept = RATE_AVERAGING_TIME as f64 / (RATE_AVERAGING_TIME as f64 + elapsed);
         lane.drained_bytes = lane.drained_bytes * kept + bytes as f64;
         lane.busy = lane.busy * kept + elapsed;
         lane.owed_bytes -= bytes;

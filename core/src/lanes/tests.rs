@@ -44,7 +44,7 @@ fn small_messages_take_turns_whole_and_large_ones_are_spread() {
 }
 
 #[test]
-fn frames_outside_the_window_and_repeats_are_refused() {
+fn frames_without_credit_and_repeats_are_refused() {
     let mut receiver = Receiver::new(geometry(2));
     deliver(&mut receiver, 0);
     receiver.release();
@@ -305,7 +305,7 @@ proptest! {
             }
         }
 
-        // A receiver that only polls from now on must still be sent a whole window.
+        // A receiver that only polls from now on must still be sent a frame for each credit.
         for tick in 0..4 * geometry.window() as u64 {
             let moves = (0..LANES).map(Event::Move);
             for event in moves.chain([Event::Ack(0), Event::Send { large: true }]) {

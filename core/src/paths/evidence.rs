@@ -4,7 +4,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::cmp::Reverse;
 
-use super::sender::Trial;
+use super::prober::Trial;
 
 /// An overtaking is nearly proof, while two queues can be equally long by chance.
 const APART_WEIGHT: i64 = 2;

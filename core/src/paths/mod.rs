@@ -9,12 +9,12 @@
 //! hide an overtaking but not invent one, and a queue that someone else fills tells as much as ours.
 
 mod evidence;
-mod sender;
+mod prober;
 mod survey;
 #[cfg(test)]
 mod tests;
 
-pub use sender::{Budget, Prober};
+pub use prober::{Budget, Prober};
 pub use survey::{Survey, Verdict};
 
 use crate::timing::Nanos;

@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use core::mem;
 
 use super::evidence::Evidence;
-use super::sender::Trial;
+use super::prober::Trial;
 use super::{Flows, Prober};
 
 /// The bursts that each group carries before it is believed.
@@ -63,7 +63,8 @@ struct Findings {
 
 impl<F: Flows> Prober<'_, F> {
     /// Sorts the flows into groups. Probers that may run at once need different seeds.
-    pub async fn survey(&mut self, mut seed: u64) -> Survey {
+    pub async fn survey(&mut self, seed: u64) -> Survey {
+        let mut random = fastrand::Rng::with_seed(seed);
         self.ping_all().await;
         let flows = self.flows.count();
         let mut findings =
@@ -86,7 +87,7 @@ impl<F: Flows> Prober<'_, F> {
                 Some(verdict) => return Survey { verdict, groups },
                 None => {
                     expected.extend(&working);
-                    shuffle(&mut working, &mut seed);
+                    random.shuffle(&mut working);
                     let leader = findings.next_leader(&groups, &working);
                     working.retain(|&flow| flow != leader);
                     findings.add(leader, &self.trial(leader, &working).await);
@@ -147,16 +148,4 @@ fn judge(groups: &[Vec<usize>], evidence: &Evidence) -> Verdict {
     let alone = groups.iter().filter(|group| group.len() == 1).count();
     let is_sound = groups.len() > 1 && 2 * alone <= flows && evidence.bears_out(groups);
     if is_sound { Verdict::Paths } else { Verdict::NoPattern }
-}
-
-fn shuffle(flows: &mut [usize], seed: &mut u64) {
-    for last in 1..flows.len() {
-        flows.swap(last, (draw(seed) % (last as u64 + 1)) as usize);
-    }
-}
-
-/// The high half of a linear congruential generator.
-pub(super) fn draw(seed: &mut u64) -> u64 {
-    *seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-    *seed >> 32
 }

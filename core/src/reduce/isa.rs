@@ -32,6 +32,7 @@ impl Isa {
     }
 
     /// Whether this CPU can run the set's kernels.
+    #[doc(hidden)]
     pub fn is_available(self) -> bool {
         let best = Self::best();
         self == best || self == Self::Portable || (self, best) == (Self::Avx2, Self::Avx512)

@@ -44,7 +44,7 @@ operator!(And, V::and);
 operator!(Or, V::or);
 operator!(Xor, V::xor);
 
-/// The operator on lanes of `T`, which are first made 0 or 1 if it is `LOGICAL`.
+/// The operator on lanes of `T`, which are unsigned and first made 0 or 1 if it is `LOGICAL`.
 pub struct Plain<T, Op, const LOGICAL: bool = false>(PhantomData<(T, Op)>);
 
 impl<T: Element, Op: Operator, const LOGICAL: bool> Rule for Plain<T, Op, LOGICAL> {
@@ -52,7 +52,7 @@ impl<T: Element, Op: Operator, const LOGICAL: bool> Rule for Plain<T, Op, LOGICA
 
     #[inline(always)]
     unsafe fn start<V: Vector>(first: V) -> V {
-        if LOGICAL { first.truth::<T>() } else { first }
+        if LOGICAL { first.min::<T>(V::splat::<T>(1)) } else { first }
     }
 
     #[inline(always)]

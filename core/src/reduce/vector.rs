@@ -35,8 +35,6 @@ pub trait Vector: Copy {
     /// Some NaN if either is one. +0 is above -0.
     unsafe fn max<T: Element>(self, other: Self) -> Self;
 
-    /// For integers: 1 where the lane is not zero.
-    unsafe fn truth<T: Element>(self) -> Self;
     /// For floats: each lane divided by `divisor`.
     unsafe fn divide<T: Element>(self, divisor: u32) -> Self;
     /// For floats: every NaN replaced by [`NAN_F32`] or [`NAN_F64`].
@@ -52,19 +50,35 @@ pub trait Vector: Copy {
     /// The reverse, for lanes that fit.
     unsafe fn narrow_u16(wide: [Self; 2]) -> Self;
 
-    /// `bits` in every 32-bit lane.
-    unsafe fn splat_u32(bits: u32) -> Self;
+    /// `word` in every 64-bit lane.
+    unsafe fn repeat(word: u64) -> Self;
     /// Each 32-bit lane shifted left by 16.
     unsafe fn shift_up(self) -> Self;
     /// Each 32-bit lane shifted right by 16.
     unsafe fn shift_down(self) -> Self;
+
+    /// `bits` in every lane of `T`.
+    #[inline(always)]
+    unsafe fn splat<T>(bits: u64) -> Self {
+        let one_in_each_lane = u64::MAX / (u64::MAX >> (64 - 8 * size_of::<T>()));
+        // SAFETY: the caller vouches for the CPU.
+        unsafe { Self::repeat(bits * one_in_each_lane) }
+    }
+
+    /// For floats: each lane with the other sign.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    unsafe fn negate<T>(self) -> Self {
+        // SAFETY: the caller vouches for the CPU.
+        unsafe { self.xor(Self::splat::<T>(1 << (8 * size_of::<T>() - 1))) }
+    }
 
     /// A register that has `word` and then zeros.
     #[inline(always)]
     unsafe fn from_word(word: u64) -> Self {
         // SAFETY: the caller vouches for the CPU, and every register has room for a word.
         unsafe {
-            let mut register = Self::splat_u32(0);
+            let mut register = Self::repeat(0);
             *(&raw mut register).cast::<u64>() = word;
             register
         }
@@ -81,7 +95,7 @@ pub trait Vector: Copy {
     #[inline(always)]
     unsafe fn widen_bf16(self) -> [Self; 2] {
         // SAFETY: the caller vouches for the CPU.
-        unsafe { [self.shift_up(), self.and(Self::splat_u32(0xffff_0000))] }
+        unsafe { [self.shift_up(), self.and(Self::splat::<u32>(0xffff_0000))] }
     }
 
     /// Rounds canonical lanes to nearest even. x86's own instruction would flush subnormals.
@@ -89,7 +103,7 @@ pub trait Vector: Copy {
     unsafe fn narrow_bf16([even, odd]: [Self; 2]) -> Self {
         // SAFETY: the caller vouches for the CPU.
         unsafe {
-            let odd = odd.round_upper_half().and(Self::splat_u32(0xffff_0000));
+            let odd = odd.round_upper_half().and(Self::splat::<u32>(0xffff_0000));
             even.round_upper_half().shift_down().or(odd)
         }
     }
@@ -99,8 +113,8 @@ pub trait Vector: Copy {
     unsafe fn round_upper_half(self) -> Self {
         // SAFETY: the caller vouches for the CPU.
         unsafe {
-            let is_odd = self.shift_down().and(Self::splat_u32(1));
-            self.add::<u32>(Self::splat_u32(0x7fff)).add::<u32>(is_odd)
+            let is_odd = self.shift_down().and(Self::splat::<u32>(1));
+            self.add::<u32>(Self::splat::<u32>(0x7fff)).add::<u32>(is_odd)
         }
     }
 }

@@ -47,11 +47,13 @@ named_enum! {
 
 impl Algorithm {
     /// Whether `collective` has a schedule of this name.
+    #[doc(hidden)]
     pub fn applies_to(self, collective: Collective) -> bool {
         self.recipe(collective).is_some()
     }
 
     /// Whether it reduces each element by one reduction over all ranks, in rank order.
+    #[doc(hidden)]
     pub fn is_reproducible(self) -> bool {
         matches!(self, Self::Flat | Self::Direct | Self::GatherFold)
     }

@@ -47,6 +47,7 @@ impl Topology {
     }
 
     /// The ranks on `host`, ascending. It must be below [`Self::hosts`].
+    #[doc(hidden)]
     pub fn residents(&self, host: u32) -> &[Rank] {
         &self.residents[host as usize]
     }

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::vec;
 use std::vec::Vec;
 
+use fastrand::Rng;
+
 use crate::paths::Flows;
-use crate::paths::survey::draw;
 use crate::timing::Nanos;
 
 pub const MILLISECOND: Nanos = 1_000_000;
@@ -52,7 +53,7 @@ impl Fabric {
 pub struct Model {
     fabric: Fabric,
     seed: u64,
-    dice: u64,
+    dice: Rng,
     /// Each flow's path.
     pub routes: Vec<usize>,
     pub sent_bytes: u64,
@@ -68,11 +69,11 @@ pub struct Model {
 
 impl Model {
     pub fn new(fabric: &Fabric, flows: usize, seed: u64) -> Self {
-        let (paths, mut dice) = (fabric.paths.len(), !seed);
+        let (paths, mut dice) = (fabric.paths.len(), Rng::with_seed(!seed));
         Self {
             fabric: fabric.clone(),
             seed,
-            routes: (0..flows).map(|_| draw(&mut dice) as usize % paths).collect(),
+            routes: (0..flows).map(|_| dice.usize(..paths)).collect(),
             dice,
             sent_bytes: 0,
             now: 0,
@@ -88,8 +89,8 @@ impl Model {
     fn running(&self, host: u64, mut time: Nanos) -> Nanos {
         const SLICE: Nanos = 3 * MILLISECOND;
         loop {
-            let mut dice = (time / SLICE * 2 + host + (self.seed << 20)).wrapping_pow(3);
-            if (draw(&mut dice) ^ draw(&mut dice)) % 100 >= self.fabric.busy_percent {
+            let mut dice = Rng::with_seed(time / SLICE * 2 + host + (self.seed << 20));
+            if dice.u64(..100) >= self.fabric.busy_percent {
                 return time;
             }
             time = (time / SLICE + 1) * SLICE;
@@ -102,7 +103,7 @@ impl Model {
         let (free_at, foreign_at) = &mut self.queues[path];
         while let Some(every) = self.fabric.cross_traffic_every.filter(|_| *foreign_at < time) {
             *free_at = (*free_at).max(*foreign_at) + 20 * MILLISECOND;
-            *foreign_at += draw(&mut self.dice) % (2 * every);
+            *foreign_at += self.dice.u64(..) % (2 * every);
         }
         *free_at = (*free_at).max(time) + bytes * 8000 / mbit;
         Some(free_at.saturating_sub(self.fabric.bucket_bytes * 8000 / mbit).max(time) + LATENCY)
@@ -126,13 +127,13 @@ impl Flows for Model {
         for start in (0..bytes).step_by(PACKET_BYTES as usize) {
             let len = PACKET_BYTES.min(bytes - start);
             self.nic_free_at = self.nic_free_at.max(self.now) + len * 8000 / self.fabric.nic_mbit;
-            let any_path = draw(&mut self.dice) as usize % self.queues.len();
+            let any_path = self.dice.u64(..) as usize % self.queues.len();
             let path = if self.fabric.sprays { any_path } else { self.routes[flow] };
             let Some(mut at) = self.cross(path, self.nic_free_at, len) else { continue };
-            if bytes == 1 && draw(&mut self.dice) % 100 < self.fabric.loss_percent {
+            if bytes == 1 && self.dice.u64(..) % 100 < self.fabric.loss_percent {
                 at += 200 * MILLISECOND;
             }
-            at += draw(&mut self.dice) % Self::JITTER;
+            at += self.dice.u64(..) % Self::JITTER;
             let read_at = self.running(1, at);
             self.packets.entry(read_at).or_default().push((flow, len));
         }

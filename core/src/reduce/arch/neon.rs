@@ -97,16 +97,6 @@ impl Vector for uint8x16_t {
     }
 
     #[inline(always)]
-    unsafe fn truth<T: Element>(self) -> Self {
-        match size_of::<T>() {
-            1 => on_lanes!(vminq_u8, self, vdupq_n_u8(1)),
-            2 => on_lanes!(vminq_u16, self, vdupq_n_u16(1)),
-            4 => on_lanes!(vminq_u32, self, vdupq_n_u32(1)),
-            _ => recast(vshrq_n_u64::<63>(vtstq_u64(recast(self), recast(self)))),
-        }
-    }
-
-    #[inline(always)]
     unsafe fn divide<T: Element>(self, divisor: u32) -> Self {
         match T::TYPE {
             F64 => on_lanes!(vdivq_f64, self, vdupq_n_f64(divisor.into())),
@@ -162,8 +152,8 @@ impl Vector for uint8x16_t {
     }
 
     #[inline(always)]
-    unsafe fn splat_u32(bits: u32) -> Self {
-        recast(vdupq_n_u32(bits))
+    unsafe fn repeat(word: u64) -> Self {
+        recast(vdupq_n_u64(word))
     }
 }
 

@@ -112,15 +112,6 @@ impl Vector for Word {
         })
     }
 
-    unsafe fn truth<T: Element>(self) -> Self {
-        match size_of::<T>() {
-            1 => self.map(|lane: u8| lane.min(1)),
-            2 => self.map(|lane: u16| lane.min(1)),
-            4 => self.map(|lane: u32| lane.min(1)),
-            _ => Self(self.0.min(1)),
-        }
-    }
-
     unsafe fn divide<T: Element>(self, divisor: u32) -> Self {
         match T::TYPE {
             F64 => self.map(|lane: f64| lane / f64::from(divisor)),
@@ -156,7 +147,7 @@ impl Vector for Word {
     }
 
     #[inline]
-    unsafe fn splat_u32(bits: u32) -> Self {
-        recast([bits; 2])
+    unsafe fn repeat(word: u64) -> Self {
+        Self(word)
     }
 }

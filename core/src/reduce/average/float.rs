@@ -93,10 +93,10 @@ unsafe fn registers<V: Vector, T: Float, const N: usize>(
 
         // Adding `headroom` to a magnitude carries into the sign bit if it is above the limit.
         let limit = if operands.divisor.is_some() { T::LARGEST } else { T::Sum::MAX };
-        let sign = splat::<V, T::Sum>(T::Sum::SIGN);
-        let magnitude = splat::<V, T::Sum>(T::Sum::SIGN - 1);
-        let headroom = splat::<V, T::Sum>(T::Sum::SIGN - 1 - limit.bits());
-        let mut carries = V::splat_u32(0);
+        let sign = V::splat::<T::Sum>(T::Sum::SIGN);
+        let magnitude = V::splat::<T::Sum>(T::Sum::SIGN - 1);
+        let headroom = V::splat::<T::Sum>(T::Sum::SIGN - 1 - limit.bits());
+        let mut carries = V::repeat(0);
         for sum in &mut sums {
             for part in &mut sum[..T::WIDTH] {
                 if let Some(divisor) = operands.divisor {
@@ -146,7 +146,7 @@ unsafe fn terms<V: Vector, T: Float, const N: usize>(
             return (*source.add(2 * offset).cast::<Unaligned<[[V; 2]; N]>>()).0;
         }
         prefetch::<V>(source.add(ahead), size_of::<[V; N]>());
-        let mut terms = [[V::splat_u32(0); 2]; N];
+        let mut terms = [[V::repeat(0); 2]; N];
         for (index, term) in terms.iter_mut().enumerate() {
             let elements = (*source.add(offset).cast::<Unaligned<V>>().add(index)).0;
             *term = match T::TYPE {
@@ -183,15 +183,6 @@ unsafe fn prefetch<V: Vector>(start: *const u8, bytes: usize) {
         // SAFETY: the caller vouches for the CPU, and for `bytes`.
         unsafe { V::prefetch(start.add(line * CACHE_LINE_BYTES)) };
     }
-}
-
-/// `bits` in every lane of `S`.
-#[inline(always)]
-unsafe fn splat<V: Vector, S: Sum>(bits: u64) -> V {
-    let lanes = [S::with_bits(bits); 16];
-    const { assert!(size_of::<V>() <= size_of::<[S; 16]>()) };
-    // SAFETY: the lanes fill a register, for which any bytes are valid.
-    unsafe { (*lanes.as_ptr().cast::<Unaligned<V>>()).0 }
 }
 
 #[inline(never)]

@@ -2,7 +2,13 @@
 //!
 //! A link is a [`Stream`](outrigger_core::stream::Stream), which holds the framing and decides on
 //! failover, and two parts that make system calls for it: `sockets` moves the bytes, and `recovery`
-//! closes and reopens connections.
+//! closes and reopens connections. `establish` opens them at first, by a `plan` that recovery keeps.
+//!
+//! ```text
+//! TcpLink ─┬─ Stream     frames, credits and failover, with no system call
+//!          ├─ Sockets    ── Batch: one round of reads or writes, which a Submitter may share
+//!          └─ Recovery   ── Listeners, Opening, and the kernel's view of stalls
+//! ```
 //!
 //! Every socket operation is non-blocking and over when its system call returns, on io_uring too.
 //! So the kernel never holds on to a buffer, and any thread can pick the link up at any time.

@@ -82,20 +82,7 @@ impl Vector for __m256i {
             U16 => _mm256_max_epu16(self, other),
             U32 => _mm256_max_epu32(self, other),
             I64 | U64 => _mm256_blendv_epi8(self, other, greater::<T>(other, self)),
-            _ => negate::<T>(negate::<T>(self).min::<T>(negate::<T>(other))),
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn truth<T: Element>(self) -> Self {
-        match size_of::<T>() {
-            1 => _mm256_min_epu8(self, _mm256_set1_epi8(1)),
-            2 => _mm256_min_epu16(self, _mm256_set1_epi16(1)),
-            4 => _mm256_min_epu32(self, _mm256_set1_epi32(1)),
-            _ => {
-                let is_zero = _mm256_cmpeq_epi64(self, _mm256_setzero_si256());
-                _mm256_andnot_si256(is_zero, _mm256_set1_epi64x(1))
-            }
+            _ => self.negate::<T>().min::<T>(other.negate::<T>()).negate::<T>(),
         }
     }
 
@@ -147,18 +134,9 @@ impl Vector for __m256i {
     }
 
     #[inline(always)]
-    unsafe fn splat_u32(bits: u32) -> Self {
-        _mm256_set1_epi32(bits as i32)
+    unsafe fn repeat(word: u64) -> Self {
+        _mm256_set1_epi64x(word as i64)
     }
-}
-
-#[inline(always)]
-unsafe fn negate<T: Element>(floats: __m256i) -> __m256i {
-    floats.xor(if T::TYPE == F64 {
-        _mm256_set1_epi64x(i64::MIN)
-    } else {
-        _mm256_set1_epi32(i32::MIN)
-    })
 }
 
 /// Multiplies the even and the odd bytes apart, as 16-bit lanes.

@@ -84,17 +84,7 @@ impl Vector for __m512i {
             U16 => _mm512_max_epu16(self, other),
             U32 => _mm512_max_epu32(self, other),
             U64 => _mm512_max_epu64(self, other),
-            _ => negate::<T>(negate::<T>(self).min::<T>(negate::<T>(other))),
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn truth<T: Element>(self) -> Self {
-        match size_of::<T>() {
-            1 => _mm512_min_epu8(self, _mm512_set1_epi8(1)),
-            2 => _mm512_min_epu16(self, _mm512_set1_epi16(1)),
-            4 => _mm512_min_epu32(self, _mm512_set1_epi32(1)),
-            _ => _mm512_min_epu64(self, _mm512_set1_epi64(1)),
+            _ => self.negate::<T>().min::<T>(other.negate::<T>()).negate::<T>(),
         }
     }
 
@@ -147,18 +137,9 @@ impl Vector for __m512i {
     }
 
     #[inline(always)]
-    unsafe fn splat_u32(bits: u32) -> Self {
-        _mm512_set1_epi32(bits as i32)
+    unsafe fn repeat(word: u64) -> Self {
+        _mm512_set1_epi64(word as i64)
     }
-}
-
-#[inline(always)]
-unsafe fn negate<T: Element>(floats: __m512i) -> __m512i {
-    floats.xor(if T::TYPE == F64 {
-        _mm512_set1_epi64(i64::MIN)
-    } else {
-        _mm512_set1_epi32(i32::MIN)
-    })
 }
 
 /// Multiplies the even and the odd bytes apart, as 16-bit lanes.

@@ -69,24 +69,25 @@ impl<'a, F: Flows> Prober<'a, F> {
     /// bytes that are left. `None` if the budget is too small for that.
     pub async fn rate(&mut self, flows: &[usize], parts: u64) -> Option<u64> {
         let most_bytes = self.sent_bytes + (self.most_bytes - self.sent_bytes) / parts.max(1);
-        let (window, start_bytes) = (self.burst_bytes, self.sent_bytes);
-        let windows = window * flows.len() as u64;
+        // Each flow is kept owing a burst, and a round is a burst on each.
+        let (burst, start_bytes) = (self.burst_bytes, self.sent_bytes);
+        let round = burst * flows.len() as u64;
         let owed = |all: &F| flows.iter().map(|&flow| all.owed_bytes(flow)).sum::<u64>();
         let (owed_before, mut end) = (owed(self.flows), self.flows.now() + BURST_TIMEOUT);
         let mut warm: Option<(Nanos, u64)> = None;
         let (now, arrived) = loop {
             let now = self.flows.now();
             let arrived = owed_before + self.sent_bytes - start_bytes - owed(self.flows);
-            // The first window says more about slow start and shapers than about the path.
-            if warm.is_none() && arrived >= windows {
+            // The first round says more about slow start and shapers than about the path.
+            if warm.is_none() && arrived >= round {
                 (warm, end) = (Some((now, arrived)), now + RATE_PROBE_TIME);
             }
-            if now >= end.min(self.deadline) || self.sent_bytes + windows > most_bytes {
+            if now >= end.min(self.deadline) || self.sent_bytes + round > most_bytes {
                 break (now, arrived);
             }
             for &flow in flows {
-                let bytes = window.saturating_sub(self.flows.owed_bytes(flow));
-                if bytes >= window / 4 {
+                let bytes = burst.saturating_sub(self.flows.owed_bytes(flow));
+                if bytes >= burst / 4 {
                     self.send(flow, bytes);
                 }
             }
@@ -94,7 +95,7 @@ impl<'a, F: Flows> Prober<'a, F> {
         };
         self.wait_for(BURST_TIMEOUT, |all| owed(all) == 0).await;
         let (time, bytes) = warm.map(|(since, before)| (now - since, arrived - before))?;
-        (time > 0 && bytes >= 3 * windows).then(|| (8e9 * bytes as f64 / time as f64) as u64)
+        (time > 0 && bytes >= 3 * round).then(|| (8e9 * bytes as f64 / time as f64) as u64)
     }
 
     /// Pings every flow, to see which work.
