@@ -21,7 +21,7 @@ fn version_1_is_read_and_written() {
     let plan = show("nslb");
     assert_eq!(plan, "# rack 7\n192.0.2.1,192.0.2.2=50000,50001\n::,2001:db8::2=50002\n");
 
-    sandbox.write("plan", plan);
+    sandbox.write("plan", format!("\u{feff}{}", plan.replace('\n', "\r\n")));
     sandbox.outrigger("admin nslb set plan").succeeds();
     sandbox.outrigger("admin multi-qp set 61100,61101,61102,61103").succeeds();
     for name in ["multi-qp.conf", "nslb.conf"] {
@@ -68,6 +68,7 @@ fn a_damaged_or_newer_policy_is_refused_and_can_be_cleared() {
         ("# outrigger multi-qp version 2\n60000\n", ":1:1: its format is version `2`"),
         ("# outrigger nslb version 1\n", ":1:1: it must begin"),
         ("", ":1:1: it must begin"),
+        ("#\0 \0o\0", ":1:1: it has a NUL"),
         ("# outrigger multi-qp version 1\n60000,", ":2:7: a port is missing"),
     ] {
         sandbox.write("etc/multi-qp.conf", content);

@@ -129,16 +129,19 @@ impl PolicyStore {
         let (text, header) = (decode(&bytes), policy.header());
         let lines = split_lines(&text).map(str::trim);
         let mut comments = lines.take_while(|it| it.is_empty() || it.starts_with('#')).zip(1..);
-        let (line, cause) =
-            match comments.find_map(|(it, line)| Some((it.strip_prefix(&header)?, line))) {
-                Some((VERSION, line)) => {
-                    return parser(&text, line).map(Some).map_err(|fault| located(&path, &fault));
-                }
-                Some((other, line)) => {
-                    (line, format!("its format is version {}, not {VERSION}", Quoted(other)))
-                }
-                None => (1, format!("it must begin `{header}{VERSION}`, after any comments")),
-            };
+        let version = comments.find_map(|(it, line)| Some((it.strip_prefix(&header)?, line)));
+        let (line, cause) = match version {
+            Some((VERSION, line)) => {
+                return parser(&text, line).map(Some).map_err(|fault| located(&path, &fault));
+            }
+            Some((other, line)) => {
+                (line, format!("its format is version {}, not {VERSION}", Quoted(other)))
+            }
+            None if text.contains('\0') => {
+                (1, "it has a NUL, as UTF-16 without a byte-order mark does".into())
+            }
+            None => (1, format!("it must begin `{header}{VERSION}`, after any comments")),
+        };
         let (path, name) = (path.display(), policy.name());
         Err(config_error(format!(
             "{path}:{line}:1: {cause}; set or clear it with `outrigger admin {name}`"

@@ -61,9 +61,9 @@ impl Recovery {
                 }
                 Action::Reopen { connection, generation, .. } => {
                     let listeners = plan.listen(&[connection], generation).unwrap_or_default();
-                    listeners
-                        .expected()
-                        .for_each(|(it, port)| stream.failover.on_listening(it, port));
+                    for (_, port) in listeners.expected() {
+                        stream.failover.on_listening(connection, port);
+                    }
                     self.listeners.append(listeners);
                 }
                 Action::Check { previous } => {
