@@ -2,14 +2,20 @@
 //!
 //! A link is a [`Stream`](outrigger_core::stream::Stream), which holds the framing and decides on
 //! failover, and two parts that make system calls for it: `sockets` moves the bytes, and `recovery`
-//! closes and reopens connections.
+//! closes and reopens connections. `establish` opens them at first, by a `plan` that recovery keeps.
+//!
+//! ```text
+//! TcpLink ─┬─ Stream     frames, credits and failover, with no system call
+//!          ├─ Sockets    ── Batch: one round of reads or writes, which a Submitter may share
+//!          └─ Recovery   ── Listeners, Opening, and the kernel's view of stalls
+//! ```
 //!
 //! Every socket operation is non-blocking and over when its system call returns, on io_uring too.
 //! So the kernel never holds on to a buffer, and any thread can pick the link up at any time.
 
 mod batch;
 mod establish;
-mod kernel;
+pub(crate) mod kernel;
 mod link;
 pub(crate) mod listener;
 pub(crate) mod opening;
@@ -18,9 +24,8 @@ mod recovery;
 mod sockets;
 mod stalls;
 mod submitter;
-mod uring;
 
+pub use batch::probe_io_uring;
 pub(crate) use establish::Lanes;
 pub(crate) use kernel::has_undelivered_bytes;
 pub(crate) use submitter::Submitter;
-pub use uring::probe_io_uring;
