@@ -25,18 +25,18 @@ void Group::abort(const char* reason) {
     if (is_inherited()) return;
     fail(reason);
     // The callbacks have only errors to hear of, and may be what the script wants to be rid of.
-    if (!is_closing_.exchange(true)) release();
+    if (begin_closing()) release();
 }
 
 void Group::close(bool is_failing) {
-    if (is_inherited() || is_closing_.exchange(true)) return;
-    auto groups = all();
-    auto is_open = [](auto& group) { return !group->is_closing_; };
+    if (is_inherited()) return;
+    auto still_open = begin_closing();
+    if (!still_open) return;
     try {
         if (is_failing || is_finalizing()) {
             if (!drain(Clock::now() + GRACE)) return finish_in_background();
-        } else if (std::none_of(groups.begin(), groups.end(), is_open)) {
-            for (auto& group : groups) group->finish();
+        } else if (*still_open == 0) {
+            for (auto& group : all()) group->finish();
         } else {
             settle(NEVER);
             drain({});

@@ -9,7 +9,11 @@ namespace {
 
 struct Registry {
     std::mutex mutex;
-    std::vector<std::weak_ptr<Group>> groups;
+    // By the order in which they were made.
+    std::map<uint64_t, std::weak_ptr<Group>> groups;
+    uint64_t made = 0;
+    // How many have not been told to close.
+    size_t open = 0;
 };
 
 Registry* registry = [] {
@@ -42,15 +46,29 @@ Group::Group(outrigger_comm_t* comm, std::vector<int64_t> ranks)
 std::shared_ptr<Group> Group::make(outrigger_comm_t* comm, std::vector<int64_t> ranks) {
     std::shared_ptr<Group> group(new Group(comm, std::move(ranks)));
     std::lock_guard lock(registry->mutex);
-    std::erase_if(registry->groups, [](auto& other) { return other.expired(); });
-    registry->groups.push_back(group);
+    group->number_ = registry->made++;
+    registry->groups.emplace(group->number_, group);
+    registry->open++;
     return group;
+}
+
+Group::~Group() {
+    if (is_inherited()) return;
+    std::lock_guard lock(registry->mutex);
+    registry->groups.erase(number_);
+    if (!is_closing_) registry->open--;
+}
+
+std::optional<size_t> Group::begin_closing() {
+    std::lock_guard lock(registry->mutex);
+    if (is_closing_.exchange(true)) return std::nullopt;
+    return --registry->open;
 }
 
 std::vector<std::shared_ptr<Group>> Group::all() {
     std::lock_guard lock(registry->mutex);
     std::vector<std::shared_ptr<Group>> result;
-    for (auto& group : registry->groups)
+    for (auto& [number, group] : registry->groups)
         if (auto strong = group.lock()) result.push_back(std::move(strong));
     return result;
 }

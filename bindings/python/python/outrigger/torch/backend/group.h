@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <shared_mutex>
 
 #include "failure.h"
@@ -23,6 +24,7 @@ class Group : public std::enable_shared_from_this<Group> {
 public:
     // It takes over `comm`. `ranks` are the members' global ranks. `set_timeout` comes next.
     static std::shared_ptr<Group> make(outrigger_comm_t* comm, std::vector<int64_t> ranks);
+    ~Group();
 
     const int rank, size;
     const std::vector<int64_t> ranks;
@@ -90,6 +92,8 @@ private:
     Group(outrigger_comm_t* comm, std::vector<int64_t> ranks);
     // In the order in which they were made, which is the same on every rank.
     static std::vector<std::shared_ptr<Group>> all();
+    // Returns how many groups are still open, unless this one was closing already.
+    std::optional<size_t> begin_closing();
     void fail(const char* reason) const;
     bool await_calls(Deadline deadline, uint64_t before = UINT64_MAX);
     bool settle(Deadline deadline);
@@ -99,6 +103,8 @@ private:
     void release();
 
     const unsigned generation_;
+    // Its key among the process's groups.
+    uint64_t number_ = 0;
     outrigger_comm_t* const comm_;
     mutable std::shared_mutex comm_mutex_;
     // In this order: it was told to close, it takes no more calls, and its communicator is gone.
