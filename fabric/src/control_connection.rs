@@ -7,19 +7,18 @@
 //!
 //! Either side can answer with an error in place of any message, so both learn why a set-up failed.
 
-use std::io::ErrorKind::{Interrupted, WouldBlock};
-use std::io::{self, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
 
 use outrigger_core::wire::{MAGIC, VERSION};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use crate::socket::Uninherited;
+use crate::socket::{Uninherited, send_some};
 use crate::task::{block_on, readable};
 use crate::timeouts::{LAST_MESSAGE, never};
 use crate::wait::sleep;
@@ -38,6 +37,9 @@ pub struct ControlConnection {
     pub peer: SocketAddr,
     /// Whether the other side is known to have connected to this one, and so to be able to.
     pub(crate) was_accepted: bool,
+    /// Whether both ends are on one machine and have no use for it once their link is set up. It
+    /// may then become that link's lane.
+    pub(crate) may_become_lane: bool,
     pub deadline: Instant,
     /// The longest message accepted. Raise it only for a peer that has authenticated.
     pub limit_bytes: usize,
@@ -61,7 +63,7 @@ pub(crate) enum Ending {
 impl ControlConnection {
     pub const DEFAULT_LIMIT_BYTES: usize = 64 << 10;
 
-    /// Wraps a connected, blocking stream.
+    /// Wraps a connected stream.
     pub fn new(stream: TcpStream, deadline: Instant) -> Result<Self> {
         let ends =
             stream.set_nodelay(true).and_then(|()| Ok((stream.local_addr()?, stream.peer_addr()?)));
@@ -74,19 +76,18 @@ impl ControlConnection {
     }
 
     fn between(local: SocketAddr, peer: SocketAddr, stream: TcpStream, deadline: Instant) -> Self {
-        let limit_bytes = Self::DEFAULT_LIMIT_BYTES;
-        let (uninherited, was_accepted, incoming, arrived, ending) = Default::default();
         Self {
-            uninherited,
+            uninherited: None,
             stream,
             local,
             peer,
-            was_accepted,
+            was_accepted: false,
+            may_become_lane: false,
             deadline,
-            limit_bytes,
-            incoming,
-            arrived,
-            ending,
+            limit_bytes: Self::DEFAULT_LIMIT_BYTES,
+            incoming: Vec::new(),
+            arrived: 0,
+            ending: None,
         }
     }
 
@@ -257,11 +258,12 @@ impl ControlConnection {
         while self.arrived < len {
             match recv(&self.stream, &mut self.incoming[self.arrived..len], RecvFlags::DONTWAIT) {
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
-                read => {
-                    self.ending =
-                        self.ending.or(matches!(read, Ok((0, _))).then_some(Ending::Closed));
-                    self.arrived += self.moved(read.map(|read| read.0).map_err(Into::into))?;
+                Ok((0, _)) => {
+                    self.ending.get_or_insert(Ending::Closed);
+                    let closed = format!("{} closed the connection", self.peer);
+                    return Err(Error::new(ErrorKind::PeerLost, closed));
                 }
+                read => self.arrived += self.unless_lost(read)?.0,
             }
         }
         Ok(true)
@@ -272,27 +274,23 @@ impl ControlConnection {
         frame(&Ok(value))
     }
 
-    fn write(&mut self, mut rest: &[u8], mut left: Duration) -> Result<()> {
+    fn write(&self, mut rest: &[u8], mut left: Duration) -> Result<()> {
         loop {
-            let limited = self.stream.set_write_timeout(Some(left));
-            match limited.and_then(|()| self.stream.write(rest)) {
-                Err(error) if matches!(error.kind(), Interrupted | WouldBlock) => {}
-                written => rest = &rest[self.moved(written)?..],
-            }
+            rest = &rest[self.unless_lost(send_some(&self.stream, rest))?..];
             if rest.is_empty() {
                 return Ok(());
             }
+            // An error is only an early waking.
+            _ = poll(
+                &mut [PollFd::new(&self.stream, PollFlags::OUT)],
+                left.try_into().ok().as_ref(),
+            );
             left = self.check_time()?;
         }
     }
 
-    /// The bytes that a read or a write moved, or how the peer was lost.
-    fn moved(&self, outcome: io::Result<usize>) -> Result<usize> {
-        let peer = self.peer;
-        match outcome.context(ErrorKind::PeerLost, format_args!("lost {peer}"))? {
-            0 => Err(Error::new(ErrorKind::PeerLost, format!("{peer} closed the connection"))),
-            bytes => Ok(bytes),
-        }
+    fn unless_lost<T>(&self, outcome: Result<T, impl Into<std::io::Error>>) -> Result<T> {
+        outcome.context(ErrorKind::PeerLost, format_args!("lost {}", self.peer))
     }
 
     /// The time that is left, if any is.

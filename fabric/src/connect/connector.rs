@@ -105,8 +105,9 @@ impl Connector {
             Arc::new(Shared { identity, tasks, context, wakeup, requests, peers, outcomes });
         shared.serve_queue(queued, MAX_CONNECTING, |shared, request, permit| {
             if let Some(request) = shared.begin(request, Stage::Requested) {
+                let theirs = Arc::clone(&request.ends[1]);
                 let connecting = Arc::clone(shared).connect(request);
-                shared.tasks.spawn_dedicated("connect", connecting.map(|()| drop(permit)));
+                shared.spawn_setup("connect", &theirs, connecting.map(|()| drop(permit)));
             }
         });
         let server = Arc::clone(&shared);
@@ -238,8 +239,24 @@ impl Shared {
         connection.deadline = never();
         // If this fails, so does the set-up.
         let _ = connection.send(&generation);
+        let theirs = peer.clone();
         let work = async move { this.set_up(&peer, generation, connection).await };
-        self.tasks.spawn_dedicated("accept", work);
+        self.spawn_setup("accept", &theirs, work);
+    }
+
+    /// Only verbs block and only probes keep time, so other set-ups are spared a thread.
+    fn spawn_setup(
+        &self,
+        name: &str,
+        theirs: &EndpointAddress,
+        work: impl Future<Output = ()> + Send + 'static,
+    ) {
+        let ours = &self.identity.address;
+        if ours.is_local_to(theirs) && choose(&ours.node, &theirs.node) != Ok(Transport::Verbs) {
+            self.tasks.spawn(work);
+        } else {
+            self.tasks.spawn_dedicated(name, work);
+        }
     }
 
     /// Sets up the link on `connection`, unless another connection is chosen.
@@ -268,6 +285,7 @@ impl Shared {
         let link = async {
             // Within one machine there are no paths to probe.
             if ours.is_local_to(theirs) {
+                connection.may_become_lane = true;
                 return establish(&mut connection, &spec, theirs, ours).await;
             }
             establish_with_probes(&mut connection, &spec, theirs, ours).await

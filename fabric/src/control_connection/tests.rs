@@ -1,3 +1,4 @@
+use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener};
 use std::thread;
 

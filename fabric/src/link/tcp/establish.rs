@@ -14,6 +14,9 @@
 //! Both ends open connections for a pinned lane. If the end that accepted the control connection
 //! cannot reach the other, it says so in step 4. The other end then opens those connections too, from
 //! step 2 on.
+//!
+//! Within one machine, the control connection itself becomes a link's only lane after step 4, and
+//! steps 2 and 3 are left out. With a thousand ranks, finding a port to listen at takes milliseconds.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -100,6 +103,8 @@ impl Lanes {
         spec: &LinkSpec,
     ) -> Result<Box<dyn DrivenLink>> {
         let addresses = [control.local, control.peer];
+        let takes_control =
+            control.may_become_lane && self.ports == [(None, None)] && self.range_ports == 0;
         let ports = self.ports.into_iter();
         let plan = ConnectionPlan::new(addresses, self.tokens, ports, self.connects, spec);
         let openings = plan.roles.iter().map(|role| {
@@ -110,7 +115,14 @@ impl Lanes {
         let openings = openings.collect();
         let mut setup = Setup { control, openings, listeners: Vec::new(), plan, peer_port: 0 };
         let port_wait = port_wait(spec.settings.connect_timeout);
-        setup.start_all(self.range_ports, port_wait).await?;
+        if takes_control {
+            let lane = setup.control.stream().try_clone();
+            let lane = lane.and_then(|lane| lane.set_nonblocking(true).map(|()| lane.into()));
+            setup.openings[0] =
+                Opening::Open(lane.context(ErrorKind::System, setup.cannot_open(0))?);
+        } else {
+            setup.start_all(self.range_ports, port_wait).await?;
+        }
         let cannot_reach = !self.connects && setup.cannot_reach().await;
         if cannot_reach {
             setup.stop_connecting();
