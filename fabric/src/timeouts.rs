@@ -52,6 +52,8 @@ pub const HEAD_OF_LINE: Duration = ms(10);
 pub const STAGING_RETRY: Duration = ms(1);
 /// The pause after the kernel has had no room for a message or for a descriptor to watch.
 pub const RESOURCE_RETRY: Duration = ms(5);
+/// What a timer that is due is set to, since zero would stop it.
+pub const AT_ONCE: Duration = Duration::from_nanos(1);
 
 // Connecting.
 

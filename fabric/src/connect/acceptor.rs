@@ -73,36 +73,29 @@ impl Acceptor {
         Ok(Self { socket, id, epoll, reserve, pending, last_token: 0, paused_until })
     }
 
-    /// The next client that has said hello, or what went wrong with one. `None` at the deadline.
-    pub async fn next(&mut self, deadline: Option<Instant>) -> Option<Result<Incoming>> {
+    /// The next client that has said hello, or what went wrong with one.
+    pub async fn next(&mut self) -> Result<Incoming> {
         loop {
-            let now = Instant::now();
-            if deadline.is_some_and(|deadline| now >= deadline) {
-                return None;
-            }
             if let Some(incoming) = self.take_hello() {
-                return Some(incoming);
+                return incoming;
             }
-            let oldest =
-                self.pending.first_key_value().map(|(&token, pending)| (token, pending.since));
-            if let Some((token, _)) = oldest.filter(|&(_, since)| now >= since + HANDSHAKE) {
-                self.remove(token);
+            let now = Instant::now();
+            let oldest = self.pending.values().next().map(|pending| pending.since);
+            let expiry = oldest.map(|since| since + HANDSHAKE);
+            if expiry.is_some_and(|expiry| now >= expiry) {
+                self.remove_oldest();
                 continue;
             }
             let oldest_if_full = oldest.filter(|_| self.pending.len() >= MAX_PENDING);
-            let opens_at = oldest_if_full
-                .map_or(now, |(_, since)| since + ACCEPT_RETRY)
-                .max(self.paused_until);
-            let (files, is_open) = ([self.epoll.as_fd(), self.socket.0.as_fd()], opens_at <= now);
-            let expiry = oldest.map(|(_, since)| since + HANDSHAKE);
-            let until = [deadline, expiry, (!is_open).then_some(opens_at)];
-            let files = if is_open { &files } else { &files[..1] };
-            readable(files, until.into_iter().flatten().min()).await;
-            if is_open && let Err(error) = self.accept() {
-                // The cause, such as a lack of descriptors, would be there again at once.
-                self.paused_until = Instant::now() + ACCEPT_RETRY;
-                return Some(Err(error));
+            let opens_at = oldest_if_full.map_or(now, |since| since + ACCEPT_RETRY);
+            let opens_at = opens_at.max(self.paused_until);
+            if opens_at > now {
+                readable(&[self.epoll.as_fd()], expiry.into_iter().chain([opens_at]).min()).await;
+                continue;
             }
+            readable(&[self.epoll.as_fd(), self.socket.0.as_fd()], expiry).await;
+            // The cause of an error, such as a lack of descriptors, would be there again at once.
+            self.accept().inspect_err(|_| self.paused_until = Instant::now() + ACCEPT_RETRY)?;
         }
     }
 
@@ -123,9 +116,8 @@ impl Acceptor {
             return Ok(());
         }
         connection.limit_bytes = handshake::LIMIT_BYTES;
-        let is_full = self.pending.len() >= MAX_PENDING;
-        if is_full && let Some(&oldest) = self.pending.keys().next() {
-            self.remove(oldest);
+        if self.pending.len() >= MAX_PENDING {
+            self.remove_oldest();
         }
         self.last_token += 1;
         self.epoll.watch(connection.stream(), self.last_token, EventFlags::IN | EventFlags::ET)?;
@@ -136,10 +128,10 @@ impl Acceptor {
     /// Closes the oldest pending connection to relieve a `shortage` of descriptors or memory. If
     /// there is none, it spends the reserve on telling the next client what is wrong.
     fn make_room(&mut self, shortage: io::Error) -> Result<()> {
-        if let Some((&token, oldest)) = self.pending.first_key_value() {
+        if let Some(oldest) = self.pending.values().next() {
             self.paused_until = oldest.since + ACCEPT_RETRY;
             if Instant::now() >= self.paused_until {
-                self.remove(token);
+                self.remove_oldest();
             }
             return Ok(());
         }
@@ -159,7 +151,8 @@ impl Acceptor {
         while let Some(token) = self.epoll.next_ready() {
             let Some(pending) = self.pending.get_mut(&token) else { continue };
             let Some(received) = pending.connection.try_receive().transpose() else { continue };
-            let Pending { mut connection, greeting, .. } = self.remove(token)?;
+            let Pending { mut connection, greeting, .. } = self.pending.remove(&token)?;
+            self.epoll.remove(connection.stream());
             connection.deadline = Instant::now() + HANDSHAKE;
             match received {
                 Ok(hello) => return Some(Ok(Incoming { connection, greeting, hello })),
@@ -173,10 +166,10 @@ impl Acceptor {
         None
     }
 
-    fn remove(&mut self, token: u64) -> Option<Pending> {
-        let pending = self.pending.remove(&token)?;
-        self.epoll.remove(pending.connection.stream());
-        Some(pending)
+    fn remove_oldest(&mut self) {
+        if let Some((_, oldest)) = self.pending.pop_first() {
+            self.epoll.remove(oldest.connection.stream());
+        }
     }
 }
 

@@ -11,13 +11,14 @@ use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
+use rustix::event::PollFlags;
 use serde_json::value::RawValue;
 use smart_default::SmartDefault;
 
 use super::Key;
 use super::handshake::{self, Greeting};
 use crate::control_connection::Ending;
-use crate::task::readable;
+use crate::task::{readable, ready};
 use crate::timeouts::{CONNECT_STAGGER, backoff, never};
 use crate::{Context, ControlConnection, Error, ErrorKind, Result, socket};
 
@@ -242,6 +243,17 @@ impl Attempts<'_> {
             ),
             (None, None) => Error::new(ErrorKind::Timeout, "no time was left to connect"),
         }
+    }
+}
+
+/// A bare TCP connection, to a server that is not Outrigger's or is not to be spoken to.
+pub async fn reach(target: SocketAddr, deadline: Instant) -> io::Result<TcpStream> {
+    let socket = socket::open(target)?;
+    socket::connect(&socket, target)?;
+    ready(&[(socket.as_fd(), PollFlags::OUT)], Some(deadline)).await;
+    match socket.peer_addr() {
+        Ok(_) => Ok(socket.into()),
+        Err(_) => Err(socket.take_error()?.unwrap_or(io::ErrorKind::TimedOut.into())),
     }
 }
 

@@ -45,7 +45,6 @@ pub struct Node {
     /// The IP addresses that peers should try, best first.
     pub ips: Vec<IpAddr>,
     /// Those of its other interfaces, for a peer that cannot reach any of the first.
-    #[serde(default)]
     pub(crate) other_ips: Vec<IpAddr>,
     pub(crate) has_rdma: bool,
     pub(crate) lacks_shm: bool,
@@ -115,6 +114,15 @@ impl EndpointAddress {
         let others = all.iter().filter(|ip| !ip.is_loopback() && !ips.contains(ip));
         *other_ips = others.take(MAX_IPS.saturating_sub(ips.len())).copied().collect();
         self
+    }
+
+    /// A process may know its own machine's name as loopback, which other machines cannot use. If
+    /// this one does, it takes the addresses of a `neighbour` on that machine, if those are better.
+    pub(crate) fn borrow_ips(&mut self, neighbour: &Self) {
+        let is_confined = |it: &Self| it.node.ips.iter().all(IpAddr::is_loopback);
+        if self.is_local_to(neighbour) && is_confined(self) && !is_confined(neighbour) {
+            *self = self.at(&neighbour.node.ips).or_at(&neighbour.node.other_ips);
+        }
     }
 
     /// Where `client` should try. Loopback leads here only from the same machine, and from there

@@ -18,7 +18,7 @@ use futures::future::{BoxFuture, Either, select};
 
 use super::attempts::Attempts;
 use super::{EndpointAddress, Identity, PeerId, PeerRequest};
-use crate::task::{pause, unless};
+use crate::task::{before, pause};
 use crate::timeouts::{CONNECT_STAGGER, OTHER_NETWORK, SLOW_CONNECT};
 use crate::{ControlConnection, Error, ErrorKind, Result};
 
@@ -54,8 +54,7 @@ impl Identity {
         // A peer whose kernel has answered is only busy, and may have acted on the request already.
         let is_unreached = || !has_reached.load(Ordering::Relaxed);
         let search = async |error: Option<&Error>| {
-            let found = self.search([ours, theirs], request, error, deadline);
-            unless(found, pause(deadline.saturating_duration_since(Instant::now()))).await?
+            before(deadline, self.search([ours, theirs], request, error, deadline)).await?
         };
         let search_if_silent = async {
             pause(SLOW_CONNECT).await;

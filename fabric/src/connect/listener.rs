@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
 use outrigger_core::mux::CommunicatorId;
@@ -51,16 +51,14 @@ pub(crate) enum PeerRequest {
     Link(Generation),
     /// A lasting connection for notifications of failures and departures, as the server sees it.
     Monitor(Direction),
-    /// The address table of a communicator that is being made.
-    AddressTable(CommunicatorId),
     /// How far a communicator has come.
     Status(CommunicatorId),
     /// To join the communicator that its survivors are forming.
     Regroup(CommunicatorId, Rank),
     /// Whether it is regrouping, and what it has decided.
     Decision(CommunicatorId),
-    /// The address table that was made for a ballot of the survivors.
-    Table(CommunicatorId, (u64, Rank)),
+    /// An address table, and how often to say "not yet" while the server itself waits for it.
+    Table(CommunicatorId, (u64, Rank), Duration),
     /// What the endpoint is doing, with at most so many recent calls.
     Report(u32),
     Probe,
@@ -80,11 +78,7 @@ pub(crate) enum Direction {
 
 impl PeerRequest {
     fn service(self) -> Service {
-        match self {
-            Self::Link(_) => Service::Links,
-            Self::Probe | Self::Findings => Service::Probe,
-            _ => Service::Control,
-        }
+        if matches!(self, Self::Link(_)) { Service::Links } else { Service::Control }
     }
 }
 
@@ -93,7 +87,6 @@ impl PeerRequest {
 pub(crate) enum Service {
     Links,
     Control,
-    Probe,
 }
 
 /// An endpoint, a shard and one of its services.
@@ -134,7 +127,7 @@ impl Listener {
         let mut address = EndpointAddress::local(socket.address().port(), &settings)?;
         address.is_threadless = tasks.threadless().is_some();
         let acceptor = Acceptor::new(socket.clone(), address.listener)?;
-        let (handlers, hosts) = Default::default();
+        let (handlers, hosts) = (Mutex::default(), OnceLock::new());
         let shared = Arc::new(Shared { settings, tasks, handlers, hosts });
         shared.tasks.spawn(Arc::clone(&shared).serve(acceptor));
         Ok(Self { shared, socket, address })
@@ -232,8 +225,8 @@ impl Drop for Listener {
 impl Shared {
     async fn serve(self: Arc<Self>, mut acceptor: Acceptor) {
         let mut quiet_until = Instant::now();
-        while let Some(incoming) = acceptor.next(None).await {
-            let Err(error) = incoming.and_then(|incoming| self.dispatch(incoming)) else {
+        loop {
+            let Err(error) = acceptor.next().await.and_then(|it| self.dispatch(it)) else {
                 continue;
             };
             let is_notable = matches!(error.kind(), ErrorKind::System | ErrorKind::Connect);
@@ -252,7 +245,13 @@ impl Shared {
             Purpose::Session(host) => (host, Visit::Session),
             Purpose::Status(host) => (host, Visit::Status),
             Purpose::Peer { to, shard, from, request } => {
-                return self.dispatch_peer(incoming, (to, shard), *from, request);
+                // Services register before anyone can know of their endpoint.
+                let Some((key, handler)) = self.find((to, shard, request.service())) else {
+                    return Err(incoming.refuse(Error::new(ErrorKind::Aborted, "it has gone")));
+                };
+                let connection = incoming.admit(&key, "the client lacks this endpoint's key")?;
+                handler(*from, request, connection);
+                return Ok(());
             }
         };
         let Some((policy, handler)) = self.hosts.get() else { return incoming.defer() };
@@ -262,23 +261,8 @@ impl Shared {
         Ok(())
     }
 
-    fn dispatch_peer(
-        &self,
-        incoming: Incoming,
-        (endpoint, shard): (PeerId, u32),
-        peer: EndpointAddress,
-        request: PeerRequest,
-    ) -> Result<()> {
-        let service = request.service();
-        let registered = lock(&self.handlers).get(&(endpoint, shard, service)).cloned();
-        let (key, handler) = match registered {
-            Some(registered) => registered,
-            None if service == Service::Probe => return incoming.defer(),
-            // The other services register before anyone can know of the endpoint.
-            None => return Err(incoming.refuse(Error::new(ErrorKind::Aborted, "it has gone"))),
-        };
-        handler(peer, request, incoming.admit(&key, "the client lacks this endpoint's key")?);
-        Ok(())
+    fn find(&self, id: ServiceId) -> Option<(Key, Arc<Handler>)> {
+        lock(&self.handlers).get(&id).cloned()
     }
 }
 
@@ -287,9 +271,8 @@ pub(crate) struct Handlers(Weak<Shared>);
 
 impl Handlers {
     pub fn find(&self, identity: &Identity, request: PeerRequest) -> Option<Arc<Handler>> {
-        let (shared, id) = (self.0.upgrade()?, identity.address.endpoint);
-        let handlers = lock(&shared.handlers);
-        handlers.get(&(id, identity.shard, request.service())).map(|it| Arc::clone(&it.1))
+        let id = (identity.address.endpoint, identity.shard, request.service());
+        self.0.upgrade()?.find(id).map(|(_, handler)| handler)
     }
 }
 

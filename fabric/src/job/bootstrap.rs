@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use outrigger_core::Rank;
 use serde::Serialize;
@@ -12,13 +13,14 @@ use serde_json::value::RawValue;
 use super::address_table::AddressTable;
 use super::launch::check_rank;
 use super::rank_info::{RankInfo, blame, malformed};
-use super::relay::Relay;
+use super::tree::Clients;
 use super::{Control, Group, Launch, Reservation, network, rendezvous};
 use crate::connect::handshake::encode;
 use crate::endpoint::Member;
 use crate::settings::Settings;
 use crate::socket::EVERYWHERE;
-use crate::{Error, ErrorKind, Result};
+use crate::task::block_on;
+use crate::{ControlConnection, Error, ErrorKind, Result};
 
 /// A rank whose settings are broken still needs these, in order to tell the others of its error.
 const ESSENTIAL: [&str; 2] = ["OUTRIGGER_SECRET_FILE", "OUTRIGGER_CONNECT_TIMEOUT"];
@@ -33,7 +35,6 @@ pub struct Bootstrap<T> {
     /// The endpoint to join on, unless it is to open its own.
     control: Option<Arc<Control>>,
     reservation: OnceLock<Result<Reservation>>,
-    info: OnceLock<Result<RankInfo>>,
     extra_type: PhantomData<fn() -> T>,
 }
 
@@ -45,8 +46,8 @@ impl<T: Serialize + DeserializeOwned> Bootstrap<T> {
             (Ok(settings), Err(error)) => (settings, Err(error)),
             (Err(error), _) => (Arc::new(essential_settings()), Err(error)),
         };
-        let (ips, control, reservation, info, extra_type) = Default::default();
-        Ok(Self { settings, extra, ips, control, reservation, info, extra_type })
+        let (ips, reservation) = (Vec::new(), OnceLock::new());
+        Ok(Self { settings, extra, ips, control: None, reservation, extra_type: PhantomData })
     }
 
     /// Meets the other ranks where `launch` says. Returns the group and every rank's extra.
@@ -56,32 +57,33 @@ impl<T: Serialize + DeserializeOwned> Bootstrap<T> {
         if launch.size == 1 {
             let info = self.info_at(Some(launch), Some(&[Ipv4Addr::LOCALHOST.into()]));
             let table = AddressTable::compile(vec![info], &self.settings)?;
-            return self.join_table(0, table, None);
+            return self.join_table(0, table, Clients::default());
         }
-        let (table, relay) = rendezvous::run(launch, &self).map_err(|error| {
-            // This rank's own error says more than its failure to tell the others of it.
-            let is_cut_off = matches!(error.kind(), ErrorKind::Connect | ErrorKind::Timeout);
-            let own = self.extra.clone().err().filter(|_| is_cut_off);
-            own.map_or(error, |own| blame(own, launch.rank))
-        })?;
-        self.join_table(launch.rank, table, Some(relay))
+        let (table, clients) =
+            self.run(launch, rendezvous::run(launch, &self)).map_err(|error| {
+                // This rank's own error says more than its failure to tell the others of it.
+                let is_cut_off = matches!(error.kind(), ErrorKind::Connect | ErrorKind::Timeout);
+                let own = self.extra.clone().err().filter(|_| is_cut_off);
+                own.map_or(error, |own| blame(own, launch.rank))
+            })?;
+        self.join_table(launch.rank, table, clients)
     }
 
     /// Joins as `rank`, given every rank's address in rank order. They may be padded with zeros.
     pub fn join(self, rank: Rank, addresses: &[Vec<u8>]) -> Result<(Group, Vec<T>)> {
         let infos = addresses.iter().map(|address| RankInfo::read(address)).collect();
         let table = network::align(AddressTable::compile(infos, &self.settings)?);
-        self.join_table(rank, table, None)
+        self.join_table(rank, table, Clients::default())
     }
 
     fn join_table(
         self,
         rank: Rank,
         table: AddressTable,
-        relay: Option<Relay>,
+        clients: Clients,
     ) -> Result<(Group, Vec<T>)> {
         let timeout = self.settings.connect_timeout;
-        self.enter_table(rank, table, |it, members| it.join(rank, members, relay, timeout))
+        self.enter_table(rank, table, |it, members| it.join(rank, members, clients, timeout))
     }
 
     pub(super) fn enter_table(
@@ -123,36 +125,65 @@ impl<T> Bootstrap<T> {
 
     /// The bytes to give every other rank, at most [`MAX_CARD_BYTES`](super::MAX_CARD_BYTES).
     pub fn address(&self) -> Vec<u8> {
-        serde_json::to_vec(self.info()).expect("an address is plain data")
+        serde_json::to_vec(&self.info()).expect("an address is plain data")
     }
 
-    pub(super) fn info(&self) -> &Result<RankInfo> {
-        let ips = Some(&self.ips[..]).filter(|ips| !ips.is_empty());
-        self.info.get_or_init(|| self.info_at(None, ips))
+    pub(super) fn info(&self) -> Result<RankInfo> {
+        self.info_at(None, Some(&self.ips[..]).filter(|ips| !ips.is_empty()))
     }
 
-    /// What this rank publishes, with these IP addresses or else all. The first use opens the
-    /// endpoint, if none was given, and reserves an id on it.
+    /// What this rank publishes, given its ends of the connections to the root of `launch`. A job
+    /// that is confined to loopback has no interface to choose.
+    pub(super) fn info_by(&self, launch: &Launch, local_ips: &[IpAddr]) -> Result<RankInfo> {
+        match self.settings.interfaces.as_ref().filter(|_| launch.root.loopback().is_none()) {
+            Some(filter) => self.info_at(Some(launch), Some(&filter.addresses(local_ips)?)),
+            None => self.info_at(Some(launch), Some(local_ips)),
+        }
+    }
+
+    /// What this rank publishes, with these IP addresses or else all.
     pub(super) fn info_at(
         &self,
         launch: Option<&Launch>,
         ips: Option<&[IpAddr]>,
     ) -> Result<RankInfo> {
+        let member = self.reservation(launch).map(|reservation| {
+            let listener = &reservation.control.listener;
+            let address = ips.map_or_else(|| listener.address(None), |it| listener.address_at(it));
+            (listener.with_other_ips(address), reservation.id)
+        });
+        RankInfo::new(member, self.extra.clone(), &self.settings)
+    }
+
+    /// The first use opens the endpoint, if none was given, and reserves an id on it.
+    pub(super) fn reservation(&self, launch: Option<&Launch>) -> Result<&Reservation> {
         let settings = &self.settings;
         let open = || Control::open(listen_address(settings, launch), Arc::clone(settings), false);
         let reserve = || Ok(Reservation::new(&self.control.clone().map_or_else(open, Ok)?));
-        let member = self.reservation.get_or_init(reserve).as_ref().map(|reservation| {
-            let listener = &reservation.control.listener;
-            let all = || listener.address(None);
-            let address = ips.map_or_else(all, |ips| listener.address_at(ips));
-            (listener.with_other_ips(address), reservation.id)
-        });
-        RankInfo::new(member.map_err(Error::clone), self.extra.clone(), settings)
+        self.reservation.get_or_init(reserve).as_ref().map_err(Error::clone)
     }
 
-    pub(super) fn reservation(&self) -> Result<&Reservation> {
-        let none = || Error::new(ErrorKind::InvalidArgument, "this rank has written no address");
-        self.reservation.get().ok_or_else(none)?.as_ref().map_err(Error::clone)
+    /// Runs `work` while the endpoint's tasks go on. A rank that could open no endpoint still has
+    /// to tell the others of that.
+    pub(super) fn run<R>(&self, launch: &Launch, work: impl Future<Output = R>) -> R {
+        match self.reservation(Some(launch)) {
+            Ok(reservation) => reservation.control.tasks().run(work),
+            Err(_) => block_on(work),
+        }
+    }
+
+    /// Connects to the listener `id` at the root of `launch`, with a `request` that is made from
+    /// what this rank publishes.
+    pub(super) async fn call_root(
+        &self,
+        launch: &Launch,
+        id: u64,
+        deadline: Instant,
+        request: impl Fn(Result<RankInfo>) -> Result<Box<RawValue>>,
+    ) -> Result<ControlConnection> {
+        let mut attempts = launch.root.attempts(id, &self.settings.port_range, deadline).await?;
+        let request = |to: &ControlConnection| request(self.info_by(launch, &[to.local.ip()]));
+        attempts.connect(&launch.key(&self.settings), request).await
     }
 }
 

@@ -8,36 +8,37 @@
 //! message for an id that is neither reserved nor in use is for a communicator that this rank has
 //! left.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::future::poll_fn;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
+use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use outrigger_core::mux::CommunicatorId;
 
 use super::connections::{Connections, Received};
-use super::decisions::{self, Record};
+use super::consensus::TableId;
 use super::inspect::{Inspection, Query};
 use super::liveness::Watched;
 use super::membership::Membership;
 use super::monitor::{Loss, Monitor, UNKNOWN_BALLOT};
 use super::notification::{Events, Intent, Notification, Successor};
-use super::relay::{Children, MAX_CHILDREN};
 use super::reversal::Reversals;
-use super::status_query::{self, RankStatus};
+use super::table_transfer::{self, Table};
+use super::{regroup, status_query};
 use crate::connect::{
     Connector, Direction, EndpointAddress, HandlerGuard, Handlers, Identity, Listener, PeerId,
     PeerRequest, Service,
 };
 use crate::endpoint::Notifier;
 use crate::link::LinkContext;
-use crate::lock;
 use crate::settings::Settings;
 use crate::task::{Tasks, pause, readable};
 use crate::timeouts::{DEPARTURE_DELAY, LAST_NOTIFICATIONS, backoff, never};
 use crate::wait::{Poller, Wakeup};
-use crate::{ControlConnection, Error, Result};
+use crate::{ControlConnection, Error, Result, lock};
 
 /// The most messages that are read at a stretch, so that a neighbour which never stops holds up
 /// nothing else.
@@ -46,26 +47,25 @@ const MOST_MESSAGES: usize = 256;
 /// The most notifications that are kept for a communicator that is still being made.
 const MOST_EARLY: usize = 4096;
 
-pub(super) enum Entry {
-    /// The communicator is still being made. These notifications have come early.
-    Reserved(Vec<(PeerId, Notification)>),
-    Live(Monitor),
-}
-
 pub(super) struct State {
-    pub entries: HashMap<CommunicatorId, Entry>,
-    pub connections: Connections,
+    pub monitors: HashMap<CommunicatorId, Monitor>,
+    /// The communicators that are still being made, with the notifications that have come early.
+    pub reserved: HashMap<CommunicatorId, Vec<(PeerId, Notification)>>,
     pub last_id: CommunicatorId,
-    /// Each starting communicator's requests for its address table. A child in the tree may connect
-    /// before its parent expects it.
-    pub children: HashMap<CommunicatorId, Children>,
+    pub connections: Connections,
+    /// The address tables of the communicators that are starting, are being replaced, or just were.
+    pub tables: HashMap<CommunicatorId, BTreeMap<TableId, Table>>,
+    /// For those that just were, the table on which this rank decided.
+    pub decided: HashMap<CommunicatorId, TableId>,
     /// The communicators whose replacement this rank has decided on, or had heard of when it left.
     pub replaced: BTreeSet<CommunicatorId>,
-    /// Its votes and tables for the communicators that are being replaced, or just were.
-    pub records: HashMap<CommunicatorId, Record>,
-    timers: Timers,
+    /// Connections for probes, until this rank comes to them.
+    pub probes: HashMap<(PeerId, PeerRequest), ControlConnection>,
     pub reversals: Reversals,
     pub watched: Watched,
+    timers: Timers,
+    /// The futures that [wait](Shared::until) for a change.
+    waiting: Vec<Waker>,
 }
 
 #[derive(Default)]
@@ -78,16 +78,13 @@ struct Timers {
 }
 
 impl State {
-    /// Where the connections that ask for the address table of `id` wait.
-    pub fn children(&mut self, id: CommunicatorId) -> Children {
-        self.children.entry(id).or_insert_with(|| async_channel::bounded(MAX_CHILDREN)).clone()
+    /// Whether `id` is reserved or in use.
+    pub fn has(&self, id: CommunicatorId) -> bool {
+        self.monitors.contains_key(&id) || self.reserved.contains_key(&id)
     }
 
-    pub fn monitor(&self, id: CommunicatorId) -> Option<&Monitor> {
-        match self.entries.get(&id)? {
-            Entry::Live(monitor) => Some(monitor),
-            Entry::Reserved(_) => None,
-        }
+    pub fn membership(&self, id: CommunicatorId) -> Option<Arc<Membership>> {
+        self.monitors.get(&id).map(|monitor| Arc::clone(&monitor.membership))
     }
 }
 
@@ -117,19 +114,19 @@ impl Control {
         let listener = Listener::with_tasks((listen, 0).into(), Arc::clone(&settings), tasks)?;
         let identity = Identity::new(listener.address_at(&[]), 0, settings);
         let epoll = Poller::new()?;
-        let (entries, last_id, children, replaced, records, timers) = Default::default();
-        let connections = Connections::new(epoll.clone());
-        let (reversals, watched) = Default::default();
         let state = State {
-            entries,
-            connections,
-            last_id,
-            children,
-            replaced,
-            records,
-            timers,
-            reversals,
-            watched,
+            monitors: HashMap::new(),
+            reserved: HashMap::new(),
+            last_id: 0,
+            connections: Connections::new(epoll.clone()),
+            tables: HashMap::new(),
+            decided: HashMap::new(),
+            replaced: BTreeSet::new(),
+            probes: HashMap::new(),
+            reversals: Reversals::default(),
+            watched: Watched::new(),
+            timers: Timers::default(),
+            waiting: Vec::new(),
         };
         let shared = Arc::new(Shared {
             tasks: listener.tasks().sibling(),
@@ -143,7 +140,9 @@ impl Control {
         });
         shared.identity.reverser.get_or_init(|| Arc::<Shared>::downgrade(&shared));
         let server = Arc::clone(&shared);
-        let handler = move |peer, request, connection| server.accept(&peer, request, connection);
+        let handler = move |peer: EndpointAddress, request, connection| {
+            server.accept(peer.endpoint, request, connection)
+        };
         let _handler = listener.register(&shared.identity, Service::Control, handler);
         shared.tasks.spawn(Arc::clone(&shared).run());
         Ok(Arc::new(Self { shared, listener, _handler }))
@@ -202,7 +201,21 @@ impl Shared {
         let mut state = lock(&self.state);
         let result = work(&mut state);
         self.start_connecting(&mut state);
+        state.waiting.drain(..).for_each(Waker::wake);
         result
+    }
+
+    /// Waits until `look` finds something. It looks again after every change of the state.
+    pub async fn until<T>(&self, look: impl Fn(&mut State) -> Option<T>) -> T {
+        poll_fn(|context| {
+            let mut state = lock(&self.state);
+            let found = look(&mut state);
+            if found.is_none() && !state.waiting.iter().any(|it| it.will_wake(context.waker())) {
+                state.waiting.push(context.waker().clone());
+            }
+            found.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
     }
 
     fn start_connecting(self: &Arc<Self>, state: &mut State) {
@@ -244,9 +257,8 @@ impl Shared {
     pub fn enter(&self, state: &mut State, membership: Arc<Membership>, deadline: Option<Instant>) {
         let id = membership.id();
         let monitor = Monitor::new(membership, deadline, &mut state.connections);
-        if let Some(Entry::Reserved(early)) = state.entries.insert(id, Entry::Live(monitor))
-            && !early.is_empty()
-        {
+        state.monitors.insert(id, monitor);
+        if let Some(early) = state.reserved.remove(&id).filter(|early| !early.is_empty()) {
             early.into_iter().for_each(|(peer, it)| self.receive(state, peer, it));
             state.connections.flush();
         }
@@ -254,20 +266,17 @@ impl Shared {
 
     /// Gives up an id, whether it is a communicator's or only reserved.
     pub fn leave(&self, state: &mut State, id: CommunicatorId) {
-        state.children.remove(&id);
-        if state.records.get(&id).is_some_and(|record| record.decided.is_none()) {
-            state.records.remove(&id);
+        if !state.decided.contains_key(&id) {
+            state.tables.remove(&id);
         }
-        match state.entries.remove(&id) {
-            Some(Entry::Live(monitor)) => {
-                state.replaced.extend(lock(&monitor.membership.events).regrouped.then_some(id));
-                state.timers.repairing.remove(&id);
-                monitor.leave(&mut state.connections);
-            }
-            Some(Entry::Reserved(early)) => {
-                early.into_iter().for_each(|(peer, it)| self.receive(state, peer, it));
-            }
-            None => return,
+        if let Some(monitor) = state.monitors.remove(&id) {
+            state.replaced.extend(lock(&monitor.membership.events).regrouped.then_some(id));
+            state.timers.repairing.remove(&id);
+            monitor.leave(&mut state.connections);
+        } else if let Some(early) = state.reserved.remove(&id) {
+            early.into_iter().for_each(|(peer, it)| self.receive(state, peer, it));
+        } else {
+            return;
         }
         let now = Instant::now();
         // Departures in quick succession are batched, if there is a thread to send them later.
@@ -333,7 +342,7 @@ impl Shared {
         }
         state.timers.departed_at = Some(now);
         for id in std::mem::take(&mut state.timers.repairing) {
-            if let Some(Entry::Live(monitor)) = state.entries.get_mut(&id) {
+            if let Some(monitor) = state.monitors.get_mut(&id) {
                 if monitor.skip_at.is_some_and(|at| at <= now) {
                     monitor.skip_successor(&mut state.connections);
                 }
@@ -352,7 +361,7 @@ impl Shared {
     /// Sets the monitor's timer, and tells the worker. Neighbours are told first, since a process
     /// that learns of a failure may exit.
     pub fn note_change(&self, state: &mut State, id: CommunicatorId) {
-        let Some(monitor) = state.monitor(id) else { return };
+        let Some(monitor) = state.monitors.get(&id) else { return };
         let has_failed = lock(&monitor.membership.events).failure.is_some();
         if let Some(time) = monitor.skip_at {
             state.timers.repairing.insert(id);
@@ -366,41 +375,30 @@ impl Shared {
 
     fn receive(&self, state: &mut State, peer: PeerId, notification: Notification) {
         let Notification { from, to: (rank, id), intent, .. } = notification;
-        match state.entries.get_mut(&id) {
-            Some(Entry::Live(monitor)) => {
-                monitor.receive(peer, notification, &mut state.connections);
-                self.note_change(state, id);
-            }
-            Some(Entry::Reserved(early)) if early.len() < MOST_EARLY => {
-                early.push((peer, notification))
-            }
+        if let Some(monitor) = state.monitors.get_mut(&id) {
+            monitor.receive(peer, notification, &mut state.connections);
+            self.note_change(state, id);
+        } else if let Some(early) = state.reserved.get_mut(&id) {
+            early.extend((early.len() < MOST_EARLY).then_some((peer, notification)));
+        } else if intent == Intent::Subscribe {
             // This rank has left the communicator, and no longer knows its successor.
-            None if intent == Intent::Subscribe => {
-                let regrouped = state.replaced.contains(&id);
-                let events = Events { regrouped, ..Events::default() };
-                let next = Successor { rank: rank.wrapping_add(1), may_have_skipped: false };
-                let reply = Notification {
-                    from: (rank, id),
-                    to: from,
-                    events,
-                    intent: Intent::Leave(next),
-                    ballots: vec![UNKNOWN_BALLOT],
-                };
-                state.connections.queue(peer, reply);
-            }
-            _ => {}
+            let next = Successor { rank: rank.wrapping_add(1), may_have_skipped: false };
+            let reply = Notification {
+                from: (rank, id),
+                to: from,
+                events: Events { regrouped: state.replaced.contains(&id), ..Events::default() },
+                intent: Intent::Leave(next),
+                ballots: vec![UNKNOWN_BALLOT],
+            };
+            state.connections.queue(peer, reply);
         }
     }
 
     fn lose(&self, state: &mut State, peer: PeerId, loss: &Loss) {
-        let State { entries, connections, .. } = state;
-        let is_affected = |(&id, entry): (&CommunicatorId, &mut Entry)| match entry {
-            Entry::Live(monitor) => monitor.lose(peer, loss, connections).then_some(id),
-            Entry::Reserved(_) => None,
-        };
-        for id in Vec::from_iter(entries.iter_mut().filter_map(is_affected)) {
-            self.note_change(state, id);
-        }
+        let monitors = state.monitors.iter_mut();
+        let affected = monitors
+            .filter_map(|(&id, it)| it.lose(peer, loss, &mut state.connections).then_some(id));
+        Vec::from_iter(affected).into_iter().for_each(|id| self.note_change(state, id));
     }
 
     fn adopt(
@@ -421,60 +419,42 @@ impl Shared {
     /// Handles a peer's connection, in the listener's task.
     fn accept(
         self: &Arc<Self>,
-        peer: &EndpointAddress,
+        peer: PeerId,
         request: PeerRequest,
         mut connection: ControlConnection,
     ) {
         match request {
-            // If there is no queue or no room, the closed connection sends the child to rank 0.
-            PeerRequest::AddressTable(id) => self.with(|state| {
-                let is_reserved = matches!(state.entries.get(&id), Some(Entry::Reserved(_)));
-                if is_reserved || state.children.contains_key(&id) {
-                    _ = state.children(id).0.try_send(connection);
-                }
-            }),
+            PeerRequest::Monitor(direction) => {
+                self.change(|state| self.adopt(state, peer, Ok(vec![(direction, connection)])));
+            }
+            PeerRequest::Status(id) => status_query::answer(self, id, connection),
             // If this rank is not regrouping, the closed connection sends the survivor elsewhere.
-            PeerRequest::Regroup(id, rank) => self.with(|state| {
-                if let Some(Monitor { membership, .. }) = state.monitor(id)
-                    && let Some(member) = membership.members.get(rank as usize)
-                    && member.address.endpoint == peer.endpoint
+            PeerRequest::Regroup(id, rank) => {
+                if let Some(membership) = self.with(|state| state.membership(id))
+                    && membership.is_at(rank, peer)
                     && let Some(inbox) = &*lock(&membership.regrouping)
                 {
                     _ = inbox.try_send((rank, connection));
                 }
-            }),
-            PeerRequest::Decision(id) => {
-                _ = connection.send(&self.with(|state| decisions::answer(state, id)));
             }
-            PeerRequest::Table(id, table) => decisions::serve(self, id, table, connection),
+            PeerRequest::Decision(id) => {
+                _ = connection.send(&self.with(|state| regroup::answer(state, id)));
+            }
+            PeerRequest::Table(id, table, interval) => {
+                let this = Arc::clone(self);
+                self.tasks.spawn(table_transfer::serve(this, (id, table), interval, connection));
+            }
             PeerRequest::Report(most_calls) => {
-                self.send_report(Query { asker: peer.endpoint, most_calls }, connection);
+                self.send_report(Query { asker: peer, most_calls }, connection);
+            }
+            PeerRequest::Probe | PeerRequest::Findings => {
+                self.with(|state| state.probes.insert((peer, request), connection));
             }
             PeerRequest::Reversed(token) => {
-                self.with(|state| state.reversals.deliver(token, peer.endpoint, connection));
+                self.with(|state| state.reversals.deliver(token, peer, connection));
             }
-            PeerRequest::Status(id) => {
-                let state = lock(&self.state);
-                let status = match state.entries.get(&id) {
-                    Some(Entry::Live(monitor)) => {
-                        let membership = Arc::clone(&monitor.membership);
-                        drop(state);
-                        return status_query::answer(&self.tasks, &membership, connection);
-                    }
-                    Some(Entry::Reserved(_)) => Some(RankStatus::default()),
-                    None if state.replaced.contains(&id) => {
-                        Some(RankStatus { regrouped: true, ..RankStatus::default() })
-                    }
-                    None => None,
-                };
-                drop(state);
-                // A client that has given up needs no answer.
-                _ = connection.send(&status);
-            }
-            PeerRequest::Monitor(direction) => self.change(|state| {
-                self.adopt(state, peer.endpoint, Ok(vec![(direction, connection)]));
-            }),
-            PeerRequest::Link(_) | PeerRequest::Probe | PeerRequest::Findings => {}
+            // That is for the connector.
+            PeerRequest::Link(_) => {}
         }
     }
 }

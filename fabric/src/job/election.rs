@@ -13,15 +13,15 @@ use async_channel::Receiver;
 use futures::future::{Either, LocalBoxFuture, select};
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, stream};
-use outrigger_core::Rank;
+use outrigger_core::{MAX_RANKS, Rank};
 use rustix::event::epoll::EventFlags;
 use serde::{Deserialize, Serialize};
 
 use super::consensus::{Action, Answer, Consensus, Message, Outcome, Peer, SILENCE, TableId};
-use super::decisions::{self, Record, Table};
-use super::membership::RegroupRequest;
+use super::membership::{Absence, Membership, RegroupRequest};
 use super::regroup::{Candidate, compile, left_out};
 use super::rendezvous::reserve_descriptors;
+use super::table_transfer::{self, Table};
 use super::{Group, clip, name_ranks, tree};
 use crate::connect::PeerRequest;
 use crate::control_connection::Ending;
@@ -29,7 +29,7 @@ use crate::settings::Settings;
 use crate::task::{readable, unless};
 use crate::timeouts::{RANK_STATUS, SHRINK_POLL, SHRINK_STATUS, backoff};
 use crate::wait::Poller;
-use crate::{ControlConnection, Error, ErrorKind, Result};
+use crate::{ControlConnection, Error, ErrorKind, Result, lock};
 
 /// The coordinator's own children get a table up to this size with the proposal, which saves
 /// the connections.
@@ -45,8 +45,8 @@ enum Attachment {
     Parent(Rank),
 }
 
-/// An answer, and the table that it names.
-type Reply = Result<(Rank, Answer, Option<Table>)>;
+/// A rank's answer, and the table that it names.
+type Answered = Result<(Rank, Answer, Option<Table>)>;
 
 pub struct Election<'a> {
     group: &'a Group,
@@ -59,7 +59,7 @@ pub struct Election<'a> {
     epoll: Poller,
     /// The ranks that have promised, for each one's place in the tree.
     tree: Vec<Rank>,
-    questions: FuturesUnordered<LocalBoxFuture<'a, Reply>>,
+    questions: FuturesUnordered<LocalBoxFuture<'a, Answered>>,
     /// How long a rank may be silent.
     silence: Duration,
 }
@@ -74,7 +74,7 @@ impl<'a> Election<'a> {
             Peer::new(theirs.is_local_to(ours), membership.is_threadless(rank))
         };
         let peers = (0..group.size()).map(peer).collect();
-        let vote = with_record(group, |record| record.vote);
+        let vote = *lock(&membership.vote);
         Ok(Self {
             consensus: Consensus::new(group.rank(), peers, vote, u64::from(ticks as u32)),
             candidates: BTreeMap::from([(group.rank(), candidate)]),
@@ -94,28 +94,23 @@ impl<'a> Election<'a> {
         inbox: Receiver<RegroupRequest>,
     ) -> Result<(Table, Option<Vec<Rank>>)> {
         let outcome = self.reach_outcome(&inbox).await;
-        with_record(self.group, |record| record.vote = self.consensus.vote);
+        *lock(&self.group.membership.vote) = self.consensus.vote;
         let error = match outcome {
             Ok(Outcome::Decided { table, voters }) => {
-                let (shared, id) = (&self.group.control.shared, self.group.id());
-                decisions::decide(shared, id, table, self.settings.connect_timeout);
+                self.group.decide(table, self.settings.connect_timeout);
                 return Ok((self.held(table).ok_or_else(left_out)?, voters));
             }
             Ok(Outcome::LeftOut) => left_out(),
             Ok(Outcome::Minority { here, outside, uncleared }) => {
                 let alive = here.len() + outside.len();
+                let why = match &uncleared[..] {
+                    [] => format!(" of the {alive} ranks that are not known to be dead"),
+                    dead => format!(", since {} may have voted before dying", name_ranks(dead)),
+                };
                 let (here, others) = (name_ranks(&here), name_ranks(&outside));
-                let mut message = format!(
-                    "{here} would be no majority of the {alive} ranks that are not known to be \
-                     dead, and {others} may be going on as the job"
+                let message = format!(
+                    "{here} would be no majority{why}, and {others} may be going on as the job"
                 );
-                if !uncleared.is_empty() {
-                    let dead = name_ranks(&uncleared);
-                    message = format!(
-                        "{here} would be no majority, since {dead} may have voted before dying, \
-                         and {others} may be going on as the job"
-                    );
-                }
                 Error::new(ErrorKind::PeerLost, message).blaming(outside)
             }
             Ok(Outcome::TimedOut { waiting_for }) => {
@@ -178,7 +173,7 @@ impl<'a> Election<'a> {
         &mut self,
         inbox: &Receiver<RegroupRequest>,
         until: Instant,
-    ) -> Option<Either<Reply, Option<RegroupRequest>>> {
+    ) -> Option<Either<Answered, Option<RegroupRequest>>> {
         let files = [self.epoll.as_fd()];
         let mut replies = self.questions.by_ref().chain(stream::pending());
         let request = pin!(inbox.recv());
@@ -204,7 +199,9 @@ impl<'a> Election<'a> {
     async fn act(&mut self) -> Result<Option<Outcome>> {
         while let Some(action) = self.consensus.next_action() {
             match action {
-                Action::Ask(rank) => self.ask(rank),
+                Action::Ask(rank) => {
+                    self.questions.push(Box::pin(ask(&self.group.membership, rank, self.silence)));
+                }
                 Action::CancelQuestions => self.questions.clear(),
                 Action::Connect(rank) => {
                     let request = |id| PeerRequest::Regroup(id, self.group.rank());
@@ -224,18 +221,6 @@ impl<'a> Election<'a> {
             }
         }
         Ok(None)
-    }
-
-    fn ask(&mut self, rank: Rank) {
-        let (membership, silence) = (&*self.group.membership, self.silence);
-        self.questions.push(Box::pin(async move {
-            let answer = decisions::ask(membership, rank, Instant::now() + silence).await?;
-            let Answer::Decided(id) = answer else { return Ok((rank, answer, None)) };
-            Ok(match decisions::fetch(membership, rank, id, Instant::now() + silence).await {
-                Ok(table) => (rank, answer, Some(table)),
-                Err(_) => (rank, Answer::Silent, None),
-            })
-        }));
     }
 
     /// A connection that fails here is found to have ended when it is read.
@@ -297,7 +282,7 @@ impl<'a> Election<'a> {
             return Some(());
         };
         let membership = &self.group.membership;
-        let fetch = |rank, time| decisions::fetch(membership, rank, id, Instant::now() + time);
+        let fetch = |rank, time| fetch(membership, rank, id, time);
         let table = match attached {
             Attachment::Table(table) => Some(table.into()),
             Attachment::Parent(parent) if parent != from && parent < membership.size() => {
@@ -333,14 +318,37 @@ impl<'a> Election<'a> {
     }
 
     fn held(&self, id: TableId) -> Option<Table> {
-        decisions::held(&self.group.control.shared, self.group.id(), id)
+        self.group.control.shared.with(|state| state.table(self.group.id(), id))
     }
 
     fn keep(&self, id: TableId, table: Table) {
-        with_record(self.group, |record| record.tables.insert(id, table));
+        self.group.control.shared.with(|state| state.keep_table(self.group.id(), id, table));
     }
 }
 
-fn with_record<T>(group: &Group, work: impl FnOnce(&mut Record) -> T) -> T {
-    group.control.shared.with(|state| work(state.records.entry(group.id()).or_default()))
+/// Asks whether `rank` is regrouping or has decided. Fails only for want of this rank's own resources.
+async fn ask(membership: &Membership, rank: Rank, silence: Duration) -> Answered {
+    let answer = match membership.ask(rank, PeerRequest::Decision, Instant::now() + silence).await?
+    {
+        Ok(Answer::Decided(id)) => match fetch(membership, rank, id, silence).await {
+            Ok(table) => return Ok((rank, Answer::Decided(id), Some(table))),
+            Err(_) => Answer::Silent,
+        },
+        Ok(answer) => answer,
+        Err(Absence::Silent) => Answer::Silent,
+        Err(Absence::Refused) => Answer::Refused,
+        Err(Absence::Gone) => Answer::Gone,
+    };
+    Ok((rank, answer, None))
+}
+
+async fn fetch(
+    membership: &Membership,
+    from: Rank,
+    table: TableId,
+    time: Duration,
+) -> Result<Table> {
+    let request = |id| PeerRequest::Table(id, table, time);
+    let mut connection = membership.connect(from, request, Instant::now() + time).await?;
+    table_transfer::receive(&mut connection, MAX_RANKS, time).await
 }

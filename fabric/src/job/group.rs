@@ -4,22 +4,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, join};
 use outrigger_core::Rank;
 use outrigger_core::mux::CommunicatorId;
 
-use super::control::{Control, Entry};
-use super::membership::{DaemonCheck, Membership};
+use super::control::Control;
+use super::membership::{Absence, DaemonCheck, Membership};
 use super::monitor::Monitor;
 use super::notification::Events;
-use super::relay::Relay;
-use super::status_query::{Answer, RankStatus};
+use super::tree::Clients;
 use super::{clip, name_ranks, status_query};
 use crate::endpoint::Member;
-use crate::lock;
-use crate::task::pause;
-use crate::timeouts::{RANK_STATUS, ROOT_CAUSE, SLOW_CONNECT, START_AFTER_FAILURE, backoff};
-use crate::{Error, ErrorKind, Result};
+use crate::task::{before, pause, unless};
+use crate::timeouts::{ROOT_CAUSE, SLOW_CONNECT, START_AFTER_FAILURE};
+use crate::{Error, ErrorKind, Result, lock};
 
 /// An id for a communicator that is being made. The endpoint keeps what peers send for it.
 pub struct Reservation {
@@ -33,7 +31,7 @@ impl Reservation {
     pub fn new(control: &Arc<Control>) -> Self {
         let id = control.shared.with(|state| {
             state.last_id += 1;
-            state.entries.insert(state.last_id, Entry::Reserved(Vec::new()));
+            state.reserved.insert(state.last_id, Vec::new());
             state.last_id
         });
         Self { control: Arc::clone(control), id, is_used: false }
@@ -60,36 +58,23 @@ impl Reservation {
         self,
         rank: Rank,
         members: Arc<[Member]>,
-        mut relay: Option<Relay>,
+        mut clients: Clients,
         timeout: Duration,
     ) -> Result<Group> {
         let deadline = Instant::now() + timeout;
         let group = self.subscribe(rank, members, timeout);
-        let joined = group.control.tasks().run(group.await_neighbours(relay.as_mut(), deadline));
-        group.control.shared.with(|state| state.children.remove(&group.id()));
+        let joined = group.control.tasks().run(group.await_neighbours(&mut clients, deadline));
+        group.control.shared.with(|state| state.tables.remove(&group.id()));
         let Err(error) = joined else { return Ok(group) };
         let error = group.report(error);
-        relay.into_iter().for_each(|relay| relay.refuse(&error));
+        clients.refuse(&error);
         Err(error)
     }
 
     fn enter(mut self, rank: Rank, members: Arc<[Member]>, deadline: Option<Instant>) -> Group {
         self.is_used = true;
         let shared = &self.control.shared;
-        let identity = shared.identity.clone();
-        let (calls, is_draining, awaited_senders) = Default::default();
-        let (events, regrouping, daemon_check) = Default::default();
-        let membership = Arc::new(Membership {
-            rank,
-            members,
-            identity,
-            calls,
-            is_draining,
-            awaited_senders,
-            events,
-            regrouping,
-            daemon_check,
-        });
+        let membership = Arc::new(Membership::new(rank, members, shared.identity.clone()));
         shared.with(|state| shared.enter(state, Arc::clone(&membership), deadline));
         Group { control: Arc::clone(&self.control), membership }
     }
@@ -147,10 +132,8 @@ impl Group {
     /// The same, but an error that [may be secondary](Error::may_be_secondary) first waits for its
     /// cause.
     pub async fn report_cause(&self, error: Error) -> Error {
-        let started = Instant::now();
-        while error.may_be_secondary() && self.failure().is_none() && started.elapsed() < ROOT_CAUSE
-        {
-            pause(backoff(started.elapsed())).await;
+        if error.may_be_secondary() {
+            unless(self.await_failure(), pause(ROOT_CAUSE)).await;
         }
         self.report(error)
     }
@@ -221,10 +204,10 @@ impl Group {
         may_be_sending_to: impl Fn(Rank) -> bool,
     ) -> bool {
         for rank in ranks {
-            match status_query::ask(&self.membership, rank, RANK_STATUS).await {
-                Ok(Answer::Here(RankStatus { draining: true, .. }))
-                | Ok(Answer::Gone | Answer::Refused) => {}
-                Ok(Answer::Here(status))
+            match status_query::ask(&self.membership, rank).await {
+                Ok(Err(Absence::Gone | Absence::Refused)) => {}
+                Ok(Ok(status)) if status.draining => {}
+                Ok(Ok(status))
                     if status.awaited_senders.contains(&self.rank())
                         && !may_be_sending_to(rank) => {}
                 _ => return false,
@@ -246,54 +229,47 @@ impl Group {
         if shared.tasks.is_inherited() {
             return;
         }
-        shared.change(|state| match state.entries.get(&self.id()) {
-            Some(Entry::Live(monitor)) => monitor.learn(events, &mut state.connections),
-            _ => lock(&self.membership.events).merge(events),
+        shared.change(|state| match state.monitors.get(&self.id()) {
+            Some(monitor) => monitor.learn(events, &mut state.connections),
+            None => lock(&self.membership.events).merge(events),
         });
         shared.notifier.notify(self.id());
     }
 
     pub(super) fn with_monitor<T>(&self, look: impl FnOnce(&Monitor) -> T) -> Option<T> {
-        self.control.shared.with(|state| state.monitor(self.id()).map(look))
+        self.control.shared.with(|state| state.monitors.get(&self.id()).map(look))
     }
 
-    async fn await_neighbours(
-        &self,
-        mut relay: Option<&mut Relay>,
-        mut deadline: Instant,
-    ) -> Result<()> {
-        let started = Instant::now();
-        let mut connect_at = Some(started + SLOW_CONNECT);
-        loop {
-            let mut late = self.with_monitor(|it| it.awaited.clone()).unwrap_or_default();
-            let is_served = relay.as_ref().is_none_or(|relay| relay.unserved().next().is_none());
-            if late.is_empty() && is_served {
-                return Ok(());
-            }
-            let now = Instant::now();
-            if self.failure().is_some() {
-                deadline = deadline.min(now + START_AFTER_FAILURE);
-            }
-            if now >= deadline {
-                late.extend(relay.iter().flat_map(|relay| relay.unserved()));
-                let late = Vec::from_iter(late);
-                let names = name_ranks(&late);
-                let message = format!("{names} did not connect within OUTRIGGER_CONNECT_TIMEOUT");
-                return Err(Error::new(ErrorKind::Timeout, message).blaming(late));
-            }
-            if connect_at.take_if(|at| now >= *at).is_some() {
-                self.control.shared.with(|state| {
-                    if let Some(Entry::Live(monitor)) = state.entries.get(&self.id()) {
-                        monitor.connect_to_awaited(deadline, &mut state.connections);
-                    }
-                });
-            }
-            let delay = backoff(now - started);
-            match &mut relay {
-                Some(relay) => relay.serve(now + delay).await,
-                None => pause(delay).await,
-            }
+    pub(super) async fn await_failure(&self) -> Error {
+        self.control.shared.until(|_| self.failure()).await
+    }
+
+    async fn await_neighbours(&self, clients: &mut Clients, deadline: Instant) -> Result<()> {
+        let (shared, id) = (&self.control.shared, self.id());
+        let all_heard =
+            shared.until(|state| state.monitors.get(&id)?.awaited.is_empty().then_some(()));
+        let connect_to_late = async {
+            pause(SLOW_CONNECT).await;
+            shared.with(|state| {
+                let monitor = state.monitors.get(&id);
+                monitor.inspect(|it| it.connect_to_awaited(deadline, &mut state.connections));
+            });
+        };
+        let give_up = async {
+            self.await_failure().await;
+            pause(START_AFTER_FAILURE).await;
+        };
+        let started = unless(join(all_heard, clients.serve()), join(connect_to_late, give_up));
+        before(deadline, started).await;
+        let mut late = self.with_monitor(|it| it.awaited.clone()).unwrap_or_default();
+        late.extend(clients.unserved());
+        if late.is_empty() {
+            return Ok(());
         }
+        let late = Vec::from_iter(late);
+        let message =
+            format!("{} did not connect within OUTRIGGER_CONNECT_TIMEOUT", name_ranks(&late));
+        Err(Error::new(ErrorKind::Timeout, message).blaming(late))
     }
 }
 

@@ -9,6 +9,7 @@ use outrigger_core::{MAX_RANKS, Rank};
 use super::launcher::{self, Assignment, JobIdentity};
 use super::root::Root;
 use super::torchrun;
+use crate::connect::Key;
 use crate::settings::{Settings, Variables};
 use crate::{Error, ErrorKind, Result};
 
@@ -64,6 +65,11 @@ impl Launch {
         let why = "nothing tells this job from another that meets at the same place: run \
                    `export OUTRIGGER_JOB_ID=$(date +%s%N)` once, and give every rank that value";
         Err(Error::new(ErrorKind::Config, why))
+    }
+
+    /// What admits the job's ranks and newcomers at the root.
+    pub(super) fn key(&self, settings: &Settings) -> Key {
+        Key::of_secret(settings).derive(&self.job_id)
     }
 
     /// The host and port at which the job meets. Of a DPU list's hosts, it is the first.

@@ -8,25 +8,23 @@
 //! any job whose control connection lay on one dead path of many.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outrigger_core::Rank;
 use outrigger_core::mux::CommunicatorId;
-use rustix::event::PollFlags;
 use serde::{Deserialize, Serialize};
 
 use super::Group;
 use super::connections::Message;
-use super::control::{Entry, Shared, State};
+use super::control::{Shared, State};
 use super::notification::Events;
 use crate::connect::PeerId;
+use crate::connect::attempts::reach;
 use crate::endpoint::Member;
-use crate::task::{pause, ready};
+use crate::task::{pause, pause_until};
 use crate::timeouts::{host_check, host_silence, ping_interval};
-use crate::{Error, ErrorKind, socket};
+use crate::{Error, ErrorKind};
 
 /// `id` is the receiver's for the communicator.
 #[derive(Serialize, Deserialize)]
@@ -56,7 +54,7 @@ impl Group {
             return;
         }
         shared.with(|state| {
-            let round = match state.monitor(self.id()).and_then(|it| it.last_round) {
+            let round = match state.monitors.get(&self.id()).and_then(|it| it.last_round) {
                 // Many ranks wait at once, and one round does for all.
                 Some((_, at)) if at.elapsed() < self.ping_interval() / 2 => return,
                 last => last.map_or(0, |(round, _)| round.saturating_add(1)),
@@ -68,7 +66,7 @@ impl Group {
 
 impl Shared {
     pub(super) fn receive_ping(self: &Arc<Self>, state: &mut State, Ping { id, round }: Ping) {
-        let Some(Entry::Live(monitor)) = state.entries.get_mut(&id) else { return };
+        let Some(monitor) = state.monitors.get_mut(&id) else { return };
         if monitor.last_round.is_some_and(|(last, _)| round <= last) {
             return;
         }
@@ -98,16 +96,20 @@ impl Shared {
             if started.elapsed() >= limit {
                 break true;
             }
+            // A new connection may take another path, and does not wait for the old one's next
+            // retransmission.
             address.set_port(port);
-            if accepts_connection(address, step).await {
+            let next = Instant::now() + step;
+            if reach(address, next).await.is_ok() {
                 break false;
             }
+            pause_until(next).await;
         };
         // The connection stays open. If the host is only cut off, it would take a close for a death.
         self.change(|state| {
             let waiting = state.watched.remove(&peer).filter(|_| has_vanished);
             for (id, rank) in waiting.into_iter().flatten() {
-                let Some(Entry::Live(monitor)) = state.entries.get(&id) else { continue };
+                let Some(monitor) = state.monitors.get(&id) else { continue };
                 let name = Member::name(&monitor.membership.members, rank);
                 let message = format_args!(
                     "{name} is down or cut off: its host has not answered within \
@@ -119,20 +121,4 @@ impl Shared {
             }
         });
     }
-}
-
-/// Whether a new connection to `address` opens within `time`, all of which is used if it does not.
-/// It may take another path than the old one, and does not wait for that one's next retransmission.
-async fn accepts_connection(address: SocketAddr, time: Duration) -> bool {
-    let until = Instant::now() + time;
-    if let Ok(socket) = socket::open(address)
-        && socket::connect(&socket, address).is_ok()
-    {
-        ready(&[(socket.as_fd(), PollFlags::OUT)], Some(until)).await;
-        if socket.peer_addr().is_ok() {
-            return true;
-        }
-    }
-    pause(until.saturating_duration_since(Instant::now())).await;
-    false
 }

@@ -8,18 +8,30 @@ use async_channel::Sender;
 use futures::future::BoxFuture;
 use outrigger_core::Rank;
 use outrigger_core::mux::CommunicatorId;
+use serde::de::DeserializeOwned;
 
+use super::consensus::Vote;
 use super::notification::Events;
-use crate::connect::{EndpointAddress, Identity, PeerRequest};
+use crate::connect::{EndpointAddress, Identity, PeerId, PeerRequest};
 use crate::endpoint::Member;
-use crate::lock;
-use crate::{ControlConnection, Result};
+use crate::{ControlConnection, ErrorKind, Result, lock};
 
 /// The connection of a rank that wants to be among the survivors.
 pub type RegroupRequest = (Rank, ControlConnection);
 
 /// Asks a rank's daemon for a sign of life. It gives the daemon's name if there is none.
 pub type DaemonCheck = Box<dyn Fn() -> BoxFuture<'static, Option<String>> + Send + Sync>;
+
+/// Why a rank that was asked has given no answer.
+#[derive(Clone, Copy)]
+pub enum Absence {
+    /// It is stopped, or cut off, or has no threads and is busy.
+    Silent,
+    /// Its port on another machine refuses connections. It has died, or a firewall rejects them.
+    Refused,
+    /// It has left the communicator, or it was on this machine and its process is gone.
+    Gone,
+}
 
 pub struct Membership {
     pub rank: Rank,
@@ -35,10 +47,26 @@ pub struct Membership {
     pub events: Mutex<Events>,
     /// Where join requests go while this rank is regrouping.
     pub regrouping: Mutex<Option<Sender<RegroupRequest>>>,
+    pub vote: Mutex<Vote>,
     pub daemon_check: OnceLock<DaemonCheck>,
 }
 
 impl Membership {
+    pub fn new(rank: Rank, members: Arc<[Member]>, identity: Identity) -> Self {
+        Self {
+            rank,
+            members,
+            identity,
+            calls: AtomicU64::new(0),
+            is_draining: AtomicBool::new(false),
+            awaited_senders: Mutex::default(),
+            events: Mutex::default(),
+            regrouping: Mutex::default(),
+            vote: Mutex::default(),
+            daemon_check: OnceLock::new(),
+        }
+    }
+
     pub fn id(&self) -> CommunicatorId {
         self.members[self.rank as usize].id
     }
@@ -60,6 +88,11 @@ impl Membership {
         [self.rank, peer].map(|rank| &self.members[rank as usize].address)
     }
 
+    /// Whether `rank`, which a peer may have made up, is a member at that `endpoint`.
+    pub fn is_at(&self, rank: Rank, endpoint: PeerId) -> bool {
+        self.members.get(rank as usize).is_some_and(|it| it.address.endpoint == endpoint)
+    }
+
     pub fn is_threadless(&self, rank: Rank) -> bool {
         self.members[rank as usize].address.is_threadless
     }
@@ -73,5 +106,29 @@ impl Membership {
     ) -> Result<ControlConnection> {
         let ([ours, theirs], id) = (self.ends(peer), self.members[peer as usize].id);
         self.identity.connect(ours, theirs, request(id), deadline).await
+    }
+
+    /// The same for a request with one answer, which is `None` from a rank that has left. It fails
+    /// only for want of this rank's own resources.
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        peer: Rank,
+        request: impl FnOnce(CommunicatorId) -> PeerRequest,
+        deadline: Instant,
+    ) -> Result<Result<T, Absence>> {
+        let [ours, theirs] = self.ends(peer);
+        match self.connect(peer, request, deadline).await {
+            Ok(mut connection) => Ok(match connection.receive::<Option<T>>().await {
+                Ok(answer) => answer.ok_or(Absence::Gone),
+                Err(_) => Err(Absence::Silent),
+            }),
+            Err(error) => match error.kind() {
+                ErrorKind::System => Err(error),
+                ErrorKind::PeerLost if theirs.is_local_to(ours) => Ok(Err(Absence::Gone)),
+                ErrorKind::PeerLost => Ok(Err(Absence::Refused)),
+                // A network that says that there is no route says nothing of the rank.
+                _ => Ok(Err(Absence::Silent)),
+            },
+        }
     }
 }

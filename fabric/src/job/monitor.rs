@@ -149,7 +149,7 @@ impl Monitor {
         connections: &mut Connections,
     ) {
         let Notification { from: (rank, _), events, intent, ballots, .. } = notification;
-        if rank == self.membership.rank || !self.is_at(rank, peer) {
+        if rank == self.membership.rank || !self.membership.is_at(rank, peer) {
             return;
         }
         if !ballots.is_empty() {
@@ -177,7 +177,8 @@ impl Monitor {
 
     /// Acts on the loss of `peer`. Returns whether it was a neighbour.
     pub fn lose(&mut self, peer: PeerId, loss: &Loss, connections: &mut Connections) -> bool {
-        let Some(&rank) = self.neighbours.iter().find(|&&rank| self.is_at(rank, peer)) else {
+        let Some(&rank) = self.neighbours.iter().find(|&&rank| self.membership.is_at(rank, peer))
+        else {
             return false;
         };
         self.neighbours.remove(&rank);
@@ -238,10 +239,6 @@ impl Monitor {
             connections.connect(self.membership.ends(self.successor.rank), None);
             self.send(self.successor.rank, Intent::Subscribe, connections);
         }
-    }
-
-    fn is_at(&self, rank: Rank, peer: PeerId) -> bool {
-        self.membership.members.get(rank as usize).is_some_and(|it| it.address.endpoint == peer)
     }
 
     fn notify_all(&self, intent: Intent, connections: &mut Connections) {

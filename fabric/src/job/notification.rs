@@ -41,7 +41,7 @@ pub struct Successor {
 }
 
 /// All that a rank knows to have happened to a communicator.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Events {
     pub failure: Option<Error>,
     /// The rank that left after the fewest calls, and their number.
@@ -55,25 +55,19 @@ pub struct Events {
 
 impl Events {
     fn is_empty(&self) -> bool {
-        self.failure.is_none()
-            && self.departed.is_none()
-            && !self.regrouped
-            && self.cutoff.is_none()
+        *self == Self::default()
     }
 
     /// Returns whether `received` added anything.
     pub fn merge(&mut self, received: Self) -> bool {
-        let calls = |events: &Self| events.departed.map_or(u64::MAX, |(_, calls)| calls);
-        let (failed, departed) =
-            (self.failure.is_none() && received.failure.is_some(), calls(&received) < calls(self));
-        let regrouped = received.regrouped && !self.regrouped;
-        self.departed = if departed { received.departed } else { self.departed };
-        self.failure = self.failure.take().or(received.failure);
-        self.regrouped |= regrouped;
-        let order =
-            |cutoff: Option<(u32, u64)>| cutoff.map(|(generation, at)| (generation, Reverse(at)));
-        let is_cut = order(received.cutoff) > order(self.cutoff);
-        self.cutoff = if is_cut { received.cutoff } else { self.cutoff };
-        failed || departed || regrouped || is_cut
+        let departures = self.departed.into_iter().chain(received.departed);
+        let cutoffs = self.cutoff.into_iter().chain(received.cutoff);
+        let merged = Self {
+            failure: self.failure.clone().or(received.failure),
+            departed: departures.min_by_key(|&(_, calls)| calls),
+            regrouped: self.regrouped || received.regrouped,
+            cutoff: cutoffs.min_by_key(|&(generation, number)| (Reverse(generation), number)),
+        };
+        std::mem::replace(self, merged) != *self
     }
 }

@@ -11,18 +11,17 @@
 //!    ◀── the job's id, and the table ──   or an error
 //! ```
 
-use std::net::IpAddr;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
+use outrigger_core::MAX_RANKS;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::address_table::AddressTable;
-use super::decisions::{receive_table, send_table};
 use super::rank_info::RankInfo;
-use super::{Bootstrap, Group, Launch, clip};
+use super::{Bootstrap, Group, Launch, clip, table_transfer};
 use crate::connect::Key;
 use crate::connect::acceptor::{Acceptor, ListenSocket};
 use crate::connect::handshake::{Incoming, encode};
@@ -55,16 +54,16 @@ impl Port {
     /// Listens at the root of `launch`, with a thread of its own.
     pub fn open(launch: &Launch, settings: &Settings) -> Result<Self> {
         launch.check_identity()?;
-        let (id, key) = credentials(launch, settings);
+        let (id, key) = (listener_id(launch), launch.key(settings));
         let taken = || Error::new(ErrorKind::Connect, "this job already has a port there");
-        let socket = launch.root.claim(id, &settings.port_range, Instant::now() + RANK_STATUS)?;
-        let socket = socket.ok_or_else(taken)?;
+        let claim = launch.root.claim(id, &settings.port_range, Instant::now() + RANK_STATUS);
+        let socket = block_on(claim)?.ok_or_else(taken)?;
         let mut acceptor = Acceptor::new(socket.clone(), id)?;
         let (tasks, queue) = (Tasks::new(true)?, Arc::new(Queue::default()));
         let shared = Arc::clone(&queue);
         tasks.spawn(async move {
-            while let Some(incoming) = acceptor.next(None).await {
-                if let Err(error) = incoming.and_then(|incoming| shared.add(incoming, &key)) {
+            loop {
+                if let Err(error) = acceptor.next().await.and_then(|it| shared.add(it, &key)) {
                     tracing::debug!("refused a newcomer: {error}");
                 }
             }
@@ -128,14 +127,7 @@ impl Newcomers {
     /// Refuses those that could not have started a job with this rank. Returns the others.
     pub(super) fn check(&mut self, own: &Result<RankInfo>, settings: &Settings) -> Vec<RankInfo> {
         self.0.retain_mut(|(info, connection)| {
-            // It may know this machine's name as loopback, which other machines cannot use.
-            if let Ok(RankInfo { address, .. }) = own
-                && info.address.is_local_to(address)
-                && info.address.node.ips.iter().all(IpAddr::is_loopback)
-                && !address.node.ips.iter().any(IpAddr::is_loopback)
-            {
-                info.address = info.address.at(&address.node.ips);
-            }
+            own.iter().for_each(|own| info.address.borrow_ips(&own.address));
             let checked = AddressTable::compile(vec![own.clone(), Ok(info.clone())], settings);
             let refuse = |error: Error| {
                 let error = error.during("with the job as rank 0 and the newcomer as rank 1");
@@ -155,7 +147,7 @@ impl Newcomers {
             if group.members().iter().any(|it| it.address.endpoint == info.address.endpoint) {
                 // One that has gone is named when its neighbours connect to it.
                 _ = connection.send(&group.control.job());
-                _ = send_table(&mut connection, table).await;
+                _ = table_transfer::send(&mut connection, table).await;
             } else {
                 let why = "the ranks regrouped without this process";
                 connection.refuse(&Error::new(ErrorKind::Aborted, why));
@@ -169,34 +161,22 @@ impl<T: Serialize + DeserializeOwned> Bootstrap<T> {
     /// Waits at the port that is the root of `launch`, until the job takes this process in.
     pub fn join_running(self, launch: &Launch) -> Result<(Group, Vec<T>)> {
         launch.check_identity()?;
-        let (settings, root) = (&*self.settings, &launch.root);
-        let (id, key) = credentials(launch, settings);
-        let deadline = Instant::now() + settings.connect_timeout;
         // This process's own error needs no telling, since nobody is waiting for it.
         self.info_at(Some(launch), None)?;
-        let request = |connection: &ControlConnection| {
-            let mut ips = vec![connection.local.ip()];
-            if let Some(filter) = settings.interfaces.as_ref().filter(|_| root.loopback().is_none())
-            {
-                ips = filter.addresses(&ips)?;
-            }
-            encode(&self.info_at(Some(launch), Some(&ips)))
-        };
-        let table = root.attempts(id, &settings.port_range, deadline).and_then(|mut attempts| {
-            let mut connection = block_on(attempts.connect(&key, request))?;
-            connection.deadline = deadline;
-            let control = &self.reservation()?.control;
-            control.tasks().run(async {
-                control.inherit_job(connection.receive().await?);
-                receive_table(&mut connection).await
-            })
+        let timeout = self.settings.connect_timeout;
+        let table = self.run(launch, async {
+            let (id, deadline) = (listener_id(launch), Instant::now() + timeout);
+            let mut connection = self.call_root(launch, id, deadline, |it| encode(&it)).await?;
+            self.reservation(None)?.control.inherit_job(connection.receive().await?);
+            table_transfer::receive(&mut connection, MAX_RANKS, timeout).await
         });
-        let table = table.map_err(|it| it.during(format_args!("cannot join the job at {root}")))?;
+        let table =
+            table.map_err(|it| it.during(format!("cannot join the job at {}", launch.root)))?;
         self.enter_decided(&table).map(|new| (new.group, new.extras))
     }
 }
 
-/// The listener's id and key. The id is not the rendezvous', so neither takes the other's callers.
-fn credentials(launch: &Launch, settings: &Settings) -> (u64, Key) {
-    (!launch.root.id(&launch.job_id), Key::of_secret(settings).derive(&launch.job_id))
+/// It is not the rendezvous' id, so neither takes the other's callers.
+fn listener_id(launch: &Launch) -> u64 {
+    !launch.root.id(&launch.job_id)
 }

@@ -6,21 +6,25 @@
 //! the new group, like any other.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
+use outrigger_core::mux::CommunicatorId;
 use outrigger_core::{MAX_RANKS, Rank};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::address_table::{AddressTable, malformed};
-use super::consensus::Ballot;
-use super::control::Entry;
-use super::decisions::Table;
+use super::consensus::{Answer, Ballot, TableId};
+use super::control::State;
 use super::election::Election;
 use super::notification::Events;
 use super::port::Newcomers;
 use super::rank_info::RankInfo;
+use super::table_transfer::Table;
 use super::{Bootstrap, Group, clip, name_ranks};
 use crate::settings::Settings;
+use crate::task::pause;
 use crate::{Error, ErrorKind, Result, lock};
 
 /// What a rank gives its coordinator.
@@ -61,7 +65,7 @@ impl Group {
         mut newcomers: Option<Newcomers>,
     ) -> Result<Regrouped<T>> {
         let bootstrap = bootstrap.beside(self);
-        let (info, settings) = (bootstrap.info().clone(), &bootstrap.settings);
+        let (info, settings) = (bootstrap.info(), &bootstrap.settings);
         let brought = newcomers.as_mut().map(|it| it.check(&info, settings));
         let candidate = Candidate { info, completed, newcomers: brought };
         let (table, voters) = self.elect(settings, candidate)?;
@@ -80,9 +84,22 @@ impl Group {
 
     pub(super) fn announce(&self, ballot: Ballot) {
         self.control.shared.change(|state| {
-            if let Some(Entry::Live(monitor)) = state.entries.get_mut(&self.id()) {
+            if let Some(monitor) = state.monitors.get_mut(&self.id()) {
                 monitor.announce(ballot, &mut state.connections);
             }
+        });
+    }
+
+    /// Records the decision, and keeps its table for as long as another rank may be `waiting` for it.
+    pub(super) fn decide(&self, table: TableId, waiting: Duration) {
+        let (shared, id) = (Arc::clone(&self.control.shared), self.id());
+        shared.with(|state| {
+            state.replaced.insert(id);
+            state.decided.insert(id, table);
+        });
+        self.control.tasks().spawn(async move {
+            pause(waiting).await;
+            shared.with(|state| (state.decided.remove(&id), state.tables.remove(&id)));
         });
     }
 
@@ -127,13 +144,24 @@ impl<T: Serialize + DeserializeOwned> Bootstrap<T> {
         if old_ranks.len() != completed.len() || old_ranks.len() > table.members.len() {
             return Err(malformed("its old ranks do not match its members"));
         }
-        let own = self.reservation().map(|it| (it.control.address().endpoint, it.id))?;
+        let own = self.reservation(None).map(|it| (it.control.address().endpoint, it.id))?;
         let rank = table.members.iter().position(|(at, (id, _))| (at.endpoint, *id) == own);
         let (rank, timeout) = (rank.ok_or_else(left_out)? as Rank, self.settings.connect_timeout);
         let (group, extras) = self.enter_table(rank, table, |reservation, members| {
             Ok(reservation.subscribe(rank, members, timeout))
         })?;
         Ok(Regrouped { group, extras, old_ranks, completed })
+    }
+}
+
+/// What this rank says to one that is regrouping, or `None` if it has left.
+pub(super) fn answer(state: &State, id: CommunicatorId) -> Option<Answer> {
+    let is_regrouping = state.membership(id).is_some_and(|it| lock(&it.regrouping).is_some());
+    match state.decided.get(&id) {
+        Some(&table) => Some(Answer::Decided(table)),
+        None if state.replaced.contains(&id) => Some(Answer::Replaced),
+        None if is_regrouping => Some(Answer::Regrouping),
+        None => state.has(id).then_some(Answer::Busy),
     }
 }
 
@@ -163,9 +191,7 @@ pub fn left_out() -> Error {
 #[cfg(test)]
 mod tests {
     use std::net::Ipv4Addr;
-    use std::sync::Arc;
     use std::thread;
-    use std::time::Duration;
 
     use super::*;
 

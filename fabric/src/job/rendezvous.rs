@@ -6,7 +6,7 @@
 //! rank r                               rank 0
 //!    ── handshake, with a JoinRequest ──▶  its rank, the job's size and its RankInfo
 //!                                          ... until all have come, or the first would time out
-//!    ◀── Directions, or an error ────────  where to fetch the table, as `tree` describes
+//!    ◀── its parent, or an error ────────  where to fetch the table, as `tree` describes
 //! ```
 //!
 //! A rank with bad settings still connects, and sends its error. Whatever stops the job, rank 0
@@ -23,15 +23,14 @@ use serde::{Deserialize, Serialize};
 
 use super::address_table::AddressTable;
 use super::rank_info::RankInfo;
-use super::relay::Relay;
 use super::torchrun::Store;
-use super::{Bootstrap, Launch, name_ranks, tree};
+use super::tree::{self, Clients};
+use super::{Bootstrap, Launch, name_ranks};
 use crate::connect::acceptor::{Acceptor, ListenSocket};
 use crate::connect::handshake::{Incoming, encode};
-use crate::connect::{EndpointAddress, Key};
 use crate::settings::Settings;
-use crate::task::block_on;
-use crate::timeouts::{LIVENESS_CHECK, RENDEZVOUS_VERDICT};
+use crate::task::{before, unless};
+use crate::timeouts::RENDEZVOUS_VERDICT;
 use crate::{ControlConnection, Error, ErrorKind, Result};
 
 /// Descriptors that rank 0 needs beyond one for each rank.
@@ -46,22 +45,20 @@ struct JoinRequest {
     info: Result<RankInfo>,
 }
 
-pub fn run<T>(launch: &Launch, bootstrap: &Bootstrap<T>) -> Result<(AddressTable, Relay)> {
-    let settings = &*bootstrap.settings;
+pub async fn run<T>(launch: &Launch, bootstrap: &Bootstrap<T>) -> Result<(AddressTable, Clients)> {
     launch.check_identity()?;
-    let id = launch.root.id(&launch.job_id);
-    let deadline = Instant::now() + settings.connect_timeout;
-    let key = Key::of_secret(settings).derive(&launch.job_id);
-    let store = launch.store.as_ref().map(|(host, port)| Store::connect(host, *port, deadline));
-    let store = store.transpose()?;
-    let rendezvous = Rendezvous { launch, bootstrap, settings, id, key, deadline, store };
+    let settings = &*bootstrap.settings;
+    let (id, deadline) =
+        (launch.root.id(&launch.job_id), Instant::now() + settings.connect_timeout);
+    let store = Store::connect(launch.store.as_ref(), deadline).await?;
+    let rendezvous = Rendezvous { launch, bootstrap, settings, id, deadline, store };
     if launch.rank == 0
-        && let Some(socket) = launch.root.claim(id, &settings.port_range, deadline)?
+        && let Some(socket) = launch.root.claim(id, &settings.port_range, deadline).await?
     {
-        return rendezvous.serve(socket);
+        return rendezvous.serve(socket).await;
     }
     // A second rank 0 joins like any other rank, so that the first can report the duplicate.
-    rendezvous.join()
+    Ok((rendezvous.join().await?, Clients::default()))
 }
 
 struct Rendezvous<'a, T> {
@@ -69,72 +66,42 @@ struct Rendezvous<'a, T> {
     bootstrap: &'a Bootstrap<T>,
     settings: &'a Settings,
     id: u64,
-    key: Key,
     deadline: Instant,
-    store: Option<Store>,
+    store: Store,
 }
 
 impl<T> Rendezvous<'_, T> {
-    /// This rank's information, given its ends of the rendezvous' connections. A job that is
-    /// confined to loopback has no interface to choose.
-    fn info(&self, local_ips: &[IpAddr]) -> Result<RankInfo> {
-        let at = |ips: &[IpAddr]| self.bootstrap.info_at(Some(self.launch), Some(ips));
-        match self.settings.interfaces.as_ref().filter(|_| self.launch.root.loopback().is_none()) {
-            Some(filter) => at(&filter.addresses(local_ips)?),
-            None => at(local_ips),
-        }
-    }
-
-    fn check_store(&self) -> Result<()> {
-        self.store.as_ref().map_or(Ok(()), Store::check)
-    }
-
-    fn join(&self) -> Result<(AddressTable, Relay)> {
+    async fn join(&self) -> Result<AddressTable> {
         let Launch { rank, size, ref root, .. } = *self.launch;
-        let request = |connection: &ControlConnection| {
-            self.check_store()?;
+        let request = |info| {
+            self.store.check()?;
             let time_left = self.deadline.saturating_duration_since(Instant::now());
-            let info = self.info(&[connection.local.ip()]);
             encode(&JoinRequest { rank, size, time_left, info })
         };
-        let attempts = root.attempts(self.id, &self.settings.port_range, self.deadline);
-        let connected = attempts.and_then(|mut it| block_on(it.connect(&self.key, request)));
+        let connected =
+            self.bootstrap.call_root(self.launch, self.id, self.deadline, request).await;
         let action = format!("cannot meet rank 0 at {root}");
         let mut connection = connected.map_err(|error| error.during(action).blaming([0]))?;
         tracing::debug!(rank, "rank 0 has the address");
         connection.deadline = self.deadline + RENDEZVOUS_VERDICT;
-        let (reservation, timeout) = (self.bootstrap.reservation(), self.settings.connect_timeout);
-        let receive = tree::receive(connection, reservation.clone(), size..=size, timeout);
-        let table = match reservation {
-            Ok(reservation) => reservation.control.tasks().run(receive),
-            Err(_) => block_on(receive),
-        };
+        let reservation = self.bootstrap.reservation(Some(self.launch));
+        let table = tree::receive(connection, reservation, size, self.settings.connect_timeout);
         // An error from rank 0 always blames some rank. Any other error is the connection's own.
-        table.map_err(|error| match error.ranks() {
+        table.await.map_err(|error| match error.ranks() {
             [] => error.during("waiting for rank 0 at the rendezvous").blaming([0]),
             _ => error,
         })
     }
 
-    fn serve(&self, socket: ListenSocket) -> Result<(AddressTable, Relay)> {
-        let size = self.launch.size;
+    async fn serve(&self, socket: ListenSocket) -> Result<(AddressTable, Clients)> {
         let mut acceptor = Acceptor::new(socket, self.id)?;
-        let (deadline, fault) = (self.deadline, reserve_descriptors(size).err());
-        let (infos, connections) = Default::default();
-        let mut arrivals =
-            Arrivals { size, largest_size: size, deadline, infos, connections, fault };
-        let mut refusal = None;
+        let (mut arrivals, mut refusal) = (Arrivals::new(self.launch.size, self.deadline), None);
         // After a fault rank 0 keeps listening, so that the ranks which come later learn of it too.
-        while arrivals.infos.len() + 1 < arrivals.largest_size as usize {
-            let poll = self.store.as_ref().map(|_| Instant::now() + LIVENESS_CHECK);
-            let until = poll.map_or(arrivals.deadline, |poll| poll.min(arrivals.deadline));
-            let incoming = block_on(acceptor.next(Some(until)));
-            self.check_store()?;
-            let incoming = match incoming {
-                Some(incoming) => incoming,
-                None if until < arrivals.deadline => continue,
-                None => break,
-            };
+        while arrivals.is_waiting() {
+            let next = before(arrivals.deadline, acceptor.next());
+            let incoming = unless(next, self.store.end()).await.flatten();
+            self.store.check()?;
+            let Some(incoming) = incoming else { break };
             match incoming.and_then(|incoming| self.admit(incoming)) {
                 Ok((request, connection)) => arrivals.add(request, connection),
                 Err(error) if error.kind() == ErrorKind::System => {
@@ -146,13 +113,14 @@ impl<T> Rendezvous<'_, T> {
         // The next communicator may want this port as soon as any rank has the address table.
         drop(acceptor);
         let table = arrivals.check_complete(refusal).and_then(|()| self.compile(&mut arrivals));
-        tree::announce(table, arrivals.connections, self.settings.connect_timeout)
+        let table = table.inspect_err(|error| arrivals.fail(error.clone()))?;
+        let clients = Clients::direct(&table, arrivals.connections);
+        Ok((table, clients))
     }
 
     fn admit(&self, incoming: Incoming) -> Result<(JoinRequest, ControlConnection)> {
-        let request = incoming.purpose()?;
         let refusal = "OUTRIGGER_SECRET_FILE differs from rank 0's, or is set on only one of them";
-        Ok((request, incoming.admit(&self.key, refusal)?))
+        Ok((incoming.purpose()?, incoming.admit(&self.launch.key(self.settings), refusal)?))
     }
 
     fn compile(&self, arrivals: &mut Arrivals) -> Result<AddressTable> {
@@ -161,17 +129,10 @@ impl<T> Rendezvous<'_, T> {
         if !reached_by.iter().all(IpAddr::is_loopback) {
             reached_by.retain(|address| !address.is_loopback());
         }
-        let own = self.info(&reached_by);
+        let own = self.bootstrap.info_by(self.launch, &reached_by);
         let mut infos: Vec<_> = std::mem::take(&mut arrivals.infos).into_values().collect();
-        // Ranks on rank 0's host may know their own host's name as loopback, which other hosts
-        // cannot use. They can be reached wherever rank 0 can.
-        let is_confined = |it: &EndpointAddress| it.node.ips.iter().all(IpAddr::is_loopback);
-        if let Some(own) = own.as_ref().ok().map(|it| &it.address).filter(|it| !is_confined(it)) {
-            for RankInfo { address, .. } in infos.iter_mut().flatten() {
-                if address.is_local_to(own) && is_confined(address) {
-                    *address = address.at(&own.node.ips).or_at(&own.node.other_ips);
-                }
-            }
+        if let Ok(own) = &own {
+            infos.iter_mut().flatten().for_each(|info| info.address.borrow_ips(&own.address));
         }
         infos.insert(0, own);
         AddressTable::compile(infos, self.settings)
@@ -190,6 +151,16 @@ struct Arrivals {
 }
 
 impl Arrivals {
+    fn new(size: u32, deadline: Instant) -> Self {
+        let (infos, connections) = (BTreeMap::new(), Vec::new());
+        let fault = reserve_descriptors(size).err();
+        Self { size, largest_size: size, deadline, infos, connections, fault }
+    }
+
+    fn is_waiting(&self) -> bool {
+        self.infos.len() + 1 < self.largest_size as usize && Instant::now() < self.deadline
+    }
+
     fn add(&mut self, request: JoinRequest, connection: ControlConnection) {
         let JoinRequest { rank, size, time_left, info } = request;
         let from = connection.peer.ip();

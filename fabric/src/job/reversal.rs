@@ -22,12 +22,12 @@ use outrigger_core::mux::CommunicatorId;
 use serde::{Deserialize, Serialize};
 
 use super::connections::{Connections, Message};
-use super::control::{Entry, Shared, State};
+use super::control::{Shared, State};
 use super::monitor::Monitor;
 use crate::connect::{EndpointAddress, PeerId, PeerRequest, Reverser};
 use crate::link::secret;
 use crate::task::{pause, unless};
-use crate::timeouts::{CONNECT_STAGGER, LIVENESS_CHECK, NEIGHBOUR_START, never};
+use crate::timeouts::{CONNECT_STAGGER, NEIGHBOUR_START, never};
 use crate::{ControlConnection, Error, ErrorKind, Result};
 
 /// How many communicators' neighbours are asked in turn to pass a request on.
@@ -136,14 +136,13 @@ impl Shared {
     pub(super) fn receive_reversal(self: &Arc<Self>, state: &mut State, reversal: Reversal) {
         let Reversal { token, mut path, step } = reversal;
         let Step::Ask { id, client, peer } = step else { return fail(state, token, path) };
-        let monitor = match state.entries.get(&id) {
-            Some(Entry::Reserved(_)) => return,
-            Some(Entry::Live(it))
-                if client.max(peer) < it.membership.size() && path.len() < MOST_HOPS =>
-            {
-                it
-            }
-            _ => return fail(state, token, path),
+        if state.reserved.contains_key(&id) {
+            return;
+        }
+        let is_valid =
+            |it: &&Monitor| client.max(peer) < it.membership.size() && path.len() < MOST_HOPS;
+        let Some(monitor) = state.monitors.get(&id).filter(is_valid) else {
+            return fail(state, token, path);
         };
         let membership = Arc::clone(&monitor.membership);
         if peer == membership.rank {
@@ -174,23 +173,15 @@ impl Shared {
         let mut connection = connecting.await?;
         let request = connection.receive().await?;
         connection.deadline = Instant::now() + self.identity.settings.connect_timeout;
-        loop {
-            if let Some(handler) = self.handlers.find(&self.identity, request) {
-                handler(theirs.redacted(), request, connection);
-                return Ok(());
-            }
-            // Only the service for probes may not have begun yet.
-            let is_probe = matches!(request, PeerRequest::Probe | PeerRequest::Findings);
-            if !is_probe || connection.time_left().is_zero() {
-                connection.refuse(&Error::new(ErrorKind::PeerLost, "it has gone"));
-                return Ok(());
-            }
-            pause(LIVENESS_CHECK).await;
+        match self.handlers.find(&self.identity, request) {
+            Some(handler) => handler(theirs.redacted(), request, connection),
+            None => connection.refuse(&Error::new(ErrorKind::PeerLost, "it has gone")),
         }
+        Ok(())
     }
 }
 
-/// Passes the news that a request has failed one hop back, or to the client if that is here.
+/// Passes word that a request has failed one hop back, or to the client if that is here.
 fn fail(state: &mut State, token: u64, mut path: Vec<PeerId>) {
     if let Some(previous) = path.pop() {
         let failed = Reversal { token, path, step: Step::Failed };
@@ -202,8 +193,7 @@ fn fail(state: &mut State, token: u64, mut path: Vec<PeerId>) {
 
 /// Each communicator that has `peer`, with its rank there.
 fn shared_with(state: &State, peer: PeerId) -> impl Iterator<Item = (&Monitor, Rank)> {
-    state.entries.keys().filter_map(move |&id| {
-        let monitor = state.monitor(id)?;
+    state.monitors.values().filter_map(move |monitor| {
         let rank = monitor.membership.members.iter().position(|it| it.address.endpoint == peer)?;
         Some((monitor, rank as Rank))
     })

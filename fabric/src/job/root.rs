@@ -4,7 +4,7 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::Range;
 use std::time::Instant;
-use std::{fmt, io, thread};
+use std::{fmt, io};
 
 use itertools::Itertools;
 use outrigger_core::config::{Endpoint, Quoted};
@@ -14,7 +14,7 @@ use crate::connect::attempts::{Attempts, Failure};
 use crate::connect::digest;
 use crate::settings::PortRange;
 use crate::socket::{self, EVERYWHERE};
-use crate::task::block_on;
+use crate::task::pause;
 use crate::timeouts::{LIVENESS_CHECK, SLOW_CONNECT};
 use crate::{Context, ErrorKind, Result};
 
@@ -89,7 +89,7 @@ impl Root {
     }
 
     /// Takes the port for rank 0. `None` if this job has a rank 0 there already.
-    pub fn claim(
+    pub async fn claim(
         &self,
         id: u64,
         range: &PortRange,
@@ -106,14 +106,14 @@ impl Root {
             let local = (self.loopback().unwrap_or(Ipv4Addr::LOCALHOST.into()), port).into();
             let mut holder = Attempts::new(vec![local], Instant::now() + SLOW_CONNECT);
             holder.expected = Some(id);
-            if block_on(holder.await_greeting()).is_ok() {
+            if holder.await_greeting().await.is_ok() {
                 return Ok(None);
             }
             // Another job's rendezvous, or a connection that is closing, soon frees the port.
             let is_passing =
                 matches!(holder.failure(), Some(Failure::OtherListener | Failure::Refused));
             if is_passing && Instant::now() < deadline {
-                thread::sleep(LIVENESS_CHECK);
+                pause(LIVENESS_CHECK).await;
             } else if let Some(spare) = spare.take().filter(|_| !is_passing) {
                 port = spare;
             } else if holder.failure() == Some(Failure::OtherListener) {
@@ -126,7 +126,7 @@ impl Root {
     }
 
     /// Starts to look for the rendezvous `id`, which need not be up yet.
-    pub fn attempts(
+    pub async fn attempts(
         &self,
         id: u64,
         range: &PortRange,
@@ -135,7 +135,7 @@ impl Root {
         // In a cluster that is still starting, a name may take a while to exist.
         let targets = loop {
             match self.resolve() {
-                Err(_) if Instant::now() + SLOW_CONNECT < deadline => thread::sleep(SLOW_CONNECT),
+                Err(_) if Instant::now() + SLOW_CONNECT < deadline => pause(SLOW_CONNECT).await,
                 targets => break targets?,
             }
         };
@@ -180,6 +180,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+    use crate::task::block_on;
 
     #[test]
     fn the_port_of_torchruns_store_is_never_used() {
@@ -200,11 +201,11 @@ mod tests {
             (crate::task::Tasks::new(true).unwrap(), Instant::now() + Duration::from_secs(30));
         spare.close();
         let range = PortRange::default();
-        let socket = root.claim(7, &range, deadline).unwrap().unwrap();
+        let socket = block_on(root.claim(7, &range, deadline)).unwrap().unwrap();
         let mut acceptor = crate::connect::acceptor::Acceptor::new(socket, 7).unwrap();
-        tasks.spawn(async move { while acceptor.next(None).await.is_some() {} });
-        let (reached, ..) =
-            block_on(root.attempts(7, &range, deadline).unwrap().await_greeting()).unwrap();
+        tasks.spawn(async move { while acceptor.next().await.is_ok() {} });
+        let mut attempts = block_on(root.attempts(7, &range, deadline)).unwrap();
+        let (reached, ..) = block_on(attempts.await_greeting()).unwrap();
         assert_eq!(reached.port(), spare_port);
         tasks.cancel();
     }

@@ -8,7 +8,6 @@
 //!    ◀────────── the round is over ────────────────
 //! ```
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -17,41 +16,27 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Group, name_ranks};
-use crate::connect::{
-    EndpointAddress, HandlerGuard, PeerId, PeerRequest, Service, choose_and_warn, link_geometry,
-};
+use crate::connect::{PeerRequest, choose_and_warn, link_geometry};
 use crate::endpoint::Member;
 use crate::link::{LinkContext, LinkSpec, Transport};
 use crate::paths::{RailCheck, check_rails};
 use crate::session::MAX_LIST_BYTES;
-use crate::task::{pause, unless};
-use crate::timeouts::{CHECK_VERDICT, LIVENESS_CHECK};
+use crate::task::before;
+use crate::timeouts::CHECK_VERDICT;
 use crate::{ControlConnection, Error, ErrorKind, Result};
 
 /// One rank's part. Two ranks may meet only once.
 pub struct Rounds<'a> {
     group: &'a Group,
-    incoming: async_channel::Receiver<((PeerId, PeerRequest), ControlConnection)>,
-    /// Connections that came before they were wanted.
-    waiting: HashMap<(PeerId, PeerRequest), ControlConnection>,
     /// Rank 0's connections to the others, or another's to rank 0.
     reporters: Vec<(Rank, ControlConnection)>,
-    _handler: HandlerGuard,
 }
 
 impl<'a> Rounds<'a> {
     /// Every rank of `group` calls this.
     pub async fn begin(group: &'a Group) -> Result<Self> {
-        let control = &group.control;
-        // Each rank connects at most once with each request.
-        let (sender, incoming) = async_channel::bounded(2 * group.size() as usize);
-        let handler = move |peer: EndpointAddress, request, connection| {
-            _ = sender.try_send(((peer.endpoint, request), connection))
-        };
-        let _handler = control.listener.register(&control.shared.identity, Service::Probe, handler);
-        let (waiting, reporters) = Default::default();
-        let mut rounds = Self { group, incoming, waiting, reporters, _handler };
-        let deadline = Instant::now() + control.listener.settings().connect_timeout;
+        let mut rounds = Self { group, reporters: Vec::new() };
+        let deadline = Instant::now() + group.control.listener.settings().connect_timeout;
         for peer in if group.rank() == 0 { 1..group.size() } else { 0..1 } {
             let mut reporter = rounds.connect(peer, PeerRequest::Findings, deadline).await?;
             reporter.limit_bytes = MAX_LIST_BYTES;
@@ -137,7 +122,7 @@ impl<'a> Rounds<'a> {
 
     /// The higher rank connects to the lower.
     async fn connect(
-        &mut self,
+        &self,
         peer: Rank,
         request: PeerRequest,
         deadline: Instant,
@@ -148,18 +133,15 @@ impl<'a> Rounds<'a> {
             return connected.map_err(|error| Member::unreached(members, [rank, peer], error));
         }
         let client = members[peer as usize].address.endpoint;
-        loop {
-            if let Some(control) = self.waiting.remove(&(client, request)) {
-                return Ok(control);
-            }
-            self.group.failure().map_or(Ok(()), Err)?;
-            if Instant::now() >= deadline {
-                let error = Error::new(ErrorKind::Timeout, "it did not connect");
-                return Err(lost(self.group, peer, error));
-            }
-            let arrival = unless(self.incoming.recv(), pause(LIVENESS_CHECK)).await;
-            self.waiting.extend(arrival.and_then(Result::ok));
-        }
+        let arrival = self.group.control.shared.until(|state| {
+            state
+                .probes
+                .remove(&(client, request))
+                .map(Ok)
+                .or_else(|| self.group.failure().map(Err))
+        });
+        let late = || lost(self.group, peer, Error::new(ErrorKind::Timeout, "it did not connect"));
+        before(deadline, arrival).await.ok_or_else(late)?
     }
 }
 

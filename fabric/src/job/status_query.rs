@@ -19,92 +19,64 @@ use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use outrigger_core::Rank;
+use outrigger_core::mux::CommunicatorId;
 use serde::{Deserialize, Serialize};
 
 use super::abridge;
-use super::membership::Membership;
+use super::control::Shared;
+use super::membership::{Absence, Membership};
 use crate::connect::PeerRequest;
 use crate::endpoint::Member;
-use crate::lock;
-use crate::task::Tasks;
 use crate::timeouts::{RANK_STATUS, STATUS_QUERY};
-use crate::{ControlConnection, Error, ErrorKind, Result};
+use crate::{ControlConnection, Error, ErrorKind, Result, lock};
 
+/// The most ranks that one rank asks at once.
 pub const MAX_QUERIES: usize = 32;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct RankStatus {
     pub calls: u64,
     pub draining: bool,
     pub awaited_senders: Vec<Rank>,
-    pub regrouping: bool,
-    pub regrouped: bool,
     /// The name of the rank's daemon, if that does not answer.
     pub silent_daemon: Option<String>,
 }
 
-#[derive(Clone, Debug)]
-pub enum Answer {
-    Here(RankStatus),
-    /// It is stopped, or cut off, or has no threads and is busy.
-    Silent,
-    /// Its port on another machine refuses connections. It has died, or a firewall rejects them.
-    Refused,
-    /// It has left the communicator, or it was on this machine and its process is gone.
-    Gone,
-}
-
-/// Sends a member's status. A client that has given up needs no answer, so errors are ignored.
-pub fn answer(tasks: &Tasks, membership: &Membership, mut connection: ControlConnection) {
-    let events = membership.events();
+/// Sends this rank's status. A client that has given up needs no answer, so errors are ignored.
+pub fn answer(shared: &Arc<Shared>, id: CommunicatorId, mut connection: ControlConnection) {
+    let (membership, has_not_left) = shared.with(|state| (state.membership(id), state.has(id)));
+    let Some(membership) = membership else {
+        return drop(connection.send(&has_not_left.then(RankStatus::default)));
+    };
     let status = RankStatus {
         calls: membership.calls(),
         draining: membership.is_draining.load(Ordering::Relaxed),
         awaited_senders: lock(&membership.awaited_senders).clone(),
-        regrouping: lock(&membership.regrouping).is_some(),
-        regrouped: events.regrouped,
         silent_daemon: None,
     };
-    let Some(check) = membership.daemon_check.get().filter(|_| events.failure.is_none()) else {
+    let check = membership.daemon_check.get().filter(|_| membership.events().failure.is_none());
+    let Some(check) = check.map(|check| check()) else {
         return drop(connection.send(&Some(status)));
     };
-    let check = check();
-    tasks.spawn_dedicated("status", async move {
+    shared.tasks.spawn_dedicated("status", async move {
         let status = RankStatus { silent_daemon: check.await, ..status };
         drop(connection.send(&Some(status)));
     });
 }
 
-/// Asks `ranks`, for as long as `go_on` holds. Fails only for want of this rank's own resources.
-pub async fn query_all(
-    membership: &Membership,
-    ranks: &[Rank],
-    timeout: Duration,
-    go_on: impl Fn() -> bool,
-) -> Result<BTreeMap<Rank, Answer>> {
-    let ranks = stream::iter(ranks.iter().copied().take_while(|_| go_on()));
-    let answers =
-        ranks.map(|rank| async move { Ok((rank, ask(membership, rank, timeout).await?)) });
-    answers.buffer_unordered(MAX_QUERIES).try_collect().await
+pub async fn ask(membership: &Membership, rank: Rank) -> Result<Result<RankStatus, Absence>> {
+    membership.ask(rank, PeerRequest::Status, Instant::now() + RANK_STATUS).await
 }
 
-pub async fn ask(membership: &Membership, rank: Rank, timeout: Duration) -> Result<Answer> {
-    let deadline = Instant::now() + timeout;
-    let mut connection = match membership.connect(rank, PeerRequest::Status, deadline).await {
-        Ok(connection) => connection,
-        Err(error) if error.kind() == ErrorKind::System => return Err(error),
-        Err(error) if error.kind() == ErrorKind::PeerLost => {
-            let [ours, theirs] = membership.ends(rank);
-            return Ok(if theirs.is_local_to(ours) { Answer::Gone } else { Answer::Refused });
-        }
-        // A network that says that there is no route says nothing of the rank.
-        Err(_) => return Ok(Answer::Silent),
-    };
-    Ok(match connection.receive().await {
-        Ok(Some(status)) => Answer::Here(status),
-        Ok(None) => Answer::Gone,
-        Err(_) => Answer::Silent,
-    })
+/// Asks the other ranks, until there is a failure or no more time. Each rank starts with a different
+/// peer, and the first to finish tells the rest.
+async fn ask_all(membership: &Membership) -> Result<BTreeMap<Rank, Result<RankStatus, Absence>>> {
+    let (size, deadline) = (membership.size(), Instant::now() + STATUS_QUERY);
+    let go_on = |_: &Rank| Instant::now() < deadline && membership.events().failure.is_none();
+    let ranks =
+        stream::iter((1..size).map(|step| (membership.rank + step) % size).take_while(go_on));
+    let answers = ranks.map(|rank| async move { Ok((rank, ask(membership, rank).await?)) });
+    answers.buffer_unordered(MAX_QUERIES).try_collect().await
 }
 
 /// The error for call number `sequence`, or for a transfer, which has `waited` in vain.
@@ -124,15 +96,10 @@ pub async fn explain(
         Error::new(ErrorKind::Timeout, format!("{call} timed out after {waited:.1} s: {why}"))
     };
     let stopped = |daemon: &str| format!("{daemon} is stopped or cut off");
-    let (own, size, members) = (membership.rank, membership.size(), &membership.members);
     if let Some(daemon) = silent_daemon {
-        return timeout(&stopped(&daemon)).blaming([own]);
+        return timeout(&stopped(&daemon)).blaming([membership.rank]);
     }
-    // Each rank starts with a different peer, and the first to finish tells the rest.
-    let others: Vec<_> = (1..size).map(|step| (own + step) % size).collect();
-    let deadline = Instant::now() + STATUS_QUERY;
-    let go_on = || Instant::now() < deadline && membership.events().failure.is_none();
-    let answers = query_all(&membership, &others, RANK_STATUS, go_on).await;
+    let answers = ask_all(&membership).await;
     let events = membership.events();
     if let Some(failure) = events.failure {
         return failure;
@@ -141,34 +108,33 @@ pub async fn explain(
         Ok(answers) => answers,
         Err(error) => return timeout(&format!("the other ranks could not be asked ({error})")),
     };
-    let fault = |(&rank, answer): (&Rank, &Answer)| {
+    let fault = |(&rank, answer): (&Rank, &Result<RankStatus, Absence>)| {
         let fault = match (answer, events.departed) {
-            (Answer::Here(RankStatus { silent_daemon: Some(daemon), .. }), _) => {
+            (Ok(RankStatus { silent_daemon: Some(daemon), .. }), _) => {
                 return Some((rank, stopped(daemon)));
             }
-            (Answer::Here(status), _) if status.calls >= sequence => return None,
-            (Answer::Here(status), _) => {
-                format!("has not made it (last sequence {})", status.calls)
-            }
-            (Answer::Silent, _) if membership.is_threadless(rank) => {
+            (Ok(status), _) if status.calls >= sequence => return None,
+            (Ok(status), _) => format!("has not made it (last sequence {})", status.calls),
+            (Err(Absence::Silent), _) if membership.is_threadless(rank) => {
                 "has no threads and is not calling progress, or is stopped or cut off".to_owned()
             }
-            (Answer::Silent, _) => "is stopped or cut off".to_owned(),
-            (Answer::Gone | Answer::Refused, Some((_, calls))) if calls >= sequence => return None,
-            (Answer::Gone | Answer::Refused, Some((first, calls))) if first == rank => {
+            (Err(Absence::Silent), _) => "is stopped or cut off".to_owned(),
+            (Err(_), Some((_, calls))) if calls >= sequence => return None,
+            (Err(_), Some((first, calls))) if first == rank => {
                 format!("has left (last sequence {calls})")
             }
-            (Answer::Gone | Answer::Refused, _) => "has left or died".to_owned(),
+            (Err(_), _) => "has left or died".to_owned(),
         };
-        Some((rank, format!("{} {fault}", Member::name(members, rank))))
+        Some((rank, format!("{} {fault}", Member::name(&membership.members, rank))))
     };
     let (ranks, faults): (Vec<_>, Vec<_>) = answers.iter().filter_map(fault).unzip();
     let mut why = match faults.is_empty() {
         true => format!("every rank asked {all_are_well}, so a link is stalled"),
         false => abridge(faults.into_iter(), "; "),
     };
-    if answers.len() < others.len() {
-        why += &format!(" (there was time to ask {} of {} ranks)", answers.len(), others.len());
+    let others = membership.members.len() - 1;
+    if answers.len() < others {
+        why += &format!(" (there was time to ask {} of {others} ranks)", answers.len());
     }
     timeout(&why).blaming(ranks)
 }

@@ -1,16 +1,19 @@
 //! What tells one `torchrun` from another, when the run id of both may be the default.
 
+use std::future::pending;
 use std::io;
 use std::net::TcpStream;
+use std::os::fd::AsFd;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use outrigger_core::config::Endpoint;
 
 use super::launcher::JobIdentity;
+use crate::connect::attempts::reach;
 use crate::settings::Variables;
-use crate::socket;
-use crate::{Context, Error, ErrorKind, Result};
+use crate::task::readable;
+use crate::{Context, Error, ErrorKind, Result, socket};
 
 /// Whether the agent that started the workers has its own store on `MASTER_PORT`.
 pub fn has_store(variables: Variables<'_>) -> bool {
@@ -49,23 +52,26 @@ fn attempt_directory(variables: Variables<'_>) -> Option<String> {
     is_attempt.then(|| directory.display().to_string())
 }
 
-/// An idle connection to the agent's store.
+/// An idle connection to the agent's store, if that is all that names the job.
 ///
 /// The store's port stands for the job only while the store lives. A worker that outlasts it must
 /// not meet the workers of the next job to take that port.
-pub struct Store(TcpStream);
+pub struct Store(Option<TcpStream>);
 
 impl Store {
-    pub fn connect(host: &str, port: u16, deadline: Instant) -> Result<Self> {
-        let targets = socket::resolve(host, port)?;
-        let time_left = deadline.saturating_duration_since(Instant::now());
-        // `connect_timeout` refuses a time of zero.
-        let share = (time_left / targets.len().max(1) as u32).max(Duration::from_millis(1));
+    pub async fn connect(address: Option<&(String, u16)>, deadline: Instant) -> Result<Self> {
+        let Some((host, port)) = address else { return Ok(Self(None)) };
+        let targets = socket::resolve(host, *port)?;
+        let share =
+            deadline.saturating_duration_since(Instant::now()) / targets.len().max(1) as u32;
         let mut stream = Err(io::ErrorKind::AddrNotAvailable.into());
-        for target in &targets {
-            stream = stream.or_else(|_| TcpStream::connect_timeout(target, share));
+        for target in targets {
+            stream = reach(target, Instant::now() + share).await;
+            if stream.is_ok() {
+                break;
+            }
         }
-        stream.and_then(|stream| stream.set_nonblocking(true).map(|()| Self(stream))).context(
+        stream.map(|stream| Self(Some(stream))).context(
             ErrorKind::Connect,
             format_args!(
                 "only torchrun's store tells this job from another, unless OUTRIGGER_JOB_ID is \
@@ -75,10 +81,18 @@ impl Store {
     }
 
     pub fn check(&self) -> Result<()> {
-        match self.0.peek(&mut [0]) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
-            Ok(1..) => Ok(()),
+        match self.0.as_ref().map(|stream| stream.peek(&mut [0])) {
+            None | Some(Ok(1..)) => Ok(()),
+            Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
             _ => Err(Error::new(ErrorKind::Aborted, "the torchrun of rank 0 has ended")),
+        }
+    }
+
+    /// Waits until [`Store::check`] fails.
+    pub async fn end(&self) {
+        readable(self.0.as_ref().map(AsFd::as_fd).as_slice(), None).await;
+        if self.check().is_ok() {
+            pending().await
         }
     }
 }

@@ -8,7 +8,7 @@ use outrigger_core::Rank;
 
 use super::address_table::AddressTable;
 use super::launch::check_rank;
-use super::tree::{Directions, parent};
+use super::tree::{directions, parent};
 use crate::connect::handshake::{self, encode};
 use crate::connect::{EndpointAddress, Node};
 use crate::link::secret;
@@ -29,7 +29,7 @@ pub fn most_bytes_sent(ranks: u32, ranks_per_host: u32, is_offloaded: bool) -> R
     let (table_bytes, answer_bytes) = (table.encode().len(), handshake::listener_bytes()?);
     let mut sent = vec![OTHER_BYTES; ranks as usize];
     for rank in 1..ranks {
-        let directions = ControlConnection::encode(&Directions::new(rank, &table, table_bytes))?;
+        let directions = ControlConnection::encode(&directions(rank, &table))?;
         sent[0] += answer_bytes + directions.len();
         sent[parent(rank, ranks) as usize] += table_bytes;
     }

@@ -1,14 +1,13 @@
 //! How the address table reaches every rank without rank 0 sending it to each.
 //!
-//! Rank 0 tells each rank only who its parent is in a binary tree. The rank connects to that
-//! parent, which sends keepalives until it has the table itself.
+//! Rank 0 tells each rank only who its parent is in a binary tree. The rank then
+//! [fetches](super::table_transfer) the table from that parent.
 //!
 //! ```text
 //! rank r               parent            rank 0
-//!    ◀──────────── Directions ─────────────   on the rendezvous' connection
+//!    ◀──────────── its parent ─────────────   on the rendezvous' connection
 //!    ───── request ─────▶
-//!    ◀──── NotYet ───────                     any number of times
-//!    ◀──── the table ────
+//!    ◀──── the table ────                     once the parent has it
 //!    ───────────── closes ────────────────▶   so rank 0 knows who still lacks it
 //! ```
 //!
@@ -17,42 +16,27 @@
 //! [neighbours](super::monitor). Start-up waits for neighbours, so no parent goes away before its
 //! children are served.
 
-use std::ops::RangeInclusive;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use outrigger_core::Rank;
-use serde::{Deserialize, Serialize};
 
 use super::Reservation;
-use super::address_table::{AddressTable, MAX_ENTRY_BYTES, malformed};
-use super::relay::{Relay, TableReply};
+use super::address_table::AddressTable;
+use super::consensus::TableId;
+use super::table_transfer::{self, Table};
 use crate::connect::PeerRequest;
 use crate::endpoint::Member;
-use crate::task::{readable, unless};
-use crate::timeouts::parent_silence;
-use crate::{ControlConnection, Error, ErrorKind, Result};
+use crate::timeouts::{HANDSHAKE, LAST_MESSAGE, never, parent_silence};
+use crate::{ControlConnection, Error, Result};
 
 /// Up to this size rank 0 is everyone's parent, which saves the connections.
 const MOST_DIRECT: u32 = 16;
 
-/// What rank 0 tells each rank.
-#[derive(Serialize, Deserialize)]
-pub struct Directions {
-    bytes: usize,
-    /// `None` if it is rank 0.
-    parent: Option<Member>,
-}
-
-impl Directions {
-    pub fn new(rank: Rank, table: &AddressTable, bytes: usize) -> Self {
-        let parent = parent(rank, table.members.len() as u32);
-        let (address, (id, _)) = &table.members[parent as usize];
-        let member = || Member { address: Arc::new(address.clone()), id: *id };
-        Self { bytes, parent: (parent != 0).then(member) }
-    }
-}
+/// The table with which a communicator starts. Those that survivors make have a round from 1 on.
+const FIRST_TABLE: TableId = (0, 0);
 
 /// A rank's height in the tree is the number of trailing zeros in its binary form, so the odd ranks
 /// are the leaves. Rank 0 is above them all, and has one child.
@@ -64,97 +48,115 @@ pub fn parent(rank: Rank, size: u32) -> Rank {
     if rank & (2 * step) == 0 && rank + step < size { rank + step } else { rank - step }
 }
 
-/// Rank 0's part. It tells each rank where to get the address table, or the reason why there is none.
-pub fn announce(
-    table: Result<AddressTable>,
-    mut connections: Vec<(Rank, ControlConnection)>,
-    timeout: Duration,
-) -> Result<(AddressTable, Relay)> {
-    let deadline = Instant::now() + timeout;
-    connections.iter_mut().for_each(|(_, connection)| connection.deadline = deadline);
-    let prepared = table.and_then(|table| Ok((table, Relay::new(None)?)));
-    let (table, mut relay) = prepared
-        .inspect_err(|error| connections.iter_mut().for_each(|(_, it)| it.refuse(error)))?;
-    let encoded = table.encode();
-    relay.publish(&encoded)?;
-    for (rank, mut connection) in connections {
-        // A rank that has gone is named when its neighbours connect to it.
-        if connection.send(&Directions::new(rank, &table, encoded.len())).is_ok() {
-            relay.add(connection, Some(rank));
-        }
-    }
-    Ok((table, relay))
+/// What rank 0 tells `rank`: its parent, unless that is rank 0.
+pub fn directions(rank: Rank, table: &AddressTable) -> Option<Member> {
+    let parent = parent(rank, table.members.len() as u32);
+    let (address, (id, _)) = &table.members[parent as usize];
+    (parent != 0).then(|| Member { address: Arc::new(address.clone()), id: *id })
 }
 
-/// Every other rank's part, in a job whose size is one of `sizes`. `root` leads to rank 0.
+/// Rank 0's part, which it plays while it waits for its neighbours. Other ranks have no clients.
+#[derive(Default)]
+pub struct Clients {
+    table: Table,
+    clients: Vec<Client>,
+}
+
+struct Client {
+    rank: Rank,
+    /// `None` once the rank has closed it.
+    connection: Option<ControlConnection>,
+    has_asked: bool,
+}
+
+impl Clients {
+    /// Tells each rank where to get `table`.
+    pub fn direct(table: &AddressTable, connections: Vec<(Rank, ControlConnection)>) -> Self {
+        let direct = |(rank, mut connection): (Rank, ControlConnection)| {
+            connection.deadline = Instant::now() + HANDSHAKE;
+            // A rank that has gone is named when its neighbours connect to it.
+            connection.send(&directions(rank, table)).ok()?;
+            Some(Client { rank, connection: Some(connection), has_asked: false })
+        };
+        Self {
+            table: table.encode().into(),
+            clients: connections.into_iter().filter_map(direct).collect(),
+        }
+    }
+
+    /// Sends the table to the ranks that ask for it, until all have closed their connections.
+    pub async fn serve(&mut self) {
+        let clients = self.clients.iter_mut().map(|client| client.serve(&self.table));
+        FuturesUnordered::from_iter(clients).count().await;
+    }
+
+    /// The ranks that are not known to have the table.
+    pub fn unserved(&self) -> impl Iterator<Item = Rank> {
+        self.clients.iter().filter(|it| it.connection.is_some()).map(|it| it.rank)
+    }
+
+    /// Tells the ranks that have not asked yet why start-up has failed.
+    pub fn refuse(self, error: &Error) {
+        let waiting = self.clients.into_iter().filter(|client| !client.has_asked);
+        for mut connection in waiting.filter_map(|client| client.connection) {
+            connection.deadline = Instant::now() + LAST_MESSAGE;
+            connection.refuse(error);
+        }
+    }
+}
+
+impl Client {
+    async fn serve(&mut self, table: &[u8]) {
+        let Some(connection) = &mut self.connection else { return };
+        // Start-up keeps the time, and drops this future.
+        connection.deadline = never();
+        self.has_asked = connection.receive::<()>().await.is_ok();
+        if self.has_asked && table_transfer::send(connection, table).await.is_ok() {
+            // Whatever comes next stands for its close.
+            _ = connection.receive::<()>().await;
+        }
+        self.connection = None;
+    }
+}
+
+/// Every other rank's part, in a job of `size`. `root` leads to rank 0.
 pub async fn receive(
     mut root: ControlConnection,
     reservation: Result<&Reservation>,
-    sizes: RangeInclusive<u32>,
+    size: u32,
     timeout: Duration,
-) -> Result<(AddressTable, Relay)> {
+) -> Result<AddressTable> {
     // The limit leaves room for an error that blames every rank.
-    root.limit_bytes = ControlConnection::DEFAULT_LIMIT_BYTES + 8 * *sizes.end() as usize;
-    let Directions { bytes, parent } = root.receive().await?;
-    if bytes > *sizes.end() as usize * MAX_ENTRY_BYTES {
-        return Err(malformed(format_args!("it has {bytes} bytes")));
-    }
-    let (reservation, deadline) = (reservation?, Instant::now() + timeout);
-    let (control, silence) = (&reservation.control, parent_silence(timeout));
-    let mut relay = Relay::new(Some(control.shared.with(|it| it.children(reservation.id))))?;
-    let get = async {
-        if let Some(Member { address, id }) = parent {
-            let (request, by) = (PeerRequest::AddressTable(id), Instant::now() + silence);
-            let from_parent = async {
-                let connect =
-                    control.shared.identity.connect(control.address(), &address, request, by);
-                fetch(&mut connect.await?, bytes, silence, deadline).await
-            };
-            match from_parent.await {
-                Ok(encoded) => return Ok(encoded),
-                Err(error) => tracing::debug!("asking rank 0 for the address table: {error}"),
-            }
-        }
-        fetch(&mut root, bytes, timeout, deadline).await
+    root.limit_bytes = ControlConnection::DEFAULT_LIMIT_BYTES + 8 * size as usize;
+    let parent: Option<Member> = root.receive().await?;
+    let Reservation { control, id, .. } = reservation?;
+    let (deadline, silence) = (Instant::now() + timeout, parent_silence(timeout));
+    let from_parent = async {
+        let Member { address, id } = parent?;
+        let request = PeerRequest::Table(id, FIRST_TABLE, silence / 4);
+        let fetch = async {
+            let (identity, by) = (&control.shared.identity, Instant::now() + silence);
+            let mut connection = identity.connect(control.address(), &address, request, by).await?;
+            connection.deadline = deadline;
+            table_transfer::receive(&mut connection, size, silence).await
+        };
+        fetch
+            .await
+            .inspect_err(|it| tracing::debug!("asking rank 0 for the address table: {it}"))
+            .ok()
     };
-    let serve_children = async {
-        loop {
-            relay.serve(Instant::now() + silence / 4).await;
-            relay.send_keepalives(silence / 4);
+    let table = match from_parent.await {
+        Some(table) => table,
+        None => {
+            // The request is sent even after the deadline, so that rank 0 can say who is at fault.
+            root.deadline = Instant::now() + timeout;
+            root.send(&())?;
+            root.deadline = deadline;
+            table_transfer::receive(&mut root, size, timeout).await?
         }
     };
-    let encoded = unless(get, serve_children).await.expect("the loop never ends")?;
-    relay.publish(&encoded)?;
-    Ok((AddressTable::decode(&encoded, &sizes)?, relay))
-}
-
-/// Asks a [`Relay`] for the address table, and gives up if that is silent for longer than `silence`.
-async fn fetch(
-    connection: &mut ControlConnection,
-    bytes: usize,
-    silence: Duration,
-    deadline: Instant,
-) -> Result<Vec<u8>> {
-    let (peer, next_by) = (connection.peer, || deadline.min(Instant::now() + silence));
-    let late =
-        || Error::new(ErrorKind::Timeout, format!("{peer} did not send the address table in time"));
-    // The request is sent even after the deadline, so that rank 0 can say who is at fault.
-    connection.deadline = Instant::now() + silence;
-    connection.send(&())?;
-    loop {
-        connection.deadline = next_by();
-        match connection.receive().await? {
-            TableReply::AddressTable => break,
-            TableReply::NotYet if Instant::now() < deadline => {}
-            TableReply::NotYet => return Err(late()),
-        }
-    }
-    loop {
-        if let Some(encoded) = connection.try_receive_bytes(bytes)? {
-            return Ok(encoded);
-        }
-        readable(&[connection.stream().as_fd()], Some(next_by())).await.ok_or_else(late)?;
-    }
+    control.shared.with(|state| state.keep_table(*id, FIRST_TABLE, Arc::clone(&table)));
+    AddressTable::decode(&table, &(size..=size))
 }
 
 #[cfg(test)]

@@ -35,7 +35,16 @@ pub async fn send_all(socket: BorrowedFd<'_>, mut bytes: &[u8]) -> std::io::Resu
 }
 
 pub async fn pause(time: Duration) {
-    ready(&[], Some(Instant::now() + time)).await;
+    pause_until(Instant::now() + time).await;
+}
+
+pub async fn pause_until(time: Instant) {
+    ready(&[], Some(time)).await;
+}
+
+/// The result of `work`, unless `deadline` comes first.
+pub async fn before<T>(deadline: Instant, work: impl Future<Output = T>) -> Option<T> {
+    unless(work, pause_until(deadline)).await
 }
 
 /// The result of `work`, unless `interruption` ends first.

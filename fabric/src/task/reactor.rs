@@ -8,13 +8,13 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::process;
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Wake, Waker};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
-use crate::timeouts::RESOURCE_RETRY;
+use crate::timeouts::{AT_ONCE, RESOURCE_RETRY};
 use crate::wait::Poller;
 use crate::{Context, ErrorKind, Result, lock};
 
@@ -96,9 +96,7 @@ impl Reactor {
         let result = change(state);
         let next = state.woken_at.or(state.deadlines.first().map(|&(at, _)| at));
         if state.turns == 0 && std::mem::replace(&mut state.timer_at, next) != next {
-            // A time of zero would stop the timer.
-            let least = Duration::from_nanos(1);
-            let left = next.map(|at| at.saturating_duration_since(Instant::now()).max(least));
+            let left = next.map(|at| at.saturating_duration_since(Instant::now()).max(AT_ONCE));
             let it_value = left.and_then(|left| Timespec::try_from(left).ok()).unwrap_or_default();
             let setting = Itimerspec { it_interval: Timespec::default(), it_value };
             // It fails only for a time that is not valid.
@@ -151,6 +149,11 @@ impl<'a> Interest<'a> {
         });
         Some(Self { reactor, token, files, until })
     }
+
+    /// Whether the reactor has yet to wake `waker` for it.
+    fn is_pending(&self, waker: &Waker) -> bool {
+        lock(&self.reactor.state).wakers.get(&self.token).is_some_and(|it| it.will_wake(waker))
+    }
 }
 
 impl Drop for Interest<'_> {
@@ -169,17 +172,24 @@ impl Drop for Interest<'_> {
 ///
 /// It always yields once, so that a peer which never stops sending holds up no other task.
 pub async fn ready(files: &[(BorrowedFd<'_>, PollFlags)], until: Option<Instant>) -> Vec<bool> {
-    let (mut has_yielded, mut interest) = (false, None);
+    let (mut has_yielded, mut interest) = (false, None::<Interest>);
     let look = |context: &mut std::task::Context<'_>| {
         if !std::mem::replace(&mut has_yielded, true) {
             context.waker().wake_by_ref();
             return Poll::Pending;
         }
+        // A task that waits inside a turn gets no other turn, so it must see the time for itself.
+        let is_due = until.is_some_and(|until| Instant::now() >= until);
+        // Otherwise another future of the same task was woken, which is worth no system call.
+        if !is_due && interest.as_ref().is_some_and(|it| it.is_pending(context.waker())) {
+            return Poll::Pending;
+        }
         interest = None;
         let watched = files.iter().map(|&(file, flags)| PollFd::from_borrowed_fd(file, flags));
         let mut watched = Vec::from_iter(watched);
-        let count = poll(&mut watched, Some(&Timespec::default())).unwrap_or(0);
-        if count > 0 || until.is_some_and(|until| Instant::now() >= until) {
+        let is_ready =
+            !files.is_empty() && poll(&mut watched, Some(&Timespec::default())).unwrap_or(0) > 0;
+        if is_ready || is_due {
             return Poll::Ready(watched.iter().map(|file| !file.revents().is_empty()).collect());
         }
         interest = Interest::new(files, until, context.waker());

@@ -61,8 +61,7 @@ pub fn gather(
 /// there is no other, so that the ranks which were left out are no longer the job's.
 fn members(shared: &Arc<Shared>) -> Vec<(Arc<Membership>, Rank)> {
     let mut all = shared.with(|state| {
-        let monitors = state.entries.keys().filter_map(|&id| state.monitor(id));
-        Vec::from_iter(monitors.map(|monitor| Arc::clone(&monitor.membership)))
+        Vec::from_iter(state.monitors.values().map(|monitor| Arc::clone(&monitor.membership)))
     });
     let works = |it: &Arc<Membership>| lock(&it.events).failure.is_none();
     let is_replaced = |it: &Arc<Membership>| lock(&it.events).regrouped;
