@@ -118,8 +118,9 @@ impl ControlConnection {
         &self.stream
     }
 
-    /// Whether the other side has sent something or has disconnected. It does not wait.
-    pub fn is_readable(&self) -> bool {
+    /// Whether a peer that is only waiting has given up. Such a peer sends nothing else, so anything
+    /// to read means that. It does not wait.
+    pub fn has_hung_up(&self) -> bool {
         sleep([self.stream.as_fd()], Some(Instant::now()))[0]
     }
 

@@ -105,10 +105,9 @@ impl Queue {
     }
 }
 
-/// Forgets the processes that have given up, and returns how many are left. One that waits sends
-/// nothing more, so anything to read means that it has disconnected.
+/// Forgets the processes that have given up, and returns how many are left.
 fn prune(waiting: &mut Vec<Newcomer>) -> usize {
-    waiting.retain(|(_, connection)| !connection.is_readable());
+    waiting.retain(|(_, connection)| !connection.has_hung_up());
     waiting.len()
 }
 

@@ -56,8 +56,7 @@ pub async fn serve(
         let outcome = unless(outcome, readable(&[client.stream().as_fd()], Some(next))).await;
         match outcome {
             Some(Some(table)) => return drop(send(&mut client, &table).await),
-            // A client that waits sends nothing, so anything to read is its close.
-            None if !client.is_readable() && client.send(&NOT_YET).is_ok() => {}
+            None if !client.has_hung_up() && client.send(&NOT_YET).is_ok() => {}
             _ => return,
         }
     }

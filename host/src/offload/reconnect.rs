@@ -117,7 +117,8 @@ impl Reconnector {
         let mut state = lock(&self.state);
         match std::mem::replace(&mut state.attempt, Attempt::Running) {
             Attempt::Done(_) if session.is_some() => state.attempt = Attempt::Due(Instant::now()),
-            Attempt::Done(established) if established.is_stale() => self.spawn_attempt(control),
+            // The daemon has since drained or died.
+            Attempt::Done(it) if it.connection.has_hung_up() => self.spawn_attempt(control),
             Attempt::Done(established) => {
                 state.attempt = Attempt::Due(Instant::now() + DAEMON_RETRY);
                 let session = Session::new(*established, control, |link| links.add_link(link));

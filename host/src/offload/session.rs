@@ -139,11 +139,6 @@ impl Established {
             .map_err(|error| error.during(format_args!("cannot use the daemon at {address}")))?;
         Ok(Self { address, connection, info, links })
     }
-
-    /// Whether the daemon has since drained or died. It has nothing else to say to a new session.
-    pub fn is_stale(&self) -> bool {
-        self.connection.is_readable()
-    }
 }
 
 impl Session {
