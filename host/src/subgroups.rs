@@ -3,39 +3,54 @@
 
 use std::sync::Arc;
 
+use bytemuck::{Pod, Zeroable};
 use outrigger_fabric::endpoint::Member;
-use outrigger_fabric::job::{Group, Reservation};
+use outrigger_fabric::job::Reservation;
 
 use crate::joining::{Parent, assemble};
 use crate::offload::{Daemons, Sessions};
 use crate::{Communicator, Operation, Result, invalid};
+
+/// What each rank gives to a split.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Entry {
+    /// The rank's id for its new communicator, or 0 if it joins none.
+    id: u64,
+    colour: u64,
+    key: i64,
+    has_current_daemon: u64,
+}
 
 impl Communicator {
     /// A collective that groups the ranks by `colour`, in the order of `key` and then of rank. A rank
     /// with no colour joins no group.
     pub fn split(&self, colour: Option<u64>, key: i64) -> Result<Option<Self>> {
         let reservation = colour.map(|_| Reservation::new(&self.handle.group.control));
-        // No communicator has the id 0.
-        let id = reservation.as_ref().map_or(0, |it| it.id);
-        let mut entries = vec![[0u64; 4]; self.size()];
-        entries[self.rank()] =
-            [id, colour.unwrap_or(0), key.cast_unsigned(), self.check_daemon().into()];
-        self.allgather(entries.as_flattened_mut())?;
+        let mut entries = vec![Entry::zeroed(); self.size()];
+        entries[self.rank()] = Entry {
+            id: reservation.as_ref().map_or(0, |it| it.id),
+            colour: colour.unwrap_or(0),
+            key,
+            has_current_daemon: self.check_daemon().into(),
+        };
+        self.allgather(bytemuck::cast_slice_mut::<_, u64>(&mut entries))?;
 
         let Some(reservation) = reservation else { return Ok(None) };
-        let is_member = |&rank: &usize| entries[rank][0] > 0 && Some(entries[rank][1]) == colour;
+        let is_member =
+            |&rank: &usize| entries[rank].id > 0 && Some(entries[rank].colour) == colour;
         let mut ranks = Vec::from_iter((0..self.size()).filter(is_member));
-        ranks.sort_by_key(|&rank| entries[rank][2].cast_signed());
+        ranks.sort_by_key(|&rank| entries[rank].key);
         let index = ranks.iter().position(|&rank| rank == self.rank()).unwrap_or_default();
         let parents = self.handle.group.members();
         let member = |&rank: &usize| Member {
             address: Arc::clone(&parents[rank].address),
-            id: entries[rank][0],
+            id: entries[rank].id,
         };
         let group =
             Arc::new(reservation.into_group(index as u32, ranks.iter().map(member).collect()));
         // If a daemon is away or has been, it starts on the hosts and gathers the sessions itself.
-        let are_current = entries.iter().all(|entry| entry[3] != 0);
+        let are_current = entries.iter().all(|entry| entry.has_current_daemon != 0);
         let daemons = self.daemons.as_ref().map(|Daemons { reconnector, sessions }| {
             let sessions =
                 sessions.as_ref().filter(|_| are_current).map(|Sessions { own, infos }| {
@@ -44,7 +59,9 @@ impl Communicator {
                 });
             Daemons { reconnector: Arc::clone(reconnector), sessions }
         });
-        assemble(&self.parent(&group), Arc::clone(&self.settings), daemons, None).map(Some)
+        let parent =
+            Parent { endpoint: &self.handle.endpoint, group: &group, local_rank: self.local_rank };
+        assemble(&parent, Arc::clone(&self.settings), daemons, None).map(Some)
     }
 
     /// A collective that groups `ranks`, in that order. Every rank passes the same list, and those
@@ -81,9 +98,5 @@ impl Communicator {
         let has_moved =
             handle.driver(&handle.lock()).offload.as_ref().is_some_and(|it| it.has_moved);
         reconnector.checked_session(control).is_some() && !has_moved
-    }
-
-    fn parent<'a>(&'a self, group: &'a Arc<Group>) -> Parent<'a> {
-        Parent { endpoint: &self.handle.endpoint, group, local_rank: self.local_rank }
     }
 }

@@ -149,7 +149,7 @@ struct Client {
 fn accept(shared: &Arc<Shared>, request: shm::Request) -> Option<()> {
     let [peer, generation] = request.client;
     let (ours, generation) = (&shared.identity.address, generation.try_into().ok()?);
-    // A peer can only lengthen the segments, and shorten the window.
+    // A peer can only lengthen the segments, and lower the credit.
     let own = link_geometry(ours, ours);
     let geometry = request.geometry().filter(|asked| {
         asked.segment_bytes() >= own.segment_bytes() && asked.window() <= own.window()

@@ -8,11 +8,11 @@ use futures::future::{BoxFuture, join};
 use outrigger_core::Rank;
 use outrigger_core::mux::CommunicatorId;
 
+use super::bootstrap::tree::Clients;
 use super::control::Control;
 use super::membership::{Absence, DaemonCheck, Membership};
 use super::monitor::Monitor;
 use super::notification::Events;
-use super::tree::Clients;
 use super::{clip, name_ranks, status_query};
 use crate::endpoint::Member;
 use crate::task::{before, pause, unless};

@@ -4,6 +4,12 @@
 //! communicator passes to its [neighbours](super::monitor). Nobody replies. The kernel's
 //! acknowledgement is the answer, so a process that is only stopped or busy passes.
 //!
+//! ```text
+//! a rank                    its neighbour's kernel
+//!    ── Ping ──────────────────▶  the neighbour passes the round on
+//!    ── a new connection ──────▶  again and again, while the ping is unacknowledged
+//! ```
+//!
 //! TCP keepalive would do the same without calls. But it would end an idle job during an outage, or
 //! any job whose control connection lay on one dead path of many.
 

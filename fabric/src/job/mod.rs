@@ -5,58 +5,49 @@
 //! resulting address table every rank builds the same [`Group`]. After that the endpoint's
 //! [`Control`] plane watches a few neighbours for each group.
 //!
-//! ```text
-//! finding the job  launch, launcher, torchrun, hydra, slurm, ancestors, root, network
-//! starting         bootstrap, rank_info, rendezvous, address_table, tree, relay
-//! running          group, membership, control, connections, reversal
-//! failing          monitor, notification, liveness, status_query
-//! replacing        regroup, election, consensus, decisions, port
-//! reporting        inspect, rounds, path_probe
-//! ```
+//! | Module | What it does |
+//! |---|---|
+//! | `launch` | Reads the rank, the job's id and the meeting place from the launcher |
+//! | `bootstrap` | Gathers the ranks' addresses, and gives each rank the table of them |
+//! | `group`, `membership` | One communicator's ranks, as its owner and as the tasks see them |
+//! | `control`, `connections` | The endpoint's state for all its groups, and its neighbours' sockets |
+//! | `monitor`, `notification` | Spreads failures and departures from neighbour to neighbour |
+//! | `liveness` | Finds a host that has vanished |
+//! | `status_query` | Finds the rank at fault when a call times out |
+//! | `reversal` | Has a peer that cannot be reached connect instead |
+//! | `regroup` | Shrinks and grows a group |
+//! | `consensus` | The Paxos by which that agrees on the new table, with no sockets or clock |
+//! | `table_transfer` | Passes an address table from one rank to another |
+//! | `inspect` | Answers `outrigger status` |
+//! | `probe` | Pairs the hosts up for `outrigger paths` and `outrigger doctor --job` |
 
-mod address_table;
-mod ancestors;
 mod bootstrap;
 mod connections;
 mod consensus;
 mod control;
-mod election;
 mod group;
-mod hydra;
 pub mod inspect;
 mod launch;
-mod launcher;
 mod liveness;
 mod membership;
 mod monitor;
-mod network;
 mod notification;
-mod path_probe;
-mod port;
-mod rank_info;
+mod probe;
 mod regroup;
-mod rendezvous;
 mod reversal;
-mod root;
-mod rounds;
-mod slurm;
 mod status_query;
 mod table_transfer;
-mod torchrun;
-mod traffic;
-mod tree;
 
+pub use bootstrap::network::local_addresses;
+pub use bootstrap::rank_info::MAX_CARD_BYTES;
+pub use bootstrap::traffic::most_bytes_sent;
 pub use bootstrap::{Bootstrap, listen_address};
 pub use control::Control;
 pub use group::{Group, Reservation};
 pub use launch::Launch;
-pub use network::local_addresses;
-pub use path_probe::{ProbeProgress, probe_paths};
-pub use port::{Newcomers, Port};
-pub use rank_info::MAX_CARD_BYTES;
+pub use probe::{ProbeProgress, Rounds, probe_paths};
 pub use regroup::Regrouped;
-pub use rounds::Rounds;
-pub use traffic::most_bytes_sent;
+pub use regroup::port::{Newcomers, Port};
 
 use crate::Error;
 

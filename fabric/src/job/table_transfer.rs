@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use outrigger_core::mux::CommunicatorId;
 
-use super::address_table::{MAX_ENTRY_BYTES, malformed};
+use super::bootstrap::address_table::{MAX_ENTRY_BYTES, malformed};
 use super::consensus::TableId;
 use super::control::{Shared, State};
 use crate::task::{before, readable, send_all, unless};

@@ -6,6 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use outrigger_fabric::ErrorKind;
+use outrigger_fabric::link::Transport;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::process::alone;
@@ -58,6 +59,28 @@ fn an_idle_group_never_wakes() {
             thread::sleep(Duration::from_secs(1));
             before.len() == groups.len() && switches() == before
         });
+    });
+}
+
+#[test]
+fn a_tcp_link_within_a_machine_keeps_the_connection_that_set_it_up() {
+    alone(|| {
+        let (port, mut settings) = (Port::new(), settings());
+        settings.transport = Some(Transport::Tcp);
+        let groups = each(0..2, |rank| meet(&port.launch(rank, 2), settings.clone()).unwrap());
+        let ends = [0, 1].map(|rank| Links::of(&groups[rank]));
+        let listener = format!(":{:04X}", address(&groups[0], 1).port);
+        let connections = || {
+            let sockets = fs::read_to_string("/proc/net/tcp").unwrap();
+            let sockets = sockets.lines().map(|line| Vec::from_iter(line.split_whitespace()));
+            sockets.filter(|it| it[1].ends_with(&listener) && it[3] == "01").count()
+        };
+        let before = connections();
+        ends[0].request(1);
+        let _links = ends.each_ref().map(|end| end.next().unwrap());
+        // A connection that only set the link up would have closed by now.
+        thread::sleep(Duration::from_millis(100));
+        eventually(|| connections() > before);
     });
 }
 

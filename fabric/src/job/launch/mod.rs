@@ -1,4 +1,12 @@
 //! A process's rank in its job, what tells that job from others, and where it meets.
+//!
+//! All three are read from a [launcher]'s variables, with no message to another rank. The place
+//! where the ranks meet is the job's [root].
+
+mod ancestors;
+mod launcher;
+mod root;
+pub(super) mod torchrun;
 
 use std::ffi::OsString;
 use std::sync::Arc;
@@ -6,9 +14,8 @@ use std::sync::Arc;
 use outrigger_core::config::{Endpoint, Quoted};
 use outrigger_core::{MAX_RANKS, Rank};
 
-use super::launcher::{self, Assignment, JobIdentity};
-use super::root::Root;
-use super::torchrun;
+use self::launcher::{Assignment, JobIdentity};
+use self::root::Root;
 use crate::connect::Key;
 use crate::settings::{Settings, Variables};
 use crate::{Error, ErrorKind, Result};

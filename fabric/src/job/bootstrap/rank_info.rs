@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::address_table::{AddressTable, Extra};
-use super::clip;
-use super::launch::check_rank;
 use crate::connect::handshake::encode;
 use crate::connect::{EndpointAddress, Key, choose};
+use crate::job::clip;
+use crate::job::launch::check_rank;
 use crate::link::Transport;
 use crate::link::verbs::{self, Availability};
 use crate::settings::Settings;

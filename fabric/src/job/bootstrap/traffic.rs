@@ -7,10 +7,10 @@ use std::sync::Arc;
 use outrigger_core::Rank;
 
 use super::address_table::AddressTable;
-use super::launch::check_rank;
 use super::tree::{directions, parent};
 use crate::connect::handshake::{self, encode};
 use crate::connect::{EndpointAddress, Node};
+use crate::job::launch::check_rank;
 use crate::link::secret;
 use crate::session::SessionInfo;
 use crate::settings::Settings;
@@ -36,7 +36,7 @@ pub fn most_bytes_sent(ranks: u32, ranks_per_host: u32, is_offloaded: bool) -> R
     Ok(sent.into_iter().max().unwrap_or(0))
 }
 
-pub(super) fn sample_address_table(
+pub(crate) fn sample_address_table(
     ranks: u32,
     ranks_per_host: u32,
     is_offloaded: bool,

@@ -1,7 +1,7 @@
 //! How the address table reaches every rank without rank 0 sending it to each.
 //!
 //! Rank 0 tells each rank only who its parent is in a binary tree. The rank then
-//! [fetches](super::table_transfer) the table from that parent.
+//! [fetches](crate::job::table_transfer) the table from that parent.
 //!
 //! ```text
 //! rank r               parent            rank 0
@@ -13,8 +13,8 @@
 //!
 //! If the parent is silent or gone, the rank asks rank 0 instead, so a stopped rank keeps the table
 //! from nobody. A parent and its child are a power of two apart, and so are
-//! [neighbours](super::monitor). Start-up waits for neighbours, so no parent goes away before its
-//! children are served.
+//! [neighbours](crate::job::monitor). Start-up waits for neighbours, so no parent goes away before
+//! its children are served.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,12 +23,12 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use outrigger_core::Rank;
 
-use super::Reservation;
 use super::address_table::AddressTable;
-use super::consensus::TableId;
-use super::table_transfer::{self, Table};
 use crate::connect::PeerRequest;
 use crate::endpoint::Member;
+use crate::job::Reservation;
+use crate::job::consensus::TableId;
+use crate::job::table_transfer::{self, Table};
 use crate::timeouts::{HANDSHAKE, LAST_MESSAGE, never, parent_silence};
 use crate::{ControlConnection, Error, Result};
 

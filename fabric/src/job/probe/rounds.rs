@@ -15,9 +15,9 @@ use outrigger_core::Rank;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Group, name_ranks};
 use crate::connect::{PeerRequest, choose_and_warn, link_geometry};
 use crate::endpoint::Member;
+use crate::job::{Group, name_ranks};
 use crate::link::{LinkContext, LinkSpec, Transport};
 use crate::paths::{RailCheck, check_rails};
 use crate::session::MAX_LIST_BYTES;

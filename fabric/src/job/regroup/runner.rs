@@ -1,8 +1,8 @@
 //! Runs a rank's [`Consensus`] on real connections, and by the clock.
 //!
 //! A message only names a table, which the receiver gets before it acts on the message. A small one
-//! comes with the proposal. A large one comes down a [tree](super::tree) of the followers, or from
-//! the sender if the parent does not have it in time.
+//! comes with the proposal. A large one comes down a [tree] of the followers, or from the sender
+//! if the parent does not have it in time.
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
@@ -17,14 +17,15 @@ use outrigger_core::{MAX_RANKS, Rank};
 use rustix::event::epoll::EventFlags;
 use serde::{Deserialize, Serialize};
 
-use super::consensus::{Action, Answer, Consensus, Message, Outcome, Peer, SILENCE, TableId};
-use super::membership::{Absence, Membership, RegroupRequest};
-use super::regroup::{Candidate, compile, left_out};
-use super::rendezvous::reserve_descriptors;
-use super::table_transfer::{self, Table};
-use super::{Group, clip, name_ranks, tree};
+use super::{Candidate, compile, left_out};
 use crate::connect::PeerRequest;
 use crate::control_connection::Ending;
+use crate::job::bootstrap::rendezvous::reserve_descriptors;
+use crate::job::bootstrap::tree;
+use crate::job::consensus::{Action, Answer, Consensus, Message, Outcome, Peer, SILENCE, TableId};
+use crate::job::membership::{Absence, Membership, RegroupRequest};
+use crate::job::table_transfer::{self, Table};
+use crate::job::{Group, clip, name_ranks};
 use crate::settings::Settings;
 use crate::task::{readable, unless};
 use crate::timeouts::{RANK_STATUS, SHRINK_POLL, SHRINK_STATUS, backoff};
@@ -35,7 +36,7 @@ use crate::{ControlConnection, Error, ErrorKind, Result, lock};
 /// the connections.
 const MOST_INLINE_BYTES: usize = 4096;
 /// Room for the addresses of a rank and of all the processes that it brings.
-const LIMIT_BYTES: usize = (super::port::MOST_WAITING + 4) * super::MAX_CARD_BYTES;
+const LIMIT_BYTES: usize = (super::port::MOST_WAITING + 4) * crate::job::MAX_CARD_BYTES;
 
 #[derive(Serialize, Deserialize)]
 enum Attachment {
@@ -48,7 +49,7 @@ enum Attachment {
 /// A rank's answer, and the table that it names.
 type Answered = Result<(Rank, Answer, Option<Table>)>;
 
-pub struct Election<'a> {
+pub struct Runner<'a> {
     group: &'a Group,
     settings: &'a Settings,
     consensus: Consensus,
@@ -64,7 +65,7 @@ pub struct Election<'a> {
     silence: Duration,
 }
 
-impl<'a> Election<'a> {
+impl<'a> Runner<'a> {
     pub fn new(group: &'a Group, settings: &'a Settings, candidate: Candidate) -> Result<Self> {
         let (membership, timeout) = (&group.membership, settings.connect_timeout);
         let silence = SHRINK_STATUS.min(timeout / 4);

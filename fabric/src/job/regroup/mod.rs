@@ -4,6 +4,11 @@
 //! ranks that grow at the same moment still end up in one group. Once the table is decided, each
 //! member enters the group and waits for nobody. A member that is lost after that is a failure of
 //! the new group, like any other.
+//!
+//! The [runner] gives the consensus its connections and its clock. Newcomers wait at a [port].
+
+pub(super) mod port;
+mod runner;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,13 +19,13 @@ use outrigger_core::{MAX_RANKS, Rank};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::address_table::{AddressTable, malformed};
+use self::port::Newcomers;
+use self::runner::Runner;
+use super::bootstrap::address_table::{AddressTable, malformed};
+use super::bootstrap::rank_info::RankInfo;
 use super::consensus::{Answer, Ballot, TableId};
 use super::control::State;
-use super::election::Election;
 use super::notification::Events;
-use super::port::Newcomers;
-use super::rank_info::RankInfo;
 use super::table_transfer::Table;
 use super::{Bootstrap, Group, clip, name_ranks};
 use crate::settings::Settings;
@@ -68,7 +73,7 @@ impl Group {
         let (info, settings) = (bootstrap.info(), &bootstrap.settings);
         let brought = newcomers.as_mut().map(|it| it.check(&info, settings));
         let candidate = Candidate { info, completed, newcomers: brought };
-        let (table, voters) = self.elect(settings, candidate)?;
+        let (table, voters) = self.agree(settings, candidate)?;
         let entered = bootstrap.enter_decided(&table);
         if let (Ok(new), Some(newcomers)) = (&entered, newcomers) {
             self.control.tasks().run(newcomers.admit(&table, &new.group));
@@ -103,7 +108,7 @@ impl Group {
         });
     }
 
-    fn elect(&self, settings: &Settings, own: Candidate) -> Result<(Table, Option<Vec<Rank>>)> {
+    fn agree(&self, settings: &Settings, own: Candidate) -> Result<(Table, Option<Vec<Rank>>)> {
         // A rank may have connected again before its first try is seen to have ended.
         let (sender, inbox) = async_channel::bounded(2 * self.size() as usize);
         match &mut *lock(&self.membership.regrouping) {
@@ -113,9 +118,9 @@ impl Group {
             }
             regrouping => *regrouping = Some(sender),
         }
-        let election = (!self.is_replaced()).then(|| Election::new(self, settings, own));
-        let election = election.unwrap_or_else(|| Err(left_out()));
-        let decided = election.and_then(|it| self.control.tasks().run(it.run(inbox)));
+        let runner = (!self.is_replaced()).then(|| Runner::new(self, settings, own));
+        let runner = runner.unwrap_or_else(|| Err(left_out()));
+        let decided = runner.and_then(|it| self.control.tasks().run(it.run(inbox)));
         *lock(&self.membership.regrouping) = None;
         decided.map_err(|error| error.during("cannot gather the survivors"))
     }

@@ -14,8 +14,8 @@ use outrigger_core::mux::CommunicatorId;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::MAX_CARD_BYTES;
 use crate::connect::{EndpointAddress, Node};
+use crate::job::MAX_CARD_BYTES;
 use crate::{Error, ErrorKind, Result};
 
 /// A rank's id for the communicator, and the value that it gives every other rank.

@@ -2,12 +2,15 @@
 //!
 //! The first rank on each host probes for it, so no two probes share a host.
 
+mod rounds;
+
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 use outrigger_core::Rank;
 
-use super::{Group, Rounds};
+pub use self::rounds::Rounds;
+use super::Group;
 use crate::endpoint::Member;
 use crate::paths::{self, Finding, ProbeOptions};
 use crate::{Error, ErrorKind, Result};

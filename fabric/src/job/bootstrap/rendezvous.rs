@@ -1,6 +1,6 @@
 //! Gathers every rank's information at rank 0, which checks it and makes the address table.
 //!
-//! Rank 0 listens on the job's [root](super::root) port, and every other rank connects to it.
+//! Rank 0 listens on the port of the job's root, and every other rank connects to it.
 //!
 //! ```text
 //! rank r                               rank 0
@@ -21,13 +21,14 @@ use outrigger_core::{MAX_RANKS, Rank};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
+use super::Bootstrap;
 use super::address_table::AddressTable;
 use super::rank_info::RankInfo;
-use super::torchrun::Store;
 use super::tree::{self, Clients};
-use super::{Bootstrap, Launch, name_ranks};
 use crate::connect::acceptor::{Acceptor, ListenSocket};
 use crate::connect::handshake::{Incoming, encode};
+use crate::job::launch::torchrun::Store;
+use crate::job::{Launch, name_ranks};
 use crate::settings::Settings;
 use crate::task::{before, unless};
 use crate::timeouts::RENDEZVOUS_VERDICT;

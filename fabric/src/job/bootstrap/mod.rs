@@ -1,4 +1,15 @@
 //! A rank before it has a group: it publishes its address, and joins once it has everyone's.
+//!
+//! Each rank's [information](rank_info) is gathered at rank 0's [rendezvous], which sends the
+//! [address table](address_table) down a [tree]. Or the embedder gathers it with its own allgather,
+//! and each rank makes the table itself, on the [network] that the ranks have in common.
+
+pub(super) mod address_table;
+pub(super) mod network;
+pub(super) mod rank_info;
+pub(super) mod rendezvous;
+pub(super) mod traffic;
+pub(super) mod tree;
 
 use std::marker::PhantomData;
 use std::net::{IpAddr, Ipv4Addr};
@@ -10,11 +21,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
-use super::address_table::AddressTable;
+use self::address_table::AddressTable;
+use self::rank_info::{RankInfo, blame, malformed};
+use self::tree::Clients;
 use super::launch::check_rank;
-use super::rank_info::{RankInfo, blame, malformed};
-use super::tree::Clients;
-use super::{Control, Group, Launch, Reservation, network, rendezvous};
+use super::{Control, Group, Launch, Reservation};
 use crate::connect::handshake::encode;
 use crate::endpoint::Member;
 use crate::settings::Settings;

@@ -1,8 +1,7 @@
 //! Where new processes wait until a running job takes them in.
 //!
 //! One of the job's ranks listens at the port, and admits callers by the job id and the secret, as
-//! the [rendezvous](super::rendezvous) does. When the ranks grow, it brings those that are waiting
-//! to the [consensus](super::regroup).
+//! the rendezvous does. When the ranks [grow](super), it brings those that are waiting.
 //!
 //! ```text
 //! newcomer                          the rank with the port
@@ -19,12 +18,12 @@ use outrigger_core::MAX_RANKS;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::address_table::AddressTable;
-use super::rank_info::RankInfo;
-use super::{Bootstrap, Group, Launch, clip, table_transfer};
 use crate::connect::Key;
 use crate::connect::acceptor::{Acceptor, ListenSocket};
 use crate::connect::handshake::{Incoming, encode};
+use crate::job::bootstrap::address_table::AddressTable;
+use crate::job::bootstrap::rank_info::RankInfo;
+use crate::job::{Bootstrap, Group, Launch, clip, table_transfer};
 use crate::settings::Settings;
 use crate::task::{Tasks, block_on};
 use crate::timeouts::RANK_STATUS;
@@ -124,7 +123,7 @@ impl Newcomers {
     }
 
     /// Refuses those that could not have started a job with this rank. Returns the others.
-    pub(super) fn check(&mut self, own: &Result<RankInfo>, settings: &Settings) -> Vec<RankInfo> {
+    pub(crate) fn check(&mut self, own: &Result<RankInfo>, settings: &Settings) -> Vec<RankInfo> {
         self.0.retain_mut(|(info, connection)| {
             own.iter().for_each(|own| info.address.borrow_ips(&own.address));
             let checked = AddressTable::compile(vec![own.clone(), Ok(info.clone())], settings);
@@ -140,7 +139,7 @@ impl Newcomers {
     }
 
     /// Gives the table to those that are in its `group`.
-    pub(super) async fn admit(self, table: &[u8], group: &Group) {
+    pub(crate) async fn admit(self, table: &[u8], group: &Group) {
         let admit = async |(info, mut connection): Newcomer| {
             connection.deadline = Instant::now() + RANK_STATUS;
             if group.members().iter().any(|it| it.address.endpoint == info.address.endpoint) {

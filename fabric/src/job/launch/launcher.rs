@@ -3,9 +3,8 @@
 use itertools::Itertools;
 use outrigger_core::Rank;
 
-use super::ancestors::Process;
-use super::launch::check_rank;
-use super::{hydra, slurm, torchrun};
+use super::ancestors::{Process, hydra_job_id, slurm_step};
+use super::{check_rank, torchrun};
 use crate::settings::Variables;
 use crate::{Error, ErrorKind, Result};
 
@@ -76,7 +75,7 @@ pub fn sets(variable: &str) -> bool {
 
 #[derive(Default)]
 pub struct JobIdentity {
-    /// Empty if nothing does.
+    /// Empty if nothing tells the job from others.
     pub job_id: String,
     /// The host and port of `torchrun`'s store, if the id holds only while that lives.
     pub store: Option<(String, u16)>,
@@ -119,7 +118,7 @@ impl<'a> Assignment<'a> {
         // for nobody, and is accepted anywhere.
         assignments.filter(move |given| match given {
             Ok(Self { launcher: Launcher { kind: Kind::Slurm, .. }, size: 2.., .. }) => {
-                slurm::step(variables).is_some()
+                slurm_step(variables).is_some()
             }
             _ => true,
         })
@@ -153,8 +152,8 @@ impl<'a> Assignment<'a> {
         match self.launcher.kind {
             Kind::Torchrun => torchrun::identity(variables, self.is_all_local(), meets_at_master),
             Kind::Hydra => {
-                let step = || slurm::step(variables).map(|step| step.to_string());
-                let run = hydra::job_id(self.is_all_local()).or_else(step);
+                let step = || slurm_step(variables).map(|step| step.to_string());
+                let run = hydra_job_id(self.is_all_local()).or_else(step);
                 // The batch job's id is not enough, since every `mpiexec` in the job has it.
                 if run.is_none() && variables.text("PMI_JOBID").is_none() {
                     return JobIdentity::default();
@@ -200,7 +199,7 @@ fn no_launcher(variables: Variables<'_>) -> Error {
         None => "no launcher was found: start with `outrigger run`, torchrun, mpirun or srun, \
                  or set RANK, WORLD_SIZE, OUTRIGGER_ROOT and OUTRIGGER_JOB_ID"
             .to_owned(),
-        Some(Launcher { kind: Kind::Slurm, .. }) if slurm::step(variables).is_none() => {
+        Some(Launcher { kind: Kind::Slurm, .. }) if slurm_step(variables).is_none() => {
             "no launcher was found: this process is in a Slurm job, but srun did not start it; \
              start it with srun, mpirun, torchrun or `outrigger run`"
                 .to_owned()
