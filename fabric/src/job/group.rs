@@ -240,7 +240,7 @@ impl Group {
         self.control.shared.with(|state| state.monitors.get(&self.id()).map(look))
     }
 
-    pub(super) async fn await_failure(&self) -> Error {
+    async fn await_failure(&self) -> Error {
         self.control.shared.until(|_| self.failure()).await
     }
 
@@ -259,8 +259,8 @@ impl Group {
             self.await_failure().await;
             pause(START_AFTER_FAILURE).await;
         };
-        let started = unless(join(all_heard, clients.serve()), join(connect_to_late, give_up));
-        before(deadline, started).await;
+        let started = join(all_heard, clients.serve());
+        before(deadline, unless(started, join(connect_to_late, give_up))).await;
         let mut late = self.with_monitor(|it| it.awaited.clone()).unwrap_or_default();
         late.extend(clients.unserved());
         if late.is_empty() {

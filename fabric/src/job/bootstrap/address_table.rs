@@ -82,7 +82,7 @@ impl AddressTable {
     }
 
     /// Reads the address table of a job whose size is one of `sizes`.
-    pub fn decode(bytes: &[u8], sizes: &RangeInclusive<u32>) -> Result<Self> {
+    pub fn decode(bytes: &[u8], sizes: RangeInclusive<u32>) -> Result<Self> {
         let Encoded { nodes, entries, old_ranks } =
             postcard::from_bytes(bytes).map_err(malformed)?;
         if !u32::try_from(entries.len()).is_ok_and(|size| sizes.contains(&size)) {
@@ -123,16 +123,16 @@ mod tests {
         table.members[6].0.node.transport = Some(Transport::Tcp);
         table.members[9].1.1 = RawValue::from_string("\"é\"".into()).unwrap();
         table.members[10].1.1 = RawValue::from_string("\"èé\"".into()).unwrap();
-        let decoded = AddressTable::decode(&table.encode(), &(20..=20)).unwrap();
+        let decoded = AddressTable::decode(&table.encode(), 20..=20).unwrap();
         assert_eq!(format!("{decoded:?}"), format!("{table:?}"));
-        assert!(AddressTable::decode(&table.encode(), &(1..=19)).is_err());
+        assert!(AddressTable::decode(&table.encode(), 1..=19).is_err());
     }
 
     #[test]
     fn a_short_table_cannot_stand_for_a_huge_one() {
         let mut table = sample_address_table(2, 2, false).unwrap();
         table.members.iter_mut().for_each(|it| it.0.node.name = "x".repeat(MAX_ENTRY_BYTES));
-        let error = AddressTable::decode(&table.encode(), &(2..=2)).unwrap_err();
+        let error = AddressTable::decode(&table.encode(), 2..=2).unwrap_err();
         assert!(error.to_string().contains("too long"), "{error}");
     }
 
@@ -143,7 +143,7 @@ mod tests {
         ) {
             let mut bytes = sample_address_table(4, 2, true).unwrap().encode();
             changes.iter().take(3).for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);
-            match AddressTable::decode(&bytes, &(4..=4)) {
+            match AddressTable::decode(&bytes, 4..=4) {
                 Ok(table) => prop_assert_eq!(table.members.len(), 4),
                 Err(error) => prop_assert_eq!(error.kind(), ErrorKind::Protocol),
             }

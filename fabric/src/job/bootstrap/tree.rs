@@ -131,32 +131,29 @@ pub async fn receive(
     let parent: Option<Member> = root.receive().await?;
     let Reservation { control, id, .. } = reservation?;
     let (deadline, silence) = (Instant::now() + timeout, parent_silence(timeout));
-    let from_parent = async {
-        let Member { address, id } = parent?;
-        let request = PeerRequest::Table(id, FIRST_TABLE, silence / 4);
-        let fetch = async {
+    let fetch = async {
+        if let Some(Member { address, id }) = parent {
+            let request = PeerRequest::Table(id, FIRST_TABLE, silence / 4);
             let (identity, by) = (&control.shared.identity, Instant::now() + silence);
-            let mut connection = identity.connect(control.address(), &address, request, by).await?;
-            connection.deadline = deadline;
-            table_transfer::receive(&mut connection, size, silence).await
-        };
-        fetch
-            .await
-            .inspect_err(|it| tracing::debug!("asking rank 0 for the address table: {it}"))
-            .ok()
-    };
-    let table = match from_parent.await {
-        Some(table) => table,
-        None => {
-            // The request is sent even after the deadline, so that rank 0 can say who is at fault.
-            root.deadline = Instant::now() + timeout;
-            root.send(&())?;
-            root.deadline = deadline;
-            table_transfer::receive(&mut root, size, timeout).await?
+            let from_parent = async {
+                let mut parent = identity.connect(control.address(), &address, request, by).await?;
+                parent.deadline = deadline;
+                table_transfer::receive(&mut parent, size, silence).await
+            };
+            match from_parent.await {
+                Ok(table) => return Ok(table),
+                Err(error) => tracing::debug!("asking rank 0 for the address table: {error}"),
+            }
         }
+        // The request is sent even after the deadline, so that rank 0 can say who is at fault.
+        root.deadline = Instant::now() + timeout;
+        root.send(&())?;
+        root.deadline = deadline;
+        table_transfer::receive(&mut root, size, timeout).await
     };
+    let table = fetch.await?;
     control.shared.with(|state| state.keep_table(*id, FIRST_TABLE, Arc::clone(&table)));
-    AddressTable::decode(&table, &(size..=size))
+    AddressTable::decode(&table, size..=size)
 }
 
 #[cfg(test)]

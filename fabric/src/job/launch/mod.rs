@@ -1,7 +1,7 @@
 //! A process's rank in its job, what tells that job from others, and where it meets.
 //!
 //! All three are read from a [launcher]'s variables, with no message to another rank. The place
-//! where the ranks meet is the job's [root].
+//! where the ranks meet is the job's [root](mod@root).
 
 mod ancestors;
 mod launcher;

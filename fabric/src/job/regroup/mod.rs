@@ -144,7 +144,7 @@ impl<T: Serialize + DeserializeOwned> Bootstrap<T> {
     pub(super) fn enter_decided(self, table: &[u8]) -> Result<Regrouped<T>> {
         let (completed, table): (Vec<u64>, _) =
             postcard::take_from_bytes(table).map_err(malformed)?;
-        let mut table = AddressTable::decode(table, &(1..=MAX_RANKS))?;
+        let mut table = AddressTable::decode(table, 1..=MAX_RANKS)?;
         let old_ranks = std::mem::take(&mut table.old_ranks);
         if old_ranks.len() != completed.len() || old_ranks.len() > table.members.len() {
             return Err(malformed("its old ranks do not match its members"));
