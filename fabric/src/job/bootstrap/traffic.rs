@@ -7,10 +7,10 @@ use std::sync::Arc;
 use outrigger_core::Rank;
 
 use super::address_table::AddressTable;
-use super::launch::check_rank;
-use super::tree::{Directions, parent};
+use super::tree::{directions, parent};
 use crate::connect::handshake::{self, encode};
 use crate::connect::{EndpointAddress, Node};
+use crate::job::launch::check_rank;
 use crate::link::secret;
 use crate::session::SessionInfo;
 use crate::settings::Settings;
@@ -29,14 +29,14 @@ pub fn most_bytes_sent(ranks: u32, ranks_per_host: u32, is_offloaded: bool) -> R
     let (table_bytes, answer_bytes) = (table.encode().len(), handshake::listener_bytes()?);
     let mut sent = vec![OTHER_BYTES; ranks as usize];
     for rank in 1..ranks {
-        let directions = ControlConnection::encode(&Directions::new(rank, &table, table_bytes))?;
+        let directions = ControlConnection::encode(&directions(rank, &table))?;
         sent[0] += answer_bytes + directions.len();
         sent[parent(rank, ranks) as usize] += table_bytes;
     }
     Ok(sent.into_iter().max().unwrap_or(0))
 }
 
-pub(super) fn sample_address_table(
+pub(crate) fn sample_address_table(
     ranks: u32,
     ranks_per_host: u32,
     is_offloaded: bool,
