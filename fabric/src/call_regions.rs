@@ -12,7 +12,6 @@ use outrigger_core::memory::{RegionId, Span};
 
 use crate::Registration;
 use crate::link::verbs::room_for_ordinary_memory;
-use crate::memory::keeps_pinned_pages;
 
 /// Registering costs a call to the NIC's firmware and some time for each page, so a smaller buffer is
 /// quicker to copy.
@@ -41,7 +40,7 @@ impl CallRegions {
     ///
     /// The buffers must stay readable, and the output writable, until the result is dropped.
     pub(crate) unsafe fn new(command: &mut Command, devices: usize) -> Option<Box<Self>> {
-        if devices == 0 || !keeps_pinned_pages() {
+        if devices == 0 {
             return None;
         }
         let Command { input, output, .. } = command;
@@ -97,7 +96,9 @@ impl CallRegions {
 
 impl Drop for CallRegions {
     fn drop(&mut self) {
-        self.registrations.clear();
+        if self.registrations.drain(..).any(|registration| registration.end().is_err()) {
+            outrigger_verbs::abort_with_pinned_buffer();
+        }
         PINNED_BYTES.fetch_sub(self.pinned_bytes, Ordering::Relaxed);
     }
 }

@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <outrigger.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,10 +32,14 @@ static void reach(const char *step) {
     CHECK(close(creat(name, 0644)) == 0);
 }
 
-static void await(const char *step) {
+static void await_file(const char *prefix, const char *step) {
     char name[64];
-    snprintf(name, sizeof name, "ranks.%s", step);
+    snprintf(name, sizeof name, "%s.%s", prefix, step);
     for (int tries = 0; access(name, F_OK) != 0; usleep(50000)) CHECK(++tries < 4000);
+}
+
+static void await(const char *step) {
+    await_file("ranks", step);
 }
 
 static void fill(int32_t *data, int32_t value) {
@@ -204,6 +209,95 @@ static void new_pages(void) {
     }
 }
 
+/* A buffer that is large enough to be pinned between hosts, and other data on each side of it. */
+enum { PINNED_BYTES = 2 << 20, NEIGHBOUR_BYTES = 100, BLOCK_BYTES = PINNED_BYTES + 2 * NEIGHBOUR_BYTES };
+enum { BEFORE = 7, PARENT = 8, CHILD = 9 };
+struct block {
+    uint8_t *buffer;
+    size_t margin;
+    bool is_shared;
+    pid_t child;
+};
+
+static bool all_are(const uint8_t *bytes, size_t count, int value) {
+    return !count || (bytes[0] == value && !memcmp(bytes, bytes + 1, count - 1));
+}
+
+static void set_neighbours(struct block *it, int value) {
+    memset(it->buffer - it->margin, value, it->margin);
+    memset(it->buffer + PINNED_BYTES, value, it->margin);
+}
+
+static bool block_holds(struct block *it, int value, int neighbours) {
+    return all_are(it->buffer, PINNED_BYTES, value) && all_are(it->buffer - it->margin, it->margin, neighbours) &&
+           all_are(it->buffer + PINNED_BYTES, it->margin, neighbours);
+}
+
+/* The child stops twice: for its parent to write beside the buffer, and for the call to end. */
+static void *fork_child(void *block) {
+    struct block *it = block;
+    if ((it->child = fork()) != 0) return NULL;
+    raise(SIGSTOP);
+    CHECK(block_holds(it, 1, it->is_shared ? PARENT : BEFORE));
+    free(malloc(1000));
+    if (!it->is_shared) memset(it->buffer - it->margin, CHILD, PINNED_BYTES + 2 * it->margin);
+    raise(SIGSTOP);
+    CHECK(it->is_shared ? block_holds(it, size, PARENT) : block_holds(it, CHILD, CHILD));
+    _exit(0);
+}
+
+/* Returns once the child has stopped or ended, with its status. */
+static int await_child(pid_t child) {
+    int status;
+    CHECK(waitpid(child, &status, WUNTRACED) == child);
+    return status;
+}
+
+/* Rank 0 forks while its buffer is pinned, and only then does rank 1 make the call. */
+static void fork_during_call(const char *step, struct block it, bool on_thread) {
+    outrigger_request_t *request;
+    pthread_t thread;
+    memset(it.buffer, 1, PINNED_BYTES);
+    set_neighbours(&it, BEFORE);
+    long before = pinned_kib();
+    if (rank == 1) await_file("rank0", step);
+    OK(outrigger_request_init(world, &REDUCE(OUTRIGGER_UINT8, OUTRIGGER_SUM, IN_PLACE(it.buffer, PINNED_BYTES)), &request));
+    OK(outrigger_request_post(request));
+    if (rank == 0) {
+        for (int tries = 0; pinned_kib() < before + PINNED_BYTES / 1024 - 8; tries++)
+            CHECK(tries < 400 && outrigger_request_wait_for(request, 50) == OUTRIGGER_IN_PROGRESS);
+        if (on_thread)
+            CHECK(!pthread_create(&thread, NULL, fork_child, &it) && !pthread_join(thread, NULL));
+        else
+            fork_child(&it);
+        CHECK(WIFSTOPPED(await_child(it.child)));
+        set_neighbours(&it, PARENT);
+        CHECK(kill(it.child, SIGCONT) == 0 && WIFSTOPPED(await_child(it.child)));
+        reach(step);
+    }
+    OK(outrigger_request_wait(request));
+    OK(outrigger_request_destroy(request));
+    CHECK(block_holds(&it, size, rank == 0 ? PARENT : BEFORE));
+    CHECK(rank == 1 || (kill(it.child, SIGCONT) == 0 && await_child(it.child) == 0));
+}
+
+static uint8_t *map_block(int flags) {
+    uint8_t *block = mmap(NULL, BLOCK_BYTES, PROT_READ | PROT_WRITE, MAP_ANONYMOUS | flags, -1, 0);
+    CHECK(block != MAP_FAILED);
+    return block;
+}
+
+static void forks(void) {
+    static int32_t first[COUNT];
+    uint8_t stack[BLOCK_BYTES], *heap = malloc(BLOCK_BYTES);
+    size_t margin = NEIGHBOUR_BYTES;
+    sum_ones(first);
+    fork_during_call("heap", (struct block){heap + margin, margin}, true);
+    fork_during_call("stack", (struct block){stack + margin, margin}, false);
+    fork_during_call("shared", (struct block){map_block(MAP_SHARED) + margin, margin, true}, false);
+    fork_during_call("huge", (struct block){map_block(MAP_PRIVATE | (rank ? 0 : MAP_HUGETLB))}, false);
+}
+
 int main(int argc, char **argv) {
 #define CASE(name) {#name, name}
     static const struct {
@@ -211,7 +305,7 @@ int main(int argc, char **argv) {
         void (*run)(void);
     } cases[] = {CASE(averages),  CASE(stopped_daemon), CASE(stale_input),
                  CASE(last_call), CASE(new_link),       CASE(old_kernel),
-                 CASE(new_pages)};
+                 CASE(new_pages), CASE(forks)};
     CHECK(argc == 2);
     size_t index = 0;
     while (strcmp(cases[index].name, argv[1])) CHECK(++index < sizeof cases / sizeof *cases);

@@ -77,7 +77,7 @@ a_pause_outlasts_the_connect_timeout() {
 
 # Guest 1 has huge pages, which libibverbs cannot hide from a child in part.
 a_fork_is_safe_on_an_old_kernel() {
-    local old="setarch --uname-2.6" guest variables
+    local old="setarch --uname-2.6" job="--memory private --iters 1 -v" guest variables program
     need_daemons
     on 1 "echo 64 >/proc/sys/vm/nr_hugepages"
     for guest in 1 2; do
@@ -86,10 +86,17 @@ a_fork_is_safe_on_an_old_kernel() {
         await -s "$LAB/old$guest.out"
     done
     for variables in "" "$OFFLOAD=10.77.0.@ XCCL_TEAM_DPU_SERVER_PORT=13340"; do
-        start_case "1 2" "$variables $old" old_kernel
-        finish_ranks "a job that forks, with '$variables'"
-        ! grep "out of the NIC's reach" "$LAB"/{rank,old}?.err || fail "a region was not registered"
+        for program in old_kernel forks; do
+            start_case "1 2" "$variables $old" "$program"
+            finish_ranks "$program, with '$variables'"
+            ! grep NIC "$LAB"/{rank,old}?.err || fail "memory was not registered"
+        done
     done
+    perf "1 2" "$SMALL $variables $old" "allreduce --sizes 200K --dpu $job"
+    rows '[.links[] | select(.to | startswith("DPU"))][0] | .work_requests <= 2 and .copied_bytes < 300'
+    # Only a segment that has part of an end page is copied.
+    perf "1 2" "$SMALL $old" "allreduce --sizes 2M $job"
+    rows '.links[0].copied_bytes < 2 * 16384 + 1000'
     kill_job old1 1
     kill_job old2 2
     on 1 "echo 0 >/proc/sys/vm/nr_hugepages"
@@ -105,7 +112,28 @@ ordinary_memory_may_be_remapped_forked_and_read_only() {
     done
 }
 
+a_buffer_that_stays_pinned_is_never_handed_back() {
+    local variables
+    need_daemons
+    for variables in "" "$OFFLOAD=10.77.0.@"; do
+        start_case "1 2" "$variables LD_PRELOAD=/run/lab/bin/no-dereg.so" new_pages
+        ! finish rank0 || fail "rank 0 went on"
+        ! finish rank1 || fail "rank 1 went on"
+        grep -q "would not let go of a call's buffer" "$LAB"/rank?.err || fail "no rank said why"
+    done
+}
+
+slots_of_2_mib_are_on_huge_pages() {
+    on 1 "echo 128 >/proc/sys/vm/nr_hugepages"
+    perf "1 2" "OUTRIGGER_SEGMENT_SIZE=2M OUTRIGGER_LOG=debug" "allreduce --sizes 8 --iters 1"
+    grep -E 'mapped a region.* len=[0-9]{8}' "$LAB/rank0.err" >"$LAB/regions" || fail "no receive buffers"
+    ! grep -v "reserved huge pages" "$LAB/regions" || fail "receive buffers are on small pages"
+    on 1 "echo 0 >/proc/sys/vm/nr_hugepages"
+}
+
 RXE_CASES+=(
+    a_buffer_that_stays_pinned_is_never_handed_back
+    slots_of_2_mib_are_on_huge_pages
     ordinary_memory_may_be_remapped_forked_and_read_only
     averages_do_not_overflow
     a_stopped_daemon_is_named

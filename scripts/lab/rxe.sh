@@ -15,7 +15,8 @@
 # Nothing lists crc32 as a dependency: rxe asks for it at run time.
 RXE_MODULES=(virtio_pci virtio_net 9pnet_virtio 9p crc32_generic rdma_rxe nf_tables nft_quota
     sch_htb cls_u32)
-RXE_BOOT=$CACHE/rxe-boot-$(cksum <<<"${RXE_MODULES[*]}" | cut -d ' ' -f 1)
+# The kernel, as `vmlinuz` and `modules/*`. Set this to try another than Debian's usual one.
+RXE_BOOT=${RXE_BOOT:-$CACHE/rxe-boot-$(cksum <<<"${RXE_MODULES[*]}" | cut -d ' ' -f 1)}
 RXE_JOB_SECONDS=${RXE_JOB_SECONDS:-300}
 RXE_LIFE_SECONDS=${RXE_LIFE_SECONDS:-1800}
 # With the same addresses at each start, QEMU translates a program once and not at every run. The
@@ -146,6 +147,8 @@ build_c_programs() {
     cc "${flags[@]}" -s scripts/lab/rxe-communicators.c "${libraries[@]}" -o "$LAB/bin/communicators"
     cc "${flags[@]}" -s scripts/lab/rxe-defaults.c "${libraries[@]}" -o "$LAB/bin/defaults"
     cc -shared -fPIC scripts/lab/rxe-no-srq.c -o "$LAB/bin/no-srq.so"
+    # Preloaded, this makes every deregistration fail with EBUSY.
+    cc -shared -fPIC -x c - -o "$LAB/bin/no-dereg.so" <<<'int ibv_cmd_dereg_mr(void) { return 16; }'
 }
 
 # Adds the debug builds of the command and the daemon to $LAB/bin, and moves that into the guests'

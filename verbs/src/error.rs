@@ -65,6 +65,13 @@ fn registration_advice(
 
 impl std::error::Error for Error {}
 
+/// Ends the process, since the alternative is to hand back memory that a NIC may still write.
+#[cold]
+pub fn abort_with_pinned_buffer() -> ! {
+    eprintln!("outrigger: an RDMA device would not let go of a call's buffer; see `dmesg`");
+    std::process::abort()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -4,7 +4,7 @@
 //! and sets the two bits above them, so choosing the label chooses the port.
 
 use crate::inventory::Protocol;
-use crate::{Error, Result};
+use crate::{Error, Result, kernel};
 
 /// The lowest source port that RoCEv2 can use.
 pub const LOWEST_PORT: u16 = 0xc000;
@@ -22,10 +22,10 @@ pub fn label_for(port: u16) -> Result<u32> {
 
 /// Why pinning may do nothing on a port with this protocol and kernel driver, if that is so.
 pub fn doubt(protocol: Protocol, driver: Option<&str>) -> Option<String> {
-    doubt_under(&rustix::system::uname().release().to_string_lossy(), protocol, driver)
+    doubt_under(*kernel::VERSION, protocol, driver)
 }
 
-fn doubt_under(kernel: &str, protocol: Protocol, driver: Option<&str>) -> Option<String> {
+fn doubt_under(kernel: [u32; 2], protocol: Protocol, driver: Option<&str>) -> Option<String> {
     // Soft-RoCE has no driver of its own in sysfs.
     let (major, minor) = match driver.unwrap_or("rxe") {
         _ if protocol != Protocol::RoceV2 => return Some(format!("{protocol} has no UDP ports")),
@@ -37,8 +37,7 @@ fn doubt_under(kernel: &str, protocol: Protocol, driver: Option<&str>) -> Option
             ));
         }
     };
-    let version = kernel.split(['.', '-']).map_while(|number| number.parse::<u32>().ok());
-    version.lt([major, minor]).then(|| {
+    (kernel < [major, minor]).then(|| {
         format!(
             "before Linux {major}.{minor}, its driver may not take the port from the flow label"
         )
@@ -65,10 +64,10 @@ mod tests {
     #[test]
     fn pinning_is_doubted_where_it_may_do_nothing() {
         let under = |kernel, driver| doubt_under(kernel, Protocol::RoceV2, driver);
-        assert_eq!(under("5.15.0-1042-bluefield", Some("mlx5_core.sf")), None);
-        assert_eq!(under("6.1.0", None), None);
-        assert!(under("5.4.0-200-generic", Some("mlx5_core")).unwrap().contains("Linux 5.8"));
-        assert!(under("5.15.0", Some("ice")).unwrap().contains("Linux 5.17"));
+        assert_eq!(under([5, 15], Some("mlx5_core.sf")), None);
+        assert_eq!(under([6, 1], None), None);
+        assert!(under([5, 4], Some("mlx5_core")).unwrap().contains("Linux 5.8"));
+        assert!(under([5, 15], Some("ice")).unwrap().contains("Linux 5.17"));
         assert!(doubt(Protocol::RoceV2, Some("bnxt_en")).unwrap().contains("bnxt_en"));
         assert!(doubt(Protocol::InfiniBand, Some("mlx5_core")).unwrap().contains("InfiniBand"));
     }

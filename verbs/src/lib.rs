@@ -8,7 +8,7 @@
 #![allow(missing_docs, reason = "an internal crate")]
 
 mod error;
-mod fork;
+mod kernel;
 mod mutex;
 mod protection;
 
@@ -21,7 +21,7 @@ pub mod link;
 mod objects;
 pub mod rail;
 
-pub use error::{Error, Result};
-pub use fork::keeps_pinned_pages;
+pub use error::{Error, Result, abort_with_pinned_buffer};
+pub use kernel::keeps_pinned_pages;
 pub use mutex::lock;
 pub use protection::Protection;

@@ -98,11 +98,18 @@ pub(super) struct Location {
 #[repr(C)]
 struct Token {
     address: Le64,
-    writable: Le64,
+    writable: Le32,
+    /// How many of the window's first and last bytes the NIC cannot reach. Each is less than a page.
+    margins: [[u8; 2]; 2],
     keys: [Le32; MOST_RAILS],
 }
 
 impl Location {
+    pub(super) fn new(address: usize, keys: impl Iterator<Item = u32>) -> Self {
+        let mut keys = keys.fuse();
+        Self { address: address as u64, keys: std::array::from_fn(|_| keys.next().unwrap_or(0)) }
+    }
+
     pub(super) fn at(self, offset: u64) -> Self {
         // An address that a peer made up is for the peer's NIC to refuse.
         Self { address: self.address.wrapping_add(offset), ..self }
@@ -116,22 +123,24 @@ impl Location {
         Remote { address: self.address, key: self.keys[rail] }
     }
 
-    pub(super) fn remote_key(self, len: u64, access: Access) -> RemoteKey {
+    pub(super) fn remote_key(self, len: u64, access: Access, margins: [u16; 2]) -> RemoteKey {
         let token = Token {
             address: Le64::new(self.address),
-            writable: Le64::new((access == Access::Write).into()),
+            writable: Le32::new((access == Access::Write).into()),
+            margins: margins.map(u16::to_le_bytes),
             keys: self.keys.map(Le32::new),
         };
         RemoteKey { len: Le64::new(len), token: bytemuck::cast(token) }
     }
 
     /// Where `len` bytes at `offset` of the peer's window are, if the remote key allows `access` to them.
+    /// `None` if the peer's NIC cannot reach them all.
     pub(super) fn within(
         remote_key: &RemoteKey,
         offset: u64,
         len: u64,
         access: Access,
-    ) -> Result<Self, LinkError> {
+    ) -> Result<Option<Self>, LinkError> {
         let token: Token = bytemuck::cast(remote_key.token);
         if offset.checked_add(len).is_none_or(|end| end > remote_key.len.get()) {
             return Err(LinkError::Protocol("a window is too small for what belongs in it"));
@@ -139,13 +148,24 @@ impl Location {
         if access == Access::Write && token.writable.get() == 0 {
             return Err(LinkError::Protocol("a window that has to be written is read-only"));
         }
-        Ok(Self { address: token.address.get(), keys: token.keys.map(Le32::get) }.at(offset))
+        let [head, tail] = token.margins.map(u16::from_le_bytes).map(u64::from);
+        let is_reached = offset >= head && remote_key.len.get() - (offset + len) >= tail;
+        let first = Self { address: token.address.get(), keys: token.keys.map(Le32::get) };
+        Ok(is_reached.then(|| first.at(offset)))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_write_is_aimed_at_the_margins_of_a_window() {
+        let key = Location::default().remote_key(1000, Access::Write, [10, 20]);
+        let reaches =
+            |offset, len| Location::within(&key, offset, len, Access::Write).unwrap().is_some();
+        assert!(reaches(10, 970) && !reaches(9, 100) && !reaches(900, 81));
+    }
 
     #[test]
     fn a_frame_cannot_claim_bytes_that_it_did_not_bring() {

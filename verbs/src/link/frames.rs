@@ -1,19 +1,19 @@
 //! Serves the calls of [`Link`].
 
-use std::{io, ptr};
+use std::ptr;
 
 use outrigger_core::lanes::Assignment;
 use outrigger_core::link::{
     Access, COPIED_BYTES, Incoming, Link, LinkError, Outgoing, RemoteKey, Route, Sent, Started,
     Ticket,
 };
-use outrigger_core::memory::View;
+use outrigger_core::memory::{RegionId, View};
 use outrigger_core::wire::{FrameKind, Le32};
 
+use super::VerbsLink;
 use super::format::{Envelope, Location};
 use super::outbox::SentFrame;
 use super::transfers::Transfer;
-use super::{VerbsLink, system};
 
 /// Set in the ticket of a one-sided transfer. The rest of a ticket is a frame's or transfer's number.
 const TRANSFER: u64 = 1 << 62;
@@ -31,7 +31,8 @@ impl VerbsLink {
     /// Starts a one-sided transfer, unless too many are in flight.
     fn transfer(&mut self, access: Access, key: &RemoteKey, offset: u64, view: View) -> Started {
         self.check_payload(view)?;
-        let remote = Location::within(key, offset, view.span.len, access)?;
+        let remote = Location::within(key, offset, view.span.len, access)?
+            .ok_or(LinkError::Protocol("a window is partly out of the NIC's reach"))?;
         if self.transfers.is_full() {
             return Ok(None);
         }
@@ -71,7 +72,7 @@ unsafe impl Link for VerbsLink {
         let target = match frame.route {
             Route::Slot | Route::ZeroCopy | Route::Reply => None,
             Route::Put { remote_key, offset } => {
-                Some(Location::within(remote_key, offset, len as u64, Access::Write)?)
+                Location::within(remote_key, offset, len as u64, Access::Write)?
             }
             Route::Written => return Err(LinkError::Protocol("this link maps no memory")),
         };
@@ -138,20 +139,22 @@ unsafe impl Link for VerbsLink {
         access: Access,
     ) -> Result<Option<RemoteKey>, LinkError> {
         self.check()?;
-        Ok(match self.windows.room {
-            // On an old kernel, libibverbs hides registered pages from a child until their last
-            // registration ends. That changes nothing only for a region that is registered whole.
-            Some(_) if !crate::keeps_pinned_pages() && self.regions.local(window).is_none() => None,
-            // SAFETY: the caller's promise is the same, and quiescing closes every key.
-            Some(_) => unsafe { self.windows.open(window, access, &self.regions.domains) },
-            None => self.regions.remote(window).map(|it| it.remote_key(window.span.len, access)),
-        })
+        if self.windows.room.is_none() {
+            return Ok(self.regions.remote_key(window, access));
+        }
+        // On an old kernel, libibverbs lets children have pages when their last registration ends. A
+        // region must be kept from them for longer than its window, so it is registered whole too.
+        let is_in_region = window.span.region != RegionId::PRIVATE;
+        if is_in_region && !crate::keeps_pinned_pages() && self.regions.holding(window).is_none() {
+            return Ok(None);
+        }
+        // SAFETY: the caller's promise is the same, and quiescing closes every key. Only the daemon
+        // uses an offloaded call's output.
+        Ok(unsafe { self.windows.open(window, access, &self.regions.domains) })
     }
 
     fn revoke(&mut self, remote_key: &RemoteKey) {
-        if !self.windows.close(remote_key) {
-            self.fail(system("cannot deregister a buffer", &io::Error::last_os_error()));
-        }
+        self.windows.close(remote_key);
     }
 
     fn is_one_sided(&self) -> bool {

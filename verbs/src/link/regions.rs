@@ -1,14 +1,16 @@
 //! The memory that a link has registered: its outbox, and the regions that it has been given.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::{Arc, Once};
 
+use outrigger_core::link::{Access, RemoteKey};
 use outrigger_core::memory::{RegionId, View};
 
 use super::Context;
 use super::domain::Domain;
 use super::format::Location;
-use crate::objects::{MemoryRegion, Pinned, Rights};
+use crate::objects::{MemoryRegion, Pinned, Rights, reach};
 use crate::{Protection, Result};
 
 pub trait Memory: std::fmt::Debug + Sync {
@@ -23,6 +25,8 @@ pub trait Memory: std::fmt::Debug + Sync {
 #[derive(Debug)]
 pub(super) struct Registered {
     pub(super) view: View,
+    /// The addresses in it that the NICs have.
+    reach: Range<usize>,
     /// Its first byte, for this side's requests.
     pub(super) local: Location,
     /// Its first byte, for the peer's.
@@ -36,16 +40,21 @@ impl Registered {
         domains: &[Arc<Domain>],
         rights: Rights,
     ) -> Result<Self> {
-        let view = memory.view();
-        let mut local =
-            Location { address: view.address.expose_provenance() as u64, ..Location::default() };
-        let mut remote = local;
+        let (view, reach) = (memory.view(), reach(&**memory));
         let handles = domains.iter().map(|domain| domain.register(memory, rights));
         let handles = handles.collect::<Result<Vec<_>>>()?;
-        for (rail, handle) in handles.iter().enumerate() {
-            (local.keys[rail], remote.keys[rail]) = (handle.local_key, handle.remote_key);
-        }
-        Ok(Self { view, local, remote, handles })
+        let address = view.address.expose_provenance();
+        let local = Location::new(address, handles.iter().map(|handle| handle.local_key));
+        let remote = Location::new(address, handles.iter().map(|handle| handle.remote_key));
+        Ok(Self { view, reach, local, remote, handles })
+    }
+
+    /// How many of the first and last bytes of `part` are out of the NICs' reach.
+    #[inline]
+    fn margins(&self, part: View) -> [u16; 2] {
+        let start = self.view.address.addr() + part.span.offset as usize;
+        let tail = (start + part.len()).saturating_sub(self.reach.end);
+        [self.reach.start.saturating_sub(start) as u16, tail as u16]
     }
 }
 
@@ -85,14 +94,15 @@ impl Regions {
     /// Where `view` is for this side's requests, if the NIC can reach it.
     #[inline]
     pub(super) fn local(&mut self, view: View) -> Option<Location> {
-        Some(self.holding(view)?.local.at(view.span.offset))
+        let region = self.holding(view).filter(|region| region.margins(view) == [0, 0])?;
+        Some(region.local.at(view.span.offset))
     }
 
-    /// Where `view` is for the peer's requests, if the peer may be given it.
-    pub(super) fn remote(&mut self, view: View) -> Option<Location> {
-        self.protection
-            .exposes_regions()
-            .then(|| Some(self.holding(view)?.remote.at(view.span.offset)))?
+    /// The key by which the peer reaches `window`, if it may be given one.
+    pub(super) fn remote_key(&mut self, window: View, access: Access) -> Option<RemoteKey> {
+        let region = self.protection.exposes_regions().then(|| self.holding(window))??;
+        let first = region.remote.at(window.span.offset);
+        Some(first.remote_key(window.span.len, access, region.margins(window)))
     }
 
     /// Lets go of retired regions. No request may still name one.
@@ -109,7 +119,8 @@ impl Regions {
         }
     }
 
-    fn holding(&mut self, view: View) -> Option<&Registered> {
+    /// The region that `view` is in, which is registered at its first use.
+    pub(super) fn holding(&mut self, view: View) -> Option<&Registered> {
         let id = view.span.region;
         if id == RegionId::PRIVATE {
             return None;
@@ -123,7 +134,7 @@ impl Regions {
 
     #[cold]
     fn learn(&mut self, id: RegionId) -> Option<()> {
-        let memory = self.memory.lookup(id)?;
+        let memory = self.memory.lookup(id).filter(|memory| !reach(&**memory).is_empty())?;
         let rights = match (self.protection.exposes_regions(), memory.is_writable()) {
             (false, _) => Rights::None,
             (true, false) => Rights::Read,

@@ -1,12 +1,14 @@
-use std::ptr::NonNull;
+use std::ops::Range;
+use std::ptr::{self, NonNull};
 use std::sync::{Arc, Mutex};
 use std::{fmt, io};
 
 use outrigger_core::memory::View;
 
+use super::fork::{Pins, whole_pages};
 use super::sys::ibv_access_flags as Flags;
 use super::{ProtectionDomain, created, sys};
-use crate::mutex::lock;
+use crate::{abort_with_pinned_buffer, keeps_pinned_pages, lock};
 
 /// A whole region, which stays mapped while this is held.
 ///
@@ -23,9 +25,18 @@ pub unsafe trait Pinned: fmt::Debug + Send + Sync {
     /// Whether its owner may take it back as soon as no call uses it, whoever still holds this.
     fn is_revocable(&self) -> bool;
 
-    fn is_writable(&self) -> bool {
-        true
-    }
+    fn is_writable(&self) -> bool;
+}
+
+/// The addresses in `memory` that a NIC may be given. On an old kernel that leaves out the caller's
+/// pages that also hold other data, since a [fork](super::fork) would part them from the NIC's.
+pub fn reach(memory: &dyn Pinned) -> Range<usize> {
+    let bytes = addresses(memory.view());
+    if memory.is_revocable() && !keeps_pinned_pages() { whole_pages(&bytes) } else { bytes }
+}
+
+fn addresses(view: View) -> Range<usize> {
+    view.address.expose_provenance()..view.address.addr() + view.len()
 }
 
 /// What a peer that holds the key may do. The local NIC may read, and write too unless the peer
@@ -46,7 +57,9 @@ pub struct MemoryRegion {
     pub local_key: u32,
     pub remote_key: u32,
     domain: Arc<ProtectionDomain>,
-    memory: Arc<dyn Pinned>,
+    bytes: Range<usize>,
+    /// `None` for a call's buffer, which nothing can keep from its owner.
+    memory: Option<Arc<dyn Pinned>>,
 }
 
 // SAFETY: libibverbs lets any thread use the handle, and the mutex lets only one.
@@ -55,16 +68,41 @@ unsafe impl Send for MemoryRegion {}
 unsafe impl Sync for MemoryRegion {}
 
 impl MemoryRegion {
-    /// Registers all of `memory`, with relaxed ordering where the device has it. Its users must
-    /// therefore learn of data from completions, never by watching the bytes.
+    /// Registers the [`reach`] of `memory`.
     pub fn new(
         domain: &Arc<ProtectionDomain>,
         memory: &Arc<dyn Pinned>,
         rights: Rights,
     ) -> io::Result<Self> {
-        let view = memory.view();
+        // SAFETY: the result holds the memory, and has no end pages where a fork would need care.
+        unsafe { Self::register(domain, reach(&**memory), Some(memory.clone()), rights) }
+    }
+
+    /// Registers a call's buffer.
+    ///
+    /// # Safety
+    ///
+    /// It must allow `rights` until the result is dropped. If they include writing, the CPU must
+    /// leave it alone until then.
+    pub unsafe fn of_buffer(
+        domain: &Arc<ProtectionDomain>,
+        buffer: View,
+        rights: Rights,
+    ) -> io::Result<Self> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { Self::register(domain, addresses(buffer), None, rights) }
+    }
+
+    /// It asks for relaxed ordering, so its users must learn of data from completions, never by
+    /// watching the bytes.
+    unsafe fn register(
+        domain: &Arc<ProtectionDomain>,
+        bytes: Range<usize>,
+        memory: Option<Arc<dyn Pinned>>,
+        rights: Rights,
+    ) -> io::Result<Self> {
         let most = domain.device.most_region_bytes;
-        if view.span.len > most {
+        if bytes.len() as u64 > most {
             return Err(io::Error::other(format!("it takes at most {most} bytes in one piece")));
         }
         let (read, write) = (Flags::IBV_ACCESS_REMOTE_READ, Flags::IBV_ACCESS_REMOTE_WRITE);
@@ -75,11 +113,19 @@ impl MemoryRegion {
             Rights::ReadWrite => Flags::IBV_ACCESS_LOCAL_WRITE | write | read,
         };
         let register = |access| {
-            let (pd, address) = (domain.handle.as_ptr(), view.address);
-            // SAFETY: the memory stays mapped until it is deregistered, since the result holds it.
-            created(unsafe {
-                sys::ibv_reg_mr_iova2(pd, address.cast(), view.len(), address as u64, access)
-            })
+            let (pd, address) =
+                (domain.handle.as_ptr(), ptr::with_exposed_provenance_mut(bytes.start));
+            let pins = memory.as_ref().is_none_or(|it| it.is_revocable()).then(Pins::lock);
+            // SAFETY: the caller answers for the memory until it is deregistered.
+            unsafe {
+                let iova = bytes.start as u64;
+                let handle =
+                    created(sys::ibv_reg_mr_iova2(pd, address, bytes.len(), iova, access))?;
+                if let Some(mut pins) = pins.flatten() {
+                    pins.add(handle.addr().get(), bytes.clone(), rights != Rights::Read);
+                }
+                io::Result::Ok(handle)
+            }
         };
         // A device without relaxed ordering ignores the flag, but an old library refuses it.
         let handle =
@@ -92,7 +138,7 @@ impl MemoryRegion {
         // SAFETY: the handle is live.
         let keys = handle.map(|it| unsafe { (it.as_ref().lkey, it.as_ref().rkey) });
         let ((local_key, remote_key), handle) = (keys.unwrap_or_default(), Mutex::new(handle));
-        Ok(Self { handle, local_key, remote_key, domain: domain.clone(), memory: memory.clone() })
+        Ok(Self { handle, local_key, remote_key, domain: domain.clone(), bytes, memory })
     }
 
     /// Whether the device still takes its keys.
@@ -107,24 +153,42 @@ impl MemoryRegion {
             return false;
         }
         let mut handle = lock(&self.handle);
+        let Some(region) = *handle else { return true };
+        let mut pins = Pins::lock();
         // SAFETY: the handle is live, and is forgotten if it is deregistered.
-        let ended =
-            handle.take_if(|it| device.has_destroyed(unsafe { sys::ibv_dereg_mr(it.as_ptr()) }));
-        if ended.is_some() && !crate::keeps_pinned_pages() {
-            // libibverbs has just let children have the region, which its owner keeps from them.
-            let view = self.memory.view();
-            // SAFETY: the advice changes no byte of this process's memory.
-            unsafe { libc::madvise(view.address.cast(), view.len(), libc::MADV_DONTFORK) };
+        let status = unsafe { sys::ibv_dereg_mr(region.as_ptr()) };
+        if !device.has_destroyed(status) {
+            return false;
         }
-        handle.is_none()
+        *handle = None;
+        if let Some(pins) = &mut pins {
+            pins.remove(region.addr().get());
+            // libibverbs has just let children have the pages, unless the device has failed. The
+            // library's own regions are kept from them, and the caller's memory is not.
+            let advice = match &self.memory {
+                Some(memory) if !memory.is_revocable() => libc::MADV_DONTFORK,
+                _ if status != 0 => libc::MADV_DOFORK,
+                _ => return true,
+            };
+            let start = self.bytes.start - self.bytes.start % rustix::param::page_size();
+            // SAFETY: the advice changes no byte of this process's memory.
+            unsafe {
+                libc::madvise(ptr::without_provenance_mut(start), self.bytes.end - start, advice)
+            };
+        }
+        true
     }
 }
 
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
         if !self.revoke() {
-            // The device may still write it, or in a child its addresses may mean something else.
-            std::mem::forget(self.memory.clone());
+            match self.memory.take() {
+                // The device may still write it, or in a child its addresses may mean something else.
+                Some(memory) => std::mem::forget(memory),
+                None if self.domain.device.is_inherited() => {}
+                None => abort_with_pinned_buffer(),
+            }
         }
     }
 }

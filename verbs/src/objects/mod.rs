@@ -7,6 +7,7 @@
 mod completion;
 mod device;
 mod events;
+mod fork;
 mod memory;
 mod queue_pair;
 mod receive_queue;
@@ -23,7 +24,7 @@ use rdma_sys as sys;
 
 pub use completion::{Completion, CompletionChannel, CompletionQueue, Fault};
 pub use device::{Device, PortState, ProtectionDomain};
-pub use memory::{MemoryRegion, Pinned, Rights};
+pub use memory::{MemoryRegion, Pinned, Rights, reach};
 pub use queue_pair::{NewQp, QpAddress, QpConfig, QpSettings, QueuePair, Receives};
 pub use receive_queue::{ReceiveQueue, SharedReceiveQueue};
 pub use request::{Opcode, Piece, Remote, WorkRequest};

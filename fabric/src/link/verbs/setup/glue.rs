@@ -29,10 +29,6 @@ impl Memory for ProcessMemory {
     fn lookup(&self, id: RegionId) -> Option<Arc<dyn Pinned>> {
         let region = memory::lookup(id)?;
         if !memory::keeps_pinned_pages() {
-            // A child then lacks every page that is pinned, and the caller's may hold other data.
-            if region.is_revocable() {
-                return None;
-            }
             // libibverbs would try only the bytes in use, which fails within a huge page.
             region.hide_from_children();
         }

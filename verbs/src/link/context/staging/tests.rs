@@ -22,6 +22,10 @@ unsafe impl Pinned for Heap {
     fn is_revocable(&self) -> bool {
         false
     }
+
+    fn is_writable(&self) -> bool {
+        true
+    }
 }
 
 #[derive(Debug)]

@@ -1,0 +1,258 @@
+//! Makes `fork` safe for the caller's memory while it is pinned, on a kernel that does not.
+//!
+//! Before Linux 5.12 a fork makes pinned pages copy-on-write. If the parent then writes one, it moves
+//! to a copy, and the NIC goes on using the old page. libibverbs prevents that by leaving registered
+//! pages out of the child. But a buffer's first and last pages also hold its neighbours, such as the
+//! allocator's lists or a stack, which only the kernel can copy at the very moment of the fork. So
+//! these `pthread_atfork` handlers treat two kinds of page apart:
+//!
+//! ```text
+//!              before the fork              in the child          when the NIC has let go
+//! whole page   copy it, and keep it from    put the copy there
+//!              the child
+//! end page     let the child have it, and   swap it for a copy    take what the NIC has written
+//!              hold it in a pipe                                  since from the pipe
+//! ```
+//!
+//! The last step is only right if the CPU has left the buffer alone, as it does a daemon's window.
+//! Of memory that the CPU works on meanwhile, only the [`whole_pages`] may be registered.
+//!
+//! A fork that runs no handlers leaves the parent right, and its child with none of these pages.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{self, Read};
+use std::mem::{self, ManuallyDrop};
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::sync::{Mutex, MutexGuard, Once};
+use std::{hint, ptr};
+
+use memmap2::MmapMut;
+use procfs::FromRead;
+use procfs::process::{MMPermissions, MemoryMap, MemoryMaps, VmFlags};
+use rangemap::RangeSet;
+use rustix::mm::{self, MprotectFlags, MremapFlags};
+use rustix::param::page_size;
+use rustix::pipe::{PipeFlags, pipe_with};
+
+use crate::mutex::lock;
+
+const LARGEST_PAGE_BYTES: usize = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
+
+static PINS: Mutex<Pins> = Mutex::new(Pins { buffers: BTreeMap::new(), parts: Vec::new() });
+
+thread_local! {
+    /// The lock, from the first handler of a fork to the last.
+    static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Pins>>>> = const { Cell::new(None) };
+}
+
+/// The caller's memory that is pinned.
+pub(super) struct Pins {
+    /// By the address of their `ibv_mr`.
+    buffers: BTreeMap<usize, Buffer>,
+    /// Their pages, during a fork.
+    parts: Vec<Part>,
+}
+
+struct Buffer {
+    bytes: Range<usize>,
+    is_written: bool,
+    /// Its bytes in end pages, by address, once a fork has come.
+    ends: BTreeMap<usize, HeldBytes>,
+}
+
+/// Bytes of a pinned page, wherever the process's own page may have gone.
+struct HeldBytes {
+    /// It refers to the page, and so yields what is there when it is read.
+    pipe: File,
+    at_fork: Vec<u8>,
+}
+
+/// Pages of one kind in one mapping.
+struct Part {
+    pages: Range<usize>,
+    is_end: bool,
+    access: MprotectFlags,
+    /// Whether the mapping was marked `MADV_DONTFORK`.
+    was_hidden: bool,
+    /// What takes their place in the child, unless it is meant to share them.
+    copy: Option<MmapMut>,
+}
+
+/// The pages that hold nothing but `bytes`.
+pub(super) fn whole_pages(bytes: &Range<usize>) -> Range<usize> {
+    let start = bytes.start.next_multiple_of(page_size()).min(bytes.end);
+    start..start.max(bytes.end - bytes.end % page_size())
+}
+
+impl Pins {
+    /// `None` if the kernel needs no help. No fork begins until the result is dropped.
+    pub(super) fn lock() -> Option<MutexGuard<'static, Self>> {
+        static INSTALL: Once = Once::new();
+        (!crate::keeps_pinned_pages()).then(|| {
+            // SAFETY: the handlers are plain functions, and the child's does not allocate.
+            INSTALL.call_once(|| unsafe {
+                libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+            });
+            lock(&PINS)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// `bytes` must stay readable until they are removed. If the NIC may write them, they must stay
+    /// writable too, and nothing else may use those of them that are in end pages.
+    pub(super) unsafe fn add(&mut self, key: usize, bytes: Range<usize>, is_written: bool) {
+        self.buffers.insert(key, Buffer { bytes, is_written, ends: BTreeMap::new() });
+    }
+
+    /// Forgets a buffer that the NIC has let go of, and completes its end pages.
+    pub(super) fn remove(&mut self, key: usize) {
+        for (address, mut held) in self.buffers.remove(&key).into_iter().flat_map(|it| it.ends) {
+            let mut now = vec![0; held.at_fork.len()];
+            held.pipe.read_exact(&mut now).expect("the pipe was given this many bytes");
+            // A device that pinned the buffer after the fork has written the others in place.
+            for offset in (0..now.len()).filter(|&offset| now[offset] != held.at_fork[offset]) {
+                // SAFETY: the promise that was made to `add`.
+                unsafe { pointer(address + offset).write(now[offset]) };
+            }
+        }
+    }
+
+    fn prepare(&mut self) -> io::Result<()> {
+        let smaps = std::fs::read("/proc/self/smaps")?;
+        let mappings = MemoryMaps::from_read(String::from_utf8_lossy(&smaps).as_bytes());
+        let mappings = mappings.map_err(io::Error::other)?;
+        let (mut whole, mut ends) = (RangeSet::new(), BTreeSet::new());
+        let page_at = |start: usize| start..start + page_size();
+        for buffer in self.buffers.values_mut() {
+            let (bytes, inner) = (buffer.bytes.clone(), whole_pages(&buffer.bytes));
+            whole.extend(Some(inner.clone()).filter(|pages| !pages.is_empty()));
+            for end in [bytes.start..inner.start, inner.end..bytes.end] {
+                if end.is_empty() {
+                    continue;
+                }
+                ends.insert(end.start - end.start % page_size());
+                if buffer.is_written && !buffer.ends.contains_key(&end.start) {
+                    buffer.ends.insert(end.start, HeldBytes::new(end)?);
+                }
+            }
+        }
+        let ends = ends.into_iter().filter(|page| !whole.contains(page)).map(page_at);
+        for (pages, is_end) in
+            ends.map(|it| (it, true)).chain(whole.iter().map(|it| (it.clone(), false)))
+        {
+            for mapping in &mappings {
+                let (start, end) = (mapping.address.0 as usize, mapping.address.1 as usize);
+                let pages = pages.start.max(start)..pages.end.min(end);
+                if !pages.is_empty() {
+                    self.parts.push(Part::new(pages, is_end, mapping)?);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl HeldBytes {
+    /// `bytes` lie in one page.
+    fn new(bytes: Range<usize>) -> io::Result<Self> {
+        let (pipe, input) = pipe_with(PipeFlags::CLOEXEC)?;
+        let mut at_fork = vec![0; bytes.len()];
+        let range = libc::iovec { iov_base: pointer(bytes.start).cast(), iov_len: bytes.len() };
+        // SAFETY: the bytes are readable. Any that the NIC writes meanwhile end up right either way.
+        let spliced = unsafe {
+            pointer(bytes.start).copy_to(at_fork.as_mut_ptr(), bytes.len());
+            libc::vmsplice(input.as_raw_fd(), &range, 1, 0)
+        };
+        match spliced == bytes.len() as isize {
+            true => Ok(Self { pipe: pipe.into(), at_fork }),
+            false => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+impl Part {
+    fn new(pages: Range<usize>, is_end: bool, mapping: &MemoryMap) -> io::Result<Self> {
+        let mut access = MprotectFlags::READ;
+        access.set(MprotectFlags::WRITE, mapping.perms.contains(MMPermissions::WRITE));
+        access.set(MprotectFlags::EXEC, mapping.perms.contains(MMPermissions::EXECUTE));
+        let is_private = mapping.perms.contains(MMPermissions::PRIVATE | MMPermissions::READ);
+        let copy = is_private.then(|| MmapMut::map_anon(pages.len())).transpose()?;
+        let was_hidden = mapping.extension.vm_flags.contains(VmFlags::DC);
+        let mut part = Self { pages, is_end, access, was_hidden, copy };
+        if is_private && !is_end {
+            part.fill_copy();
+            // Zeros are better than a gap, which an earlier handler might map something into.
+            let is_wiped = part.advise(libc::MADV_WIPEONFORK);
+            part.advise(if is_wiped { libc::MADV_DOFORK } else { libc::MADV_DONTFORK });
+        } else {
+            part.advise(libc::MADV_DOFORK);
+        }
+        Ok(part)
+    }
+
+    fn fill_copy(&mut self) {
+        if let Some(copy) = &mut self.copy {
+            // SAFETY: the pages are mapped and readable, and the copy is as long.
+            unsafe { pointer(self.pages.start).copy_to(copy.as_mut_ptr(), copy.len()) };
+        }
+    }
+
+    fn advise(&self, advice: i32) -> bool {
+        // SAFETY: advice about forks changes no byte of this process's memory.
+        unsafe { libc::madvise(pointer(self.pages.start).cast(), self.pages.len(), advice) == 0 }
+    }
+
+    /// In the child, puts the copy in the place of the pages. Nothing may write an end page
+    /// meanwhile, so this must not be running on one.
+    #[inline(never)]
+    fn replace(&mut self) {
+        if self.is_end {
+            self.fill_copy();
+        }
+        let Some(copy) = &mut self.copy else { return };
+        let (from, len, to) = (copy.as_mut_ptr().cast(), copy.len(), pointer(self.pages.start));
+        // SAFETY: the child has one thread, and the same bytes end up at the same addresses. The copy
+        // is never unmapped from its old ones.
+        unsafe {
+            let _ = mm::mprotect(from, len, self.access);
+            let _ = mm::mremap_fixed(from, len, len, MremapFlags::MAYMOVE, to.cast());
+        }
+    }
+}
+
+fn pointer(address: usize) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(address)
+}
+
+extern "C" fn before_fork() {
+    let mut pins = lock(&PINS);
+    // What is not prepared stays as libibverbs has marked it, which is safe for the parent.
+    let outcome = if pins.buffers.is_empty() { Ok(()) } else { pins.prepare() };
+    if let Err(error) = outcome {
+        tracing::warn!("a forked child faults if it uses pages that a NIC has pinned: {error}");
+    }
+    HELD.set(Some(ManuallyDrop::new(pins)));
+}
+
+extern "C" fn in_parent() {
+    let Some(mut pins) = HELD.take().map(ManuallyDrop::into_inner) else { return };
+    for part in pins.parts.drain(..) {
+        part.advise(if part.was_hidden { libc::MADV_DONTFORK } else { libc::MADV_DOFORK });
+        part.advise(libc::MADV_KEEPONFORK);
+    }
+}
+
+extern "C" fn in_child() {
+    let Some(mut pins) = HELD.take().map(ManuallyDrop::into_inner) else { return };
+    // This takes the calls below off the end page of a buffer on this thread's stack.
+    let padding = [0u8; LARGEST_PAGE_BYTES];
+    hint::black_box(&padding);
+    pins.parts.iter_mut().for_each(Part::replace);
+    hint::black_box(&padding);
+    // Not dropped, since the allocator may not be ready yet, and the copies have moved.
+    mem::forget((mem::take(&mut pins.buffers), mem::take(&mut pins.parts)));
+}
