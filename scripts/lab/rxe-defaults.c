@@ -240,9 +240,14 @@ static void *fork_child(void *block) {
     raise(SIGSTOP);
     CHECK(block_holds(it, 1, it->is_shared ? PARENT : BEFORE));
     free(malloc(1000));
-    if (!it->is_shared) memset(it->buffer - it->margin, CHILD, PINNED_BYTES + 2 * it->margin);
+    /* It writes across each end of the buffer, and leaves the pages between as they were. */
+    size_t margin = it->margin;
+    uint8_t *ends[] = {it->buffer - margin, it->buffer + PINNED_BYTES - margin};
+    for (int end = 0; end < 2 && !it->is_shared; end++) memset(ends[end], CHILD, 2 * margin);
     raise(SIGSTOP);
-    CHECK(it->is_shared ? block_holds(it, size, PARENT) : block_holds(it, CHILD, CHILD));
+    if (it->is_shared) _exit(!block_holds(it, size, PARENT));
+    CHECK(all_are(ends[0], 2 * margin, CHILD) && all_are(ends[1], 2 * margin, CHILD));
+    CHECK(all_are(it->buffer + margin, PINNED_BYTES - 2 * margin, 1));
     _exit(0);
 }
 
@@ -264,7 +269,9 @@ static void fork_during_call(const char *step, struct block it, bool on_thread) 
     OK(outrigger_request_init(world, &REDUCE(OUTRIGGER_UINT8, OUTRIGGER_SUM, IN_PLACE(it.buffer, PINNED_BYTES)), &request));
     OK(outrigger_request_post(request));
     if (rank == 0) {
-        for (int tries = 0; pinned_kib() < before + PINNED_BYTES / 1024 - 8; tries++)
+        /* Cross-memory attach pins nothing for long. */
+        int least_kib = getenv("ATTACHED") ? 0 : PINNED_BYTES / 1024 - 8;
+        for (int tries = 0; !tries || pinned_kib() < before + least_kib; tries++)
             CHECK(tries < 400 && outrigger_request_wait_for(request, 50) == OUTRIGGER_IN_PROGRESS);
         if (on_thread)
             CHECK(!pthread_create(&thread, NULL, fork_child, &it) && !pthread_join(thread, NULL));

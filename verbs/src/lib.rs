@@ -13,6 +13,7 @@ mod mutex;
 mod protection;
 
 pub mod flow;
+pub mod fork;
 pub mod inventory;
 pub mod limits;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]

@@ -5,9 +5,9 @@ use std::{fmt, io};
 
 use outrigger_core::memory::View;
 
-use super::fork::{Pins, whole_pages};
 use super::sys::ibv_access_flags as Flags;
 use super::{ProtectionDomain, created, sys};
+use crate::fork::{ForkGuard, Pins, whole_pages};
 use crate::{abort_with_pinned_buffer, keeps_pinned_pages, lock};
 
 /// A whole region, which stays mapped while this is held.
@@ -29,7 +29,7 @@ pub unsafe trait Pinned: fmt::Debug + Send + Sync {
 }
 
 /// The addresses in `memory` that a NIC may be given. On an old kernel that leaves out the caller's
-/// pages that also hold other data, since a [fork](super::fork) would part them from the NIC's.
+/// pages that also hold other data, since a [fork](crate::fork) would part them from the NIC's.
 pub fn reach(memory: &dyn Pinned) -> Range<usize> {
     let bytes = addresses(memory.view());
     if memory.is_revocable() && !keeps_pinned_pages() { whole_pages(&bytes) } else { bytes }
@@ -53,7 +53,7 @@ pub enum Rights {
 #[derive(Debug)]
 pub struct MemoryRegion {
     /// `None` once it is revoked.
-    handle: Mutex<Option<NonNull<sys::ibv_mr>>>,
+    handle: Mutex<Option<(NonNull<sys::ibv_mr>, Option<ForkGuard>)>>,
     pub local_key: u32,
     pub remote_key: u32,
     domain: Arc<ProtectionDomain>,
@@ -115,16 +115,15 @@ impl MemoryRegion {
         let register = |access| {
             let (pd, address) =
                 (domain.handle.as_ptr(), ptr::with_exposed_provenance_mut(bytes.start));
-            let pins = memory.as_ref().is_none_or(|it| it.is_revocable()).then(Pins::lock);
+            let is_callers = memory.as_ref().is_none_or(|it| it.is_revocable());
+            let mut pins = is_callers.then(Pins::lock).flatten();
             // SAFETY: the caller answers for the memory until it is deregistered.
             unsafe {
                 let iova = bytes.start as u64;
                 let handle =
                     created(sys::ibv_reg_mr_iova2(pd, address, bytes.len(), iova, access))?;
-                if let Some(mut pins) = pins.flatten() {
-                    pins.add(handle.addr().get(), bytes.clone(), rights != Rights::Read);
-                }
-                io::Result::Ok(handle)
+                let guard = pins.as_mut().map(|it| it.add(bytes.clone(), rights != Rights::Read));
+                io::Result::Ok((handle, guard))
             }
         };
         // A device without relaxed ordering ignores the flag, but an old library refuses it.
@@ -136,7 +135,7 @@ impl MemoryRegion {
             handle => Some(handle?),
         };
         // SAFETY: the handle is live.
-        let keys = handle.map(|it| unsafe { (it.as_ref().lkey, it.as_ref().rkey) });
+        let keys = handle.as_ref().map(|(it, _)| unsafe { (it.as_ref().lkey, it.as_ref().rkey) });
         let ((local_key, remote_key), handle) = (keys.unwrap_or_default(), Mutex::new(handle));
         Ok(Self { handle, local_key, remote_key, domain: domain.clone(), bytes, memory })
     }
@@ -153,42 +152,39 @@ impl MemoryRegion {
             return false;
         }
         let mut handle = lock(&self.handle);
-        let Some(region) = *handle else { return true };
-        let mut pins = Pins::lock();
+        let Some((region, _)) = *handle else { return true };
+        let pins = Pins::lock();
         // SAFETY: the handle is live, and is forgotten if it is deregistered.
         let status = unsafe { sys::ibv_dereg_mr(region.as_ptr()) };
         if !device.has_destroyed(status) {
             return false;
         }
-        *handle = None;
-        if let Some(pins) = &mut pins {
-            pins.remove(region.addr().get());
-            // libibverbs has just let children have the pages, unless the device has failed. The
-            // library's own regions are kept from them, and the caller's memory is not.
-            let advice = match &self.memory {
-                Some(memory) if !memory.is_revocable() => libc::MADV_DONTFORK,
-                _ if status != 0 => libc::MADV_DOFORK,
-                _ => return true,
-            };
+        // libibverbs has just let children have the pages, unless the device has failed. The library's
+        // own regions are to be kept from them, and the caller's memory is not.
+        let is_own = self.memory.as_ref().is_some_and(|memory| !memory.is_revocable());
+        if pins.is_some() && (is_own || status != 0) {
+            let advice = if is_own { libc::MADV_DONTFORK } else { libc::MADV_DOFORK };
             let start = self.bytes.start - self.bytes.start % rustix::param::page_size();
             // SAFETY: the advice changes no byte of this process's memory.
             unsafe {
                 libc::madvise(ptr::without_provenance_mut(start), self.bytes.end - start, advice)
             };
         }
+        drop(pins);
+        *handle = None;
         true
     }
 }
 
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
-        if !self.revoke() {
-            match self.memory.take() {
-                // The device may still write it, or in a child its addresses may mean something else.
-                Some(memory) => std::mem::forget(memory),
-                None if self.domain.device.is_inherited() => {}
-                None => abort_with_pinned_buffer(),
-            }
+        if self.revoke() {
+            return;
         }
+        if self.memory.is_none() && !self.domain.device.is_inherited() {
+            abort_with_pinned_buffer();
+        }
+        // The device may still write it, or in a child its addresses may mean something else.
+        std::mem::forget(self.memory.take());
     }
 }

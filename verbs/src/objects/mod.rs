@@ -7,7 +7,6 @@
 mod completion;
 mod device;
 mod events;
-mod fork;
 mod memory;
 mod queue_pair;
 mod receive_queue;

@@ -17,7 +17,9 @@
 //! The last step is only right if the CPU has left the buffer alone, as it does a daemon's window.
 //! Of memory that the CPU works on meanwhile, only the [`whole_pages`] may be registered.
 //!
-//! A fork that runs no handlers leaves the parent right, and its child with none of these pages.
+//! Cross-memory attach pins pages too, for one copy at a time, and its windows are treated the same.
+
+#![allow(unsafe_code)]
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -41,7 +43,8 @@ use crate::mutex::lock;
 
 const LARGEST_PAGE_BYTES: usize = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
 
-static PINS: Mutex<Pins> = Mutex::new(Pins { buffers: BTreeMap::new(), parts: Vec::new() });
+static PINS: Mutex<Pins> =
+    Mutex::new(Pins { buffers: BTreeMap::new(), added: 0, parts: Vec::new() });
 
 thread_local! {
     /// The lock, from the first handler of a fork to the last.
@@ -49,13 +52,20 @@ thread_local! {
 }
 
 /// The caller's memory that is pinned.
-pub(super) struct Pins {
-    /// By the address of their `ibv_mr`.
-    buffers: BTreeMap<usize, Buffer>,
+#[derive(Debug)]
+pub struct Pins {
+    /// By the number of their guard.
+    buffers: BTreeMap<u64, Buffer>,
+    added: u64,
     /// Their pages, during a fork.
     parts: Vec<Part>,
 }
 
+/// Keeps a buffer among the [`Pins`]. It is dropped when the NIC has let go, with those unlocked.
+#[derive(Debug)]
+pub struct ForkGuard(u64);
+
+#[derive(Debug)]
 struct Buffer {
     bytes: Range<usize>,
     is_written: bool,
@@ -64,6 +74,7 @@ struct Buffer {
 }
 
 /// Bytes of a pinned page, wherever the process's own page may have gone.
+#[derive(Debug)]
 struct HeldBytes {
     /// It refers to the page, and so yields what is there when it is read.
     pipe: File,
@@ -71,6 +82,7 @@ struct HeldBytes {
 }
 
 /// Pages of one kind in one mapping.
+#[derive(Debug)]
 struct Part {
     pages: Range<usize>,
     is_end: bool,
@@ -82,14 +94,14 @@ struct Part {
 }
 
 /// The pages that hold nothing but `bytes`.
-pub(super) fn whole_pages(bytes: &Range<usize>) -> Range<usize> {
+pub fn whole_pages(bytes: &Range<usize>) -> Range<usize> {
     let start = bytes.start.next_multiple_of(page_size()).min(bytes.end);
     start..start.max(bytes.end - bytes.end % page_size())
 }
 
 impl Pins {
     /// `None` if the kernel needs no help. No fork begins until the result is dropped.
-    pub(super) fn lock() -> Option<MutexGuard<'static, Self>> {
+    pub fn lock() -> Option<MutexGuard<'static, Self>> {
         static INSTALL: Once = Once::new();
         (!crate::keeps_pinned_pages()).then(|| {
             // SAFETY: the handlers are plain functions, and the child's does not allocate.
@@ -102,23 +114,12 @@ impl Pins {
 
     /// # Safety
     ///
-    /// `bytes` must stay readable until they are removed. If the NIC may write them, they must stay
-    /// writable too, and nothing else may use those of them that are in end pages.
-    pub(super) unsafe fn add(&mut self, key: usize, bytes: Range<usize>, is_written: bool) {
-        self.buffers.insert(key, Buffer { bytes, is_written, ends: BTreeMap::new() });
-    }
-
-    /// Forgets a buffer that the NIC has let go of, and completes its end pages.
-    pub(super) fn remove(&mut self, key: usize) {
-        for (address, mut held) in self.buffers.remove(&key).into_iter().flat_map(|it| it.ends) {
-            let mut now = vec![0; held.at_fork.len()];
-            held.pipe.read_exact(&mut now).expect("the pipe was given this many bytes");
-            // A device that pinned the buffer after the fork has written the others in place.
-            for offset in (0..now.len()).filter(|&offset| now[offset] != held.at_fork[offset]) {
-                // SAFETY: the promise that was made to `add`.
-                unsafe { pointer(address + offset).write(now[offset]) };
-            }
-        }
+    /// `bytes` must stay readable while the guard lives. If they are written, they must stay writable
+    /// too, and the CPU must leave alone those that are in end pages.
+    pub unsafe fn add(&mut self, bytes: Range<usize>, is_written: bool) -> ForkGuard {
+        self.added += 1;
+        self.buffers.insert(self.added, Buffer { bytes, is_written, ends: BTreeMap::new() });
+        ForkGuard(self.added)
     }
 
     fn prepare(&mut self) -> io::Result<()> {
@@ -153,6 +154,21 @@ impl Pins {
             }
         }
         Ok(())
+    }
+}
+
+impl Drop for ForkGuard {
+    fn drop(&mut self) {
+        let mut pins = lock(&PINS);
+        for (address, mut held) in pins.buffers.remove(&self.0).into_iter().flat_map(|it| it.ends) {
+            let mut now = vec![0; held.at_fork.len()];
+            held.pipe.read_exact(&mut now).expect("the pipe was given this many bytes");
+            // A device that pinned the buffer after the fork has written the others in place.
+            for offset in (0..now.len()).filter(|&offset| now[offset] != held.at_fork[offset]) {
+                // SAFETY: the promise that was made to `add`.
+                unsafe { pointer(address + offset).write(now[offset]) };
+            }
+        }
     }
 }
 
