@@ -81,7 +81,8 @@ impl Limits {
             )));
         }
         // Only a daemon makes one-sided transfers.
-        let transfers = if protection.is_session() { MOST_TRANSFERS } else { 0 };
+        let transfers =
+            if matches!(protection, Protection::Session(_)) { MOST_TRANSFERS } else { 0 };
         let send = (SEND_DEPTH + transfers).min(self.work_requests).min(self.completions / 2);
         let receive = match self.shares_receives() {
             true => RECEIVE_DEPTH.min(self.shared_receives),
@@ -100,12 +101,6 @@ impl Limits {
 pub fn region_bytes(count: usize, len: usize) -> usize {
     let whole = count * len / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
     if whole > 0 && whole % len <= whole / 8 { whole } else { count * len }
-}
-
-/// How many receive buffers fit in one of the pools of a link with so many `rails`, if their regions
-/// waste all that [`region_bytes`] allows.
-pub fn most_receive_buffers(segment_bytes: usize, rails: usize) -> usize {
-    RECEIVE_POOL_BYTES / 8 * 7 / rails / segment_bytes
 }
 
 /// More requests than this wait for a lane only if the peer acknowledges what it never got.

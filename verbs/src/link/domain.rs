@@ -39,41 +39,40 @@ pub(super) struct Domain {
     pub(super) handle: Arc<ProtectionDomain>,
     pub(super) protection: Protection,
     pub(super) numa_node: Option<u32>,
-    memory: &'static dyn Memory,
+    pub(super) memory: &'static dyn Memory,
     /// Keyed by an id that is never used twice, so an entry cannot outlast its pages.
     registered: Mutex<Vec<(RegionId, Weak<MemoryRegion>)>>,
 }
 
 impl Domain {
     pub(super) fn of(context: &Context, protection: Protection, device: &str) -> Result<Arc<Self>> {
-        let memory = context.memory;
-        let on_device = |domains: &[Weak<Self>]| {
-            let live = domains.iter().filter_map(Weak::upgrade);
-            Vec::from_iter(live.filter(|domain| {
-                let open = &domain.handle.device;
-                open.name == device && !open.is_inherited() && !open.has_failed()
-            }))
+        let on_device = |domain: &Arc<Self>| {
+            let open = &domain.handle.device;
+            open.name == device && !open.is_inherited() && !open.has_failed()
         };
-        let find = |domains: &[Weak<Self>]| {
-            on_device(domains).into_iter().find(|domain| domain.protection == protection)
-        };
-        if let Some(domain) = find(&lock(&DOMAINS)) {
-            return Ok(domain);
+        let is_it = |domain: &Arc<Self>| on_device(domain) && domain.protection == protection;
+        let live = Vec::from_iter(lock(&DOMAINS).iter().filter_map(Weak::upgrade));
+        if let Some(domain) = live.iter().find(|it| is_it(it)) {
+            return Ok(Arc::clone(domain));
         }
-        let open = on_device(&lock(&DOMAINS)).first().map(|other| Arc::clone(&other.handle.device));
+        let open = live.into_iter().find(on_device).map(|other| Arc::clone(&other.handle.device));
         // This is slow, and a fork meanwhile must not leave the child with the lock taken.
         let handle = open.map_or_else(|| Device::open(device), Ok).and_then(ProtectionDomain::new);
         let handle = handle.map_err(Error::doing("open", device))?;
-        let numa_node = crate::inventory::numa_node_of(device);
+        let (memory, numa_node) = (context.memory, crate::inventory::numa_node_of(device));
         let mut domains = lock(&DOMAINS);
-        if let Some(domain) = find(&domains) {
-            return Ok(domain);
-        }
         domains.retain(|domain| domain.strong_count() > 0);
-        let domain =
-            Arc::new(Self { handle, protection, numa_node, memory, registered: Mutex::default() });
-        domains.push(Arc::downgrade(&domain));
-        Ok(domain)
+        Ok(domains.iter().filter_map(Weak::upgrade).find(is_it).unwrap_or_else(|| {
+            let domain = Arc::new(Self {
+                handle,
+                protection,
+                numa_node,
+                memory,
+                registered: Mutex::default(),
+            });
+            domains.push(Arc::downgrade(&domain));
+            domain
+        }))
     }
 
     pub(super) fn device_name(&self) -> &str {
@@ -86,7 +85,7 @@ impl Domain {
 
     /// `len` new bytes, registered only in this domain.
     pub(super) fn allocate(self: &Arc<Self>, len: usize, rights: Rights) -> Result<Registered> {
-        Registered::new(&self.memory.allocate(len, self.numa_node)?, slice::from_ref(self), rights)
+        Registered::allocate(len, slice::from_ref(self), rights)
     }
 
     /// Registers `memory`, unless a link that is still open has. A region always has the same rights.

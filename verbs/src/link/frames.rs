@@ -14,6 +14,7 @@ use super::VerbsLink;
 use super::format::{Envelope, Location};
 use super::outbox::SentFrame;
 use super::transfers::Transfer;
+use crate::objects::MemoryRegion;
 
 /// Set in the ticket of a one-sided transfer. The rest of a ticket is a frame's or transfer's number.
 const TRANSFER: u64 = 1 << 62;
@@ -83,21 +84,19 @@ unsafe impl Link for VerbsLink {
         let (region, target) =
             if is_small { (None, None) } else { (self.regions.local(payload), target) };
         let mut source = region;
-        if is_small {
-            // SAFETY: the caller vouches for the payload, and it is small.
-            unsafe { self.outbox.set_payload(slot, payload) };
-        } else if region.is_none() {
-            let Some(staged) = self.member.stage(number, len) else { return Ok(Sent::Refused) };
-            let to = ptr::with_exposed_provenance_mut(staged.address as usize);
-            // SAFETY: the caller vouches for the payload, and the staging is this frame's alone.
+        if region.is_none() {
+            let to = if is_small {
+                self.outbox.payload(slot)
+            } else {
+                let Some(staged) = self.member.stage(number, len) else { return Ok(Sent::Refused) };
+                ptr::with_exposed_provenance_mut(source.insert(staged).address as usize)
+            };
+            // SAFETY: the caller vouches for the payload, and the room is this frame's alone.
             unsafe { ptr::copy_nonoverlapping(payload.address, to, len) };
-            source = Some(staged);
+            self.counters.copied_bytes += len as u64;
         }
         // A link that has not failed has a lane in use.
         let assignment = self.sender.assign(&frame, self.now()).ok_or(LinkError::Closed)?;
-        if region.is_none() {
-            self.counters.copied_bytes += len as u64;
-        }
         let envelope = Envelope {
             header: *frame.header,
             ack: self.receiver.ack(),
@@ -148,9 +147,11 @@ unsafe impl Link for VerbsLink {
         if is_in_region && !crate::keeps_pinned_pages() && self.regions.holding(window).is_none() {
             return Ok(None);
         }
-        // SAFETY: the caller's promise is the same, and quiescing closes every key. Only the daemon
-        // uses an offloaded call's output.
-        Ok(unsafe { self.windows.open(window, access, &self.regions.domains) })
+        Ok(self.windows.open(window, access, &self.regions.domains, |domain, rights| {
+            // SAFETY: the caller keeps the window until its key is revoked or the link quiesced, and
+            // either drops this. Only the daemon uses an offloaded call's output.
+            unsafe { MemoryRegion::of_buffer(&domain.handle, window, rights) }
+        }))
     }
 
     fn revoke(&mut self, remote_key: &RemoteKey) {

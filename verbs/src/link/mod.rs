@@ -35,7 +35,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use outrigger_core::lanes::failover::{Failover, Reopen, Role};
+use outrigger_core::lanes::failover::Failover;
 use outrigger_core::lanes::{Receiver, Sender, members};
 use outrigger_core::link::{Geometry, LinkError};
 use outrigger_core::timing::Nanos;
@@ -52,6 +52,7 @@ use self::regions::Regions;
 pub use self::setup::{LinkAddress, LinkPlan, RailPlan};
 use self::transfers::Transfers;
 use self::windows::Windows;
+use crate::Protection;
 use crate::limits::most_backlog;
 use crate::objects::Fault;
 pub use crate::objects::{Device, Pinned, QpSettings};
@@ -100,37 +101,10 @@ pub struct VerbsLink {
 }
 
 impl VerbsLink {
-    /// One end of a link, with everything allocated and nothing connected, and what to send the peer.
-    pub fn new(plan: &LinkPlan) -> crate::Result<(Self, LinkAddress)> {
-        let ((member, regions, outbox, lanes), geometry) = (plan.allocate()?, plan.geometry);
-        let address = LinkAddress::new(lanes.iter().map(Lane::address));
-        let roles = Vec::from_iter((0..lanes.len()).map(|lane| Role::two_way(lane, Reopen::Ping)));
-        let link = Self {
-            events: Member::room_for_events(geometry),
-            sender: Sender::new(geometry, lanes.len(), plan.split_threshold_bytes),
-            receiver: Receiver::new(geometry),
-            transfers: Transfers::new(),
-            failover: Failover::new(&roles, plan.leads),
-            windows: Windows::default(),
-            pinged: 0,
-            goodbyes: 0,
-            opened: Instant::now(),
-            sweep_is_due: false,
-            counters: Counters::default(),
-            // It counts as closed until it is connected, so that dropping it posts nothing.
-            failure: Some(LinkError::Closed),
-            lanes,
-            member,
-            outbox,
-            regions,
-            geometry,
-        };
-        Ok((link, address))
-    }
-
     /// Has it register each window by itself, ordinary memory too, up to `bytes` at a time.
     pub fn register_windows(&mut self, bytes: usize) {
-        self.windows.room = (!self.regions.protection.is_session()).then_some(bytes);
+        self.windows.room =
+            (!matches!(self.regions.protection(), Protection::Session(_))).then_some(bytes);
     }
 
     pub fn set_id(&mut self, id: u32) {

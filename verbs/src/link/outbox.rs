@@ -5,15 +5,15 @@
 
 #![allow(unsafe_code)]
 
-use std::ptr;
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use outrigger_core::link::{COPIED_BYTES, Geometry};
-use outrigger_core::memory::View;
 
+use super::domain::Domain;
 use super::format::{ControlMessage, Envelope, Location};
 use super::lane::{Lane, Purpose, Work};
-use super::regions::{Regions, Registered};
+use super::regions::Registered;
 use crate::Result;
 use crate::limits::ENVELOPE_BYTES;
 use crate::objects::{Opcode, Piece, Rights};
@@ -40,11 +40,15 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub(super) fn new(regions: &Regions, geometry: Geometry, messages: usize) -> Result<Self> {
-        let window = geometry.window();
-        let len = window * SLOT_BYTES + messages * size_of::<ControlMessage>();
-        let frames = vec![SentFrame::default(); window].into();
-        Ok(Self { memory: regions.allocate(len, Rights::None)?, frames })
+    pub(super) fn new(
+        domains: &[Arc<Domain>],
+        geometry: Geometry,
+        messages: usize,
+    ) -> Result<Self> {
+        let credits = geometry.window();
+        let len = credits * SLOT_BYTES + messages * size_of::<ControlMessage>();
+        let frames = vec![SentFrame::default(); credits].into();
+        Ok(Self { memory: Registered::allocate(len, domains, Rights::None)?, frames })
     }
 
     /// Queues the requests that carry a frame that is ready in its slot.
@@ -75,16 +79,10 @@ impl Outbox {
         self.store(slot * SLOT_BYTES, envelope);
     }
 
-    /// Copies `payload` to follow the envelope of a slot.
-    ///
-    /// # Safety
-    ///
-    /// `payload` must be readable, and at most [`COPIED_BYTES`].
+    /// Room for [`COPIED_BYTES`] after the envelope of a slot.
     #[inline]
-    pub(super) unsafe fn set_payload(&mut self, slot: usize, payload: View) {
-        let to = self.locate(slot * SLOT_BYTES + ENVELOPE_BYTES, payload.len());
-        // SAFETY: the target is in the outbox, to which no caller has a pointer.
-        unsafe { ptr::copy_nonoverlapping(payload.address, to, payload.len()) };
+    pub(super) fn payload(&self, slot: usize) -> *mut u8 {
+        self.locate(slot * SLOT_BYTES + ENVELOPE_BYTES, COPIED_BYTES)
     }
 
     /// Fills the buffer of a control message, and returns it for a request on `rail`.

@@ -7,7 +7,6 @@ use std::sync::{Arc, Once};
 use outrigger_core::link::{Access, RemoteKey};
 use outrigger_core::memory::{RegionId, View};
 
-use super::Context;
 use super::domain::Domain;
 use super::format::Location;
 use crate::objects::{MemoryRegion, Pinned, Rights, reach};
@@ -35,11 +34,12 @@ pub(super) struct Registered {
 }
 
 impl Registered {
-    pub(super) fn new(
-        memory: &Arc<dyn Pinned>,
-        domains: &[Arc<Domain>],
-        rights: Rights,
-    ) -> Result<Self> {
+    /// `len` new bytes, on the NUMA node of the first of `domains`.
+    pub(super) fn allocate(len: usize, domains: &[Arc<Domain>], rights: Rights) -> Result<Self> {
+        Self::new(&domains[0].memory.allocate(len, domains[0].numa_node)?, domains, rights)
+    }
+
+    fn new(memory: &Arc<dyn Pinned>, domains: &[Arc<Domain>], rights: Rights) -> Result<Self> {
         let (view, reach) = (memory.view(), reach(&**memory));
         let handles = domains.iter().map(|domain| domain.register(memory, rights));
         let handles = handles.collect::<Result<Vec<_>>>()?;
@@ -67,28 +67,20 @@ struct Known {
 
 #[derive(Debug)]
 pub(super) struct Regions {
-    memory: &'static dyn Memory,
     /// One for each rail.
     pub(super) domains: Vec<Arc<Domain>>,
-    pub(super) protection: Protection,
     known: BTreeMap<RegionId, Known>,
     /// Whether some region may be taken from the NIC as soon as its call has ended.
     pub(super) has_revocable: bool,
 }
 
 impl Regions {
-    pub(super) fn new(
-        context: &Context,
-        protection: Protection,
-        domains: Vec<Arc<Domain>>,
-    ) -> Self {
-        let memory = context.memory;
-        Self { memory, domains, protection, known: BTreeMap::new(), has_revocable: false }
+    pub(super) fn new(domains: Vec<Arc<Domain>>) -> Self {
+        Self { domains, known: BTreeMap::new(), has_revocable: false }
     }
 
-    pub(super) fn allocate(&self, len: usize, rights: Rights) -> Result<Registered> {
-        let numa_node = self.domains.first().and_then(|domain| domain.numa_node);
-        Registered::new(&self.memory.allocate(len, numa_node)?, &self.domains, rights)
+    pub(super) fn protection(&self) -> Protection {
+        self.domains[0].protection
     }
 
     /// Where `view` is for this side's requests, if the NIC can reach it.
@@ -100,7 +92,7 @@ impl Regions {
 
     /// The key by which the peer reaches `window`, if it may be given one.
     pub(super) fn remote_key(&mut self, window: View, access: Access) -> Option<RemoteKey> {
-        let region = self.protection.exposes_regions().then(|| self.holding(window))??;
+        let region = (self.protection() == Protection::ToHosts).then(|| self.holding(window))??;
         let first = region.remote.at(window.span.offset);
         Some(first.remote_key(window.span.len, access, region.margins(window)))
     }
@@ -134,11 +126,12 @@ impl Regions {
 
     #[cold]
     fn learn(&mut self, id: RegionId) -> Option<()> {
-        let memory = self.memory.lookup(id).filter(|memory| !reach(&**memory).is_empty())?;
-        let rights = match (self.protection.exposes_regions(), memory.is_writable()) {
-            (false, _) => Rights::None,
-            (true, false) => Rights::Read,
-            (true, true) => Rights::ReadWrite,
+        let memory =
+            self.domains[0].memory.lookup(id).filter(|memory| !reach(&**memory).is_empty())?;
+        let rights = match self.protection() {
+            Protection::ToHosts if memory.is_writable() => Rights::ReadWrite,
+            Protection::ToHosts => Rights::Read,
+            _ => Rights::None,
         };
         let registered = Registered::new(&memory, &self.domains, rights).inspect_err(|error| {
             // Each large call has regions of its own.

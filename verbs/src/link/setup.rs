@@ -2,16 +2,20 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
+use std::time::Instant;
 
-use outrigger_core::link::Geometry;
+use outrigger_core::lanes::failover::{Failover, Reopen, Role};
+use outrigger_core::lanes::{Receiver, Sender};
+use outrigger_core::link::{Geometry, LinkError};
 use serde::{Deserialize, Serialize};
 
-use super::context::{Context, Member};
+use super::context::{Context, Event, Member};
 use super::domain::Domain;
 use super::format::MOST_RAILS;
 use super::lane::Lane;
 use super::outbox::Outbox;
 use super::regions::Regions;
+use super::{Counters, Transfers, VerbsLink, Windows};
 use crate::objects::{QpAddress, QpConfig, QpSettings};
 use crate::rail::Rail;
 use crate::{Error, Protection, Result, flow};
@@ -55,32 +59,55 @@ impl LinkAddress {
     }
 }
 
-impl LinkPlan {
-    /// Opens the devices, joins the context and makes the QPs. Nothing is connected yet.
-    pub(super) fn allocate(&self) -> Result<(Member, Regions, Outbox, Vec<Lane>)> {
-        let count = self.rails.iter().map(|rail| rail.source_ports.len()).sum();
-        self.check(count)?;
-        let Self { context, geometry, settings, .. } = self;
-        let open = |it: &RailPlan| Domain::of(context, self.protection, &it.rail.local.device);
-        let domains = self.rails.iter().map(open).collect::<Result<Vec<_>>>()?;
-        let mut member = Member::new(context, *geometry, domains.clone())?;
+impl VerbsLink {
+    /// One end of a link, with everything allocated and nothing connected, and what to send the peer.
+    pub fn new(plan: &LinkPlan) -> Result<(Self, LinkAddress)> {
+        let LinkPlan { ref context, ref rails, geometry, protection, .. } = *plan;
+        let count = rails.iter().map(|rail| rail.source_ports.len()).sum();
+        plan.check(count)?;
+        let open = |it: &RailPlan| Domain::of(context, protection, &it.rail.local.device);
+        let domains = rails.iter().map(open).collect::<Result<Vec<_>>>()?;
+        let mut member = Member::new(context, geometry, domains.clone())?;
         let (mut lanes, mut buffers) = (Vec::new(), 0..0);
-        for (index, RailPlan { rail, source_ports }) in self.rails.iter().enumerate() {
+        for (index, RailPlan { rail, source_ports }) in rails.iter().enumerate() {
             let limits = domains[index].limits(rail.local.port)?;
-            let depths = limits.fit(&rail.local.device, *geometry, self.protection)?;
+            let depths = limits.fit(&rail.local.device, geometry, protection)?;
             for (nth, &source_port) in source_ports.iter().enumerate() {
-                let config = QpConfig::new(rail, source_port, limits, *settings)?;
+                let config = QpConfig::new(rail, source_port, limits, plan.settings)?;
                 let qp = member.create_qp(index, (limits, depths), count, nth == 0)?;
                 buffers = buffers.end..buffers.end + depths.send;
                 lanes.push(Lane::new(lanes.len(), qp, config, index, buffers.clone()));
             }
         }
         member.provide_staging()?;
-        let regions = Regions::new(context, self.protection, domains);
-        let outbox = Outbox::new(&regions, *geometry, buffers.end)?;
-        Ok((member, regions, outbox, lanes))
+        let outbox = Outbox::new(&domains, geometry, buffers.end)?;
+        let address = LinkAddress::new(lanes.iter().map(Lane::address));
+        let roles = Vec::from_iter((0..count).map(|lane| Role::two_way(lane, Reopen::Ping)));
+        let link = Self {
+            events: Event::buffer(geometry.window()),
+            regions: Regions::new(domains),
+            sender: Sender::new(geometry, count, plan.split_threshold_bytes),
+            receiver: Receiver::new(geometry),
+            transfers: Transfers::new(),
+            failover: Failover::new(&roles, plan.leads),
+            windows: Windows::default(),
+            pinged: 0,
+            goodbyes: 0,
+            opened: Instant::now(),
+            sweep_is_due: false,
+            counters: Counters::default(),
+            // It counts as closed until it is connected, so that dropping it posts nothing.
+            failure: Some(LinkError::Closed),
+            lanes,
+            member,
+            outbox,
+            geometry,
+        };
+        Ok((link, address))
     }
+}
 
+impl LinkPlan {
     fn check(&self, lanes: usize) -> Result<()> {
         let rails = self.rails.len();
         if !(1..=MOST_RAILS).contains(&rails) || !(rails..=MOST_LANES).contains(&lanes) {

@@ -4,8 +4,7 @@
 //! Nothing is cached, so no registration can outlive the pages behind it, and a key opens only the
 //! buffer that it was made for.
 
-#![allow(unsafe_code)]
-
+use std::io;
 use std::sync::{Arc, Once};
 
 use outrigger_core::link::{Access, RemoteKey};
@@ -35,16 +34,13 @@ pub(super) struct Windows {
 }
 
 impl Windows {
-    /// `None` if there is no room, or a device refuses.
-    ///
-    /// # Safety
-    ///
-    /// As for [`MemoryRegion::of_buffer`], until its key is closed.
-    pub(super) unsafe fn open(
+    /// `None` if there is no room, or a device refuses to `register` the window.
+    pub(super) fn open(
         &mut self,
         window: View,
         access: Access,
         domains: &[Arc<Domain>],
+        register: impl Fn(&Domain, Rights) -> io::Result<MemoryRegion>,
     ) -> Option<RemoteKey> {
         let (address, len) = (window.address.expose_provenance(), window.len());
         // The input of a call in place lies in its output, which is opened just before.
@@ -59,11 +55,8 @@ impl Windows {
             None => {
                 let room = self.room?.checked_sub(len.checked_mul(domains.len())?)?;
                 let rights = if access == Access::Write { Rights::ReadWrite } else { Rights::Read };
-                // SAFETY: the caller's promise is the same.
-                let register = |it: &Arc<Domain>| unsafe {
-                    MemoryRegion::of_buffer(&it.handle, window, rights)
-                };
-                let handles = domains.iter().map(register).collect::<Result<_, _>>();
+                let handles =
+                    domains.iter().map(|it| register(it, rights)).collect::<Result<_, _>>();
                 let handles = handles.inspect_err(warn_once).ok()?;
                 self.room = Some(room);
                 Arc::new(Registration { address, len, access, handles })
@@ -88,7 +81,7 @@ impl Windows {
     }
 }
 
-fn warn_once(error: &std::io::Error) {
+fn warn_once(error: &io::Error) {
     static SAID: Once = Once::new();
     SAID.call_once(|| tracing::warn!("copying a buffer that the NIC refuses: {error}"));
 }

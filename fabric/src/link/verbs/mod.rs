@@ -36,7 +36,7 @@ impl Context {
 
     /// Gives the links that are made with this clone the protection domain for daemons.
     pub fn confine_daemons(&mut self) {
-        self.protection = Protection::TO_DAEMONS;
+        self.protection = Protection::ToDaemons;
     }
 }
 

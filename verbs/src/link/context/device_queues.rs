@@ -19,17 +19,16 @@ use crate::link::format::ControlMessage;
 use crate::link::regions::Registered;
 use crate::link::system;
 use crate::objects::{
-    Completion, CompletionChannel, CompletionQueue, Device, Fault, Piece, ReceiveQueue, Receives,
-    Remote, Rights,
+    Completion, CompletionChannel, CompletionQueue, Device, Fault, Receives, Rights,
 };
 use crate::{Error, Result};
 
 /// The largest packet.
-const SINK_BYTES: usize = 4096;
+pub(super) const SINK_BYTES: usize = 4096;
 /// The entries of a first CQ: a shared receive queue's, and those of a few QPs.
 const FIRST_ENTRIES: usize = 1023;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct LaneId {
     pub(super) link: usize,
     pub(super) lane: u8,
@@ -38,6 +37,7 @@ pub(super) struct LaneId {
 /// A QP's share of a device's queues.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Reservation {
+    pub(super) device: usize,
     queue: usize,
     pool: usize,
     entries: usize,
@@ -75,9 +75,9 @@ pub(super) struct DeviceQueues {
     /// One, unless the device could not make it large enough.
     queues: Vec<Completions>,
     /// One for each size of segment.
-    pools: Vec<ReceivePool>,
+    pub(super) pools: Vec<ReceivePool>,
     /// The source and target of test packets and pings. Only NICs touch it.
-    sink: Registered,
+    pub(super) sink: Registered,
     index: usize,
     reaped: Vec<Completion>,
     /// The device's faults that its links have been told of.
@@ -109,11 +109,6 @@ impl DeviceQueues {
         &self.domain.handle.device
     }
 
-    /// The sink, for this end's requests and for the peer's.
-    pub(super) fn sink(&self) -> (Piece, Remote) {
-        (self.sink.local.piece(0, SINK_BYTES), self.sink.remote.remote(0))
-    }
-
     pub(super) fn reserve(
         &mut self,
         geometry: Geometry,
@@ -138,7 +133,8 @@ impl DeviceQueues {
         let entries = depths.send + receives;
         let queue = self.reserve_entries(pool, entries, limits.completions)?;
         let credits = if is_first_on_rail { geometry.window() } else { 0 };
-        let mut reservation = Reservation { queue, pool, entries, credits, own: None };
+        let mut reservation =
+            Reservation { device: self.index, queue, pool, entries, credits, own: None };
         let provided = match &mut self.pools[pool] {
             ReceivePool::Shared(pool) => pool.add_qp(credits, geometry.window()),
             ReceivePool::PerQp(pool) => {
@@ -158,25 +154,15 @@ impl DeviceQueues {
         (Arc::clone(&self.queues[it.queue].queue), receives)
     }
 
-    /// Starts to post to a QP's own receive queue, or with `None` stops.
-    pub(super) fn feed(&mut self, it: Reservation, queue: Option<ReceiveQueue>) {
-        if let (ReceivePool::PerQp(pool), Some((index, _))) = (&mut self.pools[it.pool], it.own) {
-            match queue {
-                Some(queue) => pool.open(index, queue),
-                None => pool.close(index),
-            }
-        }
-    }
-
-    /// The receives that a QP's own queue holds, if it has one.
-    pub(super) fn posted_receives(&self, it: Reservation) -> Option<usize> {
-        let ReceivePool::PerQp(pool) = &self.pools[it.pool] else { return None };
-        it.own.map(|(index, _)| pool.posted(index))
+    /// The pool and the index of a QP's own receive queue, if it has one.
+    pub(super) fn own_queue(&mut self, it: Reservation) -> Option<(&mut QpReceives, usize)> {
+        let ReceivePool::PerQp(pool) = &mut self.pools[it.pool] else { return None };
+        Some((pool, it.own?.0))
     }
 
     /// Ends a reservation whose QP is gone, and whose completions have been reaped.
     pub(super) fn cancel(&mut self, reservation: Reservation) {
-        let Reservation { queue, pool, entries, credits, own } = reservation;
+        let Reservation { queue, pool, entries, credits, own, .. } = reservation;
         self.queues[queue].reserved -= entries;
         match &mut self.pools[pool] {
             ReceivePool::Shared(pool) => pool.remove_qp(credits),
@@ -267,11 +253,6 @@ impl DeviceQueues {
                 pool.adapt(arrivals);
             }
         }
-    }
-
-    #[inline]
-    pub(super) fn repost(&mut self, buffer: BufferId) {
-        self.pools[usize::from(buffer.pool)].repost(buffer);
     }
 
     pub(super) fn arm(&self, mailboxes: &mut Mailboxes) {

@@ -36,13 +36,20 @@ pub enum Event {
     DeviceFault,
 }
 
+impl Event {
+    /// Room for a frame each way for each of `credits`, and the acknowledgements for them.
+    pub fn buffer(credits: usize) -> Vec<Self> {
+        Vec::with_capacity(4 * credits)
+    }
+}
+
 #[derive(Debug, Default)]
 struct Mailbox {
     id: Option<u32>,
     events: Vec<Event>,
     /// How many of the events are frames, and how many can be.
     frames: usize,
-    window: usize,
+    credits: usize,
     failure: Option<LinkError>,
     is_ready: bool,
     is_listed: bool,
@@ -57,9 +64,9 @@ pub(super) struct Mailboxes {
 }
 
 impl Mailboxes {
-    pub(super) fn open(&mut self, window: usize, events: Vec<Event>) -> usize {
+    pub(super) fn open(&mut self, credits: usize) -> usize {
         self.ready.reserve(self.all.len() + 1 - self.ready.len());
-        self.all.insert(Mailbox { events, window, ..Mailbox::default() })
+        self.all.insert(Mailbox { events: Event::buffer(credits), credits, ..Mailbox::default() })
     }
 
     /// Returns the events that its link never collected.
@@ -79,7 +86,7 @@ impl Mailboxes {
     pub(super) fn admits(&mut self, link: usize, is_frame: bool) -> bool {
         let mailbox = &mut self.all[link];
         mailbox.frames += usize::from(is_frame);
-        let has_room = mailbox.frames <= mailbox.window && mailbox.events.len() < MOST_EVENTS;
+        let has_room = mailbox.frames <= mailbox.credits && mailbox.events.len() < MOST_EVENTS;
         if !has_room {
             self.fail(link, LinkError::Protocol("it sends without credit"));
         }

@@ -10,7 +10,7 @@ use outrigger_core::timing::FAILED_CONNECT_PAUSE_FACTOR;
 use rustix::event::epoll;
 use rustix::io::Errno;
 
-use super::device_queues::{DeviceQueues, LaneId, Position, Reservation};
+use super::device_queues::{DeviceQueues, LaneId, Position, Reservation, SINK_BYTES};
 use super::staging::{Requester, STAGING_WAIT, Staged};
 use super::{COMPLETIONS, Context, EVENTS, Event, Payload, State};
 use crate::limits::{Depths, Limits};
@@ -18,15 +18,6 @@ use crate::link::domain::Domain;
 use crate::link::format::Location;
 use crate::objects::{Piece, QueuePair, ReceiveQueue, Remote};
 use crate::{Error, Result};
-
-/// A QP, and what it has of its device's queues.
-#[derive(Debug)]
-struct Attachment {
-    device: usize,
-    /// `None` while the lane has none.
-    qp: Option<u32>,
-    reservation: Reservation,
-}
 
 /// What a link holds of a context. Dropping it gives all that back, so the QPs must go first.
 #[derive(Debug)]
@@ -37,7 +28,8 @@ pub struct Member {
     geometry: Geometry,
     /// One for each rail.
     domains: Vec<Arc<Domain>>,
-    attachments: Vec<Attachment>,
+    /// One for each lane.
+    reservations: Vec<Reservation>,
     /// The staging of frames that may not have arrived, with their numbers.
     staged: Vec<(u64, Staged)>,
     /// When to ask for staging again, while it is in line for some.
@@ -54,21 +46,16 @@ impl Member {
             let set = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(cannot_watch)?;
             context.channels.get_or_init(|| set);
         }
-        let window = geometry.window();
+        let credits = geometry.window();
         Ok(Self {
-            link: context.lock().mailboxes.open(window, Self::room_for_events(geometry)),
+            link: context.lock().mailboxes.open(credits),
             context: Arc::clone(context),
             geometry,
             domains,
-            attachments: Vec::new(),
-            staged: Vec::with_capacity(window),
+            reservations: Vec::new(),
+            staged: Vec::with_capacity(credits),
             retry_at: None,
         })
-    }
-
-    /// Room for a window of frames each way, and the acknowledgements for them.
-    pub fn room_for_events(geometry: Geometry) -> Vec<Event> {
-        Vec::with_capacity(4 * geometry.window())
     }
 
     /// Makes the QP for the next of `lanes`, and returns it with its device's sink.
@@ -85,7 +72,8 @@ impl Member {
         let queues = &mut state.devices[device];
         let position = Position { lanes, rails: self.domains.len(), is_first_on_rail };
         let reservation = queues.reserve(self.geometry, sizes, position)?;
-        let ((completions, receives), sink) = (queues.queues_of(reservation), queues.sink());
+        let (completions, receives) = queues.queues_of(reservation);
+        let sink = (queues.sink.local.piece(0, SINK_BYTES), queues.sink.remote.remote(0));
         state.is_armed = false;
         // Making a QP waits for the firmware, and the driver should not wait for that.
         drop(state);
@@ -94,42 +82,46 @@ impl Member {
         let queues = &mut self.context.lock().devices[device];
         let qp = made.inspect_err(|_| queues.cancel(reservation));
         let qp = qp.map_err(Error::doing("create a QP on", domain.device_name()))?;
-        let owner = LaneId { link: self.link, lane: self.attachments.len() as u8 };
-        queues.lanes.insert(qp.number, owner);
-        self.attachments.push(Attachment { device, qp: Some(qp.number), reservation });
+        queues
+            .lanes
+            .insert(qp.number, LaneId { link: self.link, lane: self.reservations.len() as u8 });
+        self.reservations.push(reservation);
         Ok((qp, sink))
     }
 
     /// Starts to post to the receive queue of a lane's QP, which has just been connected. `None`
     /// ends that, and must come before the QP is stopped.
     pub fn feed(&self, lane: usize, queue: Option<ReceiveQueue>) {
-        let Attachment { device, reservation, .. } = self.attachments[lane];
-        self.context.lock().devices[device].feed(reservation, queue);
+        let it = self.reservations[lane];
+        match (self.context.lock().devices[it.device].own_queue(it), queue) {
+            (Some((pool, index)), Some(queue)) => pool.open(index, queue),
+            (Some((pool, index)), None) => pool.close(index),
+            (None, _) => {}
+        }
     }
 
     /// The receives that a lane's QP holds, if it has a queue of its own.
     pub fn posted_receives(&self, lane: usize) -> Option<usize> {
-        let Attachment { device, reservation, .. } = self.attachments[lane];
-        self.context.lock().devices[device].posted_receives(reservation)
+        let it = self.reservations[lane];
+        self.context.lock().devices[it.device].own_queue(it).map(|(pool, index)| pool.posted(index))
     }
 
     /// Destroys a lane's stopped QP, and puts a new one in its place if the device will make one.
     pub fn replace_qp(&mut self, lane: usize, qp: &mut QueuePair) -> io::Result<()> {
-        let (attachment, link) = (&mut self.attachments[lane], self.link);
+        let (device, owner) =
+            (self.reservations[lane].device, LaneId { link: self.link, lane: lane as u8 });
         let mut state = self.context.lock();
         if !qp.destroy() {
             return Err(io::Error::last_os_error());
         }
         // With the lock still held, so that a new QP with the same number gets none of these.
         state.reap();
-        let lanes = &mut state.devices[attachment.device].lanes;
-        attachment.qp.take().and_then(|number| lanes.remove(&number));
+        state.devices[device].lanes.retain(|_, other| *other != owner);
         drop(state);
         match qp.successor() {
             Ok(successor) => {
-                let lanes = &mut self.context.lock().devices[attachment.device].lanes;
-                lanes.insert(successor.number, LaneId { link, lane: lane as u8 });
-                (attachment.qp, *qp) = (Some(successor.number), successor);
+                self.context.lock().devices[device].lanes.insert(successor.number, owner);
+                *qp = successor;
             }
             Err(error) => tracing::debug!("cannot replace {qp:?} yet: {error}"),
         }
@@ -138,11 +130,11 @@ impl Member {
 
     /// Whether failed attempts on the lane's device have left the driver time for another.
     pub fn may_connect(&self, lane: usize, now: Instant) -> bool {
-        now >= self.context.lock().devices[self.attachments[lane].device].connects_from
+        now >= self.context.lock().devices[self.reservations[lane].device].connects_from
     }
 
     pub fn note_failed_connect(&self, lane: usize, began: Instant) {
-        self.context.lock().devices[self.attachments[lane].device].connects_from =
+        self.context.lock().devices[self.reservations[lane].device].connects_from =
             began + began.elapsed() * FAILED_CONNECT_PAUSE_FACTOR;
     }
 
@@ -234,7 +226,7 @@ impl Member {
             return qps.fold(true, |all, qp| qp.destroy() & all);
         }
         let mut qps = Vec::from_iter(qps);
-        (0..self.attachments.len()).for_each(|lane| self.feed(lane, None));
+        (0..self.reservations.len()).for_each(|lane| self.feed(lane, None));
         // A provider drops the completions of a QP that is destroyed, and with them the names of
         // its receive buffers. Stopping it first flushes those. It fails if the QP is gone already.
         qps.iter_mut().for_each(|qp| drop(qp.stop()));
@@ -251,13 +243,9 @@ impl Member {
 
     fn detach(&mut self, state: &mut State) {
         state.reap();
-        for Attachment { device, qp, reservation } in self.attachments.drain(..) {
-            let queues = &mut state.devices[device];
-            if let Some(qp) = qp
-                && queues.lanes.get(&qp).is_some_and(|owner| owner.link == self.link)
-            {
-                queues.lanes.remove(&qp);
-            }
+        for reservation in self.reservations.drain(..) {
+            let queues = &mut state.devices[reservation.device];
+            queues.lanes.retain(|_, owner| owner.link != self.link);
             queues.cancel(reservation);
         }
         self.staged.drain(..).for_each(|(_, staged)| state.staging.give_back(&staged));

@@ -31,6 +31,7 @@ pub(super) use self::member::Member;
 use self::overflow::Overflow;
 use self::staging::Staging;
 use super::regions::Memory;
+use crate::Protection;
 use crate::limits::STAGING_POOL_BYTES;
 use crate::mutex::lock;
 
@@ -138,7 +139,7 @@ impl Context {
 
     /// How many devices its links to other hosts have used.
     pub fn devices(&self) -> usize {
-        self.lock().devices.iter().filter(|it| it.domain.protection.exposes_regions()).count()
+        self.lock().devices.iter().filter(|it| it.domain.protection == Protection::ToHosts).count()
     }
 
     pub fn usage(&self) -> Usage {
@@ -174,9 +175,9 @@ impl State {
     fn release(&mut self, payload: Payload) {
         match payload {
             Payload::None => {}
-            Payload::InPlace { buffer, .. } => {
-                self.devices[usize::from(buffer.device)].repost(buffer)
-            }
+            Payload::InPlace { buffer, .. } => self.devices[usize::from(buffer.device)].pools
+                [usize::from(buffer.pool)]
+            .repost(buffer),
             Payload::Copied(copy) => self.overflow.recycle(copy),
         }
     }

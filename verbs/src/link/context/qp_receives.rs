@@ -55,12 +55,17 @@ pub(super) struct QpReceives {
 
 impl QpReceives {
     pub(super) fn new(buffers: Buffers) -> Self {
-        let (states, free, queues, failures) = Default::default();
-        Self { buffers, states, free, queues, failures }
+        Self {
+            buffers,
+            states: Vec::new(),
+            free: Vec::new(),
+            queues: Slab::new(),
+            failures: Vec::new(),
+        }
     }
 
-    /// How many buffers a QP gets, of a link with so many lanes and rails: its share of a window of
-    /// frames and their acknowledgements, or only the least once the pool has given out its limit.
+    /// How many buffers a QP gets, of a link with so many lanes and rails: its share of the frames
+    /// that have credit and of their acknowledgements, or the least once the pool is at its limit.
     pub(super) fn share(&self, geometry: Geometry, lanes: usize, rails: usize) -> usize {
         let wanted = (geometry.window() + geometry.window() / 2).div_ceil(lanes);
         let limit = RECEIVE_POOL_BYTES / rails / self.buffers.segment_bytes;

@@ -11,9 +11,9 @@ use std::io;
 use std::sync::Arc;
 
 use super::buffers::{BufferId, Buffers};
-use crate::limits::{MOST_RECEIVES, most_receive_buffers};
+use crate::limits::{MOST_RECEIVES, RECEIVE_POOL_BYTES};
 use crate::objects::SharedReceiveQueue;
-use crate::{Error, Result};
+use crate::{Error, Protection, Result};
 
 /// The buffers of a new pool, beside one for each QP, are at most this many.
 const FIRST_BUFFERS: usize = 24;
@@ -60,7 +60,9 @@ impl SharedReceives {
             credits: 0,
             failure: None,
             positions: Vec::new(),
-            limit: most_receive_buffers(segment_bytes, rails).clamp(GROWTH, MOST_RECEIVES),
+            // Regions may waste an eighth, so as to end with a huge page.
+            limit: (RECEIVE_POOL_BYTES / 8 * 7 / rails / segment_bytes)
+                .clamp(GROWTH, MOST_RECEIVES),
             may_grow: true,
             posted: 0,
             taken: 0,
@@ -71,12 +73,12 @@ impl SharedReceives {
 
     /// Counts a new QP. Makes sure of the buffers to start with, and of one more for each QP, since
     /// each can be left holding one. Only a pool that has none at all fails.
-    pub(super) fn add_qp(&mut self, credits: usize, window: usize) -> Result<()> {
+    pub(super) fn add_qp(&mut self, credits: usize, link_credits: usize) -> Result<()> {
         self.qps += 1;
         self.credits += credits;
-        let joins_hosts = self.buffers.domain.protection.exposes_regions();
+        let joins_hosts = self.buffers.domain.protection == Protection::ToHosts;
         let first = if joins_hosts { FIRST_BUFFERS } else { FIRST_OFFLOAD_BUFFERS };
-        let wanted = (window + window / 2).min(first) + self.qps;
+        let wanted = (link_credits + link_credits / 2).min(first) + self.qps;
         if self.positions.is_empty() {
             return self.grow(wanted.min(self.most_buffers()));
         }

@@ -64,9 +64,16 @@ pub(super) struct Staging {
 
 impl Staging {
     pub(super) fn new(memory: &'static dyn Memory, limit_bytes: usize) -> Self {
-        let (slabs, waiters, first_since) = Default::default();
-        let (bytes, used_bytes, has_warned) = (0, 0, false);
-        Self { memory, slabs, limit_bytes, bytes, used_bytes, waiters, first_since, has_warned }
+        Self {
+            memory,
+            slabs: Vec::new(),
+            limit_bytes,
+            bytes: 0,
+            used_bytes: 0,
+            waiters: VecDeque::new(),
+            first_since: None,
+            has_warned: false,
+        }
     }
 
     pub(super) fn first_waiter(&self) -> Option<usize> {
