@@ -74,7 +74,7 @@ impl VerbsLink {
         }
         while let Some(purpose) = lane.finish_through(id.count, now) {
             match purpose {
-                Purpose::None => {}
+                Purpose::None | Purpose::Filler(_) => {}
                 Purpose::Frame(number) => self.sender.mark_arrived(number, now),
                 Purpose::Transfer(number) => self.transfers.finish(number),
             }

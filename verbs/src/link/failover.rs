@@ -3,6 +3,13 @@
 //! Intel's driver never lets a stopped QP connect again, so a lane that closes gets a new one. The
 //! status that tells the peer of the closing names that QP, and once both ends have a status they
 //! connect. A lane that cannot be connected is closed again later, which is the next attempt.
+//!
+//! ```text
+//! stops and drains the QP, makes a new one
+//!   ├── status: generation, new QP ─────▶│  on another lane. The peer does the same
+//!   │◀───── status: generation, new QP ──┤  both move the lane's frames, and connect
+//!   ├── write of nothing ───────────────▶│  on the new QP, which is used once that completes
+//! ```
 
 use std::time::{Duration, Instant};
 use std::{io, thread};

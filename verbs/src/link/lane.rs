@@ -29,6 +29,8 @@ pub(super) enum Purpose {
     Frame(u64),
     /// The one-sided transfer with this number is over.
     Transfer(u64),
+    /// So many bytes of a probe have arrived.
+    Filler(u64),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -60,9 +62,9 @@ impl Work {
 pub(super) struct WorkId {
     /// Its position in the lane's sequence.
     pub(super) count: u32,
-    pub(super) lane: u8,
+    pub(super) lane: u16,
     /// Zero, which tells it from the id of a receive.
-    unused: [u8; 3],
+    unused: [u8; 2],
 }
 
 /// What the peer said as it last closed a lane.
@@ -90,7 +92,7 @@ pub(super) struct Lane {
     sink: (Piece, Remote),
     /// The number of the first packet in generation 0. Both ends have the same.
     first_packet: u32,
-    index: u8,
+    index: u16,
     /// Its buffers in the outbox, one for each entry of its send queue.
     buffers: Range<usize>,
     /// Oldest first. The first `posted` are on the QP.
@@ -123,7 +125,7 @@ impl Lane {
             answered_at: 0,
             sink,
             first_packet: 0,
-            index: index as u8,
+            index: index as u16,
             queue: VecDeque::with_capacity(buffers.len()),
             posted: 0,
             finished: 0,
@@ -191,16 +193,17 @@ impl Lane {
 
     /// Queues a write of nothing. The peer's NIC answers it, and the peer's program never knows.
     pub(super) fn ping(&mut self) {
-        self.write_to_sink(Piece::default());
+        self.write_to_sink(0, Purpose::None);
     }
 
     /// The same, with a full-sized packet.
     pub(super) fn send_test_packet(&mut self) {
-        self.write_to_sink(self.sink(self.config.mtu_bytes(&self.peer)));
+        self.write_to_sink(self.config.mtu_bytes(&self.peer), Purpose::None);
     }
 
-    fn write_to_sink(&mut self, source: Piece) {
-        self.push(Work { awaited: true, ..Work::new(Opcode::Write(self.peer.sink), source) });
+    pub(super) fn write_to_sink(&mut self, len: u32, purpose: Purpose) {
+        let write = Work::new(Opcode::Write(self.peer.sink), self.sink(len));
+        self.push(Work { awaited: true, purpose, ..write });
     }
 
     /// At most `len` bytes of this end's sink.
@@ -262,9 +265,10 @@ impl Lane {
 
     /// Posts what there is room for, as one chain. A request is signaled if it is awaited, if the
     /// queue would otherwise fill with finished requests, or if it is last and `watched` is set.
+    /// Only control messages need the `outbox`.
     pub(super) fn post(
         &mut self,
-        outbox: &mut Outbox,
+        mut outbox: Option<&mut Outbox>,
         watched: bool,
         counters: &mut Counters,
     ) -> io::Result<()> {
@@ -274,14 +278,16 @@ impl Lane {
         for (work, position) in self.queue.range(self.posted..end).zip(self.posted..) {
             let sequence = self.finished + position as u64;
             let mut pieces = work.pieces;
-            if let Some(message) = work.message {
+            if let Some(message) = work.message
+                && let Some(outbox) = &mut outbox
+            {
                 let turn = (sequence % depth as u64) as usize;
                 pieces[0] = outbox.set_control(self.buffers.start + turn, message, self.rail);
             }
             let signaled =
                 work.awaited || self.unsignaled >= depth / 2 || (watched && position + 1 == end);
             self.unsignaled = if signaled { 0 } else { self.unsignaled + 1 };
-            let id = WorkId { count: sequence as u32, lane: self.index, unused: [0; 3] };
+            let id = WorkId { count: sequence as u32, lane: self.index, unused: [0; 2] };
             let id = bytemuck::cast(id);
             self.chain.push(WorkRequest { id, opcode: work.opcode, pieces, signaled });
         }

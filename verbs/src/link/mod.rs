@@ -219,7 +219,7 @@ impl VerbsLink {
             if lane.backlog() == 0 || self.failover.is_closing(index) {
                 continue;
             }
-            if let Err(error) = lane.post(&mut self.outbox, watched, &mut self.counters) {
+            if let Err(error) = lane.post(Some(&mut self.outbox), watched, &mut self.counters) {
                 self.take_refusal(index, &error);
             } else if lane.backlog() > most_backlog {
                 self.fail(LinkError::Protocol("it answers what it was never sent"));

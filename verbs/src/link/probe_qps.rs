@@ -1,7 +1,5 @@
 //! QPs that carry only filler, for a probe of the paths on one rail.
 
-#![allow(unsafe_code)]
-
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -10,12 +8,13 @@ use std::time::Instant;
 use outrigger_core::timing::Nanos;
 
 use super::domain::Domain;
+use super::lane::{Lane, Purpose, WorkId};
 use super::regions::Registered;
-use super::{Context, LinkAddress};
+use super::{Context, Counters, LinkAddress};
 use crate::limits::Limits;
 use crate::objects::{
-    Completion, CompletionChannel, CompletionQueue, Opcode, QpConfig, QpSettings, QueuePair,
-    Receives, Remote, Rights, WorkRequest,
+    Completion, CompletionChannel, CompletionQueue, QpConfig, QpSettings, QueuePair, Receives,
+    Rights,
 };
 use crate::rail::Rail;
 use crate::{Error, Protection, Result};
@@ -26,15 +25,13 @@ const WRITE_BYTES: usize = 64 << 10;
 const DEPTH: usize = 64;
 
 /// What one QP of a probe has sent.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug)]
 pub struct Flow {
+    lane: Lane,
     /// The bytes that the peer's NIC has not acknowledged.
     pub owed_bytes: u64,
     /// When it last acknowledged some.
     pub answered_at: Nanos,
-    peer_sink: Remote,
-    unposted_bytes: u64,
-    posted: usize,
     has_failed: bool,
 }
 
@@ -42,12 +39,10 @@ pub struct Flow {
 #[derive(Debug)]
 pub struct ProbeQps {
     // Before the memory, so that the QPs are destroyed first.
-    qps: Vec<(QueuePair, QpConfig)>,
     pub flows: Vec<Flow>,
     queue: Arc<CompletionQueue>,
-    buffer: Registered,
+    _buffer: Registered,
     write_bytes: usize,
-    depth: usize,
     reaped: Vec<Completion>,
     opened: Instant,
 }
@@ -69,27 +64,29 @@ impl ProbeQps {
         let queue = CompletionChannel::new(&domain.handle.device)
             .and_then(|channel| CompletionQueue::new(&channel, count * depth))
             .map_err(Error::doing("create a completion queue on", name))?;
-        let make = |&port| {
+        let buffer = domain.allocate(WRITE_BYTES, Rights::Write)?;
+        let make = |(index, &port)| {
             let qp = QueuePair::new(&domain.handle, &queue, Receives::Own(1), depth);
             let qp = qp.map_err(Error::doing("create a QP on", name))?;
-            Ok((qp, QpConfig::new(rail, port, limits, settings)?))
+            let config = QpConfig::new(rail, port, limits, settings)?;
+            let lane = Lane::new(index, (qp, buffer.as_sink()), config, 0, 0..depth);
+            Ok(Flow { lane, owed_bytes: 0, answered_at: 0, has_failed: false })
         };
-        let qps = ports.iter().map(make).collect::<Result<Vec<_>>>()?;
-        let buffer = domain.allocate(WRITE_BYTES, Rights::Write)?;
-        let sink = buffer.remote.remote(0);
-        let address = LinkAddress::new(qps.iter().map(|(qp, config)| qp.address(config, sink)));
-        let (flows, reaped) = (vec![Flow::default(); qps.len()], Vec::new());
+        let flows = ports.iter().enumerate().map(make).collect::<Result<Vec<_>>>()?;
+        let address = LinkAddress::new(flows.iter().map(|flow| flow.lane.address()));
         let (write_bytes, opened) = (WRITE_BYTES.min(limits.message_bytes), Instant::now());
-        Ok((Self { qps, flows, queue, buffer, write_bytes, depth, reaped, opened }, address))
+        Ok((
+            Self { flows, queue, _buffer: buffer, write_bytes, reaped: Vec::new(), opened },
+            address,
+        ))
     }
 
     /// If one QP cannot connect, no other on its rail can, and every flow has failed.
     pub fn connect(&mut self, ours: &LinkAddress, peer: &LinkAddress) {
-        for (index, ((qp, config), theirs)) in self.qps.iter_mut().zip(&peer.qps).enumerate() {
-            self.flows[index].peer_sink = theirs.sink;
-            if let Err(cause) = qp.connect(config, theirs, ours.first_packet ^ peer.first_packet) {
-                let Rail { local, remote } = &config.rail;
-                tracing::warn!("cannot connect a QP from {local} to {remote}: {cause}");
+        for (Flow { lane, .. }, &theirs) in self.flows.iter_mut().zip(&peer.qps) {
+            lane.meet(theirs, ours.first_packet ^ peer.first_packet);
+            if let Err(cause) = lane.connect(0) {
+                tracing::warn!("cannot connect {lane}: {cause}");
                 return self.flows.iter_mut().for_each(|flow| flow.has_failed = true);
             }
         }
@@ -100,31 +97,34 @@ impl ProbeQps {
     }
 
     pub fn send(&mut self, flow: usize, bytes: u64) {
-        self.flows[flow].owed_bytes += bytes;
-        self.flows[flow].unposted_bytes += bytes;
-        self.post(flow);
+        let flow = &mut self.flows[flow];
+        flow.owed_bytes += bytes;
+        for start in (0..bytes).step_by(self.write_bytes) {
+            let len = (bytes - start).min(self.write_bytes as u64);
+            flow.lane.write_to_sink(len as u32, Purpose::Filler(len));
+        }
+        flow.post();
         // Answers must be timed also while the caller goes on sending.
         self.poll();
     }
 
     /// Takes in completions. Returns whether there were any.
     pub fn poll(&mut self) -> bool {
-        let mut reaped = std::mem::take(&mut self.reaped);
         // A queue that is broken leaves every flow owing.
-        let _ = self.queue.poll(&mut reaped);
-        let (now, any) = (self.now(), !reaped.is_empty());
-        for Completion { id, outcome, .. } in reaped.drain(..) {
-            let (index, bytes) = ((id >> 32) as usize, u64::from(id as u32));
-            let flow = &mut self.flows[index];
+        let _ = self.queue.poll(&mut self.reaped);
+        let (now, any) = (self.now(), !self.reaped.is_empty());
+        for Completion { id, outcome, .. } in self.reaped.drain(..) {
+            let id: WorkId = bytemuck::cast(id);
+            let flow = &mut self.flows[usize::from(id.lane)];
             flow.has_failed |= outcome.is_err();
-            if !flow.has_failed {
-                flow.posted -= 1;
+            if !flow.has_failed
+                && let Some(Purpose::Filler(bytes)) = flow.lane.finish_through(id.count, now)
+            {
                 flow.owed_bytes -= bytes;
                 flow.answered_at = now;
-                self.post(index);
+                flow.post();
             }
         }
-        self.reaped = reaped;
         any
     }
 
@@ -137,21 +137,11 @@ impl ProbeQps {
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.queue.channel.as_fd()
     }
+}
 
-    fn post(&mut self, index: usize) {
-        let flow = &mut self.flows[index];
-        while flow.unposted_bytes > 0 && flow.posted < self.depth && !flow.has_failed {
-            let bytes = flow.unposted_bytes.min(self.write_bytes as u64);
-            let write = WorkRequest {
-                id: (index as u64) << 32 | bytes,
-                opcode: Opcode::Write(flow.peer_sink),
-                pieces: [self.buffer.local.piece(0, bytes as usize), Default::default()],
-                signaled: true,
-            };
-            // SAFETY: the buffer outlives the QP, and nothing but NICs uses it.
-            flow.has_failed = unsafe { self.qps[index].0.post(&[write]) }.is_err();
-            flow.unposted_bytes -= bytes;
-            flow.posted += 1;
-        }
+impl Flow {
+    fn post(&mut self) {
+        self.has_failed =
+            self.has_failed || self.lane.post(None, false, &mut Counters::default()).is_err();
     }
 }

@@ -9,7 +9,7 @@ use outrigger_core::memory::{RegionId, View};
 
 use super::domain::Domain;
 use super::format::Location;
-use crate::objects::{MemoryRegion, Pinned, Rights, reach};
+use crate::objects::{MemoryRegion, Piece, Pinned, Remote, Rights, reach};
 use crate::{Protection, Result};
 
 pub trait Memory: std::fmt::Debug + Sync {
@@ -29,7 +29,7 @@ pub(super) struct Registered {
     /// Its first byte, for this side's requests.
     pub(super) local: Location,
     /// Its first byte, for the peer's.
-    pub(super) remote: Location,
+    remote: Location,
     handles: Vec<Arc<MemoryRegion>>,
 }
 
@@ -47,6 +47,11 @@ impl Registered {
         let local = Location::new(address, handles.iter().map(|handle| handle.local_key));
         let remote = Location::new(address, handles.iter().map(|handle| handle.remote_key));
         Ok(Self { view, reach, local, remote, handles })
+    }
+
+    /// All of it as a lane's sink: for this end's requests, and for the peer's.
+    pub(super) fn as_sink(&self) -> (Piece, Remote) {
+        (self.local.piece(0, self.view.len()), self.remote.remote(0))
     }
 
     /// How many of the first and last bytes of `part` are out of the NICs' reach.

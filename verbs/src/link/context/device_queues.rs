@@ -24,7 +24,7 @@ use crate::objects::{
 use crate::{Error, Result};
 
 /// The largest packet.
-pub(super) const SINK_BYTES: usize = 4096;
+const SINK_BYTES: usize = 4096;
 /// The entries of a first CQ: a shared receive queue's, and those of a few QPs.
 const FIRST_ENTRIES: usize = 1023;
 

@@ -10,7 +10,7 @@ use outrigger_core::timing::FAILED_CONNECT_PAUSE_FACTOR;
 use rustix::event::epoll;
 use rustix::io::Errno;
 
-use super::device_queues::{DeviceQueues, LaneId, Position, Reservation, SINK_BYTES};
+use super::device_queues::{DeviceQueues, LaneId, Position, Reservation};
 use super::staging::{Requester, STAGING_WAIT, Staged};
 use super::{COMPLETIONS, Context, EVENTS, Event, Payload, State};
 use crate::limits::{Depths, Limits};
@@ -73,7 +73,7 @@ impl Member {
         let position = Position { lanes, rails: self.domains.len(), is_first_on_rail };
         let reservation = queues.reserve(self.geometry, sizes, position)?;
         let (completions, receives) = queues.queues_of(reservation);
-        let sink = (queues.sink.local.piece(0, SINK_BYTES), queues.sink.remote.remote(0));
+        let sink = queues.sink.as_sink();
         state.is_armed = false;
         // Making a QP waits for the firmware, and the driver should not wait for that.
         drop(state);
