@@ -269,9 +269,7 @@ static void fork_during_call(const char *step, struct block it, bool on_thread) 
     OK(outrigger_request_init(world, &REDUCE(OUTRIGGER_UINT8, OUTRIGGER_SUM, IN_PLACE(it.buffer, PINNED_BYTES)), &request));
     OK(outrigger_request_post(request));
     if (rank == 0) {
-        /* Cross-memory attach pins nothing for long. */
-        int least_kib = getenv("ATTACHED") ? 0 : PINNED_BYTES / 1024 - 8;
-        for (int tries = 0; !tries || pinned_kib() < before + least_kib; tries++)
+        for (int tries = 0; pinned_kib() < before + PINNED_BYTES / 1024 - 8; tries++)
             CHECK(tries < 400 && outrigger_request_wait_for(request, 50) == OUTRIGGER_IN_PROGRESS);
         if (on_thread)
             CHECK(!pthread_create(&thread, NULL, fork_child, &it) && !pthread_join(thread, NULL));

@@ -82,7 +82,7 @@ a_fork_is_safe_on_an_old_kernel() {
     on 1 "echo 64 >/proc/sys/vm/nr_hugepages"
     for guest in 1 2; do
         start "old$guest" "$guest" \
-            "exec env $SMALL OUTRIGGER_ADDR=10.77.0.$guest $old dpu_server --port 13340"
+            "exec env $SMALL OUTRIGGER_TRANSPORT=verbs OUTRIGGER_ADDR=10.77.0.$guest $old dpu_server --port 13340"
         await -s "$LAB/old$guest.out"
     done
     for variables in "" "$OFFLOAD=10.77.0.@ XCCL_TEAM_DPU_SERVER_PORT=13340"; do
@@ -94,8 +94,6 @@ a_fork_is_safe_on_an_old_kernel() {
     done
     perf "1 2" "$SMALL $variables $old" "allreduce --sizes 200K --dpu $job"
     rows '[.links[] | select(.to | startswith("DPU worker"))][0] | .work_requests <= 2 and .copied_bytes < 300'
-    start_case "1 2" "$variables OUTRIGGER_TRANSPORT=auto ATTACHED=1 $old" forks
-    finish_ranks "forks, with cross-memory attach"
     # Only a segment that has part of an end page is copied.
     perf "1 2" "$SMALL $old" "allreduce --sizes 2M $job"
     rows '.links[0].copied_bytes < 2 * 16384 + 1000'

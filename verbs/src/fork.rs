@@ -17,7 +17,7 @@
 //! The last step is only right if the CPU has left the buffer alone, as it does a daemon's window.
 //! Of memory that the CPU works on meanwhile, only the [`whole_pages`] may be registered.
 //!
-//! Cross-memory attach pins pages too, for one copy at a time, and its windows are treated the same.
+//! A fork that runs no handlers leaves the parent right, and its child with none of these pages.
 
 #![allow(unsafe_code)]
 

@@ -8,12 +8,13 @@
 #![allow(missing_docs, reason = "an internal crate")]
 
 mod error;
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+mod fork;
 mod kernel;
 mod mutex;
 mod protection;
 
 pub mod flow;
-pub mod fork;
 pub mod inventory;
 pub mod limits;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]

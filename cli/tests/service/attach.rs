@@ -38,7 +38,11 @@ fn the_daemon_moves_it_and_the_host_copies_nothing() {
     };
     each(join(&daemons.each_ref().map(|daemon| daemon.address), MAPPED), |world| {
         let sent = sum_ordinary_memory(&world);
-        assert_eq!(sent < 4096, is_allowed, "{sent} bytes");
+        assert_eq!(
+            sent < 4096,
+            is_allowed && outrigger_fabric::memory::keeps_pinned_pages(),
+            "{sent} bytes"
+        );
     });
 }
 

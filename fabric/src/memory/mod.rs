@@ -10,6 +10,7 @@ mod region;
 
 pub use fork::discard_snapshots;
 pub use limits::total_memory;
+pub use outrigger_verbs::keeps_pinned_pages;
 pub use pages::Pages;
 pub use pool::{Block, allocate};
 pub(crate) use process::ProcessState;

@@ -9,7 +9,6 @@ use std::sync::atomic::{AtomicU64, fence};
 use outrigger_core::link::{Access, LinkError, RemoteKey};
 use outrigger_core::memory::{RegionId, Span};
 use outrigger_core::wire::Le64;
-use outrigger_verbs::fork::ForkGuard;
 use slab::Slab;
 
 use super::arena::Arena;
@@ -37,7 +36,6 @@ struct Open {
     access: Access,
     /// Whether the window is ordinary memory, which the peer reaches by [attaching](super::attach).
     is_private: bool,
-    fork_guard: Option<ForkGuard>,
     /// The third process that owns a writable window. It must not reuse it while this is open.
     exporter: Option<Arc<dyn Exporter>>,
 }
@@ -65,7 +63,6 @@ impl RemoteKeys {
         window: Span,
         access: Access,
         exporter: Option<&Arc<dyn Exporter>>,
-        fork_guard: Option<ForkGuard>,
     ) -> Result<Option<RemoteKey>, LinkError> {
         let index = self.open.vacant_key();
         let Some(entry) = self.arena.our_remote_keys().get(index) else { return Ok(None) };
@@ -85,7 +82,7 @@ impl RemoteKeys {
         entry.serial.store(serial, Release);
         let remote_key = remote_key_of(index, serial, window.len);
         let is_private = window.region == RegionId::PRIVATE;
-        self.open.insert(Open { remote_key, access, is_private, exporter, fork_guard });
+        self.open.insert(Open { remote_key, access, is_private, exporter });
         Ok(Some(remote_key))
     }
 
@@ -100,12 +97,11 @@ impl RemoteKeys {
     /// since the peer could be stopped between its check and its write.
     pub(super) fn retract(&mut self, remote_key: &RemoteKey) -> bool {
         let index = index_of(remote_key);
-        let open = self.open.get_mut(index);
+        let open = self.open.get(index);
         let Some(open) = open.filter(|open| open.remote_key == *remote_key) else { return true };
         self.arena.our_remote_keys()[index].serial.fetch_or(RETRACTED, Relaxed);
         // A reader that sees the window reused must also see the mark.
         fence(Release);
-        open.fork_guard = None;
         open.access == Access::Read || open.is_private
     }
 

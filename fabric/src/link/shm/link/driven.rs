@@ -83,8 +83,10 @@ impl DrivenLink for ShmLink {
     }
 
     fn expose_ordinary_memory(&mut self) {
-        self.attachment =
-            Attachment::new(&self.arena, self.socket.socket.as_fd(), self.segment_bytes);
+        if crate::memory::keeps_pinned_pages() {
+            self.attachment =
+                Attachment::new(&self.arena, self.socket.socket.as_fd(), self.segment_bytes);
+        }
     }
 
     fn shm_context(&self) -> Option<&Context> {

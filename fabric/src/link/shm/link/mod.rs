@@ -17,7 +17,6 @@ use outrigger_core::link::{
     Access, Geometry, Incoming, Link, LinkError, Outgoing, RemoteKey, Route, Sent, Started, Ticket,
 };
 use outrigger_core::memory::{RegionId, Span, View};
-use outrigger_verbs::fork::Pins;
 
 use super::arena::{Arena, CELL_BYTES, CELL_PAYLOAD_BYTES};
 use super::attach::Attachment;
@@ -432,17 +431,9 @@ unsafe impl Link for ShmLink {
         self.attempt(|link| {
             link.check_open()?;
             match link.exports.share(window.span.region, &link.socket) {
-                Some(exporter) => {
-                    link.remote_keys.open(window.span, access, exporter.as_ref(), None)
-                }
+                Some(exporter) => link.remote_keys.open(window.span, access, exporter.as_ref()),
                 None if link.attachment.as_ref().is_some_and(Attachment::is_peer_able) => {
-                    let bytes = window.address.addr()..window.address.addr() + window.len();
-                    // SAFETY: the window lasts until its key is retracted or revoked, which drops
-                    // the guard. Only the daemon uses an offloaded call's output.
-                    let guard = Pins::lock()
-                        .map(|mut it| unsafe { it.add(bytes, access == Access::Write) });
-                    let span = Span::private(window.address, window.len());
-                    link.remote_keys.open(span, access, None, guard)
+                    link.remote_keys.open(Span::private(window.address, window.len()), access, None)
                 }
                 None => Ok(None),
             }

@@ -28,7 +28,7 @@ impl Memory for ProcessMemory {
 
     fn lookup(&self, id: RegionId) -> Option<Arc<dyn Pinned>> {
         let region = memory::lookup(id)?;
-        if !outrigger_verbs::keeps_pinned_pages() {
+        if !memory::keeps_pinned_pages() {
             // libibverbs would hide only the bytes in use, which fails within a huge page.
             region.hide_from_children();
         }
