@@ -75,7 +75,8 @@ a_pause_outlasts_the_connect_timeout() {
     finish_ranks "a job with a paused rank"
 }
 
-# Guest 1 has huge pages, which libibverbs cannot hide from a child in part.
+# Guest 1 has huge pages, which libibverbs cannot hide from a child in part. The kernel only claims to
+# be old, unless RXE_BOOT names one that is.
 a_fork_is_safe_on_an_old_kernel() {
     local old="setarch --uname-2.6" job="--memory private --iters 1 -v" guest variables program
     need_daemons

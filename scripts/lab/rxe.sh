@@ -147,8 +147,9 @@ build_c_programs() {
     cc "${flags[@]}" -s scripts/lab/rxe-communicators.c "${libraries[@]}" -o "$LAB/bin/communicators"
     cc "${flags[@]}" -s scripts/lab/rxe-defaults.c "${libraries[@]}" -o "$LAB/bin/defaults"
     cc -shared -fPIC scripts/lab/rxe-no-srq.c -o "$LAB/bin/no-srq.so"
-    # Preloaded, this makes every deregistration fail with EBUSY.
-    cc -shared -fPIC -x c - -o "$LAB/bin/no-dereg.so" <<<'int ibv_cmd_dereg_mr(void) { return 16; }'
+    # Preloaded, this makes every deregistration fail.
+    cc -shared -fPIC -include errno.h -x c - -o "$LAB/bin/no-dereg.so" \
+        <<<'int ibv_cmd_dereg_mr(void) { return EBUSY; }'
 }
 
 # Adds the debug builds of the command and the daemon to $LAB/bin, and moves that into the guests'

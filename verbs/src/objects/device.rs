@@ -4,6 +4,7 @@ use std::{io, mem, slice};
 
 use super::events::Health;
 use super::{Handle, created, succeeded, sys};
+use crate::fork::Pins;
 use crate::limits::Limits;
 
 #[cfg(not(feature = "verbs-dlopen"))]
@@ -109,6 +110,8 @@ fn mtu_bytes(port: &sys::ibv_port_attr) -> u32 {
 /// Has libibverbs keep all that is pinned out of forked children, where the kernel needs that. The
 /// providers' own queues are among it, and nothing else can reach those.
 fn prepare_for_forks() -> io::Result<()> {
+    // This installs the handlers, which a fork that had already begun would not run.
+    drop(Pins::lock());
     // The library's first call is not safe for threads. A child inherits a finished one.
     static ERRNO: OnceLock<i32> = OnceLock::new();
     // SAFETY: it takes no argument, and only one thread calls it.

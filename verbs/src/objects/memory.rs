@@ -95,6 +95,10 @@ impl MemoryRegion {
 
     /// It asks for relaxed ordering, so its users must learn of data from completions, never by
     /// watching the bytes.
+    ///
+    /// # Safety
+    ///
+    /// As for [`MemoryRegion::of_buffer`], but the CPU may use whole pages.
     unsafe fn register(
         domain: &Arc<ProtectionDomain>,
         bytes: Range<usize>,
