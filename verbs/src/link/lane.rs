@@ -323,7 +323,7 @@ impl Lane {
 
     pub(super) fn error(&self, cause: &'static str) -> LinkError {
         let port = self.counters.source_port.unwrap_or(0);
-        LinkError::Lane { lane: self.index.into(), port, cause }
+        LinkError::Lane { lane: self.index, port, cause }
     }
 
     pub(super) fn describe_rail(&self) -> String {
