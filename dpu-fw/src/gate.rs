@@ -1,26 +1,33 @@
-//! Keeps a communicator's workers from beginning a collective that its host may take back.
+//! Keeps a communicator's workers from going on with a collective that its host may take back.
+
+use outrigger_core::offload::Step;
 
 #[derive(Default)]
 pub struct Gate {
-    /// The highest number that any worker has begun.
-    last_begun: u64,
+    /// For each step, the last collective in which some worker has come at least that far.
+    reached: [u64; 3],
     withdrawn_from: Option<u64>,
 }
 
 impl Gate {
-    pub fn try_begin(&mut self, number: u64) -> bool {
+    pub fn try_step(&mut self, step: Step, number: u64) -> bool {
         let is_open = self.withdrawn_from.is_none_or(|from| number < from);
         if is_open {
-            self.last_begun = self.last_begun.max(number);
+            self.reached[..=step as usize].iter_mut().for_each(|last| *last = number.max(*last));
         }
         is_open
     }
 
-    /// Withdraws the collectives from `number` on, but for those that have begun. Returns the first
-    /// that is withdrawn.
-    pub fn withdraw(&mut self, number: u64) -> u64 {
-        let from = number.max(self.last_begun.saturating_add(1));
-        *self.withdrawn_from.insert(self.withdrawn_from.map_or(from, |it| it.min(from)))
+    /// Withdraws the collectives from `number` on, but none up to the last that has taken `step`.
+    /// Returns the first that is withdrawn, unless it already was.
+    pub fn withdraw(&mut self, number: u64, step: Step) -> Option<u64> {
+        let from = number.max(self.reached[step as usize].saturating_add(1));
+        self.withdrawn_from.is_none_or(|old| from < old).then(|| *self.withdrawn_from.insert(from))
+    }
+
+    /// Whether it has withdrawn anything, and `current` with that.
+    pub fn has_withdrawn(&self, current: Option<u64>) -> bool {
+        self.withdrawn_from.is_some_and(|from| current.is_none_or(|number| number >= from))
     }
 }
 
@@ -29,13 +36,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_what_no_worker_has_begun_is_withdrawn() {
+    fn a_drain_keeps_each_collective_that_has_come_too_far_on_any_worker() {
         let mut gate = Gate::default();
-        assert!(gate.try_begin(5) && gate.try_begin(4));
-        assert_eq!(gate.withdraw(8), 8);
-        assert_eq!(gate.withdraw(2), 6);
-        assert!(gate.try_begin(5), "a slower worker still does its share");
-        assert!(!gate.try_begin(6));
-        assert_eq!(gate.withdraw(9), 6);
+        assert!(gate.try_step(Step::Run, 3) && gate.try_step(Step::SecondVote, 5));
+        assert!(gate.try_step(Step::FirstVote, 7));
+        assert_eq!(gate.withdraw(0, Step::FirstVote), Some(8));
+        assert!(gate.try_step(Step::FirstVote, 4), "a slower worker still does its share");
+        assert_eq!(gate.withdraw(0, Step::SecondVote), Some(6));
+        assert!(!gate.try_step(Step::SecondVote, 7), "other daemons would begin on this vote");
+        assert!(gate.try_step(Step::Run, 5), "other daemons may have begun");
+        assert_eq!(gate.withdraw(2, Step::Run), None);
+        assert!(gate.has_withdrawn(Some(6)) && !gate.has_withdrawn(Some(5)));
     }
 }

@@ -3,8 +3,8 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, Once};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ use outrigger_core::engine::{Fault, ScratchUse};
 use outrigger_core::link::LinkError;
 use outrigger_core::memory::{RegionId, View};
 use outrigger_core::mux::CommunicatorId;
-use outrigger_core::offload::{Priority, Proxy, Staging};
+use outrigger_core::offload::{Priority, Proxy, Staging, Step};
 use outrigger_fabric::endpoint::{Closing, Links, Progress, Side};
 use outrigger_fabric::link::secret;
 use outrigger_fabric::session::Event;
@@ -36,8 +36,18 @@ pub struct Communicator {
     pub timeout: Duration,
     /// How many of its drivers have yet to reach their neighbours.
     pub unready: AtomicU32,
-    pub has_failed: AtomicBool,
+    pub failure: Once,
     pub gate: Mutex<Gate>,
+}
+
+impl Communicator {
+    /// As [`Gate::withdraw`], and tells the host. Returns whether that withdrew any more.
+    pub fn withdraw(&self, number: u64, step: Step) -> bool {
+        // It stays locked, so that no driver can close before the event is queued.
+        let mut gate = lock(&self.gate);
+        let from = gate.withdraw(number, step);
+        from.inspect(|&from| self.session.tell(Event::Withdrawn(self.id, from))).is_some()
+    }
 }
 
 /// How many of a shard's drivers are moving transfers, by [`ScratchUse`].
@@ -53,8 +63,6 @@ pub struct ProxyDriver {
     /// When its calls were first seen not to move.
     idle_since: Option<Instant>,
     phase: Phase,
-    /// Whether it leaves the host's calls unread, while a draining session decides whether to end.
-    pub is_paused: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -85,41 +93,31 @@ impl ProxyDriver {
         is_first: bool,
         start_by: Option<Instant>,
     ) -> Result<Self> {
-        let (nonce, (block, priority, retry_at, transferring, met_at)) =
-            (secret()?, Default::default());
         let counted = is_first.then(|| Arc::clone(&communicator.session));
-        let state =
-            StagingState { communicator, nonce, block, priority, retry_at, transferring, met_at };
-        Ok(Self {
-            proxy,
-            state,
-            counted,
-            start_by,
-            idle_since: None,
-            phase: Phase::Running,
-            is_paused: false,
-        })
+        let state = StagingState {
+            communicator,
+            nonce: secret()?,
+            block: None,
+            priority: None,
+            retry_at: None,
+            transferring: [0; 3],
+            met_at: None,
+        };
+        Ok(Self { proxy, state, counted, start_by, idle_since: None, phase: Phase::Running })
     }
 
     pub fn has_calls(&self) -> bool {
         self.phase == Phase::Running && self.proxy.in_flight() > 0
     }
 
-    /// Its communicator and the last collective that it may have begun, unless it has work.
+    /// Its communicator and its [last shared collective](Proxy::last_shared), unless it is busy.
     pub fn idle_after(&self) -> Option<(CommunicatorId, u64)> {
         let has_work = self.phase == Phase::Running && self.is_busy();
-        (!has_work).then(|| (self.state.communicator.id, self.proxy.last_voted()))
+        (!has_work).then(|| (self.state.communicator.id, self.proxy.last_shared()))
     }
 
-    /// Lets the host take back the collectives that this driver has yet to begin. Returns false if
-    /// some driver has begun the one that it is at.
-    pub fn withdraw(&self) -> bool {
-        let Communicator { id, session, gate, .. } = &*self.state.communicator;
-        let current = self.proxy.current();
-        let from =
-            lock(gate).withdraw(current.unwrap_or(self.proxy.last_voted().saturating_add(1)));
-        session.tell(Event::Withdrawn(*id, from));
-        current.is_none_or(|number| number >= from)
+    fn is_withdrawn(&self) -> bool {
+        lock(&self.state.communicator.gate).has_withdrawn(self.proxy.current())
     }
 
     /// How long it is since a call moved, if it is running.
@@ -128,19 +126,17 @@ impl ProxyDriver {
         (self.phase == Phase::Running).then_some(idle_time)
     }
 
-    /// Ends it because the host has closed the communicator. That is a failure only during a call.
+    /// Ends it because the host has closed the communicator. That is a failure only during a call
+    /// which was not withdrawn.
     pub fn end(&mut self, links: &mut Links<'_>) {
-        if self.has_calls() {
-            self.fail(Fault::Host(LinkError::Closed).into());
-        } else if self.phase != Phase::Running {
+        if self.phase != Phase::Running {
             return;
         }
-        self.close(links);
-    }
-
-    fn close(&mut self, links: &mut Links<'_>) {
+        if self.has_calls() && !self.is_withdrawn() {
+            self.fail(Fault::Host(LinkError::Closed).into());
+        }
         // Other daemons may still need its last frames of a collective that is complete here.
-        if self.proxy.is_between_collectives() {
+        if !self.proxy.has_begun() {
             links.linger(self.state.communicator.timeout);
         }
         self.phase = Phase::Closing { since: Instant::now() };
@@ -148,30 +144,42 @@ impl ProxyDriver {
 
     #[cold]
     fn fail(&mut self, error: Error) {
-        let Communicator { id, session, has_failed, .. } = &*self.state.communicator;
-        if !has_failed.swap(true, Ordering::Relaxed) {
-            session.note_failure(*id, error);
-        }
+        let communicator = &self.state.communicator;
+        communicator
+            .failure
+            .call_once(|| communicator.session.note_failure(communicator.id, error));
+        // The cause may be another daemon's restart, and the host then takes its calls back.
+        communicator.withdraw(0, Step::Run);
         self.phase = Phase::Closing { since: Instant::now() };
     }
 
+    /// Returns whether that has ended it.
     #[cold]
-    fn stop(&mut self, fault: Fault, links: &mut Links<'_>) {
+    fn handle_fault(&mut self, fault: Fault, links: &mut Links<'_>) -> bool {
         match fault {
             Fault::Host(LinkError::Closed) => self.end(links),
             Fault::Host(LinkError::Protocol(_)) | Fault::Refused(_) => {
                 self.state.communicator.session.fail(fault.into());
                 self.phase = Phase::Closing { since: Instant::now() };
             }
-            Fault::Link { error: LinkError::Closed, .. }
-                if self.proxy.is_between_collectives() && self.withdraw() =>
-            {
-                let Communicator { id, session, .. } = &*self.state.communicator;
-                session.tell(Event::Interrupted(*id, fault.into()));
-                self.close(links);
+            Fault::Link { error: LinkError::Closed, .. } if !self.proxy.has_begun() => {
+                // If only transfers have lost their peer, the collectives that have a vote can end.
+                let communicator = &self.state.communicator;
+                let is_new = match self.proxy.current() {
+                    Some(number) => communicator.withdraw(number, Step::Run),
+                    None => communicator.withdraw(0, Step::FirstVote),
+                };
+                if is_new {
+                    tracing::info!(communicator.id, "interrupted: {}", Error::from(fault));
+                }
+                if !self.is_withdrawn() {
+                    self.fail(fault.into());
+                }
+                self.state.stop_waiting();
             }
             _ => self.fail(fault.into()),
         }
+        self.phase != Phase::Running
     }
 }
 
@@ -180,16 +188,14 @@ impl Progress for ProxyDriver {
 
     #[inline]
     fn poll(&mut self, links: &mut Links<'_>, transferring: &mut Transferring) -> bool {
-        if self.phase != Phase::Running || self.is_paused {
+        if self.phase != Phase::Running {
             return false;
         }
         let count = |event| self.counted.iter().for_each(|session| session.counters.count(event));
         let staging = &mut StagingAccess { state: &mut self.state, transferring };
         // SAFETY: the links are this driver's, and keep the regions that it says it uses.
-        let moved = unsafe { self.proxy.poll(links, staging, count) }.unwrap_or_else(|fault| {
-            self.stop(fault, links);
-            true
-        });
+        let moved = unsafe { self.proxy.poll(links, staging, count) }
+            .unwrap_or_else(|fault| self.handle_fault(fault, links));
         if let Some((call, algorithm)) = self.proxy.take_choice() {
             let rank = self.proxy.engine().config().rank();
             tracing::debug!(rank, %call, %algorithm, "chose an algorithm");
@@ -332,12 +338,13 @@ unsafe impl Staging for StagingAccess<'_> {
         self.state.transferring[purpose as usize] -= 1;
     }
 
-    fn is_late(&mut self) -> bool {
+    fn wants_second_vote(&mut self) -> bool {
         let now = Instant::now();
-        self.state.met_at.replace(now).is_none_or(|last| now - last >= LATE_VOTE)
+        let is_late = self.state.met_at.replace(now).is_none_or(|last| now - last >= LATE_VOTE);
+        is_late || self.state.communicator.session.drain_midpoint().is_some()
     }
 
-    fn try_begin(&mut self, number: u64) -> bool {
-        lock(&self.state.communicator.gate).try_begin(number)
+    fn try_step(&mut self, step: Step, number: u64) -> bool {
+        lock(&self.state.communicator.gate).try_step(step, number)
     }
 }

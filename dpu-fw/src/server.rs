@@ -9,6 +9,7 @@ use outrigger_fabric::link::verbs::inventory::common_numa_node;
 use outrigger_fabric::link::verbs::{self, Availability};
 use outrigger_fabric::session::{MAX_WORKERS, Status};
 use outrigger_fabric::settings::Settings;
+use outrigger_fabric::timeouts::never;
 use outrigger_fabric::{Error, ErrorKind, Result};
 
 use crate::daemon::Daemon;
@@ -110,7 +111,13 @@ impl Server {
     pub fn drain(self, timeout: Duration) {
         let open = self.daemon.session_table.close();
         tracing::info!("draining {open} sessions, for at most {timeout:?}");
-        self.daemon.session_table.snapshot().open.iter().for_each(|session| session.drain());
+        let midpoint = Instant::now().checked_add(timeout / 2).unwrap_or_else(never);
+        self.daemon
+            .session_table
+            .snapshot()
+            .open
+            .iter()
+            .for_each(|session| session.drain(midpoint));
         self.daemon.session_table.wait_until_empty(timeout);
         drop(self);
         tracing::info!("stopped");

@@ -3,6 +3,7 @@
 use std::net::Shutdown;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock};
+use std::time::Instant;
 
 use outrigger_core::mux::CommunicatorId;
 use outrigger_core::offload::Event as ProxyEvent;
@@ -33,7 +34,7 @@ pub struct Session {
     pub workers: OnceLock<Vec<u32>>,
     fault: OnceLock<Error>,
     is_over: AtomicBool,
-    is_draining: AtomicBool,
+    drain_midpoint: OnceLock<Instant>,
     pub counters: Counters,
 }
 
@@ -61,7 +62,7 @@ impl Session {
             workers: OnceLock::new(),
             fault: OnceLock::new(),
             is_over: AtomicBool::new(false),
-            is_draining: AtomicBool::new(false),
+            drain_midpoint: OnceLock::new(),
             counters: Counters::default(),
         })
     }
@@ -78,14 +79,18 @@ impl Session {
         self.fault.get()
     }
 
-    /// Has the session's thread tell the host to stop offloading, and end once it has no call.
-    pub fn drain(&self) {
-        self.is_draining.store(true, Ordering::Release);
+    /// Has the session's thread hand the host's calls back, and end once it has none.
+    pub fn drain(&self, midpoint: Instant) {
+        // First, so that the host knows why its calls are withdrawn.
+        self.tell(Event::Draining);
+        self.drain_midpoint.get_or_init(|| midpoint);
         self.wakeup.signal();
     }
 
-    pub fn is_draining(&self) -> bool {
-        self.is_draining.load(Ordering::Acquire)
+    /// When half of the drain timeout is over, if it is draining.
+    #[inline]
+    pub fn drain_midpoint(&self) -> Option<Instant> {
+        self.drain_midpoint.get().copied()
     }
 
     /// Tells the shards to close.

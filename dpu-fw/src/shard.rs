@@ -63,24 +63,9 @@ impl Shard {
         Some(Report { links: links.stats(), idle_time: driver.idle_time() })
     }
 
-    /// Stops taking calls, unless it has some. Returns what [`ProxyDriver::idle_after`] says of each
-    /// communicator.
-    pub fn pause(&mut self) -> Option<Vec<(CommunicatorId, u64)>> {
-        let keys = self.worker.keys();
-        let last_calls =
-            keys.iter().map(|&key| self.worker.get(key).idle_after()).collect::<Option<_>>()?;
-        self.set_paused(true);
-        Some(last_calls)
-    }
-
-    pub fn withdraw(&mut self) {
-        self.worker.keys().into_iter().for_each(|key| _ = self.worker.get(key).withdraw());
-    }
-
-    pub fn set_paused(&mut self, is_paused: bool) {
-        for key in self.worker.keys() {
-            self.worker.enter(key).0.is_paused = is_paused;
-        }
+    /// What [`ProxyDriver::idle_after`] says of each communicator, unless one is busy.
+    pub fn idle_after(&mut self) -> Option<Vec<(CommunicatorId, u64)>> {
+        self.worker.keys().into_iter().map(|key| self.worker.get(key).idle_after()).collect()
     }
 
     /// Does a bounded amount of work, and returns whether there was any.

@@ -108,20 +108,10 @@ impl ShardSet<'_> {
         Report { links, idle_time }
     }
 
-    /// If no shard has a call, they all take no more, and this returns the last collective that each
-    /// communicator may have begun on each.
-    pub fn stop_if_idle(&self) -> Option<Vec<(CommunicatorId, u64)>> {
-        let paused = Vec::from_iter(self.ask(Shard::pause).into_iter().flatten());
-        if paused.len() == self.indices.len() {
-            return Some(paused.concat());
-        }
-        self.ask(|shard| shard.set_paused(false));
-        None
-    }
-
-    /// Has every communicator [withdraw](ProxyDriver::withdraw) its collectives.
-    pub fn withdraw(&self) {
-        self.ask(Shard::withdraw);
+    /// Whether no shard has a call, or has yet to read its part of one that another has finished.
+    pub fn is_idle(&self) -> bool {
+        let shards: Option<Vec<_>> = self.ask(Shard::idle_after).into_iter().collect();
+        shards.is_some_and(|all| all.concat().into_iter().unique().map(|(id, _)| id).all_unique())
     }
 
     /// The answers of the shards that have not closed.

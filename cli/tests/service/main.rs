@@ -19,3 +19,4 @@ mod stopped;
 mod support;
 #[path = "../support/waiting.rs"]
 mod waiting;
+mod withdrawal;

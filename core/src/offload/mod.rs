@@ -22,7 +22,7 @@ mod staging;
 
 pub use client::Client;
 pub use proxy::{Event, Proxy};
-pub use staging::{Priority, Staging, grades};
+pub use staging::{Priority, Staging, Step, grades};
 
 use crate::engine::Transport;
 

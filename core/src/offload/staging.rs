@@ -19,7 +19,18 @@ pub struct Priority {
     pub nonce: u64,
 }
 
-/// One proxy's access to its DPU's staging memory, and its leave to begin a collective.
+/// The steps of a collective before which a DPU can still withdraw it, in their order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// It tells the other DPUs that it has the call.
+    FirstVote,
+    /// It has heard that they all have, and lets them begin.
+    SecondVote,
+    /// It touches the call's data.
+    Run,
+}
+
+/// One proxy's access to its DPU's staging memory, and its leave to go on with a collective.
 ///
 /// # Safety
 ///
@@ -47,15 +58,14 @@ pub unsafe trait Staging {
     /// Says that they have returned it, or got none.
     fn dismiss(&mut self, _: ScratchUse);
 
-    /// Asked once for each collective: whether it comes so long after the last that another DPU may
-    /// have given up waiting for it.
-    fn is_late(&mut self) -> bool {
+    /// Asked once for each collective: whether this DPU or another may withdraw it after the first vote.
+    fn wants_second_vote(&mut self) -> bool {
         false
     }
 
-    /// Asked just before the host's collective with this number touches any data. If the answer is
-    /// no, the proxy runs no more collectives.
-    fn try_begin(&mut self, _number: u64) -> bool {
+    /// Asked before each step of the host's collective with this number. If the answer is no, the
+    /// proxy runs no more collectives.
+    fn try_step(&mut self, _: Step, _number: u64) -> bool {
         true
     }
 }

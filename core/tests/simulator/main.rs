@@ -83,6 +83,7 @@ const EVENTS: &[&str] = &[
     "put",
     "refused post",
     "reordering",
+    "second vote",
     "request to send",
     "resent bytes",
     "resent frame",

@@ -149,4 +149,10 @@ unsafe impl Staging for Access<'_> {
         assert!(admitted.remove(&self.id), "{purpose:?} were never admitted");
         self.pool.has_dismissed = true;
     }
+
+    fn wants_second_vote(&mut self) -> bool {
+        let is_wanted = self.pool.dice.one_in(8);
+        self.pool.events.extend(is_wanted.then_some("second vote"));
+        is_wanted
+    }
 }

@@ -3,13 +3,28 @@
 //!
 //! The session has a thread of its own, which mostly sleeps. It does whatever may block, so that
 //! the workers never do.
+//!
+//! After SIGTERM it *withdraws* collectives, for the hosts to run instead, at three moments:
+//!
+//! | When | Those that have not | Because |
+//! |---|---|---|
+//! | At once | had its first vote | No daemon can begin them |
+//! | At half the drain timeout | had its second vote | They wait for a late rank |
+//! | At the end | begun | It is their last chance |
+//!
+//! A small call may have no second vote, but only if every daemon voted on it promptly, and this one
+//! before SIGTERM. It has then begun long before half the timeout. So unless a daemon stalls, none
+//! begins a collective that another withdraws, and one that begins has half the timeout to end.
 
 mod setup;
 
+use std::collections::HashMap;
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use outrigger_core::mux::CommunicatorId;
+use outrigger_core::offload::Step;
 use outrigger_fabric::connect::EndpointAddress;
 use outrigger_fabric::session::{CommunicatorSpec, Event, MAX_LIST_BYTES, Request, limit_silence};
 use outrigger_fabric::timeouts::{
@@ -19,6 +34,7 @@ use outrigger_fabric::wait::sleep;
 use outrigger_fabric::{ControlConnection, ErrorKind, Result};
 
 use crate::daemon::Daemon;
+use crate::proxy_driver::Communicator;
 use crate::session::Session;
 use crate::session_table::refuse;
 use crate::staging::Lease;
@@ -46,7 +62,18 @@ fn serve(daemon: &Daemon, session: &Arc<Session>, connection: &mut ControlConnec
         Ok((address, shards)) => {
             let shards = daemon.workers.assign(session.id, shards);
             session.workers.get_or_init(|| shards.indices.clone());
-            SessionLoop { daemon, session, connection, lease, address, shards }.run();
+            let (communicators, opens) = (HashMap::new(), 0);
+            SessionLoop {
+                daemon,
+                session,
+                connection,
+                lease,
+                address,
+                shards,
+                communicators,
+                opens,
+            }
+            .run();
         }
         Err(error) if error.kind() == ErrorKind::PeerLost && session.fault().is_none() => {
             tracing::info!("the host left before its job started");
@@ -68,6 +95,9 @@ struct SessionLoop<'a> {
     lease: Arc<Lease>,
     address: Arc<EndpointAddress>,
     shards: ShardSet<'a>,
+    communicators: HashMap<CommunicatorId, Weak<Communicator>>,
+    /// How many requests to open it has read.
+    opens: u64,
 }
 
 impl SessionLoop<'_> {
@@ -80,14 +110,14 @@ impl SessionLoop<'_> {
             Err(error) => _ = session.fail(error),
             Ok(()) => {}
         }
-        if session.is_draining() && session.fault().is_some() {
-            self.shards.withdraw();
-            // A host that is gone has nothing to take back.
+        // Sending fails only if the host is gone, and then it has nothing to take back.
+        if session.drain_midpoint().is_some() {
+            self.withdraw_all(Step::Run);
+            session.tell(Event::Drained { opens: self.opens });
             let _ = self.send_events();
         }
         session.end();
         if let Some(fault) = session.fault() {
-            // A host that is gone needs no reason.
             let _ = self.send(&Event::Ended(fault.clone()));
         }
         drop(self.shards);
@@ -102,29 +132,28 @@ impl SessionLoop<'_> {
     /// Returns when the host leaves, or the session fails or has drained.
     fn serve_requests(&mut self) -> Result<()> {
         let (session, timeout) = (self.session, self.daemon.listener.settings().host_timeout);
-        let (mut check_at, mut opens) = (None, 0);
+        let mut check_at = None;
         while session.fault().is_none() {
             let limit = host_silence(timeout);
             let limit = if session.is_between_calls() { limit.max(IDLE_SESSION) } else { limit };
             limit_silence(self.connection, limit)?;
+            let now = Instant::now();
             // Calls do not wake this thread, so it looks as often as the kernel probes.
-            let until = Instant::now() + keepalive_interval(timeout);
+            let mut until = now + keepalive_interval(timeout);
             session.wakeup.arm();
-            if check_at.is_none() && session.is_draining() {
-                session.tell(Event::Draining);
-                check_at = Some(Instant::now() + DRAIN_CHECK);
+            if let Some(midpoint) = session.drain_midpoint() {
+                if now < midpoint {
+                    self.withdraw_all(Step::FirstVote);
+                    until = until.min(midpoint);
+                } else if self.withdraw_all(Step::SecondVote) {
+                    tracing::info!("withdrew collectives that wait for a rank");
+                }
+                if check_at.take_if(|at| now >= *at).is_some() && self.shards.is_idle() {
+                    return Ok(());
+                }
+                until = until.min(*check_at.get_or_insert(now + DRAIN_CHECK));
             }
-            let mut last_calls = None;
-            if check_at.is_some_and(|at| Instant::now() >= at) {
-                last_calls = self.shards.stop_if_idle();
-                check_at = Some(Instant::now() + DRAIN_CHECK);
-            }
-            // After that, so that the host has heard of every communicator that is not listed.
             self.send_events()?;
-            if let Some(last_calls) = last_calls {
-                return self.send(&Event::Drained { opens, last_calls });
-            }
-            let until = check_at.unwrap_or(until);
             if !sleep([self.connection.stream().as_fd(), session.wakeup.as_fd()], Some(until))[0] {
                 continue;
             }
@@ -135,9 +164,10 @@ impl SessionLoop<'_> {
                         tracing::Span::current().record("job", tracing::field::display(job));
                     }
                 }
-                Request::Open(spec) => {
-                    opens += 1;
-                    self.open(spec)?;
+                Request::Open(spec) => self.open(spec)?,
+                Request::Withdraw(id, from) => {
+                    let communicator = self.communicators.get(&id).and_then(Weak::upgrade);
+                    communicator.map(|it| it.withdraw(from, Step::Run));
                 }
                 Request::Report(id, number) => {
                     self.send(&Event::Report(number, self.shards.report(id)))?;
@@ -150,10 +180,20 @@ impl SessionLoop<'_> {
     fn open(&mut self, spec: CommunicatorSpec) -> Result<()> {
         setup::check(&spec, &self.address, self.daemon.workers.count())?;
         let id = spec.members[spec.rank as usize].id;
-        let drivers = setup::drivers(self.daemon, self.session, &self.lease, &spec);
-        let drivers = drivers.map_err(|error| self.session.note_failure(id, error));
-        self.shards.open(id, spec, drivers.unwrap_or_default());
+        self.opens += 1;
+        let opened = setup::drivers(self.daemon, self.session, &self.lease, &spec);
+        let opened = opened.map_err(|error| self.session.note_failure(id, error));
+        let (communicator, drivers) = opened.unwrap_or_default();
+        self.communicators.retain(|_, it| it.strong_count() > 0);
+        self.communicators.insert(id, communicator);
+        self.shards.open(id, spec, drivers);
         Ok(())
+    }
+
+    /// Withdraws the collectives that have not taken `step`. Returns whether there were any more.
+    fn withdraw_all(&self, step: Step) -> bool {
+        let open = self.communicators.values().filter_map(Weak::upgrade);
+        open.filter(|it| it.withdraw(0, step)).count() > 0
     }
 
     fn send_events(&mut self) -> Result<()> {
@@ -169,11 +209,7 @@ impl SessionLoop<'_> {
 }
 
 fn log(event: &Event) {
-    match event {
-        Event::Failed(communicator, fault) => tracing::warn!(communicator, "failed: {fault}"),
-        Event::Interrupted(communicator, cause) => {
-            tracing::info!(communicator, "interrupted: {cause}")
-        }
-        _ => {}
+    if let Event::Failed(communicator, fault) = event {
+        tracing::warn!(communicator, "failed: {fault}");
     }
 }

@@ -1,6 +1,6 @@
 //! Sets up a session's shards, and then each of its communicators on them.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once, Weak};
 use std::time::Instant;
 
 use itertools::Itertools;
@@ -81,13 +81,13 @@ pub fn check(spec: &CommunicatorSpec, address: &EndpointAddress, workers: u32) -
     Err(Error::new(ErrorKind::Protocol, fault))
 }
 
-/// A communicator's drivers, one for each of its workers, if there is room for it.
+/// A communicator and its drivers, one for each of its workers, if there is room for it.
 pub fn drivers(
     daemon: &Daemon,
     session: &Arc<Session>,
     lease: &Arc<Lease>,
     spec: &CommunicatorSpec,
-) -> Result<Vec<ProxyDriver>> {
+) -> Result<(Weak<Communicator>, Vec<ProxyDriver>)> {
     let &CommunicatorSpec { rank, ref members, workers, timeout, preconnect, .. } = spec;
     let mut config = engine_config(rank, members, spec.geometry(), spec.tuning())?;
     config.stages = true;
@@ -110,7 +110,7 @@ pub fn drivers(
         sharers: neighbours * workers as usize,
         timeout,
         unready: workers.into(),
-        has_failed: false.into(),
+        failure: Once::new(),
         gate: Default::default(),
     });
     let start_by = preconnect.then(|| Instant::now() + daemon.listener.settings().connect_timeout);
@@ -118,14 +118,14 @@ pub fn drivers(
         let proxy = Proxy::new(config.clone(), index, grade);
         ProxyDriver::new(Arc::clone(&communicator), proxy, index == 0, start_by)
     };
-    (0..workers as u16).map(driver).collect()
+    Ok((Arc::downgrade(&communicator), (0..workers as u16).map(driver).try_collect()?))
 }
 
 /// Reserves a communicator's memory. Its possible geometries are graded, largest first, and this
 /// returns the first grade that its links have room for.
 fn admit(lease: &Lease, config: &Config, workers: u32, neighbours: usize) -> Result<usize> {
     let grades = Vec::from_iter(grades(config.geometry(), config.ranks()));
-    // One channel to the host and two to each peer, each with a window of frames in both directions.
+    // One channel to the host and two to each peer, each with credit for some frames in both directions.
     let channels = u64::from(workers) * (2 * u64::from(config.ranks()) - 1);
     let link_bytes =
         |grade: &Geometry| channels * 2 * (grade.window() * grade.segment_bytes()) as u64;

@@ -16,7 +16,9 @@
 //!    ───── Request::Report ────▶  when the host wants statistics, or a call does not move
 //!    ◀──── Event::Report ───────
 //!    ◀──── Event::Draining ─────  after SIGTERM
-//!    ◀──── Event::Drained ──────  then, once it has no call; this ends the session
+//!    ───── Request::Withdraw ──▶  when another rank's daemon is going
+//!    ◀──── Event::Withdrawn ────  in answer, or when it is going itself or has lost another
+//!    ◀──── Event::Drained ──────  once a draining daemon has no call; this ends the session
 //!    ◀──── Event::Ended ────────  if the daemon ends the session
 //! ```
 
@@ -128,6 +130,8 @@ pub enum Request {
     Open(CommunicatorSpec),
     /// A query about a communicator, with a number for the answer to repeat.
     Report(CommunicatorId, u64),
+    /// It is to withdraw the collectives from this number on that it has not begun.
+    Withdraw(CommunicatorId, u64),
 }
 
 /// How a communicator stands in the daemon.
@@ -146,20 +150,12 @@ pub enum Event {
     Ready(CommunicatorId),
     /// It is over, for this reason.
     Failed(CommunicatorId, Error),
-    /// It is over, because another daemon closed it before the next collective had begun. That daemon's
-    /// host knows whether this is a failure.
-    Interrupted(CommunicatorId, Error),
     /// It has begun no collective from this number on, and never will.
     Withdrawn(CommunicatorId, u64),
     /// The daemon wants to exit, and should be given no more calls.
     Draining,
-    /// The session is over, with no call running.
-    Drained {
-        /// How many requests to open it has read.
-        opens: u64,
-        /// Each open communicator, with the last collective that it may have begun.
-        last_calls: Vec<(CommunicatorId, u64)>,
-    },
+    /// The session is over, and has read this many requests to open.
+    Drained { opens: u64 },
     /// The answer to the query with this number.
     Report(u64, Report),
     /// The whole session is over, for this reason.

@@ -1,22 +1,25 @@
 //! Moves a communicator's offloaded calls to the hosts when a daemon goes, and back.
 //!
 //! ```text
-//! Dpu ──▶ Leaving ──▶ Hosts ──▶ Dpu, in the next generation
+//! daemon A         rank A          rank B         daemon B
+//!    ── Withdrawn ──▶
+//!                     ── cutoff ──▶
+//!                                     ── Withdraw ───▶
+//!                                     ◀─ Withdrawn ───
+//!                     ◀══ standby ══▶                      until all have a daemon again
 //! ```
 //!
-//! No daemon touches a collective's data until all have it. So a rank whose daemon is draining or
-//! gone posts no more, and tells the others a *cutoff*: the number from which its daemon will have no
-//! collective. They post no more either, and one that is behind lowers the cutoff, so nobody waits for
-//! a late rank. A rank that has completed its collectives below the cutoff closes its channels to its
-//! own daemon, and runs the rest on the [standby engine](super::standby), those that it had posted too.
+//! A *cutoff* is a number from which some daemon will take part in no collective: it has withdrawn
+//! them, or its rank has not posted them. No daemon begins a collective without every other's vote, so
+//! those never run on the DPUs. A rank that knows of a cutoff posts no more, tells the others the
+//! lowest that it knows, and asks its daemon to withdraw the same. Once its collectives below the
+//! cutoff are complete, it closes its channels to the daemon and runs the rest on the
+//! [standby engine](super::standby).
 //!
-//! Ranks need not wait to hear the same cutoff. A collective that has completed on one DPU was with
-//! every daemon, so no lower cutoff can name it.
-//!
-//! A rank that is stopped gives no cutoff. So a daemon whose drain times out, or that loses another,
-//! *withdraws* the collectives that it has not begun, and its rank takes them back. That rank tells
-//! nobody, since another daemon may have begun one. The standby's vote shows that none has: only ranks
-//! whose data is untouched come to it with that number.
+//! Results are right because a rank takes back only what its *own* daemon has withdrawn, and so has
+//! not touched, and because the standby runs a collective only if every rank comes to it. No rank is
+//! left waiting because each withdrawal becomes a cutoff, which a daemon obeys whatever the state of
+//! its links.
 //!
 //! [Sends and receives](super::transfers) have no common order. A rank takes back whichever its
 //! daemon still has when it leaves.
@@ -24,17 +27,21 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use outrigger_core::engine::Token;
 use outrigger_fabric::endpoint::{Links, MAX_GENERATION};
 use outrigger_fabric::session::SessionInfo;
-use outrigger_fabric::timeouts::{DAEMON_CAUSE, HOST_QUIESCE, ROOT_CAUSE, backoff};
+use outrigger_fabric::timeouts::{DAEMON_CAUSE, HOST_QUIESCE, backoff};
 
 use super::client::{Client, Place, forget};
 use super::session::Fault;
 use super::standby::{Standby, Step};
-use crate::{Error, Result};
+use crate::Result;
+
+/// The cutoff of a rank whose own daemon has gone before the first collective, which is number 1. It
+/// tells ranks that are still starting why their daemons cannot reach that one.
+const GONE_AT_START: u64 = 0;
 
 impl Client {
     /// Takes in what the daemon and the other ranks have said, as a call is about to be posted.
@@ -50,31 +57,37 @@ impl Client {
         if self.place != Place::Dpu {
             return;
         }
-        let health = self.health();
-        let known = self.cutoff.into_iter().chain(self.group.cutoff(self.generation)).min();
-        let is_ending = (health.is_ending || self.link_error.is_some()) && !self.has_lost_calls();
-        let posted = (is_ending || known.is_some()).then_some(self.last_posted);
-        let own = posted.into_iter().chain(health.last_call).min().map(|it| it.saturating_add(1));
-        self.cutoff = own.into_iter().chain(known).min();
-        if let Some(cutoff) = self.cutoff.filter(|_| self.cutoff != known) {
+        let (health, heard) = (self.health(), self.group.cutoff(self.generation));
+        let known = [self.cutoff, heard, health.cutoff].into_iter().flatten().min();
+        if known.is_none() && !health.is_ending && self.link_error.is_none() {
+            return;
+        }
+        let cutoff = match known.unwrap_or(u64::MAX).min(self.last_posted + 1) {
+            1 if self.is_draining() || self.is_lost() => GONE_AT_START,
+            cutoff => cutoff,
+        };
+        if self.cutoff.replace(cutoff) == Some(cutoff) {
+            return;
+        }
+        self.has_moved = true;
+        if heard != Some(cutoff) {
             self.group.cut_off(self.generation, cutoff);
         }
-        self.has_moved |= self.cutoff.is_some();
+        if let Some(session) = &self.session {
+            session.withdraw(self.id, cutoff);
+        }
     }
 
-    /// Whether some call can end nowhere but on this generation's DPUs.
+    /// Whether its daemon has a call that it cannot take back.
     fn needs_dpu(&self) -> bool {
-        let is_below = |number| self.cutoff.is_none_or(|cutoff| number < cutoff);
-        self.collectives.front().is_some_and(|it| is_below(it.number))
-            || (self.posted_transfers > 0 && self.has_lost_calls())
-    }
-
-    /// Whether its daemon seems to have gone with no warning while it had calls, which then fail.
-    fn has_lost_calls(&self) -> bool {
-        let is_lost = |fault| matches!(fault, Fault::Gone(_));
-        self.calls.unfinished().is_some()
-            && !self.is_draining()
-            && self.health().fault.map_or(self.link_error.is_some(), is_lost)
+        let oldest =
+            self.collectives.front().map(|it| it.number).filter(|&it| it <= self.last_posted);
+        if let Some((cutoff, withdrawn_from)) = self.cutoff.zip(self.health().withdrawn_from) {
+            return oldest.is_some_and(|number| number < cutoff.max(withdrawn_from));
+        }
+        // Transfers await the answer only so that the daemon does not take their end for a failure.
+        let answers = || self.session.as_ref().is_some_and(|it| !it.is_silent());
+        oldest.is_some() || (self.posted_transfers > 0 && answers())
     }
 
     fn is_lost(&self) -> bool {
@@ -88,65 +101,34 @@ impl Client {
     /// Acts on notifications and the clock. Returns whether a cutoff is new, or why the calls must fail.
     pub fn housekeep(&mut self, is_starting: bool, now: Instant) -> Result<bool> {
         let before = self.cutoff;
-        // Only a restart excuses a daemon that does not start. No rank has a call yet, so its cutoff is 1.
-        let is_starting = is_starting && !self.is_draining() && self.group.cutoff(0) != Some(1);
+        // Only a restart excuses a daemon that does not start.
+        let is_starting =
+            is_starting && !self.is_draining() && self.group.cutoff(0) != Some(GONE_AT_START);
         if !is_starting {
             self.update_cutoff();
         }
         let is_needed = self.place == Place::Dpu && (is_starting || self.needs_dpu());
-        let failure = if is_needed { self.failure(is_starting) } else { None };
-        let Some((error, grace)) = failure else {
+        let lost_link = || Some(Fault { error: self.link_error.clone()?, grace: DAEMON_CAUSE });
+        let fault = if is_needed { self.health().fault.or_else(lost_link) } else { None };
+        let reported = self.group.failure();
+        let Some(Fault { error, grace }) = fault else {
             self.failing = None;
-            return Ok(self.cutoff != before);
+            // A failed job's ranks will not come to the standby.
+            let has_stalled = self.place != Place::Hosts && self.awaits_standby();
+            return reported.filter(|_| has_stalled).map_or(Ok(self.cutoff != before), Err);
         };
-        // The grace is for a cutoff that makes it harmless, or the report of its cause.
         let since = self.failing.filter(|it| it.1 == grace).map_or(now, |it| it.0);
         self.failing = Some((since, grace));
-        let is_reported = self.group.failure().is_some();
-        if now < since + grace && !is_reported {
-            return Ok(self.cutoff != before);
-        }
-        match self.withdrawn() {
-            Some(number) if !is_reported && !self.has_lost_calls() => {
-                (self.cutoff, self.failing) = (Some(number), None);
-                Ok(true)
-            }
-            _ => Err(error),
+        if now < since + grace && reported.is_none() {
+            Ok(self.cutoff != before)
+        } else {
+            Err(error)
         }
     }
 
-    /// The number of its oldest collective, if the daemon has withdrawn that.
-    fn withdrawn(&self) -> Option<u64> {
-        let from = self.health().withdrawn_from?;
-        self.collectives.front().map(|it| it.number).filter(|&number| number >= from)
-    }
-
-    /// What keeps the DPU from ending its calls, and for how long that may yet be put right.
-    fn failure(&self, is_starting: bool) -> Option<(Error, Duration)> {
-        let health = self.health();
-        match (health.fault, &self.link_error) {
-            // A daemon that has drained has sent every completion, but by other connections.
-            (Some(Fault::Gone(error)), _)
-                if health.last_call.or(health.withdrawn_from).is_some() =>
-            {
-                Some((error, ROOT_CAUSE))
-            }
-            (Some(Fault::Gone(error)), _) => Some((error, Duration::ZERO)),
-            // Other workers still have the collectives before those that were withdrawn.
-            (Some(Fault::Interrupted(_)), _)
-                if !is_starting
-                    && !self.is_lost()
-                    && self.group.failure().is_none()
-                    && self.withdrawn().is_none() =>
-            {
-                None
-            }
-            (Some(Fault::Interrupted(error) | Fault::Secondary(error)), _) => {
-                Some((error, ROOT_CAUSE))
-            }
-            (None, Some(error)) => Some((error.clone(), DAEMON_CAUSE)),
-            (None, None) => None,
-        }
+    /// Whether its oldest collective is to run on the hosts.
+    fn awaits_standby(&self) -> bool {
+        self.cutoff.zip(self.collectives.front()).is_some_and(|(at, it)| it.number >= at)
     }
 
     /// When to look again, since a daemon's last confirmation may wake nobody.
@@ -224,7 +206,8 @@ impl Client {
         }
         let standby =
             self.standby.get_or_insert_with(|| Box::new(Standby::new(self.config.clone())));
-        standby.begin(number, info, &mut links.standby()).map(|()| true)
+        let was_posted = number.is_some_and(|it| it <= self.last_posted);
+        standby.begin(number, was_posted, info, &mut links.standby()).map(|()| true)
     }
 
     fn resume(&mut self, infos: &[SessionInfo], links: &mut Links<'_>) {

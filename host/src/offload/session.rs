@@ -1,7 +1,7 @@
 //! An endpoint's session with its daemon, which all its offloaded communicators share.
 //! [`outrigger_fabric::session`] has the protocol.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::net::Shutdown;
 use std::sync::{Arc, Mutex, Once, Weak};
@@ -20,7 +20,7 @@ use outrigger_fabric::session::{
 };
 use outrigger_fabric::settings::{DaemonAddress, Settings};
 use outrigger_fabric::task::{Tasks, pause, unless};
-use outrigger_fabric::timeouts::{DAEMON_STATUS, SESSION_MESSAGE, host_silence, never};
+use outrigger_fabric::timeouts::{DAEMON_STATUS, ROOT_CAUSE, SESSION_MESSAGE, host_silence, never};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -51,22 +51,28 @@ pub struct Health {
     open_number: u64,
     /// Whether the daemon should be given no more calls.
     pub is_ending: bool,
-    /// The last collective that it may have begun, if it has drained.
-    pub last_call: Option<u64>,
     /// As [`Event::Withdrawn`].
     pub withdrawn_from: Option<u64>,
+    /// The same, unless it withdrew them only because it had failed.
+    pub cutoff: Option<u64>,
     pub fault: Option<Fault>,
+}
+
+impl Health {
+    fn withdraw(&mut self, from: u64) {
+        self.withdrawn_from = self.withdrawn_from.into_iter().chain([from]).min();
+        if self.fault.is_none() {
+            self.cutoff = self.withdrawn_from;
+        }
+    }
 }
 
 /// Why the daemon runs a communicator no longer. It matters only to calls that need the daemon.
 #[derive(Clone)]
-pub enum Fault {
-    /// As [`Event::Interrupted`].
-    Interrupted(Error),
-    /// It has lost another daemon, whose host may know why.
-    Secondary(Error),
-    /// The session is over.
-    Gone(Error),
+pub struct Fault {
+    pub error: Error,
+    /// How long they wait for a cutoff that makes it harmless, or for the report of its cause.
+    pub grace: Duration,
 }
 
 /// The connection to the daemon, as the session shares it with tasks.
@@ -178,6 +184,10 @@ impl Session {
         lock(&self.connection.state).is_draining
     }
 
+    pub fn is_silent(&self) -> bool {
+        lock(&self.connection.state).is_silent
+    }
+
     pub fn is_lost(&self) -> bool {
         lock(&self.connection.state).loss.is_some()
     }
@@ -190,7 +200,7 @@ impl Session {
         let answers = Arc::clone(connection).query(0, DAEMON_STATUS).await.is_some();
         if !answers {
             lock(&connection.state).is_silent = true;
-            connection.update_all(|_, _, health| health.is_ending = true);
+            connection.update_all(|_, health| health.is_ending = true);
             // The answer may have come just too late to end the silence.
             connection.ping(0);
         }
@@ -208,15 +218,17 @@ impl Session {
         *opens += 1;
         let (id, mut state) = (spec.members[spec.rank as usize].id, lock(&self.connection.state));
         let is_ending = state.is_draining || state.is_silent || state.loss.is_some();
-        let fault = state.loss.clone().map(|it| Fault::Gone(self.connection.describe(group, it)));
-        // A session that is over has begun nothing of a new communicator.
-        let last_call = fault.as_ref().map(|_| 0);
         let (is_ready, open_number) = (!spec.preconnect, *opens);
-        let health =
-            Health { is_ready, open_number, is_ending, last_call, withdrawn_from: None, fault };
+        let mut health = Health { is_ready, open_number, is_ending, ..Health::default() };
+        if let Some(loss) = state.loss.clone() {
+            health.withdraw(1);
+            health.fault =
+                Some(Fault { error: self.connection.describe(group, loss), grace: ROOT_CAUSE });
+        }
+        let is_lost = health.fault.is_some();
         state.groups.insert(id, (Arc::downgrade(group), health));
         drop(state);
-        if last_call.is_none() {
+        if !is_lost {
             self.connection.send(&Request::Open(spec));
         }
         if is_ending {
@@ -226,6 +238,11 @@ impl Session {
 
     pub fn health(&self, id: CommunicatorId) -> Health {
         lock(&self.connection.state).groups.get(&id).map(|it| it.1.clone()).unwrap_or_default()
+    }
+
+    /// Sends [`Request::Withdraw`]. The answer changes the communicator's health.
+    pub fn withdraw(&self, id: CommunicatorId, from: u64) {
+        self.connection.send(&Request::Withdraw(id, from));
     }
 
     pub fn forget(&self, id: CommunicatorId) {
@@ -295,8 +312,7 @@ impl DaemonConnection {
     }
 
     async fn watch(self: Arc<Self>, mut connection: ControlConnection) {
-        // Each communicator keeps the highest number that any worker gave.
-        let mut drained = None::<(u64, HashMap<CommunicatorId, u64>)>;
+        let mut opens_read = u64::MAX;
         let loss = loop {
             let event = connection.receive().await;
             lock(&self.state).is_silent = false;
@@ -304,25 +320,17 @@ impl DaemonConnection {
                 Ok(Event::Ready(id)) => self.update(id, |_, health| health.is_ready = true),
                 Ok(Event::Failed(id, fault)) => self.update(id, |group, health| {
                     let error = self.describe(group, Loss::Ended(fault));
-                    (health.is_ending, health.fault) = (true, Some(Fault::Secondary(error)));
-                }),
-                Ok(Event::Interrupted(id, cause)) => self.update(id, |group, health| {
-                    let error = self.describe(group, Loss::Ended(cause));
-                    health.is_ending = true;
-                    health.fault.get_or_insert(Fault::Interrupted(error));
+                    health.fault = Some(Fault { error, grace: ROOT_CAUSE });
                 }),
                 Ok(Event::Withdrawn(id, from)) => {
-                    self.update(id, |_, health| {
-                        health.withdrawn_from =
-                            health.withdrawn_from.into_iter().chain([from]).min();
-                    });
+                    self.update(id, |_, health| health.withdraw(from))
                 }
                 Ok(Event::Draining) => {
                     lock(&self.state).is_draining = true;
-                    self.update_all(|_, _, health| health.is_ending = true);
+                    self.update_all(|_, health| health.is_ending = true);
                 }
-                Ok(Event::Drained { opens, last_calls }) => {
-                    drained = Some((opens, HashMap::from_iter(BTreeSet::from_iter(last_calls))));
+                Ok(Event::Drained { opens }) => {
+                    opens_read = opens;
                     break Loss::Ended(Error::new(ErrorKind::PeerLost, "it was shut down"));
                 }
                 Ok(Event::Report(0, _)) => lock(&self.state).unanswered_pings = 0,
@@ -337,23 +345,19 @@ impl DaemonConnection {
         state.loss = Some(loss.clone());
         state.answers.clear();
         drop(state);
-        self.update_all(|id, group, health| {
-            if let Some((opens, last_calls)) = &drained {
-                // One that was opened and is not listed has ended, perhaps after any of its calls.
-                let unlisted = (health.open_number > *opens).then_some(0);
-                health.last_call = last_calls.get(&id).copied().or(unlisted);
+        self.update_all(|group, health| {
+            if health.open_number > opens_read {
+                health.withdraw(1);
             }
-            health.is_ending = true;
-            // A daemon that was interrupted had no call to lose.
-            if !matches!(health.fault, Some(Fault::Interrupted(_))) {
-                health.fault = Some(Fault::Gone(self.describe(group, loss.clone())));
-            }
+            // A daemon that has drained has sent every completion, but by other connections.
+            let grace = health.withdrawn_from.map_or(Duration::ZERO, |_| ROOT_CAUSE);
+            health.fault = Some(Fault { error: self.describe(group, loss.clone()), grace });
         });
     }
 
-    fn update_all(&self, change: impl Fn(CommunicatorId, &Group, &mut Health)) {
+    fn update_all(&self, change: impl Fn(&Group, &mut Health)) {
         let ids = Vec::from_iter(lock(&self.state).groups.keys().copied());
-        ids.into_iter().for_each(|id| self.update(id, |group, health| change(id, group, health)));
+        ids.into_iter().for_each(|id| self.update(id, &change));
     }
 
     fn update(&self, id: CommunicatorId, change: impl FnOnce(&Group, &mut Health)) {
@@ -361,10 +365,11 @@ impl DaemonConnection {
         let Some((group, health)) = state.groups.get_mut(&id) else { return };
         let Some(group) = group.upgrade() else { return };
         change(&group, health);
+        health.is_ending |= health.fault.is_some();
         let fault = health.fault.clone();
         drop(state);
         // Only a lost daemon or link can be part of a restart.
-        if let Some(Fault::Secondary(error) | Fault::Gone(error)) = fault
+        if let Some(Fault { error, .. }) = fault
             && !error.may_be_secondary()
         {
             group.report(error);

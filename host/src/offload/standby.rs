@@ -44,6 +44,8 @@ struct Vote {
     info_bytes: u64,
     /// The collective's number and its complement. Both come back unchanged only if all ranks agree.
     numbers: [u64; 2],
+    /// 1 if it has taken the collective back from its daemon.
+    was_posted: u64,
 }
 
 /// The numbers of a rank that has no collective.
@@ -62,8 +64,8 @@ pub struct Standby {
 
 impl Standby {
     pub fn new(config: Config) -> Self {
-        let (vote, infos) = Default::default();
-        Self { engine: Engine::borrowing(config), stage: Stage::Idle, vote, infos, fault: None }
+        let engine = Engine::borrowing(config);
+        Self { engine, stage: Stage::Idle, vote: Box::default(), infos: Vec::new(), fault: None }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -80,13 +82,15 @@ impl Standby {
     pub fn begin(
         &mut self,
         number: Option<u64>,
+        was_posted: bool,
         session: Option<&SessionInfo>,
         links: &mut Links<'_>,
     ) -> Result<()> {
         self.infos = session.map(SessionInfo::encode).transpose()?.unwrap_or_default();
         let info_bytes = if session.is_some() { self.infos.len() as u64 } else { u64::MAX };
-        *self.vote = Vote { info_bytes, numbers: number.map_or(NO_COLLECTIVE, |it| [it, !it]) };
-        let call = Call::new(Collective::Allreduce, DataType::U64, 3).with_op(ReduceOp::Max);
+        let numbers = number.map_or(NO_COLLECTIVE, |it| [it, !it]);
+        *self.vote = Vote { info_bytes, numbers, was_posted: was_posted.into() };
+        let call = Call::new(Collective::Allreduce, DataType::U64, 4).with_op(ReduceOp::Max);
         let vote = Span::private((&raw mut *self.vote).cast_const().cast(), size_of::<Vote>());
         // SAFETY: the vote is left alone until the engine is done, and outlives its channels.
         unsafe { self.submit(Stage::Vote, &Command::in_place(call, vote), links) }
@@ -125,9 +129,14 @@ impl Standby {
         if self.engine.completed().is_none() {
             return Ok(Step::Pending(moved));
         }
-        let Vote { info_bytes: longest, numbers: [last, first] } = *self.vote;
+        let Vote { info_bytes: longest, numbers: [last, first], was_posted } = *self.vote;
         let is_due = [last, first] != NO_COLLECTIVE;
         match std::mem::replace(&mut self.stage, Stage::Idle) {
+            // A daemon has withdrawn it after its last vote, as when its drain timed out.
+            Stage::Vote if is_due && !first != last && was_posted != 0 => {
+                let cause = format!("a daemon went in the middle of collective {}", !first);
+                return Err(Error::new(ErrorKind::PeerLost, cause));
+            }
             // This engine counts only its own calls, and so would pair different ones.
             Stage::Vote if is_due && !first != last => {
                 let first = !first;

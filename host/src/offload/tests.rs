@@ -15,9 +15,9 @@ use outrigger_fabric::ControlConnection;
 use outrigger_fabric::connect::choose_geometry;
 use outrigger_fabric::endpoint::{Links, Member, engine_config};
 use outrigger_fabric::link::LinkContext;
-use outrigger_fabric::session::{CommunicatorSpec, Event, SessionInfo};
+use outrigger_fabric::session::{CommunicatorSpec, Event, Request, SessionInfo};
 use outrigger_fabric::settings::DaemonAddress;
-use outrigger_fabric::timeouts::{ROOT_CAUSE, never};
+use outrigger_fabric::timeouts::never;
 
 use super::client::{Place, Unfinished};
 use super::session::Established;
@@ -112,11 +112,13 @@ fn sum_of(data: &mut u32) -> Command {
 }
 
 /// Has each rank's standby add up ones, as the collective with that rank's number.
-fn sum_on_standby(numbers: [u64; 2]) -> Vec<Result<u32>> {
+fn sum_on_standby(numbers: [u64; 2], was_posted: bool) -> Vec<Result<u32>> {
     on_ranks(2, |world| {
         let (mut standby, mut data) = (Standby::new(config(world)), 1);
         let (command, number) = (sum_of(&mut data), numbers[world.rank()]);
-        with_links(world, |links| standby.begin(Some(number), None, &mut links.standby()))?;
+        with_links(world, |links| {
+            standby.begin(Some(number), was_posted, None, &mut links.standby())
+        })?;
         until(|| {
             // SAFETY: the data is so small that links copy it.
             match with_links(world, |it| unsafe { standby.poll(Some(&command), &mut it.standby()) })
@@ -132,9 +134,17 @@ fn sum_on_standby(numbers: [u64; 2]) -> Vec<Result<u32>> {
 
 #[test]
 fn the_hosts_never_pair_different_collectives() {
-    assert!(sum_on_standby([5, 5]).into_iter().all(|sum| sum.unwrap() == 2));
-    for outcome in sum_on_standby([5, 6]) {
+    assert!(sum_on_standby([5, 5], true).into_iter().all(|sum| sum.unwrap() == 2));
+    for outcome in sum_on_standby([5, 6], false) {
         assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Mismatch);
+    }
+}
+
+/// A root can do that if a daemon is stopped between its votes until another's drain times out.
+#[test]
+fn a_collective_that_only_some_ranks_finished_on_their_dpus_is_no_mismatch() {
+    for outcome in sum_on_standby([5, 6], true) {
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::PeerLost);
     }
 }
 
@@ -146,42 +156,60 @@ fn a_communicator_that_ended_before_a_drain_does_not_pass_for_one_that_never_beg
         let session = session(world, established);
         let [listed, ended, unread] = [7, 8, 9];
         [listed, ended, unread].into_iter().for_each(|id| start(world, &session, id));
-        daemon.send(&Event::Drained { opens: 2, last_calls: vec![(listed, 4)] }).unwrap();
-        let last_call = |id| until(|| Some(session.health(id)).filter(|it| it.is_ending)).last_call;
-        assert_eq!([listed, ended, unread].map(last_call), [Some(4), None, Some(0)]);
+        daemon.send(&Event::Withdrawn(listed, 5)).unwrap();
+        daemon.send(&Event::Drained { opens: 2 }).unwrap();
+        let from = |id| until(|| Some(session.health(id)).filter(|it| it.is_ending)).withdrawn_from;
+        assert_eq!([listed, ended, unread].map(from), [Some(5), None, Some(1)]);
     });
 }
 
-/// As when another daemon has gone, and its rank is stopped and gives no cutoff.
+/// A client that has posted collective 1, and the daemon's end of its session.
+fn client_with_a_call(world: &Communicator) -> (Client, ControlConnection) {
+    let ((established, daemon), group) = (established(world), &world.handle.group);
+    let daemons = Daemons { reconnector: reconnector(world, &established), sessions: None };
+    let mut client = with_links(world, |links| {
+        Client::new(&daemons, group, (&world.settings, config(world)), false, links)
+    });
+    let session = session(world, established);
+    start(world, &session, client.id);
+    (client.session, client.place) = (Some(session), Place::Dpu);
+    (client.cutoff, client.last_posted) = (None, 1);
+    client.collectives.push_back(Unfinished { token: 0, number: 1, command: sum_of(&mut 0) });
+    (client, daemon)
+}
+
+fn has_left(world: &Communicator, client: &mut Client) -> bool {
+    client.housekeep(false, Instant::now()).unwrap();
+    with_links(world, |links| client.poll_restart(links, drop)).unwrap();
+    client.place != Place::Dpu
+}
+
+/// Rank 1's daemon says nothing unasked, like one that is still connecting to rank 0's.
 #[test]
-fn only_a_withdrawn_collective_is_taken_back_and_no_other_rank_is_told() {
-    on_ranks(1, |world| {
-        let ((established, mut daemon), group) = (established(world), &world.handle.group);
-        let daemons = Daemons { reconnector: reconnector(world, &established), sessions: None };
-        let mut client = with_links(world, |links| {
-            Client::new(&daemons, group, (&world.settings, config(world)), false, links)
-        });
-        let session = session(world, established);
-        start(world, &session, client.id);
-        (client.session, client.place) = (Some(session), Place::Dpu);
-        (client.cutoff, client.last_posted) = (None, 1);
-        client.collectives.push_back(Unfinished { token: 0, number: 1, command: sum_of(&mut 0) });
-
-        let cause = Error::new(ErrorKind::PeerLost, "the link was closed");
-        daemon.send(&Event::Withdrawn(client.id, 2)).unwrap();
-        daemon.send(&Event::Interrupted(client.id, cause)).unwrap();
-        until(|| client.health().fault);
-        let later = Instant::now() + Duration::from_secs(500);
-        client.housekeep(false, Instant::now()).unwrap();
-        client.housekeep(false, later).unwrap();
-        assert_eq!(client.cutoff, Some(2));
-
+fn a_collective_that_one_daemon_withdraws_is_asked_back_from_every_other() {
+    on_ranks(2, |world| {
+        let (mut client, mut daemon) = client_with_a_call(world);
+        if world.rank() == 1 {
+            until(|| {
+                assert!(!has_left(world, &mut client), "its daemon may have touched the data");
+                client.cutoff
+            });
+            assert!(matches!(daemon.receive_blocking().unwrap(), Request::Open(_)));
+            assert!(matches!(daemon.receive_blocking().unwrap(), Request::Withdraw(_, 1)));
+        }
         daemon.send(&Event::Withdrawn(client.id, 1)).unwrap();
-        until(|| client.health().withdrawn_from.filter(|&from| from == 1));
-        client.housekeep(false, later).unwrap();
-        assert!(client.housekeep(false, later + ROOT_CAUSE).unwrap());
-        client.refresh();
-        assert_eq!((client.cutoff, group.cutoff(0)), (Some(1), Some(2)));
+        until(|| has_left(world, &mut client).then_some(()));
+    });
+}
+
+#[test]
+fn a_collective_that_its_own_daemon_has_begun_is_not_taken_back_whatever_the_cutoff() {
+    on_ranks(1, |world| {
+        let (mut client, mut daemon) = client_with_a_call(world);
+        world.handle.group.cut_off(0, 1);
+        daemon.send(&Event::Withdrawn(client.id, 2)).unwrap();
+        until(|| client.health().withdrawn_from);
+        assert!(!has_left(world, &mut client));
     });
 }
 

@@ -8,7 +8,7 @@ mod sequencer;
 use alloc::collections::VecDeque;
 
 use self::sequencer::Sequencer;
-use super::raw::{Calls, Host};
+use super::raw::{Calls, Host, Posted};
 use super::{Bridge, Staging};
 use crate::call::Call;
 use crate::engine::raw::Frame;
@@ -50,6 +50,9 @@ struct State {
     incomplete: Option<Incomplete>,
     /// The calls whose completions have yet to be sent.
     finished: VecDeque<u32>,
+    last_shared: u64,
+    /// The closed link that has stopped the engine in a vote.
+    interruption: Option<Fault>,
 }
 
 impl Proxy {
@@ -58,8 +61,15 @@ impl Proxy {
     pub fn new(mut config: Config, worker: u16, best_grade: usize) -> Self {
         config.stages = true;
         let (calls, engine) = (Calls::new(config.ranks()), Engine::borrowing(config));
-        let (sequencer, finished) = (Sequencer::new(engine, best_grade), VecDeque::new());
-        Self { calls, state: State { sequencer, worker, incomplete: None, finished } }
+        let state = State {
+            sequencer: Sequencer::new(engine, best_grade),
+            worker,
+            incomplete: None,
+            finished: VecDeque::new(),
+            last_shared: 0,
+            interruption: None,
+        };
+        Self { calls, state }
     }
 
     #[inline]
@@ -73,19 +83,19 @@ impl Proxy {
         self.calls.len()
     }
 
-    /// The host's number for the last collective that the other DPUs may have begun, or 0.
-    pub fn last_voted(&self) -> u64 {
-        self.state.sequencer.last_voted()
+    /// The host's number for the last collective that it has read and that other workers have too.
+    pub fn last_shared(&self) -> u64 {
+        self.state.last_shared
     }
 
     /// The host's number for the collective that it is at, if any.
     pub fn current(&self) -> Option<u64> {
-        (!self.state.sequencer.is_idle()).then(|| self.last_voted())
+        self.state.sequencer.current()
     }
 
-    /// Whether it has no collective, or has yet to begin the next.
-    pub fn is_between_collectives(&self) -> bool {
-        self.state.sequencer.is_between_collectives()
+    /// Whether it has touched the data of that collective.
+    pub fn has_begun(&self) -> bool {
+        self.state.sequencer.has_begun()
     }
 
     /// See [`Engine::take_choice`].
@@ -100,6 +110,9 @@ impl Proxy {
     }
 
     /// Does a bounded amount of work and returns whether there was any, as [`Engine::poll`] does.
+    ///
+    /// If the fault is that another DPU has closed its link, and no collective [has
+    /// begun](Proxy::has_begun), it may be polled on. It then still completes what it can.
     ///
     /// # Safety
     ///
@@ -136,27 +149,21 @@ impl State {
     fn poll(
         &mut self,
         host: &mut Host<impl Bridge, impl Staging>,
-        mut note: impl FnMut(Event),
+        note: impl FnMut(Event),
     ) -> Result<bool> {
         let mut moved = self.take_frame(host).map_err(Fault::Host)?;
-        let Self { sequencer, incomplete, finished, .. } = self;
-        if let Some(id) = incomplete.take_if(|it| it.awaits_table == [false; 2]).map(|it| it.id) {
-            let command = host.calls().get(id)?.command;
-            if command.call.collective.is_tagged() {
-                host.submit(id, None, &mut sequencer.engine)?;
-            } else {
-                host.check(id, &sequencer.engine)?;
-                sequencer.queue.push_back(id);
+        let posted = self.incomplete.take_if(|it| it.awaits_table == [false; 2]).map(|it| it.id);
+        if self.interruption.is_none() {
+            match self.run(posted, host, note) {
+                Err(fault @ Fault::Link { error: LinkError::Closed, .. })
+                    if !self.sequencer.has_begun() =>
+                {
+                    self.interruption = Some(fault);
+                }
+                ran => moved |= ran?,
             }
-            note(Event::Posted(command.input.len.max(command.output.len)));
         }
-        moved |= sequencer.poll(host)?;
-        moved |= sequencer.engine.poll(host).map_err(|fault| renumber(fault, sequencer))?;
-        while let Some(transfer) = host.completed(&mut sequencer.engine) {
-            let ended = if transfer.is_some() { transfer } else { sequencer.advance(host)? };
-            finished.extend(ended.inspect(|_| note(Event::Completed)));
-            moved = true;
-        }
+        let Self { sequencer, finished, .. } = self;
         while let Some(&id) = finished.front() {
             let completion = Header::new(FrameKind::Completion, id, 0);
             if !host.host_link().send_small(&completion, &[]).map_err(Fault::Host)? {
@@ -167,10 +174,43 @@ impl State {
             host.remove(id);
             moved = true;
         }
-        match sequencer.engine.deferred_fault() {
-            Some(fault) if sequencer.queue.is_empty() && finished.is_empty() => Err(fault),
+        let is_idle = sequencer.queue.is_empty() && finished.is_empty();
+        match self.interruption.or(sequencer.engine.deferred_fault().filter(|_| is_idle)) {
+            Some(fault) if !moved => Err(fault),
             _ => Ok(moved),
         }
+    }
+
+    /// Moves the engine's calls, and a newly `posted` one.
+    #[inline]
+    fn run(
+        &mut self,
+        posted: Option<u32>,
+        host: &mut Host<impl Bridge, impl Staging>,
+        mut note: impl FnMut(Event),
+    ) -> Result<bool> {
+        let Self { sequencer, finished, last_shared, .. } = self;
+        if let Some(id) = posted {
+            let &Posted { command, number, .. } = host.calls().get(id)?;
+            if command.call.collective.is_tagged() {
+                host.submit(id, None, &mut sequencer.engine)?;
+            } else {
+                host.check(id, &sequencer.engine)?;
+                sequencer.queue.push_back(id);
+            }
+            if command.share.of > 1 {
+                *last_shared = number;
+            }
+            note(Event::Posted(command.input.len.max(command.output.len)));
+        }
+        let mut moved = sequencer.poll(host)?;
+        moved |= sequencer.engine.poll(host).map_err(|fault| renumber(fault, sequencer))?;
+        while let Some(transfer) = host.completed(&mut sequencer.engine) {
+            let ended = if transfer.is_some() { transfer } else { sequencer.advance(host)? };
+            finished.extend(ended.inspect(|_| note(Event::Completed)));
+            moved = true;
+        }
+        Ok(moved)
     }
 
     /// Takes one frame from the host. Returns whether there was one.

@@ -5,15 +5,16 @@
 //! DPUs of a communicator go through these stages together:
 //!
 //! ```text
-//! Meet --+--> Reserve --> Bid --+--> Run --> Commit
-//!        |       ^---- none ----+     ^
-//!        +------ a small call --------+
+//!        +--> Reserve --> Bid --+
+//!        |       ^---- none ----+
+//! Meet --+--> Confirm ----------+--> Run --> Commit
+//!        +----------------------+
 //! ```
 //!
 //! - **Meet** is a small allreduce of a [`Vote`]. It shows that every DPU has the call, that it is
 //!   the same one among their hosts' calls, and how much memory it needs.
-//!   If some DPU is [late](Staging::is_late), a small call has a second vote, **Confirm**. So it does
-//!   not begin on the first vote of a DPU that has since gone, and the hosts can take it back.
+//! - **Confirm** is a second vote on a small call, if some DPU [wants one](Staging::wants_second_vote).
+//!   The call then cannot begin on the first vote of a DPU that has since withdrawn it.
 //! - **Reserve** takes as much staging memory as this DPU can spare, which may be none.
 //! - **Bid** is another vote. All use the least that any got. If one got none, all let go and retry.
 //! - **Run** is the call itself.
@@ -33,7 +34,7 @@ use crate::call::Call;
 use crate::engine::{Engine, Fault, HISTORY, Result};
 use crate::link::Geometry;
 use crate::offload::raw::Host;
-use crate::offload::{Bridge, Priority, Staging, grades};
+use crate::offload::{Bridge, Priority, Staging, Step, grades};
 use crate::schedule::Algorithm;
 
 /// A call that needs no more scratch memory than this borrows it from the transport.
@@ -71,9 +72,8 @@ impl Vote {
     }
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
-    #[default]
     Idle,
     Meet,
     Confirm,
@@ -82,7 +82,7 @@ enum Stage {
     Run,
     Commit,
     /// The hosts have differed on an earlier call, and will say how. Or this call was withdrawn.
-    Stuck,
+    Stopped,
 }
 
 pub struct Sequencer {
@@ -93,6 +93,8 @@ pub struct Sequencer {
     /// The last vote that this DPU cast, and what all heard.
     own: Vote,
     vote: Vote,
+    /// The host's number for the collective that it is at.
+    number: u64,
     grades: Vec<Geometry>,
     /// The staging memory for each.
     sizes: Vec<usize>,
@@ -109,26 +111,32 @@ impl Sequencer {
         let config = engine.config();
         let grades = Vec::from_iter(grades(config.geometry(), config.ranks()));
         let sizes = grades.iter().map(|&grade| config.collective_scratch_bytes(grade)).collect();
-        let (best, numbers) = (best.min(grades.len() - 1), [0; HISTORY as usize]);
-        let (queue, stage, vote, own, choice) = Default::default();
-        Self { engine, queue, stage, vote, own, grades, sizes, best, numbers, choice }
+        Self {
+            engine,
+            queue: VecDeque::new(),
+            stage: Stage::Idle,
+            own: Vote::default(),
+            vote: Vote::default(),
+            number: 0,
+            best: best.min(grades.len() - 1),
+            grades,
+            sizes,
+            numbers: [0; HISTORY as usize],
+            choice: None,
+        }
     }
 
     pub fn host_number(&self, number: u64) -> u64 {
         self.numbers[(number % HISTORY) as usize]
     }
 
-    /// The host's number for the last collective that it has voted on, or 0.
-    pub fn last_voted(&self) -> u64 {
-        self.own.numbers[0]
+    /// The host's number for the collective that it is at, if any.
+    pub fn current(&self) -> Option<u64> {
+        (self.stage != Stage::Idle).then_some(self.number)
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.stage == Stage::Idle
-    }
-
-    pub fn is_between_collectives(&self) -> bool {
-        !matches!(self.stage, Stage::Run | Stage::Commit | Stage::Stuck)
+    pub fn has_begun(&self) -> bool {
+        matches!(self.stage, Stage::Run | Stage::Commit)
     }
 
     /// Starts what waits for no peer. Returns whether there was anything.
@@ -147,7 +155,7 @@ impl Sequencer {
         let (vote, id) = (self.vote, *self.queue.front().ok_or(Fault::OutOfBounds)?);
         let grade = usize::try_from(vote.grade).ok().and_then(|it| self.grades.get(it)).copied();
         match (self.stage, grade) {
-            (Stage::Meet, _) if vote.numbers[0] != !vote.numbers[1] => self.stage = Stage::Stuck,
+            (Stage::Meet, _) if vote.numbers[0] != !vote.numbers[1] => self.stage = Stage::Stopped,
             (Stage::Meet, Some(grade)) if vote.needs == NEEDS_NOTHING => {
                 self.run(id, grade, host)?;
             }
@@ -179,12 +187,13 @@ impl Sequencer {
             host.check(id, &self.engine).map(|call| self.engine.scratch_needed(call))?;
         self.choice = self.engine.take_choice().or(self.choice);
         let Priority { clock, nonce } = host.next_priority();
-        let needs = match (scratch_bytes > SMALL_BYTES, host.is_late()) {
+        let needs = match (scratch_bytes > SMALL_BYTES, host.wants_second_vote()) {
             (true, _) => NEEDS_STAGING,
             (false, true) => NEEDS_CONFIRM,
             (false, false) => NEEDS_NOTHING,
         };
         let call = host.calls().get(id)?;
+        self.number = call.number;
         self.vote = Vote {
             numbers: [call.number, !call.number],
             grade: self.best as u64,
@@ -207,6 +216,10 @@ impl Sequencer {
 
     fn cast(&mut self, stage: Stage, host: &mut Host<impl Bridge, impl Staging>) -> Result<()> {
         self.own = self.vote;
+        let step = if stage == Stage::Meet { Step::FirstVote } else { Step::SecondVote };
+        if !self.may_take(step, host) {
+            return Ok(());
+        }
         host.submit_vote(bytemuck::cast(self.vote), &mut self.engine).map(|()| self.enter(stage))
     }
 
@@ -216,21 +229,28 @@ impl Sequencer {
         grade: Geometry,
         host: &mut Host<impl Bridge, impl Staging>,
     ) -> Result<()> {
-        let number = host.calls().get(id)?.number;
-        if !host.try_begin(number) {
-            host.release(true);
-            self.stage = Stage::Stuck;
+        if !self.may_take(Step::Run, host) {
             return Ok(());
         }
         let geometry = Some(grade).filter(|&grade| grade != self.engine.config().geometry());
         host.submit(id, geometry, &mut self.engine).map(|()| self.enter(Stage::Run))
     }
 
+    /// Stops for good if the collective has been withdrawn.
+    fn may_take(&mut self, step: Step, host: &mut Host<impl Bridge, impl Staging>) -> bool {
+        let is_allowed = host.try_step(step, self.number);
+        if !is_allowed {
+            host.release(true);
+            self.stage = Stage::Stopped;
+        }
+        is_allowed
+    }
+
     /// Notes that the collective of `stage` has just been submitted.
     fn enter(&mut self, stage: Stage) {
         // Only the choice for the host's call is worth a log line.
         self.engine.take_choice();
-        self.numbers[(self.engine.submitted() % HISTORY) as usize] = self.vote.numbers[0];
+        self.numbers[(self.engine.submitted() % HISTORY) as usize] = self.number;
         self.stage = stage;
     }
 }

@@ -13,7 +13,7 @@ use crate::engine::raw::Frame;
 use crate::engine::{Channel, Direction, HostPiece, Result, ScratchUse, Transport};
 use crate::link::{Access, Link, LinkError, Outgoing, RemoteKey, Route, Sent, Started, Ticket};
 use crate::memory::{Span, View};
-use crate::offload::{Bridge, Priority, Reach, Staging};
+use crate::offload::{Bridge, Priority, Reach, Staging, Step};
 use crate::wire::offload::{Fetch, MaybeRemoteKey};
 use crate::wire::{FrameKind, Header, Le64};
 
@@ -63,12 +63,12 @@ impl<'a, B: Bridge, S: Staging> Host<'a, B, S> {
         self.staging.next_priority()
     }
 
-    pub fn is_late(&mut self) -> bool {
-        self.staging.is_late()
+    pub fn wants_second_vote(&mut self) -> bool {
+        self.staging.wants_second_vote()
     }
 
-    pub fn try_begin(&mut self, number: u64) -> bool {
-        self.staging.try_begin(number)
+    pub fn try_step(&mut self, step: Step, number: u64) -> bool {
+        self.staging.try_step(step, number)
     }
 
     /// [Reserves](Staging::reserve) staging memory for a collective, and returns its size's index.

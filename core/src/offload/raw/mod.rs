@@ -8,7 +8,7 @@
 mod calls;
 mod host;
 
-pub use calls::Calls;
+pub use calls::{Calls, Posted};
 pub use host::Host;
 
 use super::Bridge;
