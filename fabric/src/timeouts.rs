@@ -154,11 +154,17 @@ pub const DEPARTURE_DELAY: Duration = ms(5);
 
 // `outrigger status`.
 
-/// How long the command waits for a job's report. It outlasts [`RANK_STATUS`], and leaves a command
-/// on a crowded host time to start and to print within 2 s.
-pub const JOB_STATUS: Duration = ms(1500);
-/// How much of that is kept for a rank on a crowded host to say which ranks were silent.
-pub const REPORT_DELIVERY: Duration = ms(250);
+/// When all the command's waits end, from finding the job to its last rank's answer. The other half of
+/// the promised 2 s is for a crowded host to start the command and to print.
+pub const JOB_STATUS: Duration = ms(1000);
+/// How much of that is kept for the rank that asks to say which others were silent.
+pub const REPORT_DELIVERY: Duration = ms(200);
+/// How long a rank waits for its daemon's part of a report.
+pub const DAEMON_REPORT: Duration = ms(400);
+/// A rank that had less than this to answer in is not taken for stopped.
+pub const RANK_REPORT: Duration = DAEMON_REPORT.saturating_add(ms(100));
+const _: () =
+    assert!(RANK_REPORT.as_millis() + REPORT_DELIVERY.as_millis() < JOB_STATUS.as_millis());
 /// The time between the two reports that give the links' rates. It spans several steps of most jobs.
 pub const RATE_SAMPLE: Duration = ms(250);
 /// The pause between the answers of `--watch`, in which a person can read one.

@@ -1,4 +1,6 @@
 //! `outrigger status`: the jobs on this host, and what the ranks of one are doing.
+//!
+//! Every wait has the same deadline, and what has come by then is the answer.
 
 mod culprit;
 mod job;
@@ -14,12 +16,13 @@ mod timeline;
 use std::collections::HashMap;
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
+use std::sync::mpsc;
 use std::thread;
 use std::time::Instant;
 
 use outrigger_fabric::job::inspect::JobReport;
-use outrigger_fabric::timeouts::{JOB_STATUS, RATE_SAMPLE, WATCH_INTERVAL};
-use outrigger_fabric::{Context, ErrorKind, Result};
+use outrigger_fabric::timeouts::{JOB_STATUS, RATE_SAMPLE, REPORT_DELIVERY, WATCH_INTERVAL};
+use outrigger_fabric::{Context, Error, ErrorKind, Result};
 
 use self::job::Job;
 use self::local::LocalJob;
@@ -49,7 +52,7 @@ pub fn main(mut arguments: Arguments) -> Result<ExitCode> {
     let mut watched = None;
     loop {
         let deadline = Instant::now() + JOB_STATUS;
-        let mut jobs = local::jobs()?;
+        let mut jobs = by_deadline(deadline, local::jobs)?;
         if let Some(watched) = watched {
             jobs.retain(|job| (job.id, job.uid) == watched);
             if jobs.is_empty() {
@@ -82,17 +85,27 @@ pub fn main(mut arguments: Arguments) -> Result<ExitCode> {
     }
 }
 
+/// Runs `search` on a thread that may be left behind, since a read in `/proc` can wait for a process
+/// that is stuck in the kernel.
+fn by_deadline<T: Send + 'static>(deadline: Instant, search: fn() -> Result<T>) -> Result<T> {
+    let (sender, found) = mpsc::channel();
+    let thread = thread::Builder::new().spawn(move || drop(sender.send(search())));
+    thread.context(ErrorKind::System, "cannot start a thread")?;
+    let found = found.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+    let late = "cannot list the jobs in time, as when the host is overloaded";
+    found.map_err(|_| Error::new(ErrorKind::Timeout, late))?
+}
+
 /// Asks twice, for the links' rates, if the first answer leaves time for that.
 fn examine(local: &LocalJob, deadline: Instant) -> Result<Job> {
-    let started = Instant::now();
     let first = local.ask(deadline)?;
-    let again = (started.elapsed() < RATE_SAMPLE).then(|| {
+    let again = (Instant::now() + RATE_SAMPLE + REPORT_DELIVERY < deadline).then(|| {
         thread::sleep(RATE_SAMPLE);
         local.ask(deadline).ok()
     });
     let answers = |report: &JobReport| report.iter().filter_map(job::process).count();
-    let is_cut_short = |it: &JobReport| Instant::now() >= deadline && answers(it) < answers(&first);
-    Ok(match again.flatten().filter(|second| !is_cut_short(second)) {
+    // The second had less time, in which a slow rank would look silent.
+    Ok(match again.flatten().filter(|second| answers(second) >= answers(&first)) {
         Some(second) => Job::new(local, &second, &first),
         None => Job::new(local, &first, &JobReport::new()),
     })

@@ -41,6 +41,15 @@ fn job(report: &[MemberReport]) -> Job {
 }
 
 #[test]
+fn a_search_for_jobs_that_never_ends_is_given_up() {
+    let stuck = || loop {
+        std::thread::park();
+    };
+    let error = super::by_deadline::<()>(std::time::Instant::now(), stuck).unwrap_err();
+    assert_eq!(error.kind(), outrigger::ErrorKind::Timeout);
+}
+
+#[test]
 fn waits_are_followed_across_communicators() {
     let mut report = report([
         vec![side(1, &[0, 1], 5, Some(9))],

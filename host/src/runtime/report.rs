@@ -14,7 +14,7 @@ use outrigger_fabric::job::inspect::{
 };
 use outrigger_fabric::lock;
 use outrigger_fabric::task::{pause, unless};
-use outrigger_fabric::timeouts::{DAEMON_STATUS, backoff};
+use outrigger_fabric::timeouts::{DAEMON_REPORT, backoff};
 
 use super::history::Record;
 use super::{Driver, Runtime, State};
@@ -41,7 +41,7 @@ pub async fn report(gate: Gate, query: Query) -> Option<ProcessReport> {
     let Snapshot { mut report, daemon } = snapshot(&gate, query).await?;
     if let Some((daemon, id, members)) = daemon {
         let address = daemon.address.clone();
-        let answer = daemon.query(id, DAEMON_STATUS).await;
+        let answer = daemon.query(id, DAEMON_REPORT).await;
         report.daemon = Some(DaemonReport { address, is_answering: answer.is_some() });
         let links = answer.into_iter().flat_map(|answer| answer.links);
         report.links.extend(links.filter_map(|PeerStats { rank, transport, link, .. }| {

@@ -116,23 +116,4 @@ fn connect(job: JobId, endpoint: PeerId) -> io::Result<(UnixStream, libc::ucred)
 }
 
 #[cfg(test)]
-mod tests {
-    use std::io::Write;
-
-    use super::*;
-    use crate::job::inspect::Reply;
-    use crate::timeouts::RATE_SAMPLE;
-
-    #[test]
-    fn the_replies_that_have_come_are_kept_when_the_rank_stalls_or_ends() {
-        let member = r#"{"endpoint":1,"host":"n","is_threadless":false,"reply":"NotAsked"}"#;
-        for ends in [false, true] {
-            let (ours, mut rank) = UnixStream::pair().unwrap();
-            ours.set_nonblocking(true).unwrap();
-            write!(rank, "[{member},{member}]\n[1,\"Gone\"]\n[7,\"Gone\"]\n[0,\"Go").unwrap();
-            let _open = (!ends).then_some(rank);
-            let report = block_on(receive(ours, Instant::now() + RATE_SAMPLE)).unwrap().unwrap();
-            assert!(matches!([&report[0].reply, &report[1].reply], [Reply::NotAsked, Reply::Gone]));
-        }
-    }
-}
+mod tests;

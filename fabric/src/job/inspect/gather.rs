@@ -15,7 +15,7 @@ use crate::job::membership::Membership;
 use crate::job::status_query::MAX_QUERIES;
 use crate::session::MAX_LIST_BYTES;
 use crate::task::{pause, unless};
-use crate::timeouts::RANK_STATUS;
+use crate::timeouts::{JOB_STATUS, RANK_REPORT};
 use crate::{ErrorKind, lock};
 
 /// The most recent calls in a job's report. Its ranks share them equally.
@@ -28,7 +28,7 @@ pub fn gather(
 ) -> (JobReport, impl Stream<Item = (usize, Reply)>) {
     let primary = shared.inspection.job.get().and_then(|job| job.primary.as_ref());
     let shared = primary.and_then(siblings::if_open).unwrap_or(shared);
-    let (members, deadline) = (members(&shared), Instant::now() + time.min(RANK_STATUS));
+    let (members, deadline) = (members(&shared), Instant::now() + time.min(JOB_STATUS));
     let most_calls = (MOST_CALLS / members.len().max(1)) as u32;
     let query = Query { asker: shared.identity.address.endpoint, most_calls };
     let unasked = |(of, rank): &(Arc<Membership>, Rank)| {
@@ -46,7 +46,7 @@ pub fn gather(
         async move {
             let left = deadline.saturating_duration_since(Instant::now());
             // One that had no fair time to answer must not be taken for stopped.
-            let late = if left < RANK_STATUS / 2 { Reply::NotAsked } else { Reply::Silent };
+            let late = if left < RANK_REPORT { Reply::NotAsked } else { Reply::Silent };
             let reply = match left.is_zero() {
                 true => None,
                 false => unless(ask(&shared, &of, rank, query, deadline), pause(left)).await,
