@@ -6,10 +6,9 @@ use std::time::Instant;
 
 use outrigger_fabric::ControlConnection;
 use outrigger_fabric::connect::Listener;
-use outrigger_fabric::session::Status;
+use outrigger_fabric::session::{Queries, Status};
 use outrigger_fabric::task::send_all;
 
-use crate::queries::Queries;
 use crate::session_table::SessionTable;
 use crate::staging::Staging;
 use crate::worker::Workers;
@@ -47,6 +46,6 @@ impl Daemon {
     pub fn report(&self, connection: ControlConnection) {
         let Ok(message) = ControlConnection::encode(&self.status()) else { return };
         let answer = async move { send_all(connection.stream().as_fd(), &message).await };
-        self.status_queries.serve(self.listener.tasks(), answer);
+        self.listener.tasks().spawn(self.status_queries.admit(answer));
     }
 }

@@ -15,7 +15,6 @@ mod gate;
 mod metrics;
 mod pinning;
 mod proxy_driver;
-mod queries;
 mod serve;
 mod server;
 mod session;

@@ -1,16 +1,13 @@
 //! Prometheus metrics, over just enough HTTP for a scraper.
 
-use std::fmt::Write as _;
 use std::io::{self, Read};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 
-use outrigger_fabric::session::{SessionStatus, Status};
+use outrigger_fabric::session::{MetricsPage, Queries, SessionStatus, Status};
 use outrigger_fabric::task::{Tasks, pause, readable, send_all};
 use outrigger_fabric::timeouts::ACCEPT_RETRY;
 use outrigger_fabric::{Context, ErrorKind, Result};
-
-use crate::queries::Queries;
 
 const MAX_REQUEST_BYTES: usize = 8 << 10;
 
@@ -32,7 +29,7 @@ pub async fn serve(
     let queries = Queries::default();
     while readable(&[listener.as_fd()], None).await.is_some() {
         match listener.accept() {
-            Ok((client, _)) => queries.serve(&tasks, answer(client, status.clone())),
+            Ok((client, _)) => tasks.spawn(queries.admit(answer(client, status.clone()))),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Err(_) => pause(ACCEPT_RETRY).await,
         }
@@ -67,7 +64,7 @@ async fn answer(mut client: TcpStream, status: impl Fn() -> Option<Status>) -> i
 
 fn render(status: &Status) -> String {
     let Status { staging, link_memory, totals, .. } = status;
-    let mut page = String::new();
+    let mut page = MetricsPage::default();
     for (name, help, value) in [
         ("uptime_seconds", "Time since the start.", status.uptime_s),
         ("draining", "1 after SIGTERM.", status.draining.into()),
@@ -85,43 +82,28 @@ fn render(status: &Status) -> String {
         ("completed_calls_total", "Calls completed.", totals.completed_calls),
         ("call_bytes_total", "Bytes in the calls posted.", totals.bytes),
     ] {
-        family(&mut page, name, help, [(String::new(), value)]);
+        page.add(&format!("dpu_{name}"), help, "", value);
     }
-    let version = format!("{{version=\"{}\"}}", status.version);
-    family(&mut page, "build_info", "The daemon's release.", [(version, 1)]);
-
-    let each = |value: fn(&SessionStatus) -> u64| {
-        let started = status.sessions.iter().filter(|session| session.ranks > 0);
-        started.map(move |session| (labels(session), value(session)))
-    };
-    let (calls, bytes) = (each(|one| one.totals.calls), each(|one| one.totals.bytes));
-    family(&mut page, "session_calls_total", "Calls posted by one rank.", calls);
-    family(&mut page, "session_call_bytes_total", "Bytes in one rank's calls.", bytes);
-    let communicators = each(|one| one.communicators.into());
-    family(&mut page, "session_communicators", "One process's communicators.", communicators);
-    page
-}
-
-fn family(
-    page: &mut String,
-    name: &str,
-    help: &str,
-    samples: impl IntoIterator<Item = (String, u64)>,
-) {
-    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-    // Writing to a string cannot fail.
-    let _ =
-        writeln!(page, "# HELP outrigger_dpu_{name} {help}\n# TYPE outrigger_dpu_{name} {kind}");
-    for (labels, value) in samples {
-        let _ = writeln!(page, "outrigger_dpu_{name}{labels} {value}");
+    page.add(
+        "dpu_build_info",
+        "The daemon's release.",
+        &format!("version=\"{}\"", status.version),
+        1,
+    );
+    for session in status.sessions.iter().filter(|session| session.ranks > 0) {
+        let SessionStatus { id, rank, totals, communicators, .. } = session;
+        let (job, host) =
+            (session.job.map(String::from).unwrap_or_default(), MetricsPage::escape(&session.host));
+        // Prometheus keeps the label `job` for what it scrapes.
+        let labels = format!("session=\"{id}\",job_id=\"{job}\",host=\"{host}\",rank=\"{rank}\"");
+        page.add("dpu_session_calls_total", "Calls posted by one rank.", &labels, totals.calls);
+        page.add("dpu_session_call_bytes_total", "Bytes in those calls.", &labels, totals.bytes);
+        page.add(
+            "dpu_session_communicators",
+            "One process's communicators.",
+            &labels,
+            communicators,
+        );
     }
-}
-
-fn labels(session: &SessionStatus) -> String {
-    let host =
-        session.host.replace('\\', r"\\").replace('"', "\\\"").replace(char::is_control, "?");
-    let SessionStatus { id, rank, job, .. } = session;
-    // Prometheus keeps the label `job` for what it scrapes.
-    let job = job.map(String::from).unwrap_or_default();
-    format!("{{session=\"{id}\",job_id=\"{job}\",host=\"{host}\",rank=\"{rank}\"}}")
+    format!("{page}\n")
 }

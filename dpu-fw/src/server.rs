@@ -7,13 +7,12 @@ use std::time::{Duration, Instant};
 use outrigger_fabric::connect::{IpNet, Listener, SessionPolicy, Visit};
 use outrigger_fabric::link::verbs::inventory::common_numa_node;
 use outrigger_fabric::link::verbs::{self, Availability};
-use outrigger_fabric::session::{MAX_WORKERS, Status};
+use outrigger_fabric::session::{MAX_WORKERS, Queries, Status};
 use outrigger_fabric::settings::Settings;
 use outrigger_fabric::timeouts::never;
 use outrigger_fabric::{Error, ErrorKind, Result};
 
 use crate::daemon::Daemon;
-use crate::queries::Queries;
 use crate::session_table::SessionTable;
 use crate::staging::Staging;
 use crate::worker::Workers;

@@ -23,6 +23,8 @@
 //! ```
 
 mod job_id;
+mod metrics;
+mod queries;
 mod status;
 
 use std::sync::Arc;
@@ -36,6 +38,8 @@ use serde::{Deserialize, Serialize};
 use socket2::{SockRef, TcpKeepalive};
 
 pub use self::job_id::JobId;
+pub use self::metrics::MetricsPage;
+pub use self::queries::Queries;
 pub use self::status::{SessionStatus, Status, Totals, Usage};
 use crate::connect::{EndpointAddress, choose_geometry};
 use crate::endpoint::{Member, PeerStats};

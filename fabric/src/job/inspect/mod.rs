@@ -27,13 +27,9 @@ use super::Control;
 use super::control::Shared;
 use crate::connect::PeerId;
 use crate::endpoint::Member;
-use crate::session::JobId;
-use crate::task::{pause, send_all, unless};
-use crate::timeouts::JOB_STATUS;
+use crate::session::{JobId, Queries};
+use crate::task::send_all;
 use crate::{ControlConnection, lock};
-
-/// The most queries that an endpoint serves at once, since each takes a descriptor.
-const MAX_QUERIES: usize = 16;
 
 #[derive(Clone, Copy)]
 pub struct Query {
@@ -54,8 +50,7 @@ pub(super) struct Inspection {
     inherited: Mutex<Option<JobId>>,
     /// The endpoints whose primary this is.
     siblings: Mutex<Vec<Weak<Shared>>>,
-    /// Each query that is being served holds a clone.
-    queries: Arc<()>,
+    queries: Queries,
 }
 
 struct Job {
@@ -110,15 +105,6 @@ impl Shared {
                 _ = send_all(connection.stream().as_fd(), &message).await;
             }
         };
-        self.admit_query(answer).into_iter().for_each(|task| self.tasks.spawn(task));
-    }
-
-    /// A task that runs `answer` for as long as its client would wait, unless too many are running.
-    fn admit_query<F: Future>(&self, answer: F) -> Option<impl Future<Output = ()> + use<F>> {
-        let place = Arc::clone(&self.inspection.queries);
-        (Arc::strong_count(&place) <= MAX_QUERIES + 1).then_some(async move {
-            unless(answer, pause(JOB_STATUS)).await;
-            drop(place);
-        })
+        self.tasks.spawn(self.inspection.queries.admit(answer));
     }
 }

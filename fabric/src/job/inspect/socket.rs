@@ -53,10 +53,9 @@ async fn serve(shared: Arc<Shared>, listener: Uninherited<UnixListener>) {
         match listener.accept() {
             Ok((client, _)) if may_ask(&client) => {
                 let client = Uninherited::new(client.as_raw_fd(), client);
-                if let Some(task) = shared.admit_query(answer(Arc::clone(&shared), client)) {
-                    // A large job's report must not delay the news of a failure.
-                    shared.tasks.spawn_dedicated("status", task);
-                }
+                let task = shared.inspection.queries.admit(answer(Arc::clone(&shared), client));
+                // A large job's report must not delay the news of a failure.
+                shared.tasks.spawn_dedicated("status", task);
             }
             Err(error) if is_shortage(&error) => pause(ACCEPT_RETRY).await,
             _ => {}

@@ -1,4 +1,4 @@
-//! Tasks for clients that only ask for the daemon's status or its metrics.
+//! Tasks for clients that only ask for the status or the metrics of a daemon or a rank.
 //!
 //! Only a few are served at once. At the limit the oldest client is disconnected, so slow ones can
 //! neither pile up nor keep a prompt one out.
@@ -7,9 +7,10 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 
 use futures::channel::oneshot;
-use outrigger_fabric::lock;
-use outrigger_fabric::task::{Tasks, pause, unless};
-use outrigger_fabric::timeouts::SESSION_MESSAGE;
+
+use crate::lock;
+use crate::task::{pause, unless};
+use crate::timeouts::SESSION_MESSAGE;
 
 const MAX_QUERIES: usize = 16;
 
@@ -18,14 +19,14 @@ const MAX_QUERIES: usize = 16;
 pub struct Queries(Mutex<VecDeque<oneshot::Sender<()>>>);
 
 impl Queries {
-    /// Runs `answer` as one of `tasks`. If it fails or runs out of time, the client reports that.
-    pub fn serve(&self, tasks: &Tasks, answer: impl Future + Send + 'static) {
+    /// The task that runs `answer`. If it fails or runs out of time, the client reports that.
+    pub fn admit<F: Future>(&self, answer: F) -> impl Future<Output = ()> + use<F> {
         let (mut open, (sender, evicted)) = (lock(&self.0), oneshot::channel());
         open.retain(|query| !query.is_canceled());
         if open.len() == MAX_QUERIES {
             open.pop_front();
         }
         open.push_back(sender);
-        tasks.spawn(async { drop(unless(answer, unless(evicted, pause(SESSION_MESSAGE))).await) });
+        async { drop(unless(answer, unless(evicted, pause(SESSION_MESSAGE))).await) }
     }
 }
