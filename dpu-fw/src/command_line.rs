@@ -2,16 +2,12 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::net::{IpAddr, SocketAddr};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Parser, ValueEnum, value_parser};
+use clap::{Parser, ValueEnum};
 use itertools::Itertools;
-use outrigger_core::config::parse_size;
-use outrigger_fabric::connect::IpNet;
-use outrigger_fabric::session::MAX_WORKERS;
-use outrigger_fabric::settings::{DEFAULT_DAEMON_PORT, Settings, log_level, staging_size};
+use outrigger_fabric::settings::{Settings, log_level, staging_size};
 use outrigger_fabric::timeouts::DEFAULT_DRAIN;
 use outrigger_fabric::{Context, Error, ErrorKind, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -31,31 +27,12 @@ Environment:
   OUTRIGGER_ADDR         The addresses that other DPUs reach this one by
   OUTRIGGER_LOG          off, error, warn, info, debug or trace [default: info]";
 
-/// Runs the collectives that hosts offload to this machine.
 #[derive(Parser)]
 #[command(name = "dpu_server", version, after_help = ENVIRONMENT)]
+#[command(about = "Runs the collectives that hosts offload to this machine")]
 struct Arguments {
-    /// Worker threads
-    #[arg(default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(MAX_WORKERS)))]
-    threads: u32,
-    /// The address to listen on
-    #[arg(long, value_name = "ADDR", default_value = "::")]
-    listen: IpAddr,
-    /// The port to listen on, or 0 for any
-    #[arg(long, default_value_t = DEFAULT_DAEMON_PORT)]
-    port: u16,
-    /// Admit these subnets or addresses, instead of the first host to connect from a shared subnet
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = parse_subnet)]
-    allow: Vec<IpNet>,
-    /// The most sessions at once; each rank has one for each communicator [default: 64]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=4096))]
-    max_sessions: Option<u32>,
-    /// The most memory that the slots of all links may take [default: 2G]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    link_memory: Option<u64>,
-    /// Serve Prometheus metrics at http://ADDR:PORT/metrics
-    #[arg(long, value_name = "ADDR:PORT")]
-    metrics: Option<SocketAddr>,
+    #[command(flatten)]
+    options: Options,
     /// How long calls in flight may go on after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_DRAIN.as_secs() as u32)]
     drain_timeout: u32,
@@ -89,11 +66,9 @@ fn serve(arguments: Arguments) -> Result<()> {
     raise_limits();
     let mut signals =
         Signals::new([SIGTERM, SIGINT]).context(ErrorKind::System, "cannot watch signals")?;
-    let server = Server::start(&options(&arguments)?, Settings::from_env()?)?;
-    let most = server.status().max_sessions;
-    if arguments.max_sessions.is_some_and(|asked| asked > most) {
-        tracing::warn!("there is room for only {most} sessions; raise DPU_DATA_BUFFER_SIZE");
-    }
+    let staging_bytes = staging_size()?.unwrap_or(arguments.options.staging_bytes);
+    let options = Options { staging_bytes, ..arguments.options };
+    let server = Server::start(&options, Settings::from_env()?)?;
     // The daemon is of use even if nobody reads these.
     let _ = writeln!(io::stdout(), "listening on {}", server.address());
     if let Some(address) = server.metrics_address {
@@ -111,24 +86,6 @@ fn serve(arguments: Arguments) -> Result<()> {
         Some(_) => Err(Error::new(ErrorKind::Aborted, "a second signal cut the drain short")),
         None => Ok(()),
     }
-}
-
-fn options(arguments: &Arguments) -> Result<Options> {
-    let default = Options::new((arguments.listen, arguments.port).into());
-    Ok(Options {
-        threads: arguments.threads,
-        staging_bytes: staging_size()?.unwrap_or(default.staging_bytes),
-        link_bytes: arguments.link_memory.unwrap_or(default.link_bytes),
-        max_sessions: arguments.max_sessions.unwrap_or(default.max_sessions),
-        allowed: arguments.allow.clone(),
-        metrics: arguments.metrics,
-        ..default
-    })
-}
-
-fn parse_subnet(text: &str) -> Result<IpNet, &'static str> {
-    let subnet = text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
-    subnet.ok_or("expected a subnet such as 10.1.0.0/16, or an address")
 }
 
 fn in_one_line(misuse: &clap::Error) -> Error {

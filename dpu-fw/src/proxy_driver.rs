@@ -271,7 +271,7 @@ impl Progress for ProxyDriver {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        self.session.note_end();
+        lock(&self.session.status).communicators -= 1;
     }
 }
 

@@ -1,14 +1,16 @@
 //! Puts the daemon together, and takes it apart in order.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use clap::{Parser, value_parser};
+use outrigger_core::config::parse_size;
 use outrigger_fabric::connect::{IpNet, Listener, SessionPolicy, Visit};
 use outrigger_fabric::link::verbs::inventory::common_numa_node;
 use outrigger_fabric::link::verbs::{self, Availability};
 use outrigger_fabric::session::{MAX_WORKERS, Queries, Status};
-use outrigger_fabric::settings::Settings;
+use outrigger_fabric::settings::{DEFAULT_DAEMON_PORT, Settings};
 use outrigger_fabric::timeouts::never;
 use outrigger_fabric::{Error, ErrorKind, Result};
 
@@ -18,34 +20,46 @@ use crate::staging::Staging;
 use crate::worker::Workers;
 use crate::{metrics, serve};
 
-#[derive(Clone, Debug)]
-#[non_exhaustive]
+const DEFAULT_MAX_SESSIONS: u32 = 64;
+
+/// The part of the command line that a [`Server`] goes by.
+#[derive(Clone, Debug, Parser)]
 pub struct Options {
-    pub listen: SocketAddr,
+    /// Worker threads
+    #[arg(default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(MAX_WORKERS)))]
     pub threads: u32,
-    /// The staging memory that all its sessions share.
-    pub staging_bytes: u64,
-    /// The most that the slots of all its links may take.
-    pub link_bytes: u64,
-    /// The most sessions at once. A small staging memory lowers it.
-    pub max_sessions: u32,
-    /// The subnets that it admits, beside its own machine and its own host.
-    pub allowed: Vec<IpNet>,
+    /// The address to listen on
+    #[arg(long, value_name = "ADDR", default_value = "::")]
+    pub listen: IpAddr,
+    /// The port to listen on, or 0 for any
+    #[arg(long, default_value_t = DEFAULT_DAEMON_PORT)]
+    pub port: u16,
+    /// Admit these subnets or addresses, instead of the first host to connect from a shared subnet
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = parse_subnet)]
+    pub allow: Vec<IpNet>,
+    /// The most sessions at once; each process has one [default: 64]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=4096))]
+    pub max_sessions: Option<u32>,
+    /// The most memory that the slots of all links may take
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "2G")]
+    pub link_memory: u64,
+    /// Serve Prometheus metrics at http://ADDR:PORT/metrics
+    #[arg(long, value_name = "ADDR:PORT")]
     pub metrics: Option<SocketAddr>,
+    /// The staging memory that all its sessions share.
+    #[arg(skip = 16u64 << 20)]
+    pub staging_bytes: u64,
 }
 
 impl Options {
-    pub fn new(listen: SocketAddr) -> Self {
-        Self {
-            listen,
-            threads: 1,
-            staging_bytes: 16 << 20,
-            link_bytes: 2 << 30,
-            max_sessions: 64,
-            allowed: Vec::new(),
-            metrics: None,
-        }
+    pub fn new(address: SocketAddr) -> Self {
+        Self { listen: address.ip(), port: address.port(), ..Self::parse_from(["dpu_server"]) }
     }
+}
+
+fn parse_subnet(text: &str) -> Result<IpNet, &'static str> {
+    let subnet = text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
+    subnet.ok_or("expected a subnet such as 10.1.0.0/16, or an address")
 }
 
 /// A running daemon. Dropping it fails its sessions, ends its threads and frees its port.
@@ -57,18 +71,23 @@ pub struct Server {
 impl Server {
     /// Takes its memory, starts its workers and listens.
     pub fn start(options: &Options, settings: Settings) -> Result<Self> {
-        if !(1..=MAX_WORKERS).contains(&options.threads) || options.max_sessions == 0 {
+        let max_sessions = options.max_sessions.unwrap_or(DEFAULT_MAX_SESSIONS);
+        if !(1..=MAX_WORKERS).contains(&options.threads) || max_sessions == 0 {
             let cause = format!("a daemon needs 1 to {MAX_WORKERS} threads, and a session or more");
             return Err(Error::new(ErrorKind::InvalidArgument, cause));
         }
         // The ports come first, so that a second daemon fails before it has taken any memory.
-        let listener = Listener::open(options.listen, Arc::new(settings))?;
-        let policy = SessionPolicy::new(options.allowed.clone())
+        let listener = Listener::open((options.listen, options.port).into(), Arc::new(settings))?;
+        let policy = SessionPolicy::new(options.allow.clone())
             .with_dpu_list(listener.settings(), listener.local_addr().port())?;
         let metrics = options.metrics.map(metrics::bind).transpose()?;
-        let Options { staging_bytes, link_bytes, .. } = *options;
         let numa_node = common_numa_node(&verbs::ports(&listener.settings().rdma));
-        let staging = Staging::new(staging_bytes, link_bytes, options.max_sessions, numa_node)?;
+        let staging =
+            Staging::new(options.staging_bytes, options.link_memory, max_sessions, numa_node)?;
+        if options.max_sessions.is_some_and(|asked| asked > staging.max_sessions) {
+            let most = staging.max_sessions;
+            tracing::warn!("there is room for only {most} sessions; raise DPU_DATA_BUFFER_SIZE");
+        }
         let daemon = Arc::new(Daemon {
             listener,
             workers: Workers::start(options.threads)?,
@@ -109,14 +128,9 @@ impl Server {
     /// Refuses new sessions, gives the open ones up to `timeout` to finish their calls, and stops.
     pub fn drain(self, timeout: Duration) {
         let open = self.daemon.session_table.close();
-        tracing::info!("draining {open} sessions, for at most {timeout:?}");
+        tracing::info!("draining {} sessions, for at most {timeout:?}", open.len());
         let midpoint = Instant::now().checked_add(timeout / 2).unwrap_or_else(never);
-        self.daemon
-            .session_table
-            .snapshot()
-            .open
-            .iter()
-            .for_each(|session| session.drain(midpoint));
+        open.iter().for_each(|session| session.drain(midpoint));
         self.daemon.session_table.wait_until_empty(timeout);
         drop(self);
         tracing::info!("stopped");

@@ -1,21 +1,18 @@
 //! What a session's thread shares with its shards, and with whoever asks for the daemon's status.
 
 use std::net::Shutdown;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
 
 use outrigger_core::mux::CommunicatorId;
 use outrigger_core::offload::Event as ProxyEvent;
 use outrigger_fabric::lock;
-use outrigger_fabric::session::{CommunicatorSpec, Event, JobId, SessionStatus, Totals};
+use outrigger_fabric::session::{CommunicatorSpec, Event, SessionStatus, Totals};
 use outrigger_fabric::wait::Wakeup;
 use outrigger_fabric::{ControlConnection, Error, Result};
 
 use crate::staging::Staging;
-
-/// What is kept of the name that a host gives. Linux allows no more.
-const MAX_NAME_CHARS: usize = 64;
 
 pub struct Session {
     pub id: u64,
@@ -24,14 +21,9 @@ pub struct Session {
     /// The events that are still to be sent to the host. The wakeup is signalled for each.
     events: Mutex<Vec<Event>>,
     pub wakeup: Wakeup,
-    host: OnceLock<String>,
-    pub job: OnceLock<JobId>,
-    /// The host's rank in its first communicator, and the size of that.
-    rank: OnceLock<(u32, u32)>,
-    communicators: AtomicU32,
+    /// All of its status but its memory and its totals.
+    pub status: Mutex<SessionStatus>,
     has_lost_communicator: AtomicBool,
-    /// The worker of each shard.
-    pub workers: OnceLock<Vec<u32>>,
     fault: OnceLock<Error>,
     is_over: AtomicBool,
     drain_midpoint: OnceLock<Instant>,
@@ -49,17 +41,25 @@ pub struct Counters {
 
 impl Session {
     pub fn new(id: u64, connection: &ControlConnection) -> Result<Self> {
+        let status = SessionStatus {
+            id,
+            job: None,
+            address: connection.peer.ip(),
+            host: String::new(),
+            rank: 0,
+            ranks: 0,
+            communicators: 0,
+            workers: Vec::new(),
+            staging_bytes: 0,
+            totals: Totals::default(),
+        };
         Ok(Self {
             id,
             connection: connection.duplicate()?,
             events: Mutex::default(),
             wakeup: Wakeup::new()?,
-            host: OnceLock::new(),
-            job: OnceLock::new(),
-            rank: OnceLock::new(),
-            communicators: AtomicU32::new(0),
+            status: Mutex::new(status),
             has_lost_communicator: AtomicBool::new(false),
-            workers: OnceLock::new(),
             fault: OnceLock::new(),
             is_over: AtomicBool::new(false),
             drain_midpoint: OnceLock::new(),
@@ -105,9 +105,8 @@ impl Session {
 
     /// Whether its job has started, and has no call with the daemon.
     pub fn is_between_calls(&self) -> bool {
-        let Counters { calls, completed_calls, .. } = &self.counters;
-        self.rank.get().is_some()
-            && calls.load(Ordering::Relaxed) == completed_calls.load(Ordering::Relaxed)
+        let Totals { calls, completed_calls, .. } = self.totals();
+        lock(&self.status).ranks > 0 && calls == completed_calls
     }
 
     pub fn has_failed(&self) -> bool {
@@ -129,26 +128,15 @@ impl Session {
         self.tell(Event::Failed(id, error));
     }
 
-    pub fn note_host(&self, name: &str) {
-        self.host.get_or_init(|| name.chars().take(MAX_NAME_CHARS).collect());
-    }
-
     pub fn note_start(&self, spec: &CommunicatorSpec) {
-        self.communicators.fetch_add(1, Ordering::Relaxed);
-        self.rank.get_or_init(|| {
-            let (name, ranks) = (self.host.get().map_or("", String::as_str), spec.members.len());
-            let CommunicatorSpec { rank, workers, .. } = *spec;
-            tracing::info!(?name, rank, ranks, workers, "starting");
-            (rank, ranks as u32)
-        });
-    }
-
-    pub fn note_end(&self) {
-        self.communicators.fetch_sub(1, Ordering::Relaxed);
-    }
-
-    pub fn communicators(&self) -> u32 {
-        self.communicators.load(Ordering::Relaxed)
+        let mut status = lock(&self.status);
+        status.communicators += 1;
+        if status.ranks == 0 {
+            (status.rank, status.ranks) = (spec.rank, spec.members.len() as u32);
+            let SessionStatus { host: name, rank, ranks, .. } = status.clone();
+            drop(status);
+            tracing::info!(?name, rank, ranks, workers = spec.workers, "starting");
+        }
     }
 
     pub fn totals(&self) -> Totals {
@@ -159,19 +147,8 @@ impl Session {
     }
 
     pub fn status(&self, staging: &Staging) -> SessionStatus {
-        let (rank, ranks) = self.rank.get().copied().unwrap_or_default();
-        SessionStatus {
-            id: self.id,
-            job: self.job.get().copied(),
-            address: self.connection.peer.ip(),
-            host: self.host.get().cloned().unwrap_or_default(),
-            rank,
-            ranks,
-            communicators: self.communicators(),
-            workers: self.workers.get().cloned().unwrap_or_default(),
-            staging_bytes: staging.held_by(self.id),
-            totals: self.totals(),
-        }
+        let (staging_bytes, totals) = (staging.held_by(self.id), self.totals());
+        SessionStatus { staging_bytes, totals, ..lock(&self.status).clone() }
     }
 }
 

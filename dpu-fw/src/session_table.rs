@@ -14,6 +14,7 @@ use crate::session::Session;
 /// The most hosts that may wait for room when the daemon is at its session limit.
 const MAX_QUEUED: usize = 16;
 
+#[derive(Default)]
 pub struct SessionTable {
     max_sessions: usize,
     sessions: Mutex<Sessions>,
@@ -40,8 +41,7 @@ pub struct SessionGuard<'a> {
 
 impl SessionTable {
     pub fn new(max_sessions: u32) -> Self {
-        let (sessions, changed, threads) = Default::default();
-        Self { max_sessions: max_sessions as usize, sessions, changed, threads }
+        Self { max_sessions: max_sessions as usize, ..Self::default() }
     }
 
     pub fn snapshot(&self) -> Sessions {
@@ -90,12 +90,12 @@ impl SessionTable {
         Ok(SessionGuard { session_table: self, session })
     }
 
-    /// Admits no more. Returns how many sessions are open.
-    pub fn close(&self) -> usize {
+    /// Admits no more. Returns the sessions that are open.
+    pub fn close(&self) -> Vec<Arc<Session>> {
         let mut sessions = lock(&self.sessions);
         sessions.is_closed = true;
         self.changed.notify_all();
-        sessions.open.len()
+        sessions.open.clone()
     }
 
     pub fn wait_until_empty(&self, timeout: Duration) {
@@ -105,8 +105,7 @@ impl SessionTable {
 
     /// Fails every session, and waits for their threads.
     pub fn shut_down(&self) {
-        self.close();
-        for session in self.snapshot().open {
+        for session in self.close() {
             session.fail(Error::new(ErrorKind::PeerLost, "it was shut down"));
         }
         let threads = std::mem::take(&mut *lock(&self.threads));

@@ -16,8 +16,13 @@ use crate::session::Session;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
     Running,
-    Draining { since: Instant },
-    Quiescing { since: Instant },
+    /// Its last frames are on their way to other daemons.
+    Lingering {
+        since: Instant,
+    },
+    Quiescing {
+        since: Instant,
+    },
     Closed,
 }
 
@@ -82,7 +87,7 @@ impl Shard {
     /// Looks at everything. Returns when to do so again at the latest, or `None` if there was work.
     pub fn poll_all(&mut self) -> Option<Option<Instant>> {
         let wake_at = self.worker.poll_all()?;
-        let (Phase::Draining { since } | Phase::Quiescing { since }) = self.phase else {
+        let (Phase::Lingering { since } | Phase::Quiescing { since }) = self.phase else {
             return Some(wake_at);
         };
         Some(wake_at.into_iter().chain([Instant::now() + backoff(since.elapsed())]).min())
@@ -104,9 +109,9 @@ impl Shard {
                     driver.end(&mut links);
                     self.worker.notify(key);
                 }
-                Phase::Draining { since: Instant::now() }
+                Phase::Lingering { since: Instant::now() }
             }
-            Phase::Draining { since } => {
+            Phase::Lingering { since } => {
                 let is_late = since.elapsed() >= DAEMON_QUIESCE;
                 let may_leave =
                     self.worker.is_drained() || (is_late && self.session.fault().is_some());

@@ -147,9 +147,13 @@ impl Worker {
         let (wakeup, poller, cpu) = (Wakeup::new()?, Poller::new()?, claim.cpu);
         poller.add(&wakeup)?;
         let (sender, commands) = mpsc::channel();
-        let (assigned, is_stopping) = Default::default();
-        let mut state =
-            WorkerLoop { assigned, commands, is_stopping, wakeup: wakeup.clone(), poller };
+        let mut state = WorkerLoop {
+            assigned: Vec::new(),
+            commands,
+            is_stopping: false,
+            wakeup: wakeup.clone(),
+            poller,
+        };
         let thread = thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
             pinning::pin(cpu);
             state.run();

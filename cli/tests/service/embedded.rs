@@ -52,7 +52,7 @@ fn warm_workers_do_not_allocate_and_a_dropped_server_leaves_nothing() {
         assert!(warm > cold, "the workers' allocations are not being counted");
         assert_eq!(rounds(5) - warm, 0);
 
-        options.listen = server.address();
+        options.port = server.address().port();
         drop(server);
         eventually("its threads have gone", || {
             threads_named("worker-").is_empty() && threads_named("session").is_empty()

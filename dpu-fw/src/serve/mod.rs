@@ -31,7 +31,7 @@ use outrigger_fabric::timeouts::{
     DRAIN_CHECK, IDLE_SESSION, SESSION_MESSAGE, host_silence, keepalive_interval,
 };
 use outrigger_fabric::wait::sleep;
-use outrigger_fabric::{ControlConnection, ErrorKind, Result};
+use outrigger_fabric::{ControlConnection, ErrorKind, Result, lock};
 
 use crate::daemon::Daemon;
 use crate::proxy_driver::Communicator;
@@ -61,7 +61,7 @@ fn serve(daemon: &Daemon, session: &Arc<Session>, connection: &mut ControlConnec
     match setup::open(daemon, session, connection) {
         Ok((address, shards)) => {
             let shards = daemon.workers.assign(session.id, shards);
-            session.workers.get_or_init(|| shards.indices.clone());
+            lock(&session.status).workers = shards.indices.clone();
             let (communicators, opens) = (HashMap::new(), 0);
             SessionLoop {
                 daemon,
@@ -160,7 +160,7 @@ impl SessionLoop<'_> {
             self.connection.deadline = Instant::now() + SESSION_MESSAGE;
             match self.connection.receive_blocking()? {
                 Request::Job(job) => {
-                    if session.job.set(job).is_ok() {
+                    if lock(&session.status).job.replace(job).is_none() {
                         tracing::Span::current().record("job", tracing::field::display(job));
                     }
                 }

@@ -7,6 +7,7 @@ use itertools::Itertools;
 use outrigger_core::engine::Config;
 use outrigger_core::link::Geometry;
 use outrigger_core::offload::{Proxy, grades};
+use outrigger_core::schedule::{Algorithm, Tuning};
 use outrigger_fabric::connect::{Connector, EndpointAddress, Identity, establish, link_geometry};
 use outrigger_fabric::endpoint::{Notifier, STANDBY, Worker, engine_config};
 use outrigger_fabric::link::{LinkContext, LinkSpec, verbs};
@@ -15,7 +16,7 @@ use outrigger_fabric::session::{
 };
 use outrigger_fabric::task::block_on;
 use outrigger_fabric::timeouts::{host_silence, keepalive_interval};
-use outrigger_fabric::{ControlConnection, Error, ErrorKind, Result};
+use outrigger_fabric::{ControlConnection, Error, ErrorKind, Result, lock};
 
 use crate::daemon::Daemon;
 use crate::proxy_driver::{Communicator, ProxyDriver};
@@ -24,6 +25,8 @@ use crate::shard::{Phase, Shard};
 use crate::staging::Lease;
 
 const MAX_COMMUNICATORS: u32 = 4096;
+/// What is kept of the name that a host gives. Linux allows no more.
+const MAX_NAME_CHARS: usize = 64;
 
 /// Gives each worker a link to the host, and registers it with the listener for its peers'
 /// connections. Every wait has the connect timeout, and ends at once if the host leaves or the
@@ -38,7 +41,7 @@ pub fn open(
     limit_silence(connection, host_silence(settings.host_timeout))?;
     connection.deadline = Instant::now() + settings.connect_timeout;
     let SessionRequest { host } = connection.receive_blocking()?;
-    session.note_host(&host.node.name);
+    lock(&session.status).host = host.node.name.chars().take(MAX_NAME_CHARS).collect();
     let address =
         Arc::new(daemon.listener.address(Some(connection.local.ip())).for_session(&host)?);
     let protection = verbs::Protection::session();
@@ -89,12 +92,14 @@ pub fn drivers(
     spec: &CommunicatorSpec,
 ) -> Result<(Weak<Communicator>, Vec<ProxyDriver>)> {
     let &CommunicatorSpec { rank, ref members, workers, timeout, preconnect, .. } = spec;
-    let mut config = engine_config(rank, members, spec.geometry(), spec.tuning())?;
+    let tuning =
+        Tuning::new(spec.algorithm.as_deref().and_then(Algorithm::from_name), spec.reproducible);
+    let mut config = engine_config(rank, members, spec.geometry(), tuning)?;
     config.stages = true;
     let own = &members[rank as usize];
     let neighbours =
         members.iter().filter(|it| it.address.listener == own.address.listener).count();
-    if session.communicators() >= MAX_COMMUNICATORS {
+    if lock(&session.status).communicators >= MAX_COMMUNICATORS {
         let cause =
             format!("a process may offload at most {MAX_COMMUNICATORS} communicators at once");
         return Err(Error::new(ErrorKind::System, cause));

@@ -33,7 +33,6 @@ use std::time::Duration;
 use outrigger_core::Rank;
 use outrigger_core::link::Geometry;
 use outrigger_core::mux::CommunicatorId;
-use outrigger_core::schedule::{Algorithm, Tuning};
 use serde::{Deserialize, Serialize};
 use socket2::{SockRef, TcpKeepalive};
 
@@ -116,11 +115,7 @@ pub struct CommunicatorSpec {
 }
 
 impl CommunicatorSpec {
-    pub fn tuning(&self) -> Tuning {
-        Tuning::new(self.algorithm.as_deref().and_then(Algorithm::from_name), self.reproducible)
-    }
-
-    /// How they cut chunks up when they have all the memory that they want.
+    /// How the daemons cut chunks up when they have all the memory that they want.
     pub fn geometry(&self) -> Geometry {
         choose_geometry(self.members.iter().map(|member| &*member.address))
     }
