@@ -46,7 +46,7 @@ pub struct Sessions {
 
 /// Where offloaded collectives run. [`restart`](super::restart) has the steps.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum Mode {
     Dpu,
     /// The channels to the daemon are closing.
     Leaving {
@@ -83,7 +83,7 @@ pub struct Client {
     last_bytes: u64,
     /// How many calls it has handed over, and the bytes in the longer buffer of each.
     pub offloaded: (u64, u64),
-    pub(super) place: Place,
+    pub(super) mode: Mode,
     /// How often it has returned to the DPUs.
     pub(super) generation: u32,
     pub(super) cutoff: Option<u64>,
@@ -144,7 +144,7 @@ impl Client {
             calls: offload::Client::default(),
             last_bytes: 0,
             offloaded: (0, 0),
-            place: Place::Hosts,
+            mode: Mode::Hosts,
             generation: 0,
             cutoff: Some(0),
             has_moved: daemons.sessions.is_none(),
@@ -182,7 +182,7 @@ impl Client {
         // The daemon learns of the communicator's end by these channels, so they must exist.
         (0..workers).for_each(|worker| _ = links.offload_link(worker));
         self.calls = offload::Client::new(geometry, workers, links);
-        (self.place, self.cutoff, self.last_posted) = (Place::Dpu, None, 0);
+        (self.mode, self.cutoff, self.last_posted) = (Mode::Dpu, None, 0);
         *lock(&self.daemon) = Some((Arc::clone(&session.connection), self.id));
         self.session = Some(session);
     }
@@ -195,8 +195,9 @@ impl Client {
     /// Gives up the calls that the daemon has. It may touch their memory until its channels close.
     pub(super) fn leave(&mut self) {
         self.forget();
-        (self.calls, self.posted_transfers, self.link_error, self.failing) = Default::default();
-        self.place = Place::Leaving { since: Instant::now() };
+        (self.calls, self.posted_transfers) = (offload::Client::default(), 0);
+        (self.link_error, self.failing) = (None, None);
+        self.mode = Mode::Leaving { since: Instant::now() };
         *lock(&self.daemon) = None;
     }
 

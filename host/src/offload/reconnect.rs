@@ -1,7 +1,7 @@
 //! Keeps an endpoint's session with one daemon, and opens another when that daemon is back.
 
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use outrigger_fabric::connect::{EndpointAddress, connect_to_daemon, reconnect_to_daemon};
 use outrigger_fabric::endpoint::Links;
@@ -9,7 +9,7 @@ use outrigger_fabric::job::Control;
 use outrigger_fabric::link::{DrivenLink, LinkContext, LinkId};
 use outrigger_fabric::settings::{DaemonAddress, Settings};
 use outrigger_fabric::task::{pause, unless};
-use outrigger_fabric::timeouts::{DAEMON_RETRY, DAEMON_STATUS, daemon_restart};
+use outrigger_fabric::timeouts::{DAEMON_RETRY, DAEMON_STATUS, HANDSHAKE, daemon_restart};
 use outrigger_fabric::{ControlConnection, lock};
 
 use super::session::{Established, Session};
@@ -76,15 +76,13 @@ impl Reconnector {
             return Ok(known);
         }
         let (tasks, host) = (control.tasks(), control.address().redacted());
-        let established = if is_start {
-            let connection = connect_to_daemon(&self.address.host, self.address.port, settings)?;
-            tasks.run(self.establish_patiently(connection, host, settings))
-        } else {
-            tasks.run(async {
-                let silent = || Error::new(ErrorKind::PeerLost, "it does not answer");
-                let connection = unless(self.reconnect(), pause(DAEMON_STATUS)).await;
-                self.establish(connection.ok_or_else(silent)??, host, settings).await
-            })
+        let established = match occasion {
+            Occasion::Start => {
+                let connection =
+                    connect_to_daemon(&self.address.host, self.address.port, settings)?;
+                tasks.run(self.establish_patiently(connection, &host, settings))
+            }
+            _ => tasks.run(self.reestablish(&host, settings, DAEMON_STATUS)),
         };
         match established.and_then(|it| Session::new(it, control, add_link)).map(Arc::new) {
             Ok(session) => {
@@ -138,9 +136,7 @@ impl Reconnector {
     fn spawn_attempt(self: &Arc<Self>, control: &Control) {
         let (this, host) = (Arc::clone(self), control.address().redacted());
         control.tasks().spawn_dedicated("reconnect", async move {
-            let established =
-                async { this.establish(this.reconnect().await?, host, &this.settings).await };
-            this.end_attempt(established.await);
+            this.end_attempt(this.reestablish(&host, &this.settings, HANDSHAKE).await);
         });
     }
 
@@ -155,30 +151,31 @@ impl Reconnector {
         lock(&self.state).attempt = attempt;
     }
 
-    async fn reconnect(&self) -> Result<ControlConnection> {
-        reconnect_to_daemon(&self.address.host, self.address.port, &self.settings).await
-    }
-
-    async fn establish(
+    /// Tries once, and gives the daemon `patience` to greet.
+    async fn reestablish(
         &self,
-        connection: ControlConnection,
-        host: EndpointAddress,
+        host: &EndpointAddress,
         settings: &Settings,
+        patience: Duration,
     ) -> Result<Established> {
-        Established::new(connection, (host, &self.context), self.address.clone(), settings).await
+        let connecting = reconnect_to_daemon(&self.address.host, self.address.port, &self.settings);
+        let silent = || Error::new(ErrorKind::PeerLost, "it does not answer");
+        let connection = unless(connecting, pause(patience)).await.ok_or_else(silent)??;
+        Established::new(connection, (host, &self.context), &self.address, settings).await
     }
 
-    /// The same, but if the daemon is shutting down it waits for the next.
+    /// If the daemon on `connection` is shutting down, it waits for the next.
     async fn establish_patiently(
         &self,
         connection: ControlConnection,
-        host: EndpointAddress,
+        host: &EndpointAddress,
         settings: &Settings,
     ) -> Result<Established> {
         let is_away = |outcome: &Result<Established>| {
             outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::PeerLost)
         };
-        let first = self.establish(connection, host.clone(), settings).await;
+        let first =
+            Established::new(connection, (host, &self.context), &self.address, settings).await;
         if !is_away(&first) {
             return first;
         }
@@ -186,9 +183,7 @@ impl Reconnector {
         let retry = async {
             loop {
                 pause(DAEMON_RETRY).await;
-                let attempt =
-                    async { self.establish(self.reconnect().await?, host.clone(), settings).await };
-                let outcome = attempt.await;
+                let outcome = self.reestablish(host, settings, HANDSHAKE).await;
                 if !is_away(&outcome) {
                     return outcome;
                 }

@@ -34,9 +34,9 @@ use outrigger_fabric::endpoint::{Links, MAX_GENERATION};
 use outrigger_fabric::session::SessionInfo;
 use outrigger_fabric::timeouts::{DAEMON_CAUSE, HOST_QUIESCE, backoff};
 
-use super::client::{Client, Place, forget};
-use super::session::Fault;
-use super::standby::{Standby, Step};
+use super::client::{Client, Mode, forget};
+use super::session::Failure;
+use super::standby::{Outcome, Standby};
 use crate::Result;
 
 /// The cutoff of a rank whose own daemon has gone before the first collective, which is number 1. It
@@ -54,16 +54,16 @@ impl Client {
     }
 
     fn update_cutoff(&mut self) {
-        if self.place != Place::Dpu {
+        if self.mode != Mode::Dpu {
             return;
         }
         let (health, heard) = (self.health(), self.group.cutoff(self.generation));
         let known = [self.cutoff, heard, health.cutoff].into_iter().flatten().min();
-        if known.is_none() && !health.is_ending && self.link_error.is_none() {
+        if known.is_none() && health.takes_calls() && self.link_error.is_none() {
             return;
         }
         let cutoff = match known.unwrap_or(u64::MAX).min(self.last_posted + 1) {
-            1 if self.is_draining() || self.is_lost() => GONE_AT_START,
+            1 if health.session.is_draining || health.session.is_lost => GONE_AT_START,
             cutoff => cutoff,
         };
         if self.cutoff.replace(cutoff) == Some(cutoff) {
@@ -82,39 +82,32 @@ impl Client {
     fn needs_dpu(&self) -> bool {
         let oldest =
             self.collectives.front().map(|it| it.number).filter(|&it| it <= self.last_posted);
-        if let Some((cutoff, withdrawn_from)) = self.cutoff.zip(self.health().withdrawn_from) {
+        let health = self.health();
+        if let Some((cutoff, withdrawn_from)) = self.cutoff.zip(health.withdrawn_from) {
             return oldest.is_some_and(|number| number < cutoff.max(withdrawn_from));
         }
         // Transfers await the answer only so that the daemon does not take their end for a failure.
-        let answers = || self.session.as_ref().is_some_and(|it| !it.is_silent());
-        oldest.is_some() || (self.posted_transfers > 0 && answers())
-    }
-
-    fn is_lost(&self) -> bool {
-        self.session.as_ref().is_some_and(|it| it.is_lost())
-    }
-
-    fn is_draining(&self) -> bool {
-        self.session.as_ref().is_some_and(|it| it.is_draining())
+        oldest.is_some() || (self.posted_transfers > 0 && !health.session.is_silent)
     }
 
     /// Acts on notifications and the clock. Returns whether a cutoff is new, or why the calls must fail.
     pub fn housekeep(&mut self, is_starting: bool, now: Instant) -> Result<bool> {
         let before = self.cutoff;
         // Only a restart excuses a daemon that does not start.
-        let is_starting =
-            is_starting && !self.is_draining() && self.group.cutoff(0) != Some(GONE_AT_START);
+        let is_starting = is_starting
+            && !self.health().session.is_draining
+            && self.group.cutoff(0) != Some(GONE_AT_START);
         if !is_starting {
             self.update_cutoff();
         }
-        let is_needed = self.place == Place::Dpu && (is_starting || self.needs_dpu());
-        let lost_link = || Some(Fault { error: self.link_error.clone()?, grace: DAEMON_CAUSE });
+        let is_needed = self.mode == Mode::Dpu && (is_starting || self.needs_dpu());
+        let lost_link = || Some(Failure { error: self.link_error.clone()?, grace: DAEMON_CAUSE });
         let fault = if is_needed { self.health().fault.or_else(lost_link) } else { None };
         let reported = self.group.failure();
-        let Some(Fault { error, grace }) = fault else {
+        let Some(Failure { error, grace }) = fault else {
             self.failing = None;
             // A failed job's ranks will not come to the standby.
-            let has_stalled = self.place != Place::Hosts && self.awaits_standby();
+            let has_stalled = self.mode != Mode::Hosts && self.awaits_standby();
             return reported.filter(|_| has_stalled).map_or(Ok(self.cutoff != before), Err);
         };
         let since = self.failing.filter(|it| it.1 == grace).map_or(now, |it| it.0);
@@ -133,8 +126,8 @@ impl Client {
 
     /// When to look again, since a daemon's last confirmation may wake nobody.
     pub fn due(&self) -> Option<Instant> {
-        match self.place {
-            Place::Leaving { since } if self.awaits_hosts() => {
+        match self.mode {
+            Mode::Leaving { since } if self.awaits_hosts() => {
                 Some(Instant::now() + backoff(since.elapsed()))
             }
             _ => self.failing.map(|(since, grace)| since + grace),
@@ -148,18 +141,20 @@ impl Client {
         links: &mut Links<'_>,
         complete: impl FnOnce(Token),
     ) -> Result<bool> {
-        match (self.place, self.cutoff) {
-            (Place::Dpu, Some(cutoff)) if !self.needs_dpu() => {
+        match (self.mode, self.cutoff) {
+            (Mode::Dpu, Some(cutoff)) if !self.needs_dpu() => {
                 self.leave();
                 let rank = self.group.rank();
                 tracing::info!(rank, cutoff, "moving to the hosts while a daemon is away");
             }
-            (Place::Leaving { since }, _) => {
-                if !links.leave_offload(self.is_lost() && since.elapsed() >= HOST_QUIESCE) {
+            (Mode::Leaving { since }, _) => {
+                if !links
+                    .leave_offload(self.health().session.is_lost && since.elapsed() >= HOST_QUIESCE)
+                {
                     return Ok(false);
                 }
                 self.transfers.iter_mut().for_each(|it| it.take_back());
-                self.place = Place::Hosts;
+                self.mode = Mode::Hosts;
             }
             _ => return self.poll_standby(links, complete),
         }
@@ -171,7 +166,7 @@ impl Client {
         links: &mut Links<'_>,
         complete: impl FnOnce(Token),
     ) -> Result<bool> {
-        let is_away = self.place == Place::Hosts;
+        let is_away = self.mode == Mode::Hosts;
         let first = self.collectives.front().copied().filter(|_| is_away);
         if self.standby.as_ref().is_none_or(|it| it.is_idle()) {
             let wants_vote = is_away && std::mem::take(&mut self.wants_vote);
@@ -185,13 +180,13 @@ impl Client {
         // SAFETY: the call has not ended, so whoever submitted it still keeps the data, and the
         // daemon has let go of it.
         match (unsafe { standby.poll(command, &mut links.standby()) }?, first) {
-            (Step::Pending(moved), _) => return Ok(moved),
-            (Step::Completed, Some(first)) => {
+            (Outcome::Pending(moved), _) => return Ok(moved),
+            (Outcome::Completed, Some(first)) => {
                 forget(&mut self.collectives, first.token);
                 complete(first.token);
             }
-            (Step::Completed, None) => {}
-            (Step::Resumed(infos), _) => self.resume(&infos, links),
+            (Outcome::Completed, None) => {}
+            (Outcome::Resumed(infos), _) => self.resume(&infos, links),
         }
         Ok(true)
     }

@@ -49,16 +49,29 @@ pub struct Health {
     pub is_ready: bool,
     /// Its place among the session's requests to open, from 1.
     open_number: u64,
-    /// Whether the daemon should be given no more calls.
-    pub is_ending: bool,
     /// As [`Event::Withdrawn`].
     pub withdrawn_from: Option<u64>,
     /// The same, unless it withdrew them only because it had failed.
     pub cutoff: Option<u64>,
-    pub fault: Option<Fault>,
+    pub fault: Option<Failure>,
+    pub session: SessionHealth,
+}
+
+/// The default is a session whose daemon takes calls.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct SessionHealth {
+    pub is_draining: bool,
+    /// Whether it has said nothing since it failed a [check](Session::check).
+    pub is_silent: bool,
+    pub is_lost: bool,
 }
 
 impl Health {
+    /// Whether the daemon should be given more calls.
+    pub fn takes_calls(&self) -> bool {
+        self.fault.is_none() && self.session == SessionHealth::default()
+    }
+
     fn withdraw(&mut self, from: u64) {
         self.withdrawn_from = self.withdrawn_from.into_iter().chain([from]).min();
         if self.fault.is_none() {
@@ -69,7 +82,7 @@ impl Health {
 
 /// Why the daemon runs a communicator no longer. It matters only to calls that need the daemon.
 #[derive(Clone)]
-pub struct Fault {
+pub struct Failure {
     pub error: Error,
     /// How long they wait for a cutoff that makes it harmless, or for the report of its cause.
     pub grace: Duration,
@@ -90,9 +103,7 @@ pub struct DaemonConnection {
 struct State {
     /// Each communicator, by the daemon's id for it.
     groups: HashMap<CommunicatorId, (Weak<Group>, Health)>,
-    is_draining: bool,
-    /// Whether it has said nothing since it failed a [check](Session::check).
-    is_silent: bool,
+    health: SessionHealth,
     /// Where the answer to each outstanding query goes, by its number.
     answers: HashMap<u64, async_channel::Sender<Report>>,
     last_query: u64,
@@ -111,8 +122,8 @@ impl Established {
     /// Asks for a session on `connection`, and sets up a link to each of the daemon's workers.
     pub async fn new(
         mut connection: ControlConnection,
-        (host, context): (EndpointAddress, &LinkContext),
-        address: DaemonAddress,
+        (host, context): (&EndpointAddress, &LinkContext),
+        address: &DaemonAddress,
         settings: &Settings,
     ) -> Result<Self> {
         let mut toward_dpu = settings.clone();
@@ -130,20 +141,20 @@ impl Established {
             if sent.is_err() || !(1..=MAX_WORKERS).contains(&info.workers) {
                 return Err(Error::new(ErrorKind::Protocol, "its worker count is invalid"));
             }
-            let geometry = link_geometry(&host, &info.address);
+            let geometry = link_geometry(host, &info.address);
             let mut spec =
                 LinkSpec { geometry, leads: true, settings: Arc::new(toward_dpu), context };
             spec.context.verbs.confine_daemons();
             let mut links = Vec::new();
             for _ in 0..info.workers {
-                links.push(establish(&mut connection, &spec, &info.address, &host).await?);
+                links.push(establish(&mut connection, &spec, &info.address, host).await?);
             }
             Ok((info, links))
         };
         let (info, links) = start
             .await
             .map_err(|error| error.during(format_args!("cannot use the daemon at {address}")))?;
-        Ok(Self { address, connection, info, links })
+        Ok(Self { address: address.clone(), connection, info, links })
     }
 }
 
@@ -176,20 +187,7 @@ impl Session {
 
     /// Whether its daemon takes calls.
     pub fn is_usable(&self) -> bool {
-        let state = lock(&self.connection.state);
-        state.loss.is_none() && !state.is_draining && !state.is_silent
-    }
-
-    pub fn is_draining(&self) -> bool {
-        lock(&self.connection.state).is_draining
-    }
-
-    pub fn is_silent(&self) -> bool {
-        lock(&self.connection.state).is_silent
-    }
-
-    pub fn is_lost(&self) -> bool {
-        lock(&self.connection.state).loss.is_some()
+        lock(&self.connection.state).health == SessionHealth::default()
     }
 
     /// Whether its daemon answers. One that does not, as when its link is down, is given no more
@@ -199,8 +197,8 @@ impl Session {
         // No communicator has the id 0.
         let answers = Arc::clone(connection).query(0, DAEMON_STATUS).await.is_some();
         if !answers {
-            lock(&connection.state).is_silent = true;
-            connection.update_all(|_, health| health.is_ending = true);
+            lock(&connection.state).health.is_silent = true;
+            connection.update_all(|_, _| {});
             // The answer may have come just too late to end the silence.
             connection.ping(0);
         }
@@ -217,27 +215,27 @@ impl Session {
         let mut opens = lock(&self.connection.opens);
         *opens += 1;
         let (id, mut state) = (spec.members[spec.rank as usize].id, lock(&self.connection.state));
-        let is_ending = state.is_draining || state.is_silent || state.loss.is_some();
         let (is_ready, open_number) = (!spec.preconnect, *opens);
-        let mut health = Health { is_ready, open_number, is_ending, ..Health::default() };
-        if let Some(loss) = state.loss.clone() {
-            health.withdraw(1);
-            health.fault =
-                Some(Fault { error: self.connection.describe(group, loss), grace: ROOT_CAUSE });
-        }
-        let is_lost = health.fault.is_some();
+        let health = Health { is_ready, open_number, ..Health::default() };
         state.groups.insert(id, (Arc::downgrade(group), health));
+        let loss = state.loss.clone();
         drop(state);
-        if !is_lost {
-            self.connection.send(&Request::Open(spec));
+        match loss {
+            Some(loss) => self.connection.update(id, |group, health| {
+                health.withdraw(1);
+                health.fault = Some(self.connection.fault(group, loss, ROOT_CAUSE));
+            }),
+            None => self.connection.send(&Request::Open(spec)),
         }
-        if is_ending {
+        if !self.is_usable() {
             self.connection.notifier.notify(group.id());
         }
     }
 
     pub fn health(&self, id: CommunicatorId) -> Health {
-        lock(&self.connection.state).groups.get(&id).map(|it| it.1.clone()).unwrap_or_default()
+        let state = lock(&self.connection.state);
+        let own = state.groups.get(&id).map(|it| it.1.clone()).unwrap_or_default();
+        Health { session: state.health, ..own }
     }
 
     /// Sends [`Request::Withdraw`]. The answer changes the communicator's health.
@@ -315,19 +313,18 @@ impl DaemonConnection {
         let mut opens_read = u64::MAX;
         let loss = loop {
             let event = connection.receive().await;
-            lock(&self.state).is_silent = false;
+            lock(&self.state).health.is_silent = false;
             match event {
                 Ok(Event::Ready(id)) => self.update(id, |_, health| health.is_ready = true),
                 Ok(Event::Failed(id, fault)) => self.update(id, |group, health| {
-                    let error = self.describe(group, Loss::Ended(fault));
-                    health.fault = Some(Fault { error, grace: ROOT_CAUSE });
+                    health.fault = Some(self.fault(group, Loss::Ended(fault), ROOT_CAUSE));
                 }),
                 Ok(Event::Withdrawn(id, from)) => {
                     self.update(id, |_, health| health.withdraw(from))
                 }
                 Ok(Event::Draining) => {
-                    lock(&self.state).is_draining = true;
-                    self.update_all(|_, health| health.is_ending = true);
+                    lock(&self.state).health.is_draining = true;
+                    self.update_all(|_, _| {});
                 }
                 Ok(Event::Drained { opens }) => {
                     opens_read = opens;
@@ -342,7 +339,7 @@ impl DaemonConnection {
             }
         };
         let mut state = lock(&self.state);
-        state.loss = Some(loss.clone());
+        (state.loss, state.health.is_lost) = (Some(loss.clone()), true);
         state.answers.clear();
         drop(state);
         self.update_all(|group, health| {
@@ -351,7 +348,7 @@ impl DaemonConnection {
             }
             // A daemon that has drained has sent every completion, but by other connections.
             let grace = health.withdrawn_from.map_or(Duration::ZERO, |_| ROOT_CAUSE);
-            health.fault = Some(Fault { error: self.describe(group, loss.clone()), grace });
+            health.fault = Some(self.fault(group, loss.clone(), grace));
         });
     }
 
@@ -360,16 +357,16 @@ impl DaemonConnection {
         ids.into_iter().for_each(|id| self.update(id, &change));
     }
 
+    /// Changes a communicator's health, and notifies it.
     fn update(&self, id: CommunicatorId, change: impl FnOnce(&Group, &mut Health)) {
         let mut state = lock(&self.state);
         let Some((group, health)) = state.groups.get_mut(&id) else { return };
         let Some(group) = group.upgrade() else { return };
         change(&group, health);
-        health.is_ending |= health.fault.is_some();
         let fault = health.fault.clone();
         drop(state);
         // Only a lost daemon or link can be part of a restart.
-        if let Some(Fault { error, .. }) = fault
+        if let Some(Failure { error, .. }) = fault
             && !error.may_be_secondary()
         {
             group.report(error);
@@ -377,9 +374,9 @@ impl DaemonConnection {
         self.notifier.notify(group.id());
     }
 
-    fn describe(&self, group: &Group, loss: Loss) -> Error {
+    fn fault(&self, group: &Group, loss: Loss, grace: Duration) -> Failure {
         let (rank, daemon) = (group.rank(), self.name(group.rank()));
-        match loss {
+        let error = match loss {
             // What a daemon does not blame on some rank is its own fault, and so its rank's.
             Loss::Ended(fault) if fault.ranks().is_empty() => fault.during(daemon).blaming([rank]),
             Loss::Ended(fault) => fault.during(daemon),
@@ -387,6 +384,7 @@ impl DaemonConnection {
                 Error::new(ErrorKind::PeerLost, format!("{daemon} is gone: {cause}"))
                     .blaming([rank])
             }
-        }
+        };
+        Failure { error, grace }
     }
 }

@@ -19,9 +19,9 @@ use outrigger_fabric::session::{CommunicatorSpec, Event, Request, SessionInfo};
 use outrigger_fabric::settings::DaemonAddress;
 use outrigger_fabric::timeouts::never;
 
-use super::client::{Place, Unfinished};
+use super::client::{Mode, Unfinished};
 use super::session::Established;
-use super::standby::{Standby, Step};
+use super::standby::{Outcome, Standby};
 use super::{Client, Daemons, Reconnector, Session};
 use crate::{Communicator, DataType, Error, ErrorKind, ReduceOp, Result};
 
@@ -123,7 +123,7 @@ fn sum_on_standby(numbers: [u64; 2], was_posted: bool) -> Vec<Result<u32>> {
             // SAFETY: the data is so small that links copy it.
             match with_links(world, |it| unsafe { standby.poll(Some(&command), &mut it.standby()) })
             {
-                Ok(Step::Pending(_)) => None,
+                Ok(Outcome::Pending(_)) => None,
                 step => Some(step),
             }
         })?;
@@ -158,7 +158,8 @@ fn a_communicator_that_ended_before_a_drain_does_not_pass_for_one_that_never_beg
         [listed, ended, unread].into_iter().for_each(|id| start(world, &session, id));
         daemon.send(&Event::Withdrawn(listed, 5)).unwrap();
         daemon.send(&Event::Drained { opens: 2 }).unwrap();
-        let from = |id| until(|| Some(session.health(id)).filter(|it| it.is_ending)).withdrawn_from;
+        let from =
+            |id| until(|| Some(session.health(id)).filter(|it| it.fault.is_some())).withdrawn_from;
         assert_eq!([listed, ended, unread].map(from), [Some(5), None, Some(1)]);
     });
 }
@@ -172,7 +173,7 @@ fn client_with_a_call(world: &Communicator) -> (Client, ControlConnection) {
     });
     let session = session(world, established);
     start(world, &session, client.id);
-    (client.session, client.place) = (Some(session), Place::Dpu);
+    (client.session, client.mode) = (Some(session), Mode::Dpu);
     (client.cutoff, client.last_posted) = (None, 1);
     client.collectives.push_back(Unfinished { token: 0, number: 1, command: sum_of(&mut 0) });
     (client, daemon)
@@ -181,7 +182,7 @@ fn client_with_a_call(world: &Communicator) -> (Client, ControlConnection) {
 fn has_left(world: &Communicator, client: &mut Client) -> bool {
     client.housekeep(false, Instant::now()).unwrap();
     with_links(world, |links| client.poll_restart(links, drop)).unwrap();
-    client.place != Place::Dpu
+    client.mode != Mode::Dpu
 }
 
 /// Rank 1's daemon says nothing unasked, like one that is still connecting to rank 0's.

@@ -48,7 +48,7 @@ impl Ticket {
 
 /// What the two hosts exchange next.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Step {
+enum Exchange {
     Acknowledgement,
     Data,
     End,
@@ -57,7 +57,7 @@ enum Step {
 struct Transfer {
     /// Once it has begun, its tag is its ticket.
     command: Command,
-    next: Step,
+    next: Exchange,
     is_with_dpu: bool,
     is_with_engine: bool,
     /// It is boxed so that it never moves.
@@ -84,7 +84,7 @@ impl Transfer {
         let (is_send, mut command) = (self.is_send(), self.command);
         let Command { call, tag: ticket, .. } = command;
         match self.next {
-            Step::Acknowledgement => {
+            Exchange::Acknowledgement => {
                 let byte = Span::private((&raw mut *self.acknowledgement).cast_const(), 1);
                 let (side, input, output) = match is_send {
                     true => (Collective::Receive, Span::EMPTY, byte),
@@ -92,13 +92,13 @@ impl Transfer {
                 };
                 let call = Call::new(side, DataType::U8, 1).with_root(call.root);
                 command = Command::new(call, input, output);
-                (command.tag, self.next) = (ticket << 1, Step::Data);
+                (command.tag, self.next) = (ticket << 1, Exchange::Data);
             }
-            Step::Data if *self.acknowledgement != ARRIVED => {
+            Exchange::Data if *self.acknowledgement != ARRIVED => {
                 (command.call.offloaded, command.location) = (false, Location::Local);
-                (command.tag, command.ticket, self.next) = (ticket << 1 | 1, 0, Step::End);
+                (command.tag, command.ticket, self.next) = (ticket << 1 | 1, 0, Exchange::End);
             }
-            Step::Data | Step::End => return None,
+            Exchange::Data | Exchange::End => return None,
         }
         self.is_with_engine = true;
         Some(command)
@@ -119,7 +119,7 @@ impl Transfers {
     pub unsafe fn insert(&mut self, token: Token, &command: &Command) {
         self.all.resize_with(self.all.len().max(token as usize + 1), || Transfer {
             command,
-            next: Step::End,
+            next: Exchange::End,
             is_with_dpu: false,
             is_with_engine: false,
             acknowledgement: Box::default(),
@@ -137,7 +137,7 @@ impl Transfers {
     ) -> Option<Command> {
         let transfer = &mut self.all[token as usize];
         (transfer.command.tag, *transfer.acknowledgement) = (ticket.0, MISSING);
-        transfer.next = ticket.generation().map_or(Step::Data, |_| Step::Acknowledgement);
+        transfer.next = ticket.generation().map_or(Exchange::Data, |_| Exchange::Acknowledgement);
         transfer.is_with_dpu = generation.is_some() && generation == ticket.generation();
         // A sender awaits the acknowledgement at once, so that the receiver need not wait to send it.
         if !transfer.is_with_dpu || transfer.is_send() {
