@@ -49,6 +49,8 @@ pub struct Arguments {
 }
 
 pub fn main(mut arguments: Arguments) -> Result<ExitCode> {
+    // Among many busy ranks it could wait a second for a core. Most users may not, and go on without.
+    let _ = rustix::process::nice(-10);
     let mut watched = None;
     loop {
         let deadline = Instant::now() + JOB_STATUS;
