@@ -204,8 +204,10 @@ impl Part {
             // Zeros are better than a gap, which an earlier handler might map something into.
             let is_wiped = part.advise(libc::MADV_WIPEONFORK);
             part.advise(if is_wiped { libc::MADV_DOFORK } else { libc::MADV_DONTFORK });
-        } else {
-            part.advise(libc::MADV_DOFORK);
+        } else if !part.advise(libc::MADV_DOFORK) && was_hidden {
+            // The child will not have the page to copy, as when it is a part of a huge one.
+            part.is_end = false;
+            part.fill_copy();
         }
         Ok(part)
     }
@@ -235,7 +237,12 @@ impl Part {
         // is never unmapped from its old ones.
         unsafe {
             let _ = mm::mprotect(from, len, self.access);
-            let _ = mm::mremap_fixed(from, len, len, MremapFlags::MAYMOVE, to.cast());
+            if mm::mremap_fixed(from, len, len, MremapFlags::MAYMOVE, to.cast()).is_err()
+                && !self.is_end
+            {
+                // A fault is better than the zeros that may be there.
+                let _ = mm::munmap(to.cast(), len);
+            }
         }
     }
 }
