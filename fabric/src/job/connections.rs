@@ -12,7 +12,9 @@
 //! with unread bytes. So between machines each connection carries messages one way. The one on which
 //! a peer writes never has unread bytes there, and closes after the peer's last message.
 //!
-//! If both ends connect at once, each writes on the first connection that it got.
+//! The end that connects opens both, first the one on which it reads. Neither end reads before it can
+//! answer, or it might finish its job with a neighbour still waiting to hear from it. If both ends
+//! connect at once, each writes on the first connection that it got.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
@@ -67,6 +69,8 @@ struct Connection {
     direction: Direction,
     unsent: VecDeque<u8>,
     is_watched_for_room: bool,
+    /// A peer may also close a connection because it gave up its handshake, but never after this.
+    has_brought_message: bool,
 }
 
 #[derive(Default)]
@@ -76,6 +80,7 @@ struct Peer {
     /// Those on which it reads. Notifications go by the first, so that they stay in order.
     outbound: Vec<u64>,
     is_connecting: bool,
+    half_closed_at: Option<Instant>,
     queued: Vec<Notification>,
     /// Whether it has sent a message. Only then, and with no goodbye, is a closed connection a
     /// death.
@@ -113,18 +118,30 @@ impl Connections {
     /// Asks the owner for a connection between these two, unless one exists or is being made.
     pub fn connect(&mut self, ends: [&Arc<EndpointAddress>; 2], deadline: Option<Instant>) {
         let peer = self.peers.entry(ends[1].endpoint).or_default();
-        if peer.outbound.is_empty() && !std::mem::replace(&mut peer.is_connecting, true) {
+        let is_connected = !peer.inbound.is_empty() && !peer.outbound.is_empty();
+        if !is_connected && !std::mem::replace(&mut peer.is_connecting, true) {
             self.wanted.push((ends.map(Arc::clone), deadline));
         }
     }
 
-    /// Notes that connecting has failed. Returns whether there is no other connection.
-    pub fn fail_connect(&mut self, peer: PeerId) -> bool {
-        let is_lost = self.peers.get(&peer).is_some_and(|it| it.outbound.is_empty());
-        if is_lost {
-            self.forget(peer);
+    /// Notes how the connecting that was [wanted](Connections::wanted) has ended.
+    pub fn end_connecting(&mut self, id: PeerId, outcome: Result<()>) -> Received {
+        let Some(peer) = self.peers.get_mut(&id) else { return Received::Nothing };
+        peer.is_connecting = false;
+        let Some(cause) = outcome.err().filter(|_| peer.outbound.is_empty()) else {
+            return Received::Nothing;
+        };
+        self.start_reading(id);
+        self.after_end(id, Some(cause))
+    }
+
+    fn start_reading(&self, id: PeerId) {
+        for token in self.peers.get(&id).into_iter().flat_map(|peer| &peer.inbound) {
+            if let Some(held) = self.by_token.get(token).filter(|it| it.direction == Direction::In)
+            {
+                self.epoll.modify(held.control.stream(), *token, EventFlags::IN);
+            }
         }
-        is_lost
     }
 
     /// Takes up a connection that either end has made.
@@ -136,20 +153,32 @@ impl Connections {
     ) -> Result<()> {
         self.tokens += 1;
         let token = self.tokens;
-        self.epoll.watch(control.stream(), token, EventFlags::IN)?;
+        let peer = self.peers.entry(id).or_default();
+        let is_held = direction == Direction::In && peer.is_connecting && peer.outbound.is_empty();
+        let events = if is_held { EventFlags::empty() } else { EventFlags::IN };
+        self.epoll.watch(control.stream(), token, events)?;
         control.limit_bytes = LIMIT_BYTES;
         let unsent = VecDeque::new();
-        let connection =
-            Connection { peer: id, control, direction, unsent, is_watched_for_room: false };
+        let connection = Connection {
+            peer: id,
+            control,
+            direction,
+            unsent,
+            is_watched_for_room: false,
+            has_brought_message: false,
+        };
         self.by_token.insert(token, connection);
-        let peer = self.peers.entry(id).or_default();
         peer.inbound.extend((direction != Direction::Out).then_some(token));
         if direction != Direction::In {
             peer.outbound.push(token);
+            peer.half_closed_at = None;
             match peer.queued.is_empty() {
                 true => self.write(token, [Message::Notifications(Vec::new())]),
                 false => self.unflushed.push(id),
             }
+        }
+        if direction == Direction::Out {
+            self.start_reading(id);
         }
         Ok(())
     }
@@ -200,7 +229,7 @@ impl Connections {
         let cause = match connection.control.try_receive() {
             Ok(None) => return Some(Received::Nothing),
             Ok(Some(Message::Notifications(notifications))) => {
-                peer.is_present = true;
+                (peer.is_present, connection.has_brought_message) = (true, true);
                 return Some(Received::Notifications(id, notifications));
             }
             Ok(Some(Message::Reversal(reversal))) => return Some(Received::Reversal(reversal)),
@@ -211,39 +240,48 @@ impl Connections {
             }
             Err(cause) => Some(cause),
         };
-        let Connection { control, direction, .. } = connection;
-        match direction {
+        let Connection { control, direction, has_brought_message, .. } = connection;
+        let is_closed = match direction {
             // No firewall stands inside a machine, and no reset overtakes a message there.
-            Direction::Both => {
-                peer.has_ended |= cause.as_ref().is_some_and(|it| it.kind() == ErrorKind::PeerLost);
-            }
-            Direction::In => {
-                peer.has_ended |= control.ending == Some(Ending::Closed);
-                peer.may_have_lost_messages |= !control.has_ended_in_order();
-            }
-            Direction::Out => {}
-        }
+            Direction::Both => cause.as_ref().is_some_and(|it| it.kind() == ErrorKind::PeerLost),
+            Direction::In | Direction::Out => control.ending == Some(Ending::Closed),
+        };
+        peer.has_ended |= is_closed && *has_brought_message;
+        peer.may_have_lost_messages |= *direction == Direction::In && !control.has_ended_in_order();
         peer.inbound.retain(|&other| other != token);
         peer.outbound.retain(|&other| other != token);
-        let (can_receive, can_send) = (!peer.inbound.is_empty(), !peer.outbound.is_empty());
         let has_left = peer.has_left;
         self.remove(token, has_left);
-        Some(match cause {
-            _ if !can_receive => Received::Lost(id, self.lose(id, cause)),
-            Some(cause) if !can_send => Received::HalfClosed(id, cause),
-            _ => Received::Nothing,
-        })
+        Some(self.after_end(id, cause))
     }
 
-    /// Stops waiting for the last messages of a peer that was [half closed](Received::HalfClosed).
-    pub fn give_up(&mut self, id: PeerId, cause: Error) -> Option<Loss> {
-        let peer = self.peers.get_mut(&id).filter(|it| it.outbound.is_empty())?;
+    /// What it means that one connection to a peer has ended, or could not be made.
+    fn after_end(&mut self, id: PeerId, cause: Option<Error>) -> Received {
+        let peer = self.peers.entry(id).or_default();
+        match cause {
+            _ if peer.inbound.is_empty() => Received::Lost(id, self.lose(id, cause)),
+            Some(cause) if peer.outbound.is_empty() => {
+                peer.half_closed_at.get_or_insert_with(Instant::now);
+                Received::HalfClosed(id, cause)
+            }
+            _ => Received::Nothing,
+        }
+    }
+
+    /// Stops waiting for the last messages of a peer that has been [half closed](Received::HalfClosed)
+    /// for `waited`.
+    pub fn give_up(&mut self, id: PeerId, cause: Error, waited: Duration) -> Option<Loss> {
+        let peer = self.peers.get_mut(&id)?;
+        peer.half_closed_at.filter(|at| at.elapsed() >= waited)?;
         peer.may_have_lost_messages = true;
         Some(self.lose(id, Some(cause)))
     }
 
     fn lose(&mut self, id: PeerId, cause: Option<Error>) -> Loss {
-        let peer = self.forget(id);
+        let peer = self.peers.remove(&id).unwrap_or_default();
+        for &token in peer.inbound.iter().chain(&peer.outbound) {
+            self.remove(token, peer.has_left);
+        }
         match cause.filter(|_| !peer.has_left) {
             Some(cause) if peer.is_present => {
                 let is_complete = !peer.may_have_lost_messages;
@@ -252,14 +290,6 @@ impl Connections {
             Some(cause) => Loss::Unreached(cause),
             None => Loss::Left,
         }
-    }
-
-    fn forget(&mut self, id: PeerId) -> Peer {
-        let peer = self.peers.remove(&id).unwrap_or_default();
-        for &token in peer.inbound.iter().chain(&peer.outbound) {
-            self.remove(token, peer.has_left);
-        }
-        peer
     }
 
     /// Resets the connection unless the peer has left, since it would take a close for a death.
@@ -308,3 +338,6 @@ impl Connections {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -222,26 +222,31 @@ impl Shared {
         while let Some(([ours, theirs], deadline)) = state.connections.wanted.pop() {
             let (this, peer) = (Arc::clone(self), theirs.endpoint);
             self.tasks.spawn(async move {
-                let made = this.connect(&ours, &theirs, deadline.unwrap_or_else(never)).await;
-                this.change(|state| this.adopt(state, peer, made));
+                let outcome = this.connect(&ours, &theirs, deadline.unwrap_or_else(never)).await;
+                this.change(|state| {
+                    let received = state.connections.end_connecting(peer, outcome);
+                    this.act_on(state, received);
+                });
             });
         }
     }
 
-    /// Opens the [connections](super::connections) to a neighbour. The one on which it writes comes
-    /// first, so that it can answer whatever it receives.
+    /// Opens the [connections](super::connections) to a neighbour.
     async fn connect(
-        &self,
+        self: &Arc<Self>,
         ours: &EndpointAddress,
         theirs: &EndpointAddress,
         deadline: Instant,
-    ) -> Result<Vec<(Direction, ControlConnection)>> {
+    ) -> Result<()> {
         use Direction::{Both, In, Out};
-        let open = |its| self.identity.connect(ours, theirs, PeerRequest::Monitor(its), deadline);
-        Ok(match theirs.is_local_to(ours) {
-            true => vec![(Both, open(Both).await?)],
-            false => vec![(In, open(Out).await?), (Out, open(In).await?)],
-        })
+        let ends =
+            if theirs.is_local_to(ours) { &[(Both, Both)][..] } else { &[(In, Out), (Out, In)] };
+        for &(here, there) in ends {
+            let request = PeerRequest::Monitor(there);
+            let connection = self.identity.connect(ours, theirs, request, deadline).await?;
+            self.adopt(theirs.endpoint, here, connection)?;
+        }
+        Ok(())
     }
 
     /// Changes the state, and sends what that queues.
@@ -295,18 +300,8 @@ impl Shared {
     pub fn catch_up(self: &Arc<Self>) {
         for _ in 0..MOST_MESSAGES {
             let has_received = self.change(|state| {
-                match state.connections.receive()? {
-                    Received::Nothing => {}
-                    Received::Notifications(peer, notifications) => {
-                        notifications.into_iter().for_each(|it| self.receive(state, peer, it));
-                    }
-                    Received::Reversal(reversal) => self.receive_reversal(state, reversal),
-                    Received::Ping(ping) => self.receive_ping(state, ping),
-                    Received::HalfClosed(peer, cause) => {
-                        self.tasks.spawn(Arc::clone(self).await_last_messages(peer, cause));
-                    }
-                    Received::Lost(peer, loss) => self.lose(state, peer, &loss),
-                }
+                let received = state.connections.receive()?;
+                self.act_on(state, received);
                 Some(())
             });
             if has_received.is_none() {
@@ -315,11 +310,26 @@ impl Shared {
         }
     }
 
+    fn act_on(self: &Arc<Self>, state: &mut State, received: Received) {
+        match received {
+            Received::Nothing => {}
+            Received::Notifications(peer, notifications) => {
+                notifications.into_iter().for_each(|it| self.receive(state, peer, it));
+            }
+            Received::Reversal(reversal) => self.receive_reversal(state, reversal),
+            Received::Ping(ping) => self.receive_ping(state, ping),
+            Received::HalfClosed(peer, cause) => {
+                self.tasks.spawn(Arc::clone(self).await_last_messages(peer, cause));
+            }
+            Received::Lost(peer, loss) => self.lose(state, peer, &loss),
+        }
+    }
+
     async fn await_last_messages(self: Arc<Self>, peer: PeerId, cause: Error) {
         pause(LAST_NOTIFICATIONS).await;
         self.catch_up();
         self.change(|state| {
-            if let Some(loss) = state.connections.give_up(peer, cause) {
+            if let Some(loss) = state.connections.give_up(peer, cause, LAST_NOTIFICATIONS) {
                 self.lose(state, peer, &loss);
             }
         });
@@ -402,18 +412,15 @@ impl Shared {
     }
 
     fn adopt(
-        &self,
-        state: &mut State,
+        self: &Arc<Self>,
         peer: PeerId,
-        made: Result<Vec<(Direction, ControlConnection)>>,
-    ) {
-        let adopt = |(direction, connection)| state.connections.adopt(peer, direction, connection);
-        if !self.tasks.is_cancelled()
-            && let Err(error) = made.and_then(|made| made.into_iter().try_for_each(adopt))
-            && state.connections.fail_connect(peer)
-        {
-            self.lose(state, peer, &Loss::Unreached(error));
-        }
+        direction: Direction,
+        connection: ControlConnection,
+    ) -> Result<()> {
+        self.change(|state| match self.tasks.is_cancelled() {
+            true => Ok(()),
+            false => state.connections.adopt(peer, direction, connection),
+        })
     }
 
     /// Handles a peer's connection, in the listener's task.
@@ -424,9 +431,8 @@ impl Shared {
         mut connection: ControlConnection,
     ) {
         match request {
-            PeerRequest::Monitor(direction) => {
-                self.change(|state| self.adopt(state, peer, Ok(vec![(direction, connection)])));
-            }
+            // If this fails, the closed connection tells the peer.
+            PeerRequest::Monitor(direction) => _ = self.adopt(peer, direction, connection),
             PeerRequest::Status(id) => status_query::answer(self, id, connection),
             // If this rank is not regrouping, the closed connection sends the survivor elsewhere.
             PeerRequest::Regroup(id, rank) => {

@@ -152,7 +152,8 @@ impl Monitor {
         if rank == self.membership.rank || !self.membership.is_at(rank, peer) {
             return;
         }
-        if !ballots.is_empty() {
+        // A repair of the ring may ask a rank that has gone, which then knows less than it told before.
+        if !ballots.is_empty() && !self.gone.contains_key(&rank) {
             self.announced.insert(rank, ballots);
         }
         self.unheard.remove(&rank);
@@ -185,7 +186,7 @@ impl Monitor {
         let was_present = !self.unheard.contains(&rank);
         if matches!(loss, Loss::Left | Loss::Died { is_certain: true, .. }) {
             let has_missed = matches!(loss, Loss::Died { is_complete: false, .. });
-            self.gone.insert(rank, was_present && !has_missed);
+            self.gone.entry(rank).or_insert(was_present && !has_missed);
         }
         let Membership { rank: own, members, .. } = &*self.membership;
         let is_awaited = self.awaited.contains(&rank);
