@@ -54,8 +54,10 @@ impl Geometry {
         self.segment_bytes() * self.slice_segments()
     }
 
-    /// Frames in flight in one direction of a link, a power of two. It holds a slice and the
-    /// frames that open a call, which is what keeps schedules from deadlock.
+    /// A link's credits: how many frames may be in flight in one direction, a power of two. They
+    /// cover a slice and the frames that open a call, which is what keeps schedules from deadlock.
+    ///
+    /// Despite its name, this has nothing to do with the windows of memory that a peer may reach.
     #[inline]
     pub const fn window(self) -> usize {
         if self.slice_segments < 2 { 4 } else { 2 * self.slice_segments as usize }

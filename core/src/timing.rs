@@ -59,7 +59,7 @@ pub const PING_DELAY: Nanos = 4 * STALL_TIMEOUT;
 /// Soft-RoCE may never say that they have all come.
 pub const QP_DRAIN_TIMEOUT: Nanos = STALL_CHECK_PERIOD;
 /// How long a link waits for its goodbyes to be acknowledged, or for the rest of the peer's. That is
-/// a window of frames and a round trip, and is spent in full for each peer that has died.
+/// the frames in flight and a round trip, and is spent in full for each peer that has died.
 pub const GOODBYE_TIMEOUT: Nanos = 5 * MILLISECOND;
 /// How often a QP is looked at during these two waits, which is about how long a NIC needs.
 pub const QP_POLL_PERIOD: Nanos = 50 * MICROSECOND;

@@ -92,8 +92,8 @@ fn metadata(value: u64) -> Metadata {
     Metadata { tag: value as u32, words: [value; 6] }
 }
 
-fn ends(window: usize) -> [End; 2] {
-    let cells = || (0..window).map(|_| Cell::default()).collect();
+fn ends(depth: usize) -> [End; 2] {
+    let cells = || (0..depth).map(|_| Cell::default()).collect();
     let memory = Rc::new([(); 2].map(|()| Memory { cells: cells(), ..Memory::default() }));
     [0, 1].map(|side| {
         let [ours, theirs] = [&memory[side], &memory[1 - side]].map(|half| Half {
@@ -101,7 +101,7 @@ fn ends(window: usize) -> [End; 2] {
             cells: half.cells.as_ptr().cast_mut().cast(),
         });
         // SAFETY: the halves are zeroed, and the end keeps them alive.
-        let rings = unsafe { Rings::new(ours, theirs, size_of::<Cell>(), window) };
+        let rings = unsafe { Rings::new(ours, theirs, size_of::<Cell>(), depth) };
         End {
             rings,
             notify: [Notify::Mark(0), Notify::Futex][side],
@@ -111,12 +111,12 @@ fn ends(window: usize) -> [End; 2] {
     })
 }
 
-/// Runs the two ends of a link with this window. Both get the same word for a zero-copy payload.
-fn model(window: usize, first: fn(&mut End, &AtomicU64), second: fn(&mut End, &AtomicU64)) {
+/// Runs the two ends of a link of this depth. Both get the same word for a zero-copy payload.
+fn model(depth: usize, first: fn(&mut End, &AtomicU64), second: fn(&mut End, &AtomicU64)) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(2);
     builder.check(move || {
-        let [mut a, mut b] = ends(window);
+        let [mut a, mut b] = ends(depth);
         let payload = Rc::new(AtomicU64::new(1));
         let theirs = payload.clone();
         b.peer = Some(thread::current());

@@ -16,7 +16,7 @@
     ARGS(.collective = OUTRIGGER_ALLREDUCE, .op = OUTRIGGER_SUM, .flags = OUTRIGGER_IN_PLACE, \
          .dst = (data), .dst_count = (count))
 
-/* Several windows of 16 KiB segments, and more than the guests move before an abort is heard of. */
+/* More 16 KiB segments than a link has credits, and more than the guests move before an abort is heard of. */
 enum { STALLED_COUNT = 100 << 10, ABORTED_COUNT = 4 << 20, SMALL_COUNT = 5000 };
 
 /* What a communicator must not add to. */

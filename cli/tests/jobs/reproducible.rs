@@ -20,22 +20,22 @@ fn sums_equal_a_plain_loop_at_every_size_and_offset() {
             let (own, sums): (Vec<_>, Vec<_>) =
                 (0..1009).map(|index| (value(world.rank(), index), in_order(index))).unzip();
             for (start, count) in [(0, 1), (3, 100), (17, 5000), (1, 150_000)] {
-                let window =
+                let part =
                     |period: &[f32]| period.repeat(count / 1009 + 2)[start..start + count].to_vec();
-                let mut data = Buffer::from_slice(&window(&own)).unwrap();
+                let mut data = Buffer::from_slice(&part(&own)).unwrap();
                 world.allreduce(&mut data, ReduceOp::Sum).unwrap();
-                assert!(data[..] == window(&sums), "allreduce of {count}");
+                assert!(data[..] == part(&sums), "allreduce of {count}");
 
-                let mut data = window(&own);
+                let mut data = part(&own);
                 world.reduce(&mut data, ReduceOp::Sum, 3).unwrap();
                 assert!(
-                    data == window(if world.rank() == 3 { &sums } else { &own }),
+                    data == part(if world.rank() == 3 { &sums } else { &own }),
                     "reduce of {count}"
                 );
 
                 let mut block = vec![0.0; count];
-                world.reduce_scatter((&window(&own).repeat(5), &mut block), ReduceOp::Sum).unwrap();
-                assert!(block == window(&sums), "reduce_scatter of {count}");
+                world.reduce_scatter((&part(&own).repeat(5), &mut block), ReduceOp::Sum).unwrap();
+                assert!(block == part(&sums), "reduce_scatter of {count}");
             }
         });
     }

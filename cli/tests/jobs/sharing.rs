@@ -8,7 +8,7 @@ use crate::world::World;
 
 const SUM: Operation = Operation::allreduce(ReduceOp::Sum);
 
-/// From one frame to more than a link's window.
+/// From one frame to more than a link has credits for.
 const COUNTS: [usize; 3] = [1, 5000, 700_000];
 
 fn duplicate(world: &Communicator) -> Communicator {

@@ -1,4 +1,4 @@
-//! The least that a transport must do: carry frames in order, and hold a window of them.
+//! The least that a transport must do: carry frames in order, and hold one for each credit.
 
 #![allow(unsafe_code)]
 
@@ -54,11 +54,11 @@ impl QueueLink {
 unsafe impl Link for QueueLink {
     unsafe fn send(&mut self, frame: Outgoing<'_>) -> Result<Sent, LinkError> {
         let Queue { slots, sent, released } = &mut *self.outbound.borrow_mut();
-        let window = slots.len();
-        if *sent - *released == window {
+        let depth = slots.len();
+        if *sent - *released == depth {
             return Ok(Sent::Refused);
         }
-        let slot = &mut slots[*sent % window];
+        let slot = &mut slots[*sent % depth];
         slot.header = *frame.header;
         slot.payload.clear();
         // SAFETY: the caller keeps the payload readable during this call.

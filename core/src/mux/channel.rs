@@ -16,7 +16,7 @@ pub struct ChannelState {
     pub peer_id: Option<ChannelId>,
     /// How many frames may be sent and not yet taken by the other engine. It is twice what an
     /// engine needs, so that half of it may be owed.
-    pub window: u16,
+    pub credits: u16,
     pub sent: u64,
     /// How many of those the peer is known to have taken.
     pub credited: u64,
@@ -55,7 +55,7 @@ impl ChannelState {
 
     #[inline]
     pub fn has_credit(&self) -> bool {
-        self.sent - self.credited < self.window.into()
+        self.sent - self.credited < self.credits.into()
     }
 
     /// Counts the credit that a frame from the peer returns.
@@ -78,7 +78,7 @@ impl ChannelState {
     /// Whether the next frame lies in the link, and its credit need not be sent back by itself.
     #[inline(always)]
     pub fn may_release_at_once(&self) -> bool {
-        2 * (self.owed_credit + 1) < self.window && self.unexpected.is_empty()
+        2 * (self.owed_credit + 1) < self.credits && self.unexpected.is_empty()
     }
 
     /// Adds the channel's `id` to a header, and as much of the credit that is owed as fits.

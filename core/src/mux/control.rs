@@ -17,7 +17,7 @@ pub const RTS: u8 = 8;
 pub const CTS: u8 = 16;
 pub const CLOSE: u8 = 32;
 
-/// The payload of an `Open`. The header's value is the window, and its sequence the kind of
+/// The payload of an `Open`. The header's value is the credits, and its sequence the kind of
 /// channel.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -26,7 +26,7 @@ pub struct Ends {
     receiver: Le64,
 }
 
-const MAX_WINDOW: u64 = 4 * Geometry::MAX_SLICE_SEGMENTS as u64;
+const MAX_CREDITS: u64 = 4 * Geometry::MAX_SLICE_SEGMENTS as u64;
 
 #[inline(always)]
 pub fn is_control(header: &Header) -> bool {
@@ -94,7 +94,7 @@ impl Mux {
             CTS => (FrameKind::Cts, channel.requested, &[][..]),
             _ => (FrameKind::Close, 0, &[][..]),
         };
-        let header = channel.stamp(id, Header::new(kind, sequence, channel.window.into()));
+        let header = channel.stamp(id, Header::new(kind, sequence, channel.credits.into()));
         // The engine's own frames may have returned the credit meanwhile.
         if (frame != CREDIT || header.credit > 0) && !link.send_small(&header, payload)? {
             return Ok(false);
@@ -161,12 +161,12 @@ impl Mux {
         let Ends { sender, receiver } = ends.ok_or(MALFORMED)?;
         let kinds = [Channel::Collective, Channel::Tagged];
         let kind = *kinds.get(header.sequence.get() as usize).ok_or(MALFORMED)?;
-        let (window, peer_id) = (header.value.get(), u16::from_le_bytes(header.channel));
+        let (credits, peer_id) = (header.value.get(), u16::from_le_bytes(header.channel));
         let is_taken = matches!(self.by_peer.get(usize::from(peer_id)), Some(Some(_)));
-        if !(1..=MAX_WINDOW).contains(&window) || is_taken {
+        if !(1..=MAX_CREDITS).contains(&credits) || is_taken {
             return Err(MALFORMED);
         }
-        let id = self.find_or_add((receiver.get(), sender.get()), kind, window as u16)?;
+        let id = self.find_or_add((receiver.get(), sender.get()), kind, credits as u16)?;
         let channel = self.channel(id)?;
         if channel.peer_id.is_some() || channel.is_closed_by_peer {
             return Err(MALFORMED);

@@ -12,7 +12,7 @@
 //! |<------------------ Open -----------------| in the header of every frame
 //! |------------ the engine's frames -------->| each uses one credit
 //! |<----------- the engine's frames ---------| and returns the credit of the frames taken
-//! |<----------------- Credit ----------------| if half a window is owed and no frame goes back
+//! |<----------------- Credit ----------------| if half the credit is owed and no frame goes back
 //! |------------------ Close ---------------->| each end's last frame, which also confirms
 //! |<----------------- Close -----------------| that it has let go of the other's memory
 //! ```
@@ -61,7 +61,7 @@ const EAGER_BYTES: usize = 4 << 10;
 /// How many channels may have larger frames on their way that the peer has not asked for.
 const EAGER_CHANNELS: usize = 2;
 
-/// More than a link can have unfinished: the largest window, and its one-sided transfers.
+/// More than a link can have unfinished: the most credits, and its one-sided transfers.
 const KEPT_TICKETS: usize = 256;
 
 /// Twice what one collective opens, so that the table is not grown by a call that is only slower.
@@ -149,14 +149,14 @@ impl Mux {
         Some(event)
     }
 
-    fn find_or_add(&mut self, names: Names, kind: Channel, window: u16) -> Result<ChannelId> {
+    fn find_or_add(&mut self, names: Names, kind: Channel, credits: u16) -> Result<ChannelId> {
         let (ours, theirs) = names;
         if let Some(&id) = self.by_communicator.get(&(ours, kind)) {
             // Their frames would be mixed up.
             return if self.channel(id)?.theirs == theirs { Ok(id) } else { Err(TWO_PEERS) };
         }
         let id = ChannelId::try_from(self.channels.vacant_key()).map_err(|_| TOO_MANY)?;
-        let channel = ChannelState { ours, theirs, kind, window, ..ChannelState::default() };
+        let channel = ChannelState { ours, theirs, kind, credits, ..ChannelState::default() };
         self.channels.insert(channel);
         self.by_communicator.insert((ours, kind), id);
         self.owe(id, control::OPEN);

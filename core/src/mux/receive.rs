@@ -115,11 +115,11 @@ impl Mux {
     #[inline(never)]
     fn release_slowly(&mut self, id: ChannelId, link: &mut (impl Link + ?Sized)) -> Result<()> {
         let channel = self.channel(id)?;
-        if channel.owed_credit > channel.window {
-            channel.owed_credit = channel.window;
+        if channel.owed_credit > channel.credits {
+            channel.owed_credit = channel.credits;
             return Err(self.fail(OVERDRAWN));
         }
-        if 2 * channel.owed_credit >= channel.window {
+        if 2 * channel.owed_credit >= channel.credits {
             self.owe(id, control::CREDIT);
         }
         if self.buffers.pop(&mut self.channels[id.into()].unexpected) {
@@ -178,7 +178,7 @@ impl Mux {
                 return Ok(Some((id, frame.incoming())));
             }
             if is_open {
-                self.buffers.push(&mut channel.unexpected, frame, channel.window)?;
+                self.buffers.push(&mut channel.unexpected, frame, channel.credits)?;
                 self.report(id);
             }
             if let Err(error) = self.remove_head(id, link) {

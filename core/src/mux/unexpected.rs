@@ -64,9 +64,9 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    /// Adds a copy of `frame` to a queue that may hold `window` frames.
-    pub fn push(&mut self, queue: &mut Queue, frame: raw::Frame, window: u16) -> Result<()> {
-        if queue.frames.len() >= window.into() || self.unclaimed_bytes > MAX_UNCLAIMED_BYTES {
+    /// Adds a copy of `frame` to a queue that may hold one frame for each of its `credits`.
+    pub fn push(&mut self, queue: &mut Queue, frame: raw::Frame, credits: u16) -> Result<()> {
+        if queue.frames.len() >= credits.into() || self.unclaimed_bytes > MAX_UNCLAIMED_BYTES {
             return Err(OVERDRAWN);
         }
         let payload = frame.payload.map(|source| {

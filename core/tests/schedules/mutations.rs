@@ -65,7 +65,7 @@ fn pairing() {
 #[test]
 fn deadlocks() {
     expect(Fault::Deadlock, (Barrier, Bruck), |s| s.iter_mut().for_each(|s| s.steps.swap(0, 1)));
-    // Two sends to one peer before any receive need more than the smallest window.
+    // Two sends to one peer before any receive need more than the fewest credits.
     expect(Fault::Deadlock, (Barrier, Bruck), |s| {
         for s in s {
             s.steps = s.steps.iter().flat_map(|step| [step.clone(), step.clone()]).collect();

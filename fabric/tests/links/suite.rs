@@ -32,7 +32,7 @@ macro_rules! conformance {
             every_size_arrives_in_order_by_every_route
             a_small_payload_is_copied_at_once
             peek_repeats_until_release
-            a_window_is_sent_while_the_peer_only_polls
+            every_credit_is_used_while_the_peer_only_polls
             both_directions_stream_at_once
             a_loan_ends_at_its_release
             stats_count_payload_bytes);

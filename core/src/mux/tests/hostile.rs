@@ -14,22 +14,22 @@ fn assert_fails(mut end: End, what: &str) {
     assert!(found.contains(what), "{found}");
     assert!(events.contains(&Event::Ready(0)));
     assert_eq!(end.send(0, 1, LARGE), Err(error));
-    assert_eq!((0..=WINDOW).find_map(|_| end.take(0).err()), Some(error));
+    assert_eq!((0..=CREDITS).find_map(|_| end.take(0).err()), Some(error));
 }
 
 #[test]
 fn a_malformed_open_ends_the_link() {
-    let (good, ends) = open_frame(1, WINDOW);
+    let (good, ends) = open_frame(1, CREDITS);
     for frame in [
         (good, ends[1..].to_vec()),
         (good, Vec::new()),
         (Header { sequence: Le32::new(2), ..good }, ends.clone()),
         open_frame(1, 0),
         open_frame(1, 257),
-        open_frame(1, 1 << 16 | WINDOW),
+        open_frame(1, 1 << 16 | CREDITS),
         // A number that is in use, and a communicator that has a channel.
         (Header { channel: [0; 2], ..good }, ends.clone()),
-        (good, open_frame(0, WINDOW).1),
+        (good, open_frame(0, CREDITS).1),
     ] {
         let mut end = End::with_channels(1);
         end.wire.incoming.push_back(frame);
@@ -41,7 +41,7 @@ fn a_malformed_open_ends_the_link() {
 fn a_closed_channel_cannot_be_opened_again() {
     let mut end = End::with_channels(2);
     end.arrive(header(FrameKind::Close, 1), 0);
-    end.wire.incoming.push_back(open_frame(1, WINDOW));
+    end.wire.incoming.push_back(open_frame(1, CREDITS));
     assert_fails(end, "opened wrongly");
 }
 
@@ -59,7 +59,7 @@ fn a_communicator_has_one_peer_on_a_link() {
     let mut end = End::with_channels(1);
     assert_eq!(end.open((0, 7)), Err(TWO_PEERS));
     assert_eq!(end.open((1, 7)), Ok(1));
-    end.wire.incoming.push_back(open_frame(1, WINDOW));
+    end.wire.incoming.push_back(open_frame(1, CREDITS));
     assert_fails(end, "share one link");
 }
 
@@ -101,9 +101,9 @@ fn a_control_frame_out_of_turn_ends_the_link() {
 }
 
 #[test]
-fn a_channel_keeps_only_a_window_of_unexpected_frames() {
+fn a_channel_keeps_no_more_unexpected_frames_than_its_credits() {
     let mut end = End::with_channels(1);
-    (0..WINDOW).for_each(|_| end.arrive(header(FrameKind::Data, 0), LARGE));
+    (0..CREDITS).for_each(|_| end.arrive(header(FrameKind::Data, 0), LARGE));
     end.settle();
     assert_eq!((end.mux.failure(), end.wire.incoming.len()), (None, 0));
     end.arrive(header(FrameKind::Data, 0), 0);
@@ -115,7 +115,7 @@ fn a_peer_cannot_send_on_while_it_takes_no_credit() {
     let mut end = End::with_channels(1);
     end.arrive(header(FrameKind::Data, 0), 0);
     (end.wire.repeats, end.wire.is_full) = (true, true);
-    (0..WINDOW).for_each(|_| assert_eq!(end.take(0), Ok(Some(Vec::new()))));
+    (0..CREDITS).for_each(|_| assert_eq!(end.take(0), Ok(Some(Vec::new()))));
     (0..=u16::MAX).for_each(|_| assert_eq!(end.take(0), Err(OVERDRAWN)));
 }
 
@@ -136,7 +136,7 @@ fn channels_that_nobody_here_uses_share_a_limit() {
 #[test]
 fn channels_run_out_with_an_error() {
     let mut end = End::default();
-    end.wire.incoming.extend((0..=u16::MAX).map(|id| open_frame(id, WINDOW)));
+    end.wire.incoming.extend((0..=u16::MAX).map(|id| open_frame(id, CREDITS)));
     end.settle();
     assert_eq!(end.mux.failure(), None);
     assert_eq!(end.open((1 << 16, 0)), Err(TOO_MANY));

@@ -16,7 +16,7 @@ use crate::link::{Access, Geometry, Incoming, Link, LinkError, Outgoing, RemoteK
 use crate::memory::View;
 use crate::wire::{FrameKind, Header, Le32, Le64};
 
-const WINDOW: u64 = 8;
+const CREDITS: u64 = 8;
 const LARGE: usize = EAGER_BYTES + 1;
 static PAYLOAD: [u8; LARGE] = [0; LARGE];
 
@@ -87,9 +87,9 @@ fn header(kind: FrameKind, channel: u16) -> Header {
     Header { kind: kind as u8, channel: channel.to_le_bytes(), ..Header::default() }
 }
 
-fn open_frame(communicator: u16, window: u64) -> (Header, Vec<u8>) {
+fn open_frame(communicator: u16, credits: u64) -> (Header, Vec<u8>) {
     let ends = [Le64::new(communicator.into()); 2];
-    let header = Header { value: Le64::new(window), ..header(FrameKind::Open, communicator) };
+    let header = Header { value: Le64::new(credits), ..header(FrameKind::Open, communicator) };
     (header, bytemuck::bytes_of(&ends).to_vec())
 }
 
@@ -99,7 +99,7 @@ impl End {
         let mut end = Self::default();
         for id in 0..count {
             assert_eq!(end.open((id.into(), id.into())), Ok(id));
-            end.wire.incoming.push_back(open_frame(id, WINDOW));
+            end.wire.incoming.push_back(open_frame(id, CREDITS));
         }
         end.settle();
         end.wire.sent.clear();

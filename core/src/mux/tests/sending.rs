@@ -21,7 +21,7 @@ fn a_small_frame_is_passed_at_once_and_a_large_one_when_the_owner_says_so() {
 #[test]
 fn a_channel_without_credit_leaves_the_others_theirs() {
     let mut end = End::with_channels(2);
-    (0..WINDOW).for_each(|_| assert_eq!(end.send(0, 1, 1), Ok(true)));
+    (0..CREDITS).for_each(|_| assert_eq!(end.send(0, 1, 1), Ok(true)));
     assert_eq!([0, 1].map(|id| end.send(id, 1, 1)), [Ok(false), Ok(true)]);
     end.arrive(Header { credit: 1, ..header(FrameKind::Credit, 0) }, 0);
     assert_eq!([0, 0].map(|id| end.send(id, 1, 1)), [Ok(true), Ok(false)]);

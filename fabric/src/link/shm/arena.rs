@@ -1,7 +1,7 @@
 //! The memory file that the two ends of a link share.
 //!
-//! It has a half for each end to write: a [`Preamble`], a window of cells, and a table of remote keys.
-//! The file is sparse. With a window of 8, a half in use is one page of 4 KiB.
+//! It has a half for each end to write: a [`Preamble`], a ring of cells, and a table of remote keys.
+//! The file is sparse. With a depth of 8, a half in use is one page of 4 KiB.
 
 #![allow(unsafe_code)]
 
@@ -47,20 +47,20 @@ pub(super) struct Preamble {
 #[derive(Debug)]
 pub(super) struct Arena {
     mapping: Mapping,
-    window: usize,
+    depth: usize,
     leads: bool,
 }
 
 impl Arena {
-    pub(super) fn file_bytes(window: usize) -> usize {
-        2 * half_bytes(window)
+    pub(super) fn file_bytes(depth: usize) -> usize {
+        2 * half_bytes(depth)
     }
 
     /// Maps a sealed file of [`Arena::file_bytes`], and backs what every frame touches.
-    pub(super) fn map(file: BorrowedFd<'_>, window: usize, leads: bool) -> io::Result<Self> {
-        let mapping = Mapping::of_file(file, Self::file_bytes(window))?;
-        let arena = Self { mapping, window, leads };
-        arena.populate(arena.start(leads), ring_bytes(window))?;
+    pub(super) fn map(file: BorrowedFd<'_>, depth: usize, leads: bool) -> io::Result<Self> {
+        let mapping = Mapping::of_file(file, Self::file_bytes(depth))?;
+        let arena = Self { mapping, depth, leads };
+        arena.populate(arena.start(leads), ring_bytes(depth))?;
         Ok(arena)
     }
 
@@ -74,7 +74,7 @@ impl Arena {
                 cells: start.wrapping_add(size_of::<Preamble>()),
             });
         // SAFETY: the file was created zeroed, and is laid out as `Rings` asks.
-        unsafe { Rings::new(ours, theirs, CELL_BYTES, self.window) }
+        unsafe { Rings::new(ours, theirs, CELL_BYTES, self.depth) }
     }
 
     pub(super) fn ours(&self) -> &Preamble {
@@ -105,7 +105,7 @@ impl Arena {
     }
 
     fn start(&self, leads: bool) -> *mut u8 {
-        self.mapping.address().wrapping_add(if leads { 0 } else { half_bytes(self.window) })
+        self.mapping.address().wrapping_add(if leads { 0 } else { half_bytes(self.depth) })
     }
 
     fn preamble(&self, leads: bool) -> &Preamble {
@@ -115,7 +115,7 @@ impl Arena {
 
     fn remote_keys(&self, leads: bool) -> &RemoteKeyTable {
         // SAFETY: the table follows the cells, and is aligned, in the mapping and all atomics.
-        unsafe { &*self.start(leads).wrapping_add(ring_bytes(self.window)).cast() }
+        unsafe { &*self.start(leads).wrapping_add(ring_bytes(self.depth)).cast() }
     }
 }
 
@@ -125,10 +125,10 @@ impl Exporter for Arena {
     }
 }
 
-fn ring_bytes(window: usize) -> usize {
-    size_of::<Preamble>() + window * CELL_BYTES
+fn ring_bytes(depth: usize) -> usize {
+    size_of::<Preamble>() + depth * CELL_BYTES
 }
 
-fn half_bytes(window: usize) -> usize {
-    (ring_bytes(window) + size_of::<RemoteKeyTable>()).next_multiple_of(HALF_ALIGNMENT)
+fn half_bytes(depth: usize) -> usize {
+    (ring_bytes(depth) + size_of::<RemoteKeyTable>()).next_multiple_of(HALF_ALIGNMENT)
 }

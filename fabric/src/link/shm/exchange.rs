@@ -9,7 +9,7 @@
 
 use outrigger_core::link::LinkError;
 
-/// How many slots each end contributes: a window of them, less the one that their padding takes.
+/// How many slots each end contributes: one for each credit, less the one that their padding takes.
 pub(super) const SLOTS: usize = 7;
 
 /// A payload lies as far into a cache line as its source does, which makes both copies quicker. So a

@@ -64,16 +64,16 @@ impl Handshake {
 
     /// Connects to the listener at `address`, and names itself by the words `client`.
     pub fn connect(address: &Address, client: [u64; 2], spec: &LinkSpec) -> Result<Self> {
-        let (segment_bytes, window) = (spec.geometry.segment_bytes(), spec.geometry.window());
+        let (segment_bytes, depth) = (spec.geometry.segment_bytes(), spec.geometry.window());
         spec.context.shm.local()?;
-        let file = sealed_file("outrigger-link", Arena::file_bytes(window), MemfdFlags::empty())?;
-        let arena = explain(Arena::map(file.as_fd(), window, false), CANNOT_MAP)?;
+        let file = sealed_file("outrigger-link", Arena::file_bytes(depth), MemfdFlags::empty())?;
+        let arena = explain(Arena::map(file.as_fd(), depth, false), CANNOT_MAP)?;
         let socket = address.connect().context(
             ErrorKind::Connect,
             "cannot reach the peer's Unix socket (shared memory needs one host and network namespace)",
         )?;
         let [a, b] = address.token;
-        let words = [client[0], client[1], segment_bytes as u64, window as u64, a, b];
+        let words = [client[0], client[1], segment_bytes as u64, depth as u64, a, b];
         Ok(Self { spec: spec.clone(), socket, arena, stage: Stage::Request { words, arena: file } })
     }
 
@@ -85,12 +85,12 @@ impl Handshake {
     }
 
     pub fn accept(request: Request, spec: &LinkSpec) -> Result<Self> {
-        let Request { segment_bytes, window, socket, files, .. } = request;
-        check_geometry(segment_bytes, window, spec.geometry)?;
+        let Request { segment_bytes, depth, socket, files, .. } = request;
+        check_geometry(segment_bytes, depth, spec.geometry)?;
         spec.context.shm.local()?;
-        let (window, mut files) = (spec.geometry.window(), files.into_iter());
-        let (file, _) = sealed(files.next(), Arena::file_bytes(window))?;
-        let arena = explain(Arena::map(file.as_fd(), window, true), CANNOT_MAP)?;
+        let (depth, mut files) = (spec.geometry.window(), files.into_iter());
+        let (file, _) = sealed(files.next(), Arena::file_bytes(depth))?;
+        let arena = explain(Arena::map(file.as_fd(), depth, true), CANNOT_MAP)?;
         let stage = Stage::Reply { remote: map_context(files.next())?, process: files.next() };
         Ok(Self { spec: spec.clone(), socket, arena, stage })
     }
@@ -141,13 +141,13 @@ impl AsFd for Handshake {
     }
 }
 
-fn check_geometry(segment_bytes: u64, window: u64, ours: Geometry) -> Result<()> {
-    let (our_window, our_bytes) = (ours.window() as u64, ours.segment_bytes() as u64);
-    if (segment_bytes, window) == (our_bytes, our_window) {
+fn check_geometry(segment_bytes: u64, depth: u64, ours: Geometry) -> Result<()> {
+    let (our_depth, our_bytes) = (ours.window() as u64, ours.segment_bytes() as u64);
+    if (segment_bytes, depth) == (our_bytes, our_depth) {
         return Ok(());
     }
     let message = format!(
-        "one end of a link has {our_window} segments of {our_bytes} bytes, and the other {window} \
+        "one end of a link has {our_depth} segments of {our_bytes} bytes, and the other {depth} \
          of {segment_bytes}"
     );
     Err(Error::new(ErrorKind::Mismatch, message))

@@ -60,16 +60,16 @@ pub struct Request {
     /// The words by which the client names itself.
     pub client: [u64; 2],
     pub(super) segment_bytes: u64,
-    pub(super) window: u64,
+    pub(super) depth: u64,
     pub(super) socket: OwnedFd,
     pub(super) files: Files,
 }
 
 impl Request {
     pub fn geometry(&self) -> Option<Geometry> {
-        let (segment_bytes, window) = (self.segment_bytes.try_into().ok()?, self.window);
-        Geometry::new(segment_bytes, (window / 2).try_into().ok()?)
-            .filter(|geometry| geometry.window() as u64 == window)
+        let (segment_bytes, depth) = (self.segment_bytes.try_into().ok()?, self.depth);
+        Geometry::new(segment_bytes, (depth / 2).try_into().ok()?)
+            .filter(|geometry| geometry.window() as u64 == depth)
     }
 }
 
@@ -114,8 +114,8 @@ impl Listener {
                     socket => socket?,
                 };
             match socket::receive::<6>(&socket) {
-                Ok(([client @ .., segment_bytes, window, a, b], files)) if [a, b] == self.token => {
-                    return Ok(Some(Request { client, segment_bytes, window, socket, files }));
+                Ok(([client @ .., segment_bytes, depth, a, b], files)) if [a, b] == self.token => {
+                    return Ok(Some(Request { client, segment_bytes, depth, socket, files }));
                 }
                 Err(Errno::MFILE) => return Err(Errno::MFILE),
                 Err(Errno::AGAIN) => self.pending.push_back(socket),

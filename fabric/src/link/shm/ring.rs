@@ -126,7 +126,7 @@ pub(super) struct Rings {
     ours: Half,
     theirs: Half,
     cell_bytes: usize,
-    window: u64,
+    depth: u64,
     sent: u64,
     /// How many of the frames sent the peer is known to have released.
     credited: u64,
@@ -136,7 +136,7 @@ pub(super) struct Rings {
     /// How many frames the peer must release before it has finished with every zero-copy payload.
     zero_copy_end: u64,
     /// The zero-copy payloads that were withdrawn, by their frame's number modulo 128, the largest
-    /// window.
+    /// depth.
     withdrawn: u128,
     /// How many frames [`Rings::has_new_frames`] has reported.
     reported: u64,
@@ -148,15 +148,15 @@ unsafe impl Send for Rings {}
 impl Rings {
     /// # Safety
     ///
-    /// Each half must hold a zeroed [`Control`] and `window` cells, a power of two, that lie
+    /// Each half must hold a zeroed [`Control`] and `depth` cells, a power of two, that lie
     /// `cell_bytes` apart and open with a zeroed [`Head`]. They must outlive the result.
-    pub(super) unsafe fn new(ours: Half, theirs: Half, cell_bytes: usize, window: usize) -> Self {
-        let window = window as u64;
+    pub(super) unsafe fn new(ours: Half, theirs: Half, cell_bytes: usize, depth: usize) -> Self {
+        let depth = depth as u64;
         Self {
             ours,
             theirs,
             cell_bytes,
-            window,
+            depth,
             sent: 0,
             credited: 0,
             released: 0,
@@ -185,7 +185,7 @@ impl Rings {
     /// The cell for the next frame, if there is credit. What follows its head is the caller's.
     #[inline(always)]
     pub(super) fn vacant(&mut self) -> Result<Option<*mut u8>, FalseCredit> {
-        let free = self.has_released((self.sent + 1).saturating_sub(self.window))?;
+        let free = self.has_released((self.sent + 1).saturating_sub(self.depth))?;
         Ok(free.then(|| self.cell(self.ours, self.sent)))
     }
 
@@ -256,7 +256,7 @@ impl Rings {
     pub(super) fn has_new_frames(&mut self) -> bool {
         let first = self.reported.max(self.released);
         self.reported = first;
-        while self.reported < self.released + self.window
+        while self.reported < self.released + self.depth
             && self.head(self.theirs, self.reported).stamp.load(Acquire) as u32
                 == stamp_of(self.reported)
         {
@@ -310,7 +310,7 @@ impl Rings {
     /// Returns this end's word, and what it holds until then.
     pub(super) fn arm(&self, notify: Notify) -> (&AtomicU32, u32) {
         let wants_credit =
-            self.credited < self.zero_copy_end || self.sent - self.credited >= self.window;
+            self.credited < self.zero_copy_end || self.sent - self.credited >= self.depth;
         let how = match notify {
             Notify::Futex => BY_WORD,
             Notify::Mark(mark) => mark << MARK_SHIFT,
@@ -376,7 +376,7 @@ impl Rings {
 
     #[inline]
     fn cell(&self, half: Half, frame: u64) -> *mut u8 {
-        half.cells.wrapping_add((frame & (self.window - 1)) as usize * self.cell_bytes)
+        half.cells.wrapping_add((frame & (self.depth - 1)) as usize * self.cell_bytes)
     }
 
     #[inline]
@@ -399,14 +399,14 @@ impl Rings {
     /// Puts an unused end in the state that `frames` frames each way would leave it in.
     #[cfg(test)]
     pub(super) fn skip(&mut self, frames: u64) {
-        for frame in frames - self.window..frames {
+        for frame in frames - self.depth..frames {
             self.head(self.ours, frame).stamp.store(stamp_of(frame).into(), Relaxed);
         }
         (self.sent, self.credited, self.released) = (frames, frames, frames);
     }
 }
 
-/// It wraps, which is harmless: a cell holds either this frame or the one a window before.
+/// It wraps, which is harmless: a cell holds either this frame or the one a lap before.
 #[inline]
 fn stamp_of(frame: u64) -> u32 {
     (frame + 1) as u32

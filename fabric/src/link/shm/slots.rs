@@ -1,7 +1,7 @@
 //! The pool from which a driver's links take slots for the payloads that they copy.
 //!
 //! A slot is held from the send of its frame until the peer releases it. The pool grows when none is
-//! free, and never makes a link wait for another: so each link keeps its full window of credit, and
+//! free, and never makes a link wait for another: so each link keeps all its credits, and
 //! a stopped peer costs only the slots that it holds. Which slots are free is known only to this
 //! process, so no peer can confuse it.
 
@@ -83,8 +83,8 @@ pub(super) struct SlotPool {
     /// The part of the file from which no slot has been cut.
     unused: Range<usize>,
     free: [Vec<Slot>; SIZES],
-    /// The largest window of any user.
-    window: usize,
+    /// The greatest ring depth of any user.
+    depth: usize,
     users: Slab<User>,
     /// The users that may hold slots.
     holders: Vec<usize>,
@@ -95,9 +95,9 @@ pub(super) struct SlotPool {
 impl SlotPool {
     /// A pool in the `unused` part of `file`, of which `first` maps [`FIRST_BYTES`].
     pub(super) fn new(file: Arc<OwnedFd>, first: Arc<Mapping>, unused: Range<usize>) -> Self {
-        let (free, window, users, holders, reservations) = Default::default();
+        let (free, depth, users, holders, reservations) = Default::default();
         let mappings = Vec::with_capacity((unused.end / FIRST_BYTES).ilog2() as usize + 1);
-        Self { file, first, mappings, unused, free, window, users, holders, reservations }
+        Self { file, first, mappings, unused, free, depth, users, holders, reservations }
     }
 
     #[inline]
@@ -184,7 +184,7 @@ fn size_for(len: usize) -> usize {
 pub(super) struct Slots {
     local: Arc<OwnFile>,
     user: usize,
-    window: usize,
+    depth: usize,
     small_frames: u32,
     /// One slot of the pool, which is cut into a small one for each cell.
     reserved: Option<Slot>,
@@ -195,14 +195,14 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    pub(super) fn new(local: &Arc<OwnFile>, arena: Arc<Arena>, window: usize) -> Self {
-        let SlotPool { users, holders, free, window: largest, .. } = &mut *lock(&local.pool);
-        let held = VecDeque::with_capacity(window);
+    pub(super) fn new(local: &Arc<OwnFile>, arena: Arc<Arena>, depth: usize) -> Self {
+        let SlotPool { users, holders, free, depth: largest, .. } = &mut *lock(&local.pool);
+        let held = VecDeque::with_capacity(depth);
         let user = users.insert(User { arena, held, is_listed: false, is_dropped: false });
         holders.reserve(users.len());
         // Any send may cut a slot, which must not allocate. No size can have more slots than
         // there can be frames in flight.
-        *largest = window.max(*largest);
+        *largest = depth.max(*largest);
         let most = users.len() * *largest;
         for list in free.iter_mut().filter(|list| list.capacity() < most) {
             // `reserve` would copy the unused capacity too, and so make it resident.
@@ -211,7 +211,7 @@ impl Slots {
             *list = larger;
         }
         let (small_frames, reserved, received, contributed) = Default::default();
-        Self { local: local.clone(), user, window, small_frames, reserved, received, contributed }
+        Self { local: local.clone(), user, depth, small_frames, reserved, received, contributed }
     }
 
     /// Counts a frame that came in a slot. An exchange is of use only if the peer sends too.
@@ -243,7 +243,7 @@ impl Slots {
     ) -> Result<(*mut u8, u64), LinkError> {
         let (slot, skipped) = match self.reserved {
             Some(slot) if len <= SMALL_BYTES => {
-                (slot, (in_flight.end as usize & (self.window - 1)) * SMALL_BYTES)
+                (slot, (in_flight.end as usize & (self.depth - 1)) * SMALL_BYTES)
             }
             _ => (self.take_from_pool(in_flight, len)?, 0),
         };
@@ -255,7 +255,7 @@ impl Slots {
         let pool = &mut *lock(&self.local.pool);
         self.small_frames = self.small_frames.saturating_add((len <= SMALL_BYTES).into());
         if self.small_frames >= MANY_FRAMES && self.reserved.is_none() {
-            self.reserved = pool.reserve(self.window * SMALL_BYTES, 0);
+            self.reserved = pool.reserve(self.depth * SMALL_BYTES, 0);
         }
         pool.take(self.user, in_flight, len)
     }

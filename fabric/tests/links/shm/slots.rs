@@ -69,30 +69,30 @@ fn ends_that_both_send_fill_the_slots_that_they_have_read() {
 }
 
 #[test]
-fn stopped_peers_leave_every_link_its_window() {
+fn stopped_peers_leave_every_link_its_credits() {
     let mut star = Star::shm(12);
-    let window = |id| (0..usual().window()).map(move |index| frame(10 * id + index, SEGMENT));
+    let burst = |id| (0..usual().window()).map(move |index| frame(10 * id + index, SEGMENT));
     for id in 0..12 {
-        window(id).for_each(|frame| send_from_hub(&mut star, id as u32, frame));
+        burst(id).for_each(|frame| send_from_hub(&mut star, id as u32, frame));
     }
     // One peer goes on, and its frames must not be given the slots that the rest have yet to read.
-    window(0).for_each(|frame| frame.take(&mut star.peers[0]).unwrap());
+    burst(0).for_each(|frame| frame.take(&mut star.peers[0]).unwrap());
     for frame in (200..300).map(|number| frame(number, SEGMENT >> (number % 9))) {
         send_from_hub(&mut star, 0, frame);
         frame.take(&mut star.peers[0]).unwrap();
     }
     for id in 1..12 {
-        window(id).for_each(|frame| frame.take(&mut star.peers[id]).unwrap());
+        burst(id).for_each(|frame| frame.take(&mut star.peers[id]).unwrap());
     }
 }
 
 #[test]
 fn links_that_keep_slots_for_small_frames_share_none() {
     let mut star = Star::shm(12);
-    let window = usual().window();
+    let credits = usual().window();
     for round in 0..12 {
         let frames = |id| {
-            (0..window).map(move |index| frame(97 * round + 8 * id + index, 4096 >> (index % 4)))
+            (0..credits).map(move |index| frame(97 * round + 8 * id + index, 4096 >> (index % 4)))
         };
         for id in 0..12 {
             frames(id).for_each(|frame| send_from_hub(&mut star, id as u32, frame));

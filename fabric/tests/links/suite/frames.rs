@@ -56,23 +56,23 @@ pub fn peek_repeats_until_release(make: MakePair) {
     assert!(pair.b.peek().unwrap().is_none());
 }
 
-pub fn a_window_is_sent_while_the_peer_only_polls(make: MakePair) {
+pub fn every_credit_is_used_while_the_peer_only_polls(make: MakePair) {
     for geometry in [tiny(), usual(), Geometry::new(4096, 64).unwrap()] {
         let mut pair = Pair::new(make, geometry);
-        let (window, full) = (geometry.window(), |n| frame(n, geometry.segment_bytes()));
-        for number in 0..window {
+        let (credits, full) = (geometry.window(), |n| frame(n, geometry.segment_bytes()));
+        for number in 0..credits {
             let sent = pair.send(full(number), full(number).private(), Route::Slot);
             pair.finish(sent);
         }
         // Each release is worth exactly one frame.
         for number in 0..3 {
-            let next = full(window + number);
+            let next = full(credits + number);
             pair.settle();
             assert_eq!(next.try_send(&mut pair.a, next.private(), Route::Slot), Ok(Sent::Refused));
             pair.receive(full(number));
             pair.send(next, next.private(), Route::Slot);
         }
-        (3..window + 3).for_each(|number| pair.receive(full(number)));
+        (3..credits + 3).for_each(|number| pair.receive(full(number)));
     }
 }
 

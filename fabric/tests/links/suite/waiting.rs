@@ -145,7 +145,7 @@ pub fn a_close_wakes_a_sleeper(make: MakePair) {
 
 pub fn no_wake_up_is_lost_between_threads(make: MakePair) {
     let mut ends = make(tiny(), Default::default());
-    // Bursts longer than the window, so that each end sleeps for credits as well as frames.
+    // Bursts that outrun the credits, so that each end sleeps for credits as well as frames.
     let burst = |round: usize| (0..1 + round % 7).map(move |index| frame(7 * round + index, 24));
     thread::scope(|scope| {
         for (end, link) in ends.iter_mut().enumerate() {

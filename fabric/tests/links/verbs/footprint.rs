@@ -37,7 +37,7 @@ fn pooled_bytes(context: &LinkContext) -> usize {
     usage.receive_bytes + usage.staging_bytes + usage.overflow_bytes
 }
 
-/// An alltoall from private memory: a window of large frames on every link, then small ones.
+/// An alltoall from private memory: a large frame for each credit of every link, then small ones.
 fn exchange(links: &mut [End]) {
     let nth = |number| frame(number, if number < 8 { 8 << 10 } else { 8 });
     let mut counts = vec![(0, 0); links.len()];

@@ -18,7 +18,7 @@ fn buffers(context: &LinkContext, geometry: Geometry) -> usize {
 
 #[test]
 #[ignore = "needs an RDMA device with no shared receive queues"]
-fn a_window_longer_than_the_receive_queue_arrives_while_it_is_held() {
+fn a_burst_longer_than_the_receive_queue_arrives_while_it_is_held() {
     let (geometry, (hub, others)) = (Geometry::new(4096, 64).unwrap(), Default::default());
     let [mut ours, mut theirs] = join([&hub, &others], geometry, 1);
     assert!(buffers(&hub, geometry) < geometry.window());

@@ -52,7 +52,7 @@ fn is_woken(context: &LinkContext, within: Duration) -> bool {
     poll(&mut watched, Some(&within.try_into().unwrap())).unwrap() > 0
 }
 
-/// Sends a window of frames from private memory.
+/// Sends a frame for each credit, from private memory.
 pub fn fill(link: &mut End, geometry: Geometry, len: usize) {
     for sent in (0..geometry.window()).map(|number| frame(number, len)) {
         accepted(sent.try_send(link, sent.private(), Route::Slot)).unwrap();
