@@ -108,17 +108,17 @@ impl Agreement {
         }
     }
 
-    /// Whether `header` is that of a data frame of the current call.
+    /// Whether `header` is that of a frame of this `kind` in the current call.
     #[inline(always)]
-    pub fn accept_data(&mut self, peer: Rank, header: &Header) -> bool {
+    pub fn accept(&mut self, kind: FrameKind, peer: Rank, header: &Header) -> bool {
         let words = bytemuck::cast::<Fingerprint, [u64; 2]>;
-        let is_data = header.kind == FrameKind::Data as u8
+        let is_current = header.kind == kind as u8
             && header.sequence.get() == self.sequence as u32
             && words(header.fingerprint) == words(self.current);
-        if is_data && peer == self.left {
+        if is_current && peer == self.left {
             self.checked = self.sequence;
         }
-        is_data
+        is_current
     }
 
     /// Compares any frame with this rank's call of the same number.

@@ -1,5 +1,6 @@
 use super::tagged::STAGED_SEGMENTS;
 use crate::Rank;
+use crate::call::Collective;
 use crate::link::Geometry;
 use crate::schedule::{MAX_SCRATCH_CHUNKS, Topology, Tuning};
 
@@ -76,6 +77,13 @@ impl Config {
     /// The scratch memory that the engine needs, whatever the size of the messages.
     pub fn scratch_bytes(&self) -> usize {
         self.collective_scratch_bytes(self.geometry) + 2 * self.transfer_scratch_bytes()
+    }
+
+    /// The least chunk of `collective` that is put. On one host that spares an allreduce a whole pass
+    /// over its data, and so pays much sooner.
+    pub(super) fn least_put_bytes(&self, collective: Collective) -> u64 {
+        let is_fused = collective == Collective::Allreduce && self.topology.hosts() == 1;
+        self.put_from_bytes / if is_fused { 8 } else { 1 }
     }
 
     pub(super) fn scratch_chunks(&self) -> u32 {

@@ -11,6 +11,7 @@ use super::agreement::{Agreement, Relevance};
 use super::raw::{Frame, Operation, Peeks, PeerLink, Pin};
 use super::{Channel, Fault, Result, Transport};
 use crate::Rank;
+use crate::wire::FrameKind;
 
 pub enum Blocked {
     /// The link to this peer has no frame, or no credit.
@@ -48,7 +49,7 @@ pub fn peek_data<'a>(
     peeks: &mut Peeks<'a, impl Transport>,
 ) -> Result<Frame<'a>, Blocked> {
     match peeks.frame(peer) {
-        Ok(Some(frame)) if agreement.accept_data(peer, &frame.header) => Ok(frame),
+        Ok(Some(frame)) if agreement.accept(FrameKind::Data, peer, &frame.header) => Ok(frame),
         Ok(Some(_)) => Err(Blocked::Control(peer)),
         Ok(None) => Err(Blocked::Waiting(peer)),
         Err(error) => Err(Fault::Link { peer, error }.into()),

@@ -22,7 +22,7 @@ const WIDE_HALVING_GROUPS: u32 = 128;
 const SMALL_BYTES: (u64, u64) = (2 << 10, 16 << 10);
 /// The largest allreduce that two ranks simply swap, on one host and on a network. That sends no
 /// more than a ring, in one hop, but each reduces all of it.
-const SWAPPED_BYTES: (u64, u64) = (16 << 10, 1 << 20);
+const SWAPPED_BYTES: (u64, u64) = (32 << 10, 1 << 20);
 /// The largest block that is packed with others, on one host and on a network.
 const SMALL_BLOCK_BYTES: (u64, u64) = (256, 1 << 10);
 /// The most that is packed where an unpacked algorithm also has few peers.

@@ -73,7 +73,7 @@ fn mapped_peers_work_directly_unless_a_call_is_small() {
         let mapped = topology.hosts() == 1 && topology.ranks() <= 32;
         if mapped && call.bytes() > 2048 && call.collective != Barrier {
             let swaps =
-                call.collective == Allreduce && topology.ranks() == 2 && call.bytes() <= 16 << 10;
+                call.collective == Allreduce && topology.ranks() == 2 && call.bytes() <= 32 << 10;
             let expected = if swaps { Flat } else { Direct };
             assert_eq!(select(call, topology, Tuning::default()), expected, "{call}");
         }

@@ -14,7 +14,7 @@ use crate::timeouts::{
 const QUICK_ROUNDS: u32 = 32;
 
 /// How often a small call polls, or yields, before it looks at anything else.
-const BRIEF_ROUNDS: u32 = 64;
+const BRIEF_ROUNDS: u32 = 256;
 const BRIEF_YIELDS: u32 = 4;
 
 /// Quick yields in a row that show the core to be free again.

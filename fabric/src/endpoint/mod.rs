@@ -27,9 +27,6 @@ pub use self::rank_map::{MAX_GENERATION, Member, RankMap, STANDBY, offload_id};
 pub use self::worker::Worker;
 use crate::{Error, ErrorKind, Result};
 
-/// Between mapped peers a window saves a whole pass over the data, and its clear-to-send costs little.
-const PUT_MAPPED_FROM_BYTES: u64 = 8 << 10;
-
 /// The engine's set-up for `rank` among `members`.
 pub fn engine_config(
     rank: Rank,
@@ -42,16 +39,12 @@ pub fn engine_config(
         (address.node.machine, (!address.may_map()).then_some(rank))
     };
     let topology = Topology::new((0..).zip(members).map(host));
-    let is_mapped = topology.hosts() == 1;
     let mut config = Config::new(rank, topology, geometry).ok_or_else(|| {
         let (ranks, bytes) = (members.len(), geometry.segment_bytes());
         let cause = format!("cannot be rank {rank} of {ranks} with segments of {bytes} bytes");
         Error::new(ErrorKind::Config, cause)
     })?;
     (config.tuning, config.outlives_peers) = (tuning, true);
-    if is_mapped {
-        config.put_from_bytes = PUT_MAPPED_FROM_BYTES;
-    }
     Ok(config)
 }
 

@@ -10,6 +10,7 @@ use crate::engine::Command;
 use crate::engine::plan::{Outbound, Plan, Queue, Task, Work};
 use crate::engine::raw::{INPUT, OUTPUT};
 use crate::engine::run::Run;
+use crate::memory::RegionId;
 use crate::reduce::{Kernel, ReduceOp};
 use crate::schedule::{self, Chunk, Size};
 use crate::wire::Fingerprint;
@@ -19,6 +20,9 @@ const MAX_OPERANDS: usize = 64;
 
 /// Above this a chunk is worth a zero-copy send, which the eager path never makes.
 const MAX_CHUNK_BYTES: u64 = 4 << 10;
+
+/// The same for private memory, which is copied on either path.
+const MAX_PRIVATE_CHUNK_BYTES: u64 = 32 << 10;
 
 /// Stands for scratch among the indices of a call's input and output.
 pub const SCRATCH: usize = 2;
@@ -38,9 +42,19 @@ impl CallKey {
         Self {
             call: bytemuck::cast(Fingerprint::of(&command.call)),
             lengths: [command.input.len, command.output.len],
-            flags: [share.index, share.of, in_place.into(), location as u16],
+            flags: [
+                share.index,
+                share.of,
+                u16::from(in_place) | u16::from(is_private(command)) << 1,
+                location as u16,
+            ],
         }
     }
+}
+
+#[inline]
+fn is_private(command: &Command) -> bool {
+    command.input.region == RegionId::PRIVATE && command.output.region == RegionId::PRIVATE
 }
 
 /// A range of the input, the output or scratch.
@@ -63,9 +77,27 @@ pub enum FlatOperand {
 
 #[repr(u8)]
 pub enum FlatAction {
-    Send { to: Rank },
-    Copy { from: FlatOperand },
-    Reduce { operands: Range<u8>, pair: Option<Pair>, divisor: Option<u32> },
+    Send {
+        to: Rank,
+    },
+    Copy {
+        from: FlatOperand,
+    },
+    /// The result also goes into the slot that came from the peer which it `replies_to`.
+    Reduce {
+        operands: Range<u8>,
+        pair: Option<Pair>,
+        divisor: Option<u32>,
+        replies_to: Option<Rank>,
+    },
+    /// A clear-to-send that asks for the data through slots.
+    SendCts {
+        to: Rank,
+    },
+    /// The peer's own, which is not needed.
+    DropCts {
+        from: Rank,
+    },
 }
 
 /// The commonest reduction: of this rank's elements with one peer's, and no average.
@@ -86,6 +118,13 @@ pub struct FlatStep {
     pub follows_send: bool,
 }
 
+impl FlatStep {
+    fn without_data(action: FlatAction) -> Self {
+        let local = Local { buffer: OUTPUT as u8, offset: 0, len: 0 };
+        Self { action, local, element_bytes: 0, follows_send: false }
+    }
+}
+
 /// A plan for one count, as steps that run one after another. They keep the schedule's order, which
 /// cannot deadlock, except that a send goes ahead of local work that it does not need.
 pub struct CachedPlan {
@@ -102,12 +141,19 @@ pub struct CachedPlan {
 
 impl CachedPlan {
     /// The cached plan of a run that has just begun, if it can have one.
-    pub fn of(run: &Run, plan: &Plan) -> Option<Self> {
-        if !run.is_single_frames(plan, MAX_CHUNK_BYTES)
-            || plan.sends.len() + plan.work.len() > MAX_STEPS
-        {
+    pub fn of(command: &Command, run: &Run, plan: &Plan) -> Option<Self> {
+        let limit = if is_private(command) { MAX_PRIVATE_CHUNK_BYTES } else { MAX_CHUNK_BYTES };
+        if !run.is_single_frames(plan, limit) || plan.sends.len() + plan.work.len() > MAX_STEPS {
             return None;
         }
+        // Puts gain nothing on private memory, but the peer's may be of another kind.
+        let mut putting =
+            plan.peers.iter().filter(|it| run.uses_puts && (it.is_written || it.writes.is_some()));
+        let putting = match (putting.next(), &plan.peers[..]) {
+            (None, _) => None,
+            (Some(peer), [_]) if is_private(command) => Some(peer),
+            _ => return None,
+        };
         let call = run.checked.call;
         let mut cached = Self {
             call,
@@ -119,6 +165,12 @@ impl CachedPlan {
             partials: Vec::from_slice(&plan.partials).ok()?,
             scratch_bytes: run.slicing.scratch_bytes,
         };
+        if let Some(peer) = putting.filter(|peer| peer.writes.is_some()) {
+            cached
+                .steps
+                .push(FlatStep::without_data(FlatAction::SendCts { to: peer.rank }))
+                .ok()?;
+        }
         let mut sends = plan.sends.iter().peekable();
         for worked in 0..=plan.work.len() {
             let is_ready = |send: &&Task<Outbound>| {
@@ -130,6 +182,10 @@ impl CachedPlan {
                 let action = FlatAction::Send { to: action.to };
                 let step = FlatStep { action, local, element_bytes, follows_send: false };
                 cached.steps.push(step).ok()?;
+            }
+            if let Some(peer) = putting.filter(|peer| peer.is_written && worked == 0) {
+                let action = FlatAction::DropCts { from: peer.rank };
+                cached.steps.push(FlatStep::without_data(action)).ok()?;
             }
             if let Some(task) = plan.work.get(worked) {
                 cached.add_work(task, run, plan)?;
@@ -166,9 +222,17 @@ impl CachedPlan {
                     }
                     _ => None,
                 };
+                let is_fused = |pair: &Pair| {
+                    let fused = &plan.sends[reduce.fused.clone()];
+                    run.uses_puts
+                        && reduce.last
+                        && matches!(fused, [only] if only.action.to == pair.peer)
+                };
+                let replies_to = pair.filter(is_fused).map(|pair| pair.peer);
                 let action = FlatAction::Reduce {
+                    replies_to,
                     operands: first as u8..self.operands.len() as u8,
-                    pair: pair.filter(|_| self.call.op != ReduceOp::Avg),
+                    pair: pair.filter(|_| self.call.op != ReduceOp::Avg && replies_to.is_none()),
                     divisor: run.divisor(reduce.last),
                 };
                 (action, local(reduce.into, !reduce.last)?)

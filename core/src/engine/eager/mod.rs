@@ -22,7 +22,7 @@ use super::raw::{
     Scratch, Slice, receive_short, reduce_pair, send_short,
 };
 use super::run::Run;
-use super::{Channel, Command, Result, Shared, Short, Token, Transport};
+use super::{Channel, Command, Fault, Result, Shared, Short, Token, Transport};
 use crate::Rank;
 use crate::call::Call;
 use crate::link::Route;
@@ -49,6 +49,8 @@ struct EagerRun {
     /// The sends that the links are still reading.
     sending: Pending<(), MAX_STEPS>,
     awaited: Rank,
+    /// Whether what the next step sends is already in the slot that its peer sent.
+    has_replied: bool,
 }
 
 impl Eager {
@@ -74,7 +76,7 @@ impl Eager {
 
     /// Caches the plan of the run that `command` has just begun, if it is small enough.
     pub fn cache(&mut self, command: &Command, run: &Run, plan: &Plan) {
-        let Some(cached) = CachedPlan::of(run, plan) else { return };
+        let Some(cached) = CachedPlan::of(command, run, plan) else { return };
         self.state.sending.reserve();
         if self.keys.push(CallKey::of(command)).is_ok() {
             self.plans.reserve_exact(1);
@@ -144,7 +146,7 @@ impl EagerRun {
     ) -> Result<Short, OutOfBounds> {
         let local = self.slice(&step.local, scratch)?;
         let (peer, own, is_own_first) = match step.action {
-            FlatAction::Send { to } => {
+            FlatAction::Send { to } if !self.has_replied => {
                 let header = agreement.header(FrameKind::Data, step.element_bytes.into());
                 let is_sent = send_short(transport, to, header, local.bytes());
                 return Ok(if is_sent { Short::Done } else { Short::Unusual });
@@ -157,7 +159,7 @@ impl EagerRun {
             FlatAction::Reduce { pair: Some(Pair { ref own, peer, is_own_first }), .. } => {
                 (peer, Some(self.slice(own, scratch)?.bytes()), is_own_first)
             }
-            FlatAction::Reduce { .. } => return Ok(Short::Unusual),
+            _ => return Ok(Short::Unusual),
         };
         let target = local.bytes_mut()?;
         let outcome = receive_short(
@@ -166,7 +168,7 @@ impl EagerRun {
             target.len(),
             #[inline(always)]
             |header, theirs| {
-                agreement.accept_data(peer, header)
+                agreement.accept(FrameKind::Data, peer, header)
                     && match own {
                         None => target.copy_from(theirs).is_ok(),
                         Some(own) => {
@@ -192,9 +194,11 @@ impl EagerRun {
         let outcome = match step.action {
             FlatAction::Send { to } => self.send(to, step, shared, transport),
             FlatAction::Copy { ref from } => self.copy(from, step, shared, transport),
-            FlatAction::Reduce { ref operands, divisor, .. } => {
-                self.reduce(operands, divisor, step, plan, shared, transport)
+            FlatAction::Reduce { ref operands, divisor, replies_to, .. } => {
+                self.reduce((operands, divisor, replies_to), step, plan, shared, transport)
             }
+            FlatAction::SendCts { to } => self.send_cts(to, &shared.agreement, transport),
+            FlatAction::DropCts { from } => drop_cts(from, &mut shared.agreement, transport),
         };
         let Err(blocked) = outcome else { return Ok(None) };
         let (peer, is_control) = blocked.peer()?;
@@ -230,15 +234,28 @@ impl EagerRun {
         shared: &Shared,
         transport: &mut impl Transport,
     ) -> Result<(), Blocked> {
+        let route = if core::mem::take(&mut self.has_replied) { Route::Reply } else { Route::Slot };
         let payload = self.slice(&step.local, &shared.scratch)?;
         let header = shared.agreement.header(FrameKind::Data, step.element_bytes.into());
         let mut link = PeerLink::new(transport, to, Channel::Collective);
-        match link.send(&header, payload, Route::Slot)? {
+        match link.send(&header, payload, route)? {
             Posting::Refused => return Err(Blocked::Waiting(to)),
             Posting::Copied => {}
             Posting::Started(send) => self.sending.push(send, ()),
         }
         Ok(())
+    }
+
+    fn send_cts(
+        &self,
+        to: Rank,
+        agreement: &Agreement,
+        transport: &mut impl Transport,
+    ) -> Result<(), Blocked> {
+        let header = agreement.header(FrameKind::PutCts, self.buffers.len(OUTPUT));
+        let is_sent = send_short(transport, to, header, Bytes::EMPTY)
+            || PeerLink::new(transport, to, Channel::Collective).send_small(&header, &[])?;
+        if is_sent { Ok(()) } else { Err(Blocked::Waiting(to)) }
     }
 
     fn copy(
@@ -254,9 +271,8 @@ impl EagerRun {
     }
 
     fn reduce(
-        &self,
-        operands: &Range<u8>,
-        divisor: Option<u32>,
+        &mut self,
+        (operands, divisor, replies_to): (&Range<u8>, Option<u32>, Option<Rank>),
         step: &FlatStep,
         plan: &CachedPlan,
         Shared { agreement, scratch, operands: room }: &mut Shared,
@@ -269,8 +285,12 @@ impl EagerRun {
         for operand in operands {
             reduction.add_source(self.read(operand, scratch, agreement, peeks)?)?;
         }
-        reduction.add_target(self.slice(&step.local, scratch)?.bytes_mut()?)?;
+        let result = self.slice(&step.local, scratch)?;
+        reduction.add_target(result.bytes_mut()?)?;
+        let slot = replies_to.and_then(|peer| peeks.reply_slot(peer, result));
+        slot.map(|slot| reduction.add_slot(slot, 0)).transpose()?;
         reduction.run(0);
+        self.has_replied = slot.is_some();
         operands.iter().try_for_each(|operand| operand.release(transport))
     }
 
@@ -299,6 +319,20 @@ impl EagerRun {
                 Ok(payload.ok_or_else(|| unexpected(rank))?)
             }
         }
+    }
+}
+
+fn drop_cts(
+    peer: Rank,
+    agreement: &mut Agreement,
+    transport: &mut impl Transport,
+) -> Result<(), Blocked> {
+    let Some(frame) = Peeks::new(transport).frame(peer).map_err(Fault::on(peer))? else {
+        return Err(Blocked::Waiting(peer));
+    };
+    match agreement.accept(FrameKind::PutCts, peer, &frame.header) {
+        true => release(peer, transport),
+        false => Err(Blocked::Control(peer)),
     }
 }
 

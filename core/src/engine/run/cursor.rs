@@ -172,6 +172,13 @@ impl Run {
         })
     }
 
+    /// Whether a send at `at` that copies its payload must wait for the slice before. Two ranks whose
+    /// slices are one segment then swap the same two slots, which stay in their caches.
+    #[inline]
+    pub(super) fn is_out_of_step(&self, at: Position, plan: &Plan) -> bool {
+        self.ranks == 2 && plan.slice_segments == 1 && self.done(Queue::Work).slice < at.slice
+    }
+
     /// Moves `queue` to its next piece. Every task has one in the first slice, even if it is empty,
     /// so that each pair of ranks compares lengths.
     #[inline]
@@ -235,11 +242,13 @@ impl Run {
         }
     }
 
-    /// Whether every chunk is here, at most `limit_bytes` long, and one frame through a slot.
+    /// Whether the chunks are here, even, at most `limit_bytes` long, and one frame each.
     pub fn is_single_frames(&self, plan: &Plan, limit_bytes: u64) -> bool {
         let CheckedCommand { location, share, geometry, .. } = self.checked;
         let is_whole = location == Location::Local && share == Share::ALL && geometry.is_none();
-        is_whole && !self.uses_puts && self.slicing.end <= limit_bytes.min(plan.segment_bytes)
+        is_whole
+            && !self.checked.call.collective.is_uneven()
+            && self.slicing.end <= limit_bytes.min(plan.segment_bytes)
     }
 
     /// For a run of single frames, the length of the elements that a step of `size` handles.

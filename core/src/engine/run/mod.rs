@@ -42,7 +42,7 @@ pub struct Run {
     pending: [Pending<Position, MAX_PENDING>; 4],
     pub(super) slicing: Slicing,
     /// Whether the sends that the schedule marks as puts are put, and do not go through slots.
-    uses_puts: bool,
+    pub(super) uses_puts: bool,
     /// The neighbour that has yet to be told of the call.
     pub(super) announces_to: Option<Rank>,
     /// How many of the plan's peers have been sent the CTS that they are due, if any.
@@ -71,7 +71,8 @@ impl Run {
         (self.slicing, self.ranks) = (Slicing::new(&self.checked, plan, config), config.ranks());
         let (call, end) = (&self.checked.call, self.slicing.end);
         // Both ends of a send must decide alike, so uneven lengths play no part.
-        self.uses_puts = call.collective.is_uneven() || end >= config.put_from_bytes;
+        let is_large = end >= config.least_put_bytes(call.collective);
+        self.uses_puts = call.collective.is_uneven() || is_large;
         self.has_peer_state = self.uses_puts;
         self.announces_to = plan.announces_to[usize::from(self.uses_puts)];
         self.cts_sent = if self.uses_puts { 0 } else { plan.peers.len() };

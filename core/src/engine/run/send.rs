@@ -49,6 +49,9 @@ impl<T: Transport> Executor<'_, T> {
         let (run, plan) = (&*self.run, self.plan);
         let wide = piece.widened(plan.width(send.is_partial));
         let payload = run.slice(send.from, &wide, plan, &self.shared.scratch)?;
+        if payload.is_private() && run.is_out_of_step(piece.at, plan) {
+            return Ok(Posting::Refused);
+        }
         let mut route = if send.allows_zero_copy { Route::ZeroCopy } else { Route::Slot };
         if may_put {
             // Between mapped ranks that swap data, either way each makes one copy. Reading lines
