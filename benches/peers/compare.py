@@ -1,5 +1,24 @@
 #!/usr/bin/env python3
-"""Times Outrigger against Open MPI, UCC, MPICH and Intel MPI, and against itself."""
+"""Times Outrigger against Open MPI, UCC, MPICH and Intel MPI, and against itself.
+
+It needs Python 3.10, a C compiler and micromamba, and installs the peers in
+~/.cache/outrigger/peers. It prints each library's times as well as the ratios. In each round every
+library runs once on the same cores, and a different one goes first. A figure is the median over
+the rounds.
+
+Every library runs peer_perf.c, Outrigger through its C library. That has the method in
+`outrigger perf --help`, but ends a pass after 0.1 s. Private buffers come from malloc. Against
+pool buffers the peers get MPI_Alloc_mem with huge pages advised. peers.py has their settings. With
+more ranks than cores they are told to yield, and MPICH, which spins anyway, is left out.
+
+A hypervisor moves virtual cores between dies, which changes every library's time several times
+over. --distance holds them about that far apart with a thread of the lowest priority, and repeats
+a run after which they have moved. The offload case runs without that thread, which would take its
+yields.
+
+--hosts runs one rank on each host, over verbs. The hosts need ssh without a password, and the same
+paths. That has been tried only with one machine named twice.
+"""
 
 import argparse
 import os
@@ -98,7 +117,9 @@ def conditions(bench: Bench, peers: Collection[str]) -> str:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     add = parser.add_argument
     add("--cases", type=some_of(CASES), help=f"any of {', '.join(CASES)}")
     add("--peers", type=some_of(PEERS), default=list(PEERS), help=f"any of {', '.join(PEERS)}")

@@ -1,5 +1,23 @@
 #!/usr/bin/env python3
-"""Measures many communicators, many ranks and busy cores, over shared memory and TCP."""
+"""Measures many communicators, many ranks and busy cores, over shared memory and TCP.
+
+Every rank is a process that checks its results, and all share the same cores.
+
+The live communicators have 4 ranks and a limit of 1,024 descriptors. Each makes two allreduces and
+an alltoall, and the figure is the growth of the rank that grew most.
+
+Busy cores each have a process that computes at normal priority, in the ranks' session. A library
+that never yields does well there, and badly with two ranks on one core.
+
+A first and a last time are seconds apart, in which the machine may move the ranks or its cores.
+That alone can double either, so they are measured on one core.
+
+The alltoall has blocks of 1 KiB. Its memory is the sum of the ranks' proportional set sizes,
+without socket buffers.
+
+The bytes that one of 16,384 ranks sends are worked out with the real encoder and tree, for host
+names of 32 characters. No such job is run.
+"""
 
 import argparse
 import time
@@ -93,7 +111,9 @@ def cell(outcome: Outcome, index: int) -> str:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     add = parser.add_argument
     add("--rows", type=some_of(ROWS), default=list(ROWS), help=f"any of {', '.join(ROWS)}")
     add("--quick", action="store_true", help="smaller counts and one round, to see that it runs")

@@ -32,7 +32,16 @@ pub enum Arguments {
     Status(StatusArguments),
 }
 
+const STATUS_FIELDS: &str = "\
+The exit status is 1 if any daemon did not answer.
+
+With --json it prints {\"dpus\":[...]}. Each entry has host and port, and either error or version,
+uptime_s, draining, workers, max_sessions, staging, link_memory, sessions_admitted,
+sessions_refused, sessions_failed, totals and sessions. A session has a count of communicators, and
+its rank and ranks in the first of them.";
+
 #[derive(clap::Args)]
+#[command(after_help = STATUS_FIELDS)]
 pub struct StatusArguments {
     /// The daemons to ask, each as NAME or NAME:PORT [default: those that serve this host]
     #[arg(value_name = "DPU", group = "which")]

@@ -13,7 +13,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::output::{one_line, print};
 
+const JOB_CHECK: &str = "\
+With --job:
+  Above 8 ranks, each meets about four others. A lost rank ends the check. A pair is slow if it has
+  under a quarter of the upper quartile of similar pairs' rates. The worst eight pairs of each kind
+  are listed.";
+
 #[derive(clap::Args)]
+#[command(after_help = JOB_CHECK)]
 pub struct Arguments {
     /// Also move checked data over a job's rails and through its daemons. Start it with a launcher
     #[arg(long)]

@@ -23,7 +23,20 @@ pub enum Arguments {
     Probe(Probe),
 }
 
+const CONCLUSIONS: &str = "\
+Conclusions with --json, of which only the first gets a line in the files:
+  paths               The source port chooses among several paths
+  not-by-source-port  There are several, but the switches hash more, or the NIC ignores the port
+  one-bottleneck      There is one path, or something slower in front of the paths
+  no-queue            One flow does not fill a path
+  no-pattern          Flows overtake each other but form no groups, as under packet spraying
+  out-of-budget       The limit of time or traffic was reached
+  no-answer           No port worked
+
+The exit status is 0 whatever the conclusions.";
+
 #[derive(clap::Args)]
+#[command(after_help = CONCLUSIONS)]
 pub struct Probe {
     /// Write MultiQpSrcPort.cfg and nslb.plan here, on rank 0's host. Neither may exist yet
     #[arg(long, value_name = "DIR")]

@@ -11,7 +11,43 @@ use outrigger_core::config::parse_size;
 use super::layout::is_in_place;
 use crate::launch;
 
+const METHOD_AND_FIELDS: &str = "\
+Method:
+  For each call, every rank rewrites its input, passes a barrier, times the call, passes another
+  barrier and checks its output bit for bit. The barriers run on the hosts. Allreduce, reduce and
+  broadcast are in place. A fifth as many calls come first to warm up, and a fifth come last to
+  read the CPU clock and the counters.
+
+Fields:
+  collective, ranks, dtype, op
+                       What ran
+  bytes                The size, as in nccl-tests, rounded to whole elements and blocks
+  transport, lanes, offloaded
+                       How it ran, on rank 0
+  time_us              The median over the calls of the slowest rank's time
+  step_us              The same for writing the input, the call, and reading the result
+  algbw_gb_s           The bytes over the time
+  busbw_gb_s           That times nccl-tests' factor
+  host_cpu_us          The mean CPU time of all a rank's threads in a call, on the rank that used
+                       most
+  wrong                Wrong elements. Any makes the exit status 1
+
+Fields with --verbose:
+  links                Each link's work_requests, doorbells, completions, copied_bytes and lanes,
+                       for one call
+  startup_us           The time from the last rank's asking to connect until all are ready
+  peak_resident_bytes  Rank 0's largest resident set
+
+Fields with --overlap:
+  pure_us              A background call that is waited for at once
+  sleeping_us, busy_us
+                       One that is waited for after sleeping or computing for pure_us
+  sleeping_overlap_percent, busy_overlap_percent
+                       OSU's formula: 100 - 100 * (total - compute) / pure. A sleep overshoots, so
+                       short calls score high";
+
 #[derive(clap::Args)]
+#[command(after_help = METHOD_AND_FIELDS)]
 pub struct Arguments {
     /// The call to time, or several with commas between
     #[arg(value_name = "COLLECTIVE", required = true, num_args = 1, value_delimiter = ',')]

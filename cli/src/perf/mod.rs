@@ -1,6 +1,6 @@
 //! `outrigger perf`: times a collective through the public API, and checks every result.
 //!
-//! `docs/benchmarks.md` states the method. `benches/peers/mpi_perf.c` must keep to the same one.
+//! Its `--help` states the method. `benches/peers/peer_perf.c` must keep to the same one.
 
 mod arguments;
 mod buffers;

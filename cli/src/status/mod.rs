@@ -30,7 +30,34 @@ use crate::output::{complain, print, print_json};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
+const DETAILS: &str = "\
+Numbering:
+  Ranks are numbered as in the largest communicator. Communicator 1.2 is the second that the job's
+  rank 1 has joined, and has that rank as its rank 0. A process has a further endpoint for
+  communicators whose settings differ, and under MPI. Those have the endpoint's number in the
+  middle, as in 1.1.2.
+
+Recorded calls:
+  Each communicator keeps its last 128 timed calls, and a report has at most 16,384. A small call
+  that ends without waiting never reads the clock, and is counted but not timed. Of the others, one
+  in 100 microseconds on average is timed from its start, and the rest once they have waited for
+  about a millisecond. The timeline uses each host's clock.
+
+Metrics, whose names begin with outrigger_:
+  By job_id and uid, which all the others have too
+      job_up
+  By rank and host
+      rank_up, rank_daemon_up, rank_culprit, rank_caused_wait_seconds
+  By rank, host and communicator
+      call_wait_seconds, collectives_total, offloaded_calls_total, offloaded_bytes_total,
+      communicator_failed
+  By rank, host, endpoint, to and transport
+      link_failovers_total
+  By those, lane and source_port
+      lane_up, lane_sent_bytes_total, lane_received_bytes_total";
+
 #[derive(clap::Args)]
+#[command(after_help = DETAILS)]
 pub struct Arguments {
     /// A job's id, or the id of one of its processes on this host [default: list the jobs]
     job: Option<String>,

@@ -1,4 +1,42 @@
 //! Which algorithm runs a call. Every rank must reach the same answer alone.
+//!
+//! The first row that fits wins. The size is that of the whole buffer for allreduce, reduce and
+//! broadcast, and of one block otherwise. A job has two levels if it has several hosts and some
+//! have several ranks. It then gets the name in brackets, or the `two_level` form.
+//!
+//! | Collective | When | Algorithm |
+//! |---|---|---|
+//! | allreduce, reduce, broadcast, barrier | small, on up to 4 ranks, or 8 on one host | `flat` (`leaders`) |
+//! | allreduce | small | `recursive_doubling` (`leaders`) |
+//! | reduce, broadcast | small | `knomial` (`leaders`) |
+//! | barrier | otherwise | `bruck` (`leaders`) |
+//! | allreduce | on 2 ranks, up to 16 KiB on one host and 1 MiB on two | `flat` |
+//! | allreduce, reduce, broadcast | one host of up to 32 ranks | `direct` |
+//! | allreduce, reduce, broadcast | a share of 256 KiB or more | `ring` |
+//! | allreduce | up to 3 ranks, or 3 hosts with two levels | `ring` |
+//! | allreduce | a share of 4 KiB or more, unless it averages integers or halves on more than 128 ranks (with two levels, hosts) | `halving_doubling` |
+//! | allreduce, reduce, broadcast | otherwise | `tree` |
+//!
+//! Small is up to 2 KiB on one host and 16 KiB on several. A share is the size divided by the
+//! ranks, or with two levels by the hosts and by the fewest ranks that a host has.
+//!
+//! | Collective | When | Algorithm |
+//! |---|---|---|
+//! | reduce_scatter | packed | `bruck` (`leaders`) |
+//! | alltoall | packed | `bruck` |
+//! | allgather | packed, and up to 256 KiB in all | `bruck` (`leaders`) |
+//! | gather, scatter | packed, and up to 256 KiB in all | `knomial` (`leaders`) |
+//! | allgather(v), reduce_scatter(v) | one host of up to 32 ranks, or up to 8 hosts of one rank | `direct` |
+//! | allgather | blocks of 256 KiB or more | `ring` |
+//! | allgather(v) | otherwise | `halving_doubling` |
+//! | reduce_scatter(v) | otherwise | `ring` |
+//! | alltoall(v), gather, scatter | up to 32 ranks | `direct` |
+//! | alltoall(v) | otherwise | `pairwise` |
+//! | gather, scatter | otherwise | `tree` |
+//! | gatherv, scatterv | always | `direct` |
+//!
+//! Blocks are packed when there are more than 8 ranks and a block has up to 256 B on one host, or 1
+//! KiB on several.
 
 use super::Algorithm::{self, *};
 use super::Topology;

@@ -19,6 +19,10 @@ use crate::{Result, invalid};
 /// It works with every communicator of the process. If a call fails while another process could
 /// still write the buffer, the memory is never used again and the buffer becomes empty. A forked
 /// child gets a private copy.
+///
+/// In `/proc/PID/smaps` the pool is `memfd:outrigger-region`. Its transparent huge pages show as
+/// `ShmemPmdMapped`. Reserved ones show as `Shared_Hugetlb` or `Private_Hugetlb`, and cannot be
+/// swapped although `Locked` is 0.
 pub struct Buffer<T> {
     /// `None` when there are no elements.
     block: Option<Block>,

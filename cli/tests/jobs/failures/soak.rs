@@ -1,4 +1,12 @@
 //! Eight ranks under one random fault after another, with every result checked.
+//!
+//! It kills, replaces and stops the ranks, and stops, restarts and kills their daemons, in an order
+//! drawn from `SOAK_SEED`. It also checks every process's descriptors and memory. Two rounds run
+//! with the other tests.
+//!
+//! The long form also cuts the links, in a namespace of its own, and so needs root, iproute2 and
+//! nftables. It takes `SOAK_SECONDS`, or 10 minutes, over TCP for an odd seed and shared memory for
+//! an even one. CI runs two rounds of that too.
 
 use std::env;
 use std::thread::sleep;

@@ -1,4 +1,11 @@
 //! Which launcher started this process, and what it says of the process and of its job.
+//!
+//! | Launcher | What identifies its job |
+//! |---|---|
+//! | `torchrun` | On one node, the agent's log directory. On several, `TORCHELASTIC_RUN_ID` and the port of its store |
+//! | Open MPI | `PMIX_NAMESPACE` or `OMPI_MCA_ess_base_jobid` |
+//! | Hydra | `PMI_JOBID`, its proxy's control port or the Slurm step. The batch job is not enough |
+//! | `srun` | `SLURM_JOB_ID` and the step |
 
 use itertools::Itertools;
 use outrigger_core::Rank;
