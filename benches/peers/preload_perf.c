@@ -139,8 +139,22 @@ static void time_calls(enum kind kind, bool is_nonblocking, int count) {
                in == out ? "(in-place)" : "", count * sizeof *in, median(times[WITHOUT], calls), median(times[WITH], calls));
 }
 
-/* Rank 0 starts a call, computes until it has had `work` microseconds of CPU time, and waits.
- * Returns the time beyond that work. Rank 1 shares its core with the daemon, so it only sleeps. */
+/* Computes until it has had `work` microseconds of CPU time, and returns how many it had. */
+static double compute(double work) {
+    double worked = 0;
+    for (double before = microseconds(CLOCK_THREAD_CPUTIME_ID); worked < work;)
+        worked = microseconds(CLOCK_THREAD_CPUTIME_ID) - before;
+    return worked;
+}
+
+/* What reading the clocks adds to the time beyond some work. One of them is a system call. */
+static double time_of_clocks(double work) {
+    double start = microseconds(CLOCK_MONOTONIC), worked = compute(work);
+    return microseconds(CLOCK_MONOTONIC) - start - worked;
+}
+
+/* Rank 0 starts a call, computes for `work` and waits. Returns the time beyond that work. Rank 1
+ * shares its core with the daemon, so it only sleeps. */
 static double time_beyond_work(enum kind kind, int count, double work) {
     MPI_Request request;
     if (rank == 1) {
@@ -152,10 +166,9 @@ static double time_beyond_work(enum kind kind, int count, double work) {
         return 0;
     }
     MPI_Sendrecv(NULL, 0, MPI_BYTE, 1, 0, NULL, 0, MPI_BYTE, 1, 0, WORLD, MPI_STATUS_IGNORE);
-    double start = microseconds(CLOCK_MONOTONIC), worked = 0;
+    double start = microseconds(CLOCK_MONOTONIC);
     call(WITH, kind, count, &request);
-    for (double before = microseconds(CLOCK_THREAD_CPUTIME_ID); worked < work;)
-        worked = microseconds(CLOCK_THREAD_CPUTIME_ID) - before;
+    double worked = compute(work);
     MPI_Wait(&request, MPI_STATUS_IGNORE);
     return microseconds(CLOCK_MONOTONIC) - start - worked;
 }
@@ -165,10 +178,12 @@ static void time_overlap(enum kind kind, int count, const char *memory) {
     double pure[CALLS], exposed[CALLS];
     write_input(count, 0);
     time_beyond_work(kind, count, 0);
+    for (int turn = 0; turn < CALLS; turn++) pure[turn] = time_of_clocks(10);
+    double clocks = median(pure, CALLS);
     /* The machine's speed drifts, so a call's work lasts as long as the call just before it. */
     for (int turn = 0; turn < CALLS; turn++) {
-        pure[turn] = time_beyond_work(kind, count, 0);
-        exposed[turn] = time_beyond_work(kind, count, pure[turn]) / pure[turn];
+        pure[turn] = time_beyond_work(kind, count, 0) - clocks;
+        exposed[turn] = (time_beyond_work(kind, count, pure[turn]) - clocks) / pure[turn];
     }
     if (rank == 0)
         printf("%s %zu %s %.1f %.1f\n", FUNCTIONS[kind][1], count * sizeof *in, memory,

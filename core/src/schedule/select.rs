@@ -10,7 +10,7 @@
 //! | allreduce | small | `recursive_doubling` (`leaders`) |
 //! | reduce, broadcast | small | `knomial` (`leaders`) |
 //! | barrier | otherwise | `bruck` (`leaders`) |
-//! | allreduce | on 2 ranks, up to 16 KiB on one host and 1 MiB on two | `flat` |
+//! | allreduce | on 2 ranks, up to 32 KiB on one host and 1 MiB on two | `flat` |
 //! | allreduce, reduce, broadcast | one host of up to 32 ranks | `direct` |
 //! | allreduce, reduce, broadcast | a share of 256 KiB or more | `ring` |
 //! | allreduce | up to 3 ranks, or 3 hosts with two levels | `ring` |

@@ -4,7 +4,7 @@ use outrigger::{Buffer, Communicator};
 use serde_json::{Value, json};
 
 use crate::together::{
-    allreduce, alltoall, duplicate, floats, median_of, microseconds, require, worst,
+    allreduce, alltoall, duplicate, floats, microseconds, require, worst,
 };
 use crate::{Result, process};
 
@@ -67,14 +67,18 @@ pub fn offloaded(world: &Communicator, count: usize, bytes: usize) -> Result<Val
     Ok(json!({ "first_us": first_us, "last_us": last_us }))
 }
 
+/// The quickest of a second's calls. Other guests of the machine can slow many in a row.
 fn time_offloaded(group: &Communicator, data: &mut Buffer<f32>) -> Result<f64> {
-    const CALLS: usize = 15;
     let sent_by_dpu = || {
         let links = group.stats().dpu_peers.into_iter();
         links.flat_map(|peer| peer.link.lanes).map(|lane| lane.sent_bytes).sum::<u64>()
     };
     let before = sent_by_dpu();
-    let time = median_of(CALLS, || Ok(worst(group, [allreduce(group, data)?])?[0]))?;
+    let (mut least_us, mut total_us) = (f64::MAX, 0.0);
+    while total_us < 1e6 {
+        let [time_us] = worst(group, [allreduce(group, data)?])?;
+        (least_us, total_us) = (least_us.min(time_us), total_us + time_us);
+    }
     require(sent_by_dpu() > before, "the calls were not offloaded")?;
-    Ok(time)
+    Ok(least_us)
 }
