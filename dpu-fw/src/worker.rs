@@ -11,7 +11,7 @@ use outrigger_core::mux::CommunicatorId;
 use outrigger_fabric::driver::Waiter;
 use outrigger_fabric::lock;
 use outrigger_fabric::session::{CommunicatorSpec, Report, sum_by_peer};
-use outrigger_fabric::timeouts::{BRIEF_POLL, BUSY_POLL};
+use outrigger_fabric::timeouts::{BRIEF_POLL, BUSY_POLL, CONTENDED_WORKER_POLL};
 use outrigger_fabric::wait::{FutexWait, Poller, Wakeup, sleep};
 use outrigger_fabric::{Context, Error, ErrorKind, Result};
 
@@ -193,7 +193,11 @@ impl WorkerLoop {
                 waiter.reset();
                 continue;
             }
-            let spin_time = if is_busy { BUSY_POLL } else { BRIEF_POLL };
+            let spin_time = match (waiter.is_contended(), is_busy) {
+                (true, _) => CONTENDED_WORKER_POLL,
+                (false, true) => BUSY_POLL,
+                (false, false) => BRIEF_POLL,
+            };
             let shard = self.shards().max_by_key(|shard| shard.is_busy());
             if shard.is_none_or(|shard| waiter.should_sleep(spin_time, shard.worker.links())) {
                 let wanted = match (waiter.is_contended(), is_busy) {

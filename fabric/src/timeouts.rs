@@ -29,6 +29,9 @@ pub const BACKGROUND_POLL: Duration = Duration::from_micros(50);
 pub const SPIN: Duration = Duration::from_micros(30);
 /// How long it spins while yields are suspended. A peer that is silent for longer has lost its core.
 pub const CONTENDED_SPIN: Duration = Duration::from_micros(200);
+/// How long a daemon's worker polls beside a busy thread. Polling uses up its share of the core, and
+/// it gets the core back when it wakes only while it has some left.
+pub const CONTENDED_WORKER_POLL: Duration = Duration::from_micros(20);
 /// A yield that takes this long has run another thread.
 pub const SHARED_YIELD: Duration = Duration::from_micros(3);
 /// A yield that takes this long has given away a whole time slice.
