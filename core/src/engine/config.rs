@@ -80,10 +80,10 @@ impl Config {
     }
 
     /// The least chunk of `collective` that is put. On one host that spares an allreduce a whole pass
-    /// over its data, and so pays much sooner.
+    /// and lets a broadcast's root share the copying, so it pays much sooner.
     pub(super) fn least_put_bytes(&self, collective: Collective) -> u64 {
-        let is_fused = collective == Collective::Allreduce && self.topology.hosts() == 1;
-        self.put_from_bytes / if is_fused { 8 } else { 1 }
+        let gains = matches!(collective, Collective::Allreduce | Collective::Broadcast);
+        self.put_from_bytes / if gains && self.topology.hosts() == 1 { 8 } else { 1 }
     }
 
     pub(super) fn scratch_chunks(&self) -> u32 {

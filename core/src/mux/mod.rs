@@ -91,6 +91,7 @@ pub struct Mux {
     /// The credit that the frame at the link's head returns.
     head_credit: u8,
     taken: u64,
+    taken_when_unblocked: u64,
     is_blocked: bool,
     /// Each with its count of frames at the last large one that it sent unasked.
     eager: heapless::Vec<(ChannelId, u64), EAGER_CHANNELS>,

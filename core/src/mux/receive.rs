@@ -140,6 +140,19 @@ impl Mux {
         true
     }
 
+    /// Acts for a channel that [is blocked](Mux::is_blocked), and returns whether it should try again.
+    /// While engines are taking the link's frames, those behind come to the head with no copy. So
+    /// frames are evicted only if none has been taken since the last time.
+    pub fn unblock(&mut self, link: &mut (impl Link + ?Sized)) -> bool {
+        let before = self.taken_when_unblocked;
+        match self.taken == before {
+            true => _ = self.look(link, Eviction::All),
+            false => self.is_blocked = false,
+        }
+        self.taken_when_unblocked = self.taken;
+        self.taken != before
+    }
+
     /// Returns the frame that must stay at the link's head, and whose it is.
     pub(super) fn sort(
         &mut self,

@@ -113,9 +113,7 @@ impl<'a> Network<'a> {
             let (mux, mut end) = self.get(link);
             let is_unread = mux.look(&mut end, Eviction::None);
             if mux.is_blocked() && !end.agenda.refuses(2) {
-                let taken = mux.taken();
-                mux.look(&mut end, Eviction::All);
-                moved |= mux.taken() != taken;
+                moved |= mux.unblock(&mut end);
             }
             moved |= mux.flush(&mut end);
             if let Some(error) = mux.failure() {

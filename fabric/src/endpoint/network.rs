@@ -261,11 +261,7 @@ impl Network {
         let (mut moved, mut index) = (false, 0);
         while let Some(&link) = self.to_service.get(index) {
             let (mux, raw) = self.get(link);
-            let taken = mux.taken();
-            if may_evict && mux.is_blocked() {
-                mux.look(raw, Eviction::All);
-            }
-            moved |= mux.taken() != taken;
+            moved |= may_evict && mux.is_blocked() && mux.unblock(raw);
             if mux.failure().is_some() {
                 self.abandon(link);
             }

@@ -3,9 +3,7 @@
 use outrigger::{Buffer, Communicator};
 use serde_json::{Value, json};
 
-use crate::together::{
-    allreduce, alltoall, duplicate, floats, microseconds, require, worst,
-};
+use crate::together::{allreduce, alltoall, duplicate, floats, microseconds, require, worst};
 use crate::{Result, process};
 
 /// What each of `count` communicators adds to the rank that grows most.

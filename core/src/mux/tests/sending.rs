@@ -28,6 +28,21 @@ fn a_channel_without_credit_leaves_the_others_theirs() {
 }
 
 #[test]
+fn no_frame_is_evicted_for_credit_while_the_engine_is_taking_them() {
+    let mut end = End::with_channels(1);
+    (0..CREDITS).for_each(|_| assert_eq!(end.send(0, 1, 1), Ok(true)));
+    (0..3).for_each(|_| end.arrive(header(FrameKind::Data, 0), LARGE));
+    end.arrive(Header { credit: 1, ..header(FrameKind::Credit, 0) }, 0);
+    assert!(end.take(0).unwrap().is_some());
+    for left in [3, 0] {
+        assert_eq!((end.send(0, 1, 1), end.mux.is_blocked()), (Ok(false), true));
+        assert!(end.mux.unblock(&mut end.wire));
+        assert_eq!(end.wire.incoming.len(), left);
+    }
+    assert_eq!(end.send(0, 1, 1), Ok(true));
+}
+
+#[test]
 fn a_third_channel_asks_before_it_sends_a_large_frame() {
     let mut end = End::with_channels(3);
     assert_eq!([0, 1, 2, 2].map(|id| end.send(id, 5, LARGE).unwrap()), [true, true, false, false]);
