@@ -28,6 +28,7 @@ use std::io::{self, Read};
 use std::mem::{self, ManuallyDrop};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once};
 use std::{hint, ptr};
 
@@ -69,6 +70,8 @@ pub struct ForkGuard(u64);
 struct Buffer {
     bytes: Range<usize>,
     is_written: bool,
+    /// Whether it was added after a fork that another pin of its bytes has seen.
+    follows_fork: bool,
     /// Its bytes in end pages, by address, once a fork has come.
     ends: BTreeMap<usize, HeldBytes>,
 }
@@ -78,7 +81,10 @@ struct Buffer {
 struct HeldBytes {
     /// It refers to the page, and so yields what is there when it is read.
     pipe: File,
-    at_fork: Vec<u8>,
+    len: usize,
+    /// What the process's own page held before another pin could write it, if one can. Only the bytes
+    /// that differ from this are then taken.
+    baseline: Option<Vec<u8>>,
 }
 
 /// Pages of one kind in one mapping.
@@ -118,7 +124,15 @@ impl Pins {
     /// too, and the CPU must leave alone those that are in end pages.
     pub unsafe fn add(&mut self, bytes: Range<usize>, is_written: bool) -> ForkGuard {
         self.added += 1;
-        self.buffers.insert(self.added, Buffer { bytes, is_written, ends: BTreeMap::new() });
+        let mut follows_fork = false;
+        for (&start, held) in self.buffers.values_mut().flat_map(|it| &mut it.ends) {
+            if is_written && start < bytes.end && bytes.start < start + held.len {
+                held.keep_baseline(start);
+                follows_fork = true;
+            }
+        }
+        let buffer = Buffer { bytes, is_written, follows_fork, ends: BTreeMap::new() };
+        self.buffers.insert(self.added, buffer);
         ForkGuard(self.added)
     }
 
@@ -137,7 +151,11 @@ impl Pins {
                 }
                 ends.insert(end.start - end.start % page_size());
                 if buffer.is_written && !buffer.ends.contains_key(&end.start) {
-                    buffer.ends.insert(end.start, HeldBytes::new(end)?);
+                    let mut held = HeldBytes::new(end.clone())?;
+                    if buffer.follows_fork {
+                        held.keep_baseline(end.start);
+                    }
+                    buffer.ends.insert(end.start, held);
                 }
             }
         }
@@ -161,10 +179,10 @@ impl Drop for ForkGuard {
     fn drop(&mut self) {
         let mut pins = lock(&PINS);
         for (address, mut held) in pins.buffers.remove(&self.0).into_iter().flat_map(|it| it.ends) {
-            let mut now = vec![0; held.at_fork.len()];
+            let mut now = vec![0; held.len];
             held.pipe.read_exact(&mut now).expect("the pipe was given this many bytes");
-            // A device that pinned the buffer after the fork has written the others in place.
-            for offset in (0..now.len()).filter(|&offset| now[offset] != held.at_fork[offset]) {
+            let is_new = |&at: &usize| held.baseline.as_ref().is_none_or(|old| old[at] != now[at]);
+            for offset in (0..now.len()).filter(is_new) {
                 // SAFETY: the promise that was made to `add`.
                 unsafe { pointer(address + offset).write(now[offset]) };
             }
@@ -176,17 +194,21 @@ impl HeldBytes {
     /// `bytes` lie in one page.
     fn new(bytes: Range<usize>) -> io::Result<Self> {
         let (pipe, input) = pipe_with(PipeFlags::CLOEXEC)?;
-        let mut at_fork = vec![0; bytes.len()];
         let range = libc::iovec { iov_base: pointer(bytes.start).cast(), iov_len: bytes.len() };
-        // SAFETY: the bytes are readable. Any that the NIC writes meanwhile end up right either way.
-        let spliced = unsafe {
-            pointer(bytes.start).copy_to(at_fork.as_mut_ptr(), bytes.len());
-            libc::vmsplice(input.as_raw_fd(), &range, 1, 0)
-        };
+        // SAFETY: the bytes are readable.
+        let spliced = unsafe { libc::vmsplice(input.as_raw_fd(), &range, 1, 0) };
         match spliced == bytes.len() as isize {
-            true => Ok(Self { pipe: pipe.into(), at_fork }),
+            true => Ok(Self { pipe: pipe.into(), len: bytes.len(), baseline: None }),
             false => Err(io::Error::last_os_error()),
         }
+    }
+
+    fn keep_baseline(&mut self, start: usize) {
+        // SAFETY: the bytes are writable, and none changes. Writing them first gives the process the
+        // page that it will keep.
+        let touch =
+            |at| unsafe { AtomicU8::from_ptr(pointer(at)) }.fetch_add(hint::black_box(0), Relaxed);
+        self.baseline.get_or_insert_with(|| (start..start + self.len).map(touch).collect());
     }
 }
 
@@ -278,4 +300,47 @@ extern "C" fn in_child() {
     hint::black_box(&padding);
     // Not dropped, since the allocator may not be ready yet, and the copies have moved.
     mem::forget((mem::take(&mut pins.buffers), mem::take(&mut pins.parts)));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A buffer that a fork has parted from its pinned page, which `pinned` stands for.
+    fn parted(own: &mut [u8; 2], pinned: &mut [u8; 2]) -> ForkGuard {
+        let range = |it: &mut [u8; 2]| it.as_mut_ptr().expose_provenance()..it.as_ptr().addr() + 2;
+        let mut pins = lock(&PINS);
+        // SAFETY: the test keeps the bytes for longer than the guard.
+        let guard = unsafe { pins.add(range(own), true) };
+        let held = HeldBytes::new(range(pinned)).unwrap();
+        pins.buffers.get_mut(&guard.0).unwrap().ends.insert(range(own).start, held);
+        guard
+    }
+
+    fn store(bytes: &mut [u8; 2], values: [u8; 2]) {
+        *hint::black_box(bytes) = values;
+    }
+
+    #[test]
+    fn a_partial_result_does_not_outlast_a_result_that_equals_the_input() {
+        let (mut own, mut pinned) = (Box::new([1, 1]), Box::new([1, 1]));
+        let guard = parted(&mut own, &mut pinned);
+        store(&mut own, [7, 7]);
+        store(&mut pinned, [1, 2]);
+        drop(guard);
+        assert_eq!(*hint::black_box(own), [1, 2]);
+    }
+
+    #[test]
+    fn what_a_later_pin_has_written_stays() {
+        let (mut own, mut pinned) = (Box::new([1, 1]), Box::new([1, 1]));
+        let guard = parted(&mut own, &mut pinned);
+        store(&mut own, [7, 1]);
+        let start = own.as_mut_ptr().expose_provenance();
+        // SAFETY: as above.
+        let later = unsafe { lock(&PINS).add(start..start + 2, true) };
+        store(&mut own, [7, 9]);
+        drop((later, guard));
+        assert_eq!(*hint::black_box(own), [1, 9]);
+    }
 }
