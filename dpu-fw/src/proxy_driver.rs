@@ -158,6 +158,8 @@ impl ProxyDriver {
     fn handle_fault(&mut self, fault: Fault, links: &mut Links<'_>) -> bool {
         match fault {
             Fault::Host(LinkError::Closed) => self.end(links),
+            // The host has taken back a call whose descriptor was still unread here.
+            Fault::Host(LinkError::Withdrawn) if self.is_withdrawn() => self.end(links),
             Fault::Host(LinkError::Protocol(_)) | Fault::Refused(_) => {
                 self.state.communicator.session.fail(fault.into());
                 self.phase = Phase::Closing { since: Instant::now() };

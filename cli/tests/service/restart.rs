@@ -253,8 +253,9 @@ fn a_call_that_a_late_rank_posts_before_it_hears_of_a_restart_is_taken_back() {
         eventually("they are posted", || calls(&daemons) == [2, 13]);
         end(&mut daemons[..1], Signal::TERM);
         requests.push(start(7));
-        eventually("it is posted", || daemons[1].status().totals.calls == 14);
+        eventually("the other has noticed", || daemons[1].log().contains("interrupted"));
         each(requests, |it| assert!(it.wait().unwrap() == vec![28; count], "a wrong sum"));
+        assert!(!daemons[1].log().contains("WARN"), "{}", daemons[1].log());
     }
 }
 
