@@ -3,9 +3,11 @@
 #![allow(unsafe_code)]
 
 use core::arch::asm;
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
 
-/// A message this long has left the cache before its receiver reads it.
-pub(crate) const UNCACHED_FROM_BYTES: u64 = 8 << 20;
+/// This process's part of the last-level cache, or a usual one until it is known.
+static CACHE_SHARE_BYTES: AtomicUsize = AtomicUsize::new(16 << 20);
 
 /// Up to this length `memcpy` stores line after line, and waits for each that another core holds.
 const CLAIMED_BYTES: usize = 4 << 10;
@@ -15,6 +17,19 @@ const STRING_COPY_BYTES: usize = 2 << 10;
 
 /// The period at which a CPU confuses addresses.
 pub const PAGE_BYTES: usize = 4096;
+
+/// Says how much of the last-level cache this process can count on. That only changes how it moves
+/// bytes, so ranks need not agree on it.
+pub fn set_cache_share(bytes: u64) {
+    CACHE_SHARE_BYTES.store(bytes.try_into().unwrap_or(usize::MAX), Relaxed);
+}
+
+/// Whether a message will have left the cache before its receiver reads it. Its source and its target
+/// both pass through.
+#[inline]
+pub(crate) fn outgrows_cache(message_bytes: u64) -> bool {
+    message_bytes > 0 && message_bytes >= CACHE_SHARE_BYTES.load(Relaxed) as u64 / 2
+}
 
 /// On AMD's Zen 3, `rep movsb` is over ten times slower if the target lies a few bytes further into
 /// its page than the source does. That is common, since a large block from `malloc` begins 16 bytes
@@ -79,7 +94,7 @@ pub fn claim(address: *const u8) {
 pub unsafe fn piece(source: *const u8, target: *mut u8, len: usize, message_bytes: u64) {
     // SAFETY: as the caller promised.
     unsafe {
-        if message_bytes >= UNCACHED_FROM_BYTES && source.addr().abs_diff(target.addr()) >= len {
+        if outgrows_cache(message_bytes) && source.addr().abs_diff(target.addr()) >= len {
             past_cache(source, target, len);
         } else {
             bytes(source, target, len);
@@ -151,7 +166,7 @@ mod tests {
                 expected.copy_within(from..from + len, to);
                 let bytes = actual.as_mut_ptr();
                 // SAFETY: both ranges lie in the array.
-                unsafe { piece(bytes.add(from), bytes.add(to), len, UNCACHED_FROM_BYTES) };
+                unsafe { piece(bytes.add(from), bytes.add(to), len, u64::MAX) };
                 assert_eq!(actual, expected, "{len} bytes from {from} to {to}");
             }
         }

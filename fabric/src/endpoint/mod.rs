@@ -25,6 +25,7 @@ pub use self::links::{Links, PeerStats};
 pub use self::notifier::Notifier;
 pub use self::rank_map::{MAX_GENERATION, Member, RankMap, STANDBY, offload_id};
 pub use self::worker::Worker;
+use crate::memory::share_cache_among;
 use crate::{Error, ErrorKind, Result};
 
 /// The engine's set-up for `rank` among `members`.
@@ -45,6 +46,9 @@ pub fn engine_config(
         Error::new(ErrorKind::Config, cause)
     })?;
     (config.tuning, config.outlives_peers) = (tuning, true);
+    let machine = |member: &Member| member.address.node.machine;
+    let here = machine(&members[rank as usize]);
+    share_cache_among(members.iter().filter(|&member| machine(member) == here).count());
     Ok(config)
 }
 

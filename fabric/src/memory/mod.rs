@@ -1,5 +1,6 @@
 //! Regions of pinned memory, the process's table of them, and the pool that buffers come from.
 
+mod cache;
 mod fork;
 mod limits;
 pub(crate) mod mapping;
@@ -8,6 +9,7 @@ mod pool;
 mod process;
 mod region;
 
+pub(crate) use cache::share_cache_among;
 pub use fork::discard_snapshots;
 pub use limits::total_memory;
 pub use outrigger_verbs::keeps_pinned_pages;

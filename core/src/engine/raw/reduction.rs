@@ -63,7 +63,7 @@ impl<'a> Reduction<'a> {
     #[inline(always)]
     pub fn add_slot(&mut self, slot: BytesMut<'a>, message_bytes: u64) -> Result<(), OutOfBounds> {
         self.add_target(slot)?;
-        if message_bytes >= copy::UNCACHED_FROM_BYTES {
+        if copy::outgrows_cache(message_bytes) {
             self.operands.targets.rotate_right(1);
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use super::Executor;
 use super::cursor::Piece;
-use crate::copy::UNCACHED_FROM_BYTES;
+use crate::copy::outgrows_cache;
 use crate::engine::plan::{Outbound, Queue};
 use crate::engine::raw::{PeerLink, Posting};
 use crate::engine::{Channel, Result, Transport};
@@ -59,7 +59,7 @@ impl<T: Transport> Executor<'_, T> {
             let is_better_read = send.allows_zero_copy
                 && plan.peers[send.peer].writes.is_some()
                 && !payload.is_private()
-                && piece.total < UNCACHED_FROM_BYTES;
+                && !outgrows_cache(piece.total);
             route = match (run.is_mapped(send), run.put_target(send, piece)) {
                 (true, _) if send.is_fused => Route::Written,
                 (true, _) if is_better_read => route,
