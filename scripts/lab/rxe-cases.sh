@@ -181,7 +181,7 @@ hosts_send_from_their_ports() {
 }
 
 status_shows_lanes_and_source_ports() {
-    local link='.ranks[1].links[0] | .transport == "verbs" and .lanes[0].sent_bytes > 0'
+    local link='[.ranks[0, 1].links[0] | .transport == "verbs" and .lanes[0].sent_bytes > 0] | all'
     local deadline=$((SECONDS + 60)) rank
     write_port_file host-ports 61100
     start_ranks "1 2" "$SMALL HCCL_RDMA_QP_PORT_CONFIG_PATH=host-ports" \

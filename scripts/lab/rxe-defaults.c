@@ -127,6 +127,15 @@ static void last_call(void) {
     reach("done");
 }
 
+/* The same, but rank 1 is killed, and its QP will never acknowledge rank 0's last frame. */
+static void closing(void) {
+    last_call();
+    alarm(20);
+    outrigger_status_t status = outrigger_comm_destroy(world);
+    CHECK(status == OUTRIGGER_OK || status == OUTRIGGER_ERR_PEER_LOST);
+    world = NULL;
+}
+
 /* Of four ranks, 0 and 2 have no link yet. */
 static void new_link(void) {
     int32_t value = rank == 0 ? LATE : 0;
@@ -310,12 +319,13 @@ int main(int argc, char **argv) {
         void (*run)(void);
     } cases[] = {CASE(averages),  CASE(stopped_daemon), CASE(stale_input),
                  CASE(last_call), CASE(new_link),       CASE(old_kernel),
-                 CASE(new_pages), CASE(forks)};
+                 CASE(new_pages), CASE(forks),          CASE(closing)};
     CHECK(argc == 2);
     size_t index = 0;
     while (strcmp(cases[index].name, argv[1])) CHECK(++index < sizeof cases / sizeof *cases);
     /* A progress thread would act on a failure before the rank looks. */
-    uint32_t flags = cases[index].run == stale_input ? OUTRIGGER_NO_PROGRESS_THREAD : 0;
+    bool looks_late = cases[index].run == stale_input || cases[index].run == closing;
+    uint32_t flags = looks_late ? OUTRIGGER_NO_PROGRESS_THREAD : 0;
     OK(outrigger_comm_init_from_env(&OUTRIGGER_STRUCT(outrigger_options_t, .flags = flags), &world));
     rank = outrigger_comm_rank(world);
     size = outrigger_comm_size(world);

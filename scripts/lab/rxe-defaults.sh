@@ -64,6 +64,25 @@ the_last_call_outlasts_an_outage() {
     finish_ranks "the last call"
 }
 
+a_rank_does_not_wait_to_close_for_one_that_is_dead() {
+    start_case "1 2" "" closing
+    reached ready 0 1
+    kill_job rank1 2
+    touch "$LAB/ranks.go"
+    finish rank0 || fail "closing after a death"
+
+    start_case "1 2" "" closing
+    reached ready 0 1
+    on 2 "nft 'table inet cut { chain in { type filter hook input priority 0; udp dport 4791 drop; }; }'"
+    touch "$LAB/ranks.go"
+    reached "done" 0
+    sleep 1.5
+    [[ ! -e $LAB/rank0.status ]] || fail "rank 0 did not wait for a rank that was only cut off"
+    kill_job rank1 2
+    finish rank0 || fail "closing during a death"
+    on 2 "nft delete table inet cut"
+}
+
 a_pause_outlasts_the_connect_timeout() {
     local seconds=10
     start_case "1 1 2 2" "OUTRIGGER_CONNECT_TIMEOUT=$seconds" new_link
@@ -140,6 +159,7 @@ RXE_CASES+=(
     a_stopped_daemon_is_named
     a_stopped_daemon_passes_on_nothing_stale
     the_last_call_outlasts_an_outage
+    a_rank_does_not_wait_to_close_for_one_that_is_dead
     a_pause_outlasts_the_connect_timeout
     a_fork_is_safe_on_an_old_kernel
 )

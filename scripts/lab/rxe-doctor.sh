@@ -14,7 +14,7 @@ doctor_job() {
 
 # reports PATTERN: it matches within one entry of the report.
 reports() {
-    tr '\n' '\r' <"$LAB/rank0.out" | sed 's/\r  */ /g' | tr '\r' '\n' | grep -Eq "$1" ||
+    tr '\n' '\r' <"$LAB/rank0.out" | sed 's/\r  */ /g' | tr '\r' '\n' | grep -E "$1" >/dev/null ||
         fail "the report lacks /$1/"
 }
 

@@ -138,6 +138,8 @@ on() {
 
 kill_job() {
     on "$2" "kill -KILL $(<"$LAB/$1.pid")"
+    # A status that came late would be taken for that of the next job with this name.
+    await -s "$LAB/$1.status"
 }
 
 # Adds the C programs to $LAB/bin. The C library must be installed in $LAB/c.

@@ -16,6 +16,7 @@ pub struct Linger {
     until: Option<Instant>,
     /// The count of frames taken when the peer was blamed for a failure. Another frame clears it.
     suspected_at: Option<u64>,
+    pub(super) is_peer_gone: bool,
 }
 
 /// Some of a communicator's channels.
@@ -143,9 +144,10 @@ impl Links<'_> {
 impl Network {
     /// Whether the endpoint's end need wait no longer for this link.
     pub fn is_drained(&mut self, link: LinkId) -> bool {
-        let Linger { until, suspected_at } = *self.linger(link);
+        let Linger { until, suspected_at, is_peer_gone } = *self.linger(link);
         let (mux, link) = self.get(link);
         until.is_none_or(|until| Instant::now() >= until)
+            || is_peer_gone
             || suspected_at == Some(mux.taken())
             // The peer has closed every channel too, so it wants nothing more.
             || mux.channels() == 0

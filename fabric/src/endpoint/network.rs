@@ -131,6 +131,12 @@ impl Network {
         &mut self.states[link as usize].linger
     }
 
+    pub fn note_gone(&mut self, peer: PeerId) {
+        if let Some(&link) = self.peers.get(&peer) {
+            self.linger(link).is_peer_gone = true;
+        }
+    }
+
     pub fn users(&self, link: LinkId) -> usize {
         self.states[link as usize].users
     }

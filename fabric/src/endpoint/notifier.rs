@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use outrigger_core::mux::CommunicatorId;
 
 use crate::Result;
+use crate::connect::PeerId;
 use crate::link::LinkId;
 use crate::lock;
 use crate::wait::Wakeup;
@@ -14,6 +15,7 @@ pub(super) enum Notification {
     Changed(CommunicatorId),
     Abandoned(CommunicatorId),
     Unwanted(LinkId),
+    Gone(PeerId),
 }
 
 /// A queue of notifications for one worker. A clone is the same queue.
@@ -41,6 +43,11 @@ impl Notifier {
     /// Has a link that was [added](super::Worker::add_link) closed.
     pub fn discard(&self, link: LinkId) {
         self.post(Notification::Unwanted(link));
+    }
+
+    /// Says that a peer has ended or died. A QP does not tell of that, and would go on sending to it.
+    pub(crate) fn report_gone(&self, peer: PeerId) {
+        self.post(Notification::Gone(peer));
     }
 
     pub(super) fn take(&self) -> Vec<Notification> {

@@ -439,6 +439,7 @@ impl<C: Progress> Worker<C> {
                     }
                 }
                 Notification::Unwanted(link) => self.network.remove(link),
+                Notification::Gone(peer) => self.network.note_gone(peer),
             }
         }
     }

@@ -405,6 +405,9 @@ impl Shared {
     }
 
     fn lose(&self, state: &mut State, peer: PeerId, loss: &Loss) {
+        if loss.is_gone() {
+            self.notifier.report_gone(peer);
+        }
         let monitors = state.monitors.iter_mut();
         let affected = monitors
             .filter_map(|(&id, it)| it.lose(peer, loss, &mut state.connections).then_some(id));

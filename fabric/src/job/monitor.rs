@@ -52,6 +52,13 @@ pub enum Loss {
     Unreached(Error),
 }
 
+impl Loss {
+    /// Whether the peer is known not to be running any more.
+    pub fn is_gone(&self) -> bool {
+        matches!(self, Self::Left | Self::Died { is_certain: true, .. })
+    }
+}
+
 pub struct Monitor {
     pub membership: Arc<Membership>,
     pub neighbours: BTreeSet<Rank>,
@@ -184,7 +191,7 @@ impl Monitor {
         };
         self.neighbours.remove(&rank);
         let was_present = !self.unheard.contains(&rank);
-        if matches!(loss, Loss::Left | Loss::Died { is_certain: true, .. }) {
+        if loss.is_gone() {
             let has_missed = matches!(loss, Loss::Died { is_complete: false, .. });
             self.gone.entry(rank).or_insert(was_present && !has_missed);
         }

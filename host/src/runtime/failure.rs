@@ -42,6 +42,8 @@ impl Driver {
         match &self.phase {
             Phase::Running if self.is_dropped && self.calls.running == 0 => {
                 links.linger(self.timeout);
+                // With no call in flight, it may not have acted on a failure that was reported.
+                self.group.failure().inspect(|error| suspect_blamed(error, links));
                 self.phase = Phase::Over;
             }
             Phase::Running => {
@@ -176,9 +178,7 @@ impl Driver {
         }
         let error = self.group.report(error);
         tracing::debug!(%error, "the communicator failed");
-        if matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost) {
-            error.ranks().iter().for_each(|&rank| links.suspect(rank));
-        }
+        suspect_blamed(&error, links);
         self.phase = Phase::Quiescing { error, until: Instant::now() + HOST_QUIESCE };
     }
 
@@ -195,5 +195,11 @@ impl Driver {
             Phase::Quiescing { error, .. } | Phase::Ended { error, .. } => Some(error.clone()),
             _ => self.group.failure(),
         }
+    }
+}
+
+fn suspect_blamed(error: &Error, links: &mut Links<'_>) {
+    if matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost) {
+        error.ranks().iter().for_each(|&rank| links.suspect(rank));
     }
 }
