@@ -39,7 +39,9 @@ impl PortFile {
     pub const MAX_RULES: usize = 131_072;
 
     pub fn parse(text: &str) -> Result<Self, Diagnostic> {
-        let mut file = Self::default();
+        let most_rules = text.bytes().filter(|&byte| byte == b'=').count().min(Self::MAX_RULES);
+        let (rules, by_pair) = (Vec::with_capacity(most_rules), HashMap::with_capacity(most_rules));
+        let mut file = Self { rules, by_pair, warnings: Vec::new() };
         let mut reader = PortReader::default();
         for line in Line::all(text) {
             let line = line?;
