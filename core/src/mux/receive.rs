@@ -145,9 +145,10 @@ impl Mux {
     /// frames are evicted only if none has been taken since the last time.
     pub fn unblock(&mut self, link: &mut (impl Link + ?Sized)) -> bool {
         let before = self.taken_when_unblocked;
-        match self.taken == before {
-            true => _ = self.look(link, Eviction::All),
-            false => self.is_blocked = false,
+        if self.taken == before {
+            self.look(link, Eviction::All);
+        } else {
+            self.is_blocked = false;
         }
         self.taken_when_unblocked = self.taken;
         self.taken != before

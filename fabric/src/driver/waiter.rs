@@ -13,8 +13,9 @@ use crate::timeouts::{
 /// Idle rounds before the first look at the clock or at the peers.
 const QUICK_ROUNDS: u32 = 32;
 
-/// How often a small call polls, or yields, before it looks at anything else.
+/// How often a small call polls shared memory, or a NIC, or yields, before it looks at anything else.
 const BRIEF_ROUNDS: u32 = 256;
+const BRIEF_NIC_POLLS: u32 = 64;
 const BRIEF_YIELDS: u32 = 4;
 
 /// Quick yields in a row that show the core to be free again.
@@ -70,7 +71,7 @@ impl Waiter {
             return false;
         }
         if self.yields_until_calm == 0 {
-            self.rounds += 1;
+            self.rounds += if links.is_all_shm() { 1 } else { BRIEF_ROUNDS / BRIEF_NIC_POLLS };
         } else {
             self.rounds += BRIEF_ROUNDS / BRIEF_YIELDS;
             self.yield_core(Instant::now(), links);
@@ -110,8 +111,8 @@ impl Waiter {
         if self.yields_until_calm == 0 {
             let is_suspended = self.suspended.is_some_and(|(at, length)| now - at < length);
             match links.peers() {
+                Peers::Here | Peers::Asleep if is_suspended => return true,
                 Peers::Here => {}
-                Peers::Asleep if is_suspended => return true,
                 _ if is_suspended => return waited >= CONTENDED_SPIN,
                 _ if waited < SPIN => return false,
                 _ => {}

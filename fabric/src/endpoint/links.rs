@@ -87,6 +87,13 @@ impl<'a> Links<'a> {
         !self.network.needs_attention()
     }
 
+    /// Takes in what has come by socket or CQ, as the worker does between polls. Returns whether
+    /// anything had.
+    #[inline(always)]
+    pub fn poll_nics(&mut self) -> bool {
+        self.network.poll_nics()
+    }
+
     /// All the worker's links, for a [waiter](crate::driver::Waiter).
     #[inline(always)]
     pub fn all(&self) -> &LinkSet {

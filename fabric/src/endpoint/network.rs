@@ -256,6 +256,13 @@ impl Network {
         })
     }
 
+    /// The same if there is need. An engine finds a frame in shared memory by itself, but not one that
+    /// is in a socket or a CQ.
+    #[inline(always)]
+    pub fn poll_nics(&mut self) -> bool {
+        !self.links.is_all_shm() && self.poll()
+    }
+
     #[inline]
     pub fn needs_attention(&self) -> bool {
         !self.to_service.is_empty()

@@ -174,17 +174,15 @@ impl<C: Progress> Worker<C> {
         if self.turns.is_multiple_of(period) || (!moved && self.network.needs_attention()) {
             return self.poll_links() | moved;
         }
-        // An engine finds a frame in shared memory by itself, but not one that is in a socket or a CQ.
-        moved || (!self.network.links.is_all_shm() && self.network.poll())
+        moved || self.network.poll_nics()
     }
 
     /// Whether a caller may poll its own communicator in place of a turn, which this counts as one.
-    /// That is so while no communicator is busy, all links are shared memory, and nothing else is due.
+    /// That is so while no communicator is busy and nothing else is due.
     #[inline(always)]
     pub fn skips_turn(&mut self) -> bool {
         let turns = self.turns.wrapping_add(1);
         let may_skip = !turns.is_multiple_of(BUSY_PERIOD)
-            && self.network.links.is_all_shm()
             && self.is_quiet()
             && !self.any_awake(
                 #[inline(always)]

@@ -147,8 +147,8 @@ impl Driver {
     }
 
     /// Starts a call. A small collective like an earlier one is then polled for as long as
-    /// `waiter` allows, if there is one. If that completes it, the result is `None`, and the call has been spared the bookkeeping of one that must
-    /// be waited for.
+    /// `waiter` allows, if there is one. If that completes it, the result is `None`, and the call has
+    /// been spared the bookkeeping of one that must be waited for.
     ///
     /// # Safety
     ///
@@ -177,7 +177,7 @@ impl Driver {
                 }
                 Ok((true, _)) if !links.flush() => break,
                 Ok(_) if !waiter.pause_briefly(links.all()) => break,
-                Ok(_) => {}
+                Ok(_) => _ = links.poll_nics(),
                 Err(fault) => {
                     self.fail(fault.into(), links);
                     break;
@@ -207,6 +207,7 @@ impl Driver {
         let Ok(command) = command::build(operation, *data, self.engine.config(), tables) else {
             return false;
         };
+        // A borrow of the command would keep all of it out of registers.
         let call = command.call;
         let is_started = !self.offload.as_ref().is_some_and(#[inline(always)] |client| client.wants(&call))
             // SAFETY: the caller keeps the data, and an even call has no tables.

@@ -23,6 +23,7 @@ impl ShmLink {
     pub(crate) unsafe fn send_short(&mut self, header: Header, payload: View) -> bool {
         let len = payload.len();
         if len > INLINE_BYTES {
+            // Only this copy is borrowed, so the other path keeps the header in registers.
             let header = { header };
             // SAFETY: a payload that goes through a slot is copied at once.
             return unsafe { self.send(Outgoing::whole(&header, payload)) } == Ok(Sent::Copied);
