@@ -22,8 +22,12 @@ use crate::link::system_error;
 use crate::memory::mapping::{Mapping, explain, sealed_file};
 use crate::{Context as _, ErrorKind, Result};
 
-/// The least size of the file, and how much of it is mapped at first.
+/// The least size of the file, and how much of it a peer maps at first.
 pub(super) const FIRST_BYTES: usize = 2 << 20;
+
+/// How much its owner maps at first. It holds the slots of a few busy links, so that a warm call seldom
+/// needs a further mapping.
+const FIRST_OWN_BYTES: usize = 8 << 20;
 
 /// What the shared-memory links of one driver share. It takes nothing from the system until the
 /// first such link is set up. A clone is the same context.
@@ -65,7 +69,7 @@ impl OwnFile {
     fn new() -> Result<Self> {
         let len = file_bytes();
         let file = Arc::new(sealed_file("outrigger-slots", len, MemfdFlags::empty())?);
-        let first = Mapping::of_file(file.as_fd(), FIRST_BYTES)
+        let first = Mapping::of_file(file.as_fd(), FIRST_OWN_BYTES.min(len))
             .and_then(|first| first.populate(0..size_of::<Doorbell>()).map(|()| first));
         let first = Arc::new(explain(first, "cannot map shared memory")?);
         let process = match pidfd_open(getpid(), PidfdFlags::empty()) {

@@ -11,6 +11,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use outrigger_core::link::{Geometry, LinkError};
+use outrigger_core::memory::View;
 use slab::Slab;
 
 use super::arena::{Arena, NO_MEMORY};
@@ -36,7 +37,12 @@ const SKEW_BYTES: usize = 64;
 const SMALL_BYTES: usize = 4096;
 const MANY_FRAMES: u32 = 32;
 
-/// The most links of a pool that do so. A small allreduce among 256 ranks uses that many.
+/// Above the first size, a link uses slots in turn, as many as make up the second. A slot that its reader
+/// has only just left is still in that core's own cache, and slower to fill than one that is not.
+const LARGE_BYTES: usize = 32 << 10;
+const ROTATED_BYTES: usize = 512 << 10;
+
+/// The most links of a pool that keep slots for their cells. A small allreduce among 256 ranks uses that many.
 const MOST_RESERVATIONS: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
@@ -83,6 +89,8 @@ pub(super) struct SlotPool {
     /// The part of the file from which no slot has been cut.
     unused: Range<usize>,
     free: [Vec<Slot>; SIZES],
+    /// How much of the file has been cut into slots of each size.
+    cut_bytes: [usize; SIZES],
     /// The greatest ring depth of any user.
     depth: usize,
     users: Slab<User>,
@@ -93,11 +101,11 @@ pub(super) struct SlotPool {
 }
 
 impl SlotPool {
-    /// A pool in the `unused` part of `file`, of which `first` maps [`FIRST_BYTES`].
+    /// A pool in the `unused` part of `file`, of which `first` maps at least [`FIRST_BYTES`].
     pub(super) fn new(file: Arc<OwnedFd>, first: Arc<Mapping>, unused: Range<usize>) -> Self {
-        let (free, depth, users, holders, reservations) = Default::default();
+        let (free, cut_bytes, depth, users, holders, reservations) = Default::default();
         let mappings = Vec::with_capacity((unused.end / FIRST_BYTES).ilog2() as usize + 1);
-        Self { file, first, mappings, unused, free, depth, users, holders, reservations }
+        Self { file, first, mappings, unused, free, cut_bytes, depth, users, holders, reservations }
     }
 
     #[inline]
@@ -107,9 +115,17 @@ impl SlotPool {
         if self.free[size].is_empty() {
             self.reclaim();
         }
+        // Under a low `ulimit -f`, the file is kept for the slots that are needed.
+        let may_rotate = self.cut_bytes[size] < ROTATED_BYTES && self.unused.len() > FIRST_BYTES;
         // A slot that this link has used is already in its peer's page tables.
         let free = &mut self.free[size];
-        let slot = match free.iter().rposition(|slot| slot.user == user) {
+        let is_own = |slot: &Slot| slot.user == user;
+        let index = match len > LARGE_BYTES {
+            true => free.iter().position(is_own),
+            false => free.iter().rposition(is_own),
+        };
+        let slot = match index {
+            Some(_) if len > LARGE_BYTES && may_rotate => None,
             Some(index) => Some(free.remove(index)),
             None => free.pop(),
         };
@@ -156,7 +172,7 @@ impl SlotPool {
         let bytes = LEAST_BYTES << size;
         let offset = (self.unused.start - SKEW_BYTES).next_multiple_of(bytes.min(MOST_ALIGNMENT))
             + SKEW_BYTES;
-        let end = offset + bytes;
+        let end = offset + bytes + if bytes > SMALL_BYTES { exchange::LINE_BYTES } else { 0 };
         if end > self.unused.end {
             let action = "frames in flight fill the shared memory allowed; raise `ulimit -f`";
             return Err(LinkError::System { action, errno: libc::EFBIG });
@@ -170,6 +186,7 @@ impl SlotPool {
         let mapping = self.mappings.last().unwrap_or(&self.first);
         mapping.populate(offset..end).map_err(|_| NO_MEMORY)?;
         self.unused.start = end;
+        self.cut_bytes[size] += bytes;
         Ok(Slot { address: mapping.address().expose_provenance() + offset, offset, size, user: 0 })
     }
 }
@@ -233,19 +250,25 @@ impl Slots {
         Some((block.address, block.offset as u64))
     }
 
-    /// A slot of `len` bytes, at most a segment, for the frame that follows those `in_flight`.
-    /// Returns its address and its offset in the file.
+    /// Room for `payload`, at most a segment, in the frame that follows those `in_flight`. Returns its
+    /// address and its offset in the file.
     #[inline]
     pub(super) fn take(
         &mut self,
         in_flight: Range<u64>,
-        len: usize,
+        payload: View,
     ) -> Result<(*mut u8, u64), LinkError> {
+        let len = payload.len();
         let (slot, skipped) = match self.reserved {
             Some(slot) if len <= SMALL_BYTES => {
                 (slot, (in_flight.end as usize & (self.depth - 1)) * SMALL_BYTES)
             }
-            _ => (self.take_from_pool(in_flight, len)?, 0),
+            _ if len <= SMALL_BYTES => (self.take_from_pool(in_flight, len)?, 0),
+            // Both copies are quicker if the payload lies as far into a cache line as its source does.
+            _ => (
+                self.take_from_pool(in_flight, len)?,
+                payload.address.addr() % exchange::LINE_BYTES,
+            ),
         };
         let address = std::ptr::with_exposed_provenance_mut(slot.address + skipped);
         Ok((address, (slot.offset + skipped) as u64))

@@ -1,5 +1,6 @@
 //! The pool of slots that the links of one driver share.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
@@ -40,6 +41,21 @@ fn the_pool_follows_the_frames_in_flight() {
         }
         assert_eq!(pooled_segments(), 1);
     });
+}
+
+#[test]
+fn a_stream_of_large_frames_takes_eight_slots_in_turn_at_its_sources_offset_in_a_line() {
+    let mut star = Star::shm(1);
+    let mut send = |frame: Numbered| {
+        send_from_hub(&mut star, 0, frame);
+        let address = star.peers[0].peek().unwrap().unwrap().payload.unwrap().addr();
+        frame.take(&mut star.peers[0]).unwrap();
+        assert_eq!(address % 64, frame.private().address.addr() % 64);
+        address / 64
+    };
+    let lines = Vec::from_iter((0..40).map(|number| send(frame(number, 64 << 10))));
+    assert_eq!(BTreeSet::from_iter(&lines).len(), 8);
+    assert_eq!(lines[8..24], lines[16..32]);
 }
 
 #[test]

@@ -55,7 +55,7 @@ impl ShmLink {
                 return Ok((room, Body::Exchanged { offset, is_senders: is_ours, skip }));
             }
         }
-        let (slot, offset) = self.slots.take(self.rings.in_flight(), len)?;
+        let (slot, offset) = self.slots.take(self.rings.in_flight(), payload)?;
         Ok((slot, Body::Slot { offset }))
     }
 
