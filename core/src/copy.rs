@@ -6,7 +6,9 @@ use core::arch::asm;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
-/// This process's part of the last-level cache, or a usual one until it is known.
+/// The size of a core's own cache, and this process's part of the last-level one. They have usual
+/// values until they are known.
+static CORE_CACHE_BYTES: AtomicUsize = AtomicUsize::new(512 << 10);
 static CACHE_SHARE_BYTES: AtomicUsize = AtomicUsize::new(16 << 20);
 
 /// Up to this length `memcpy` stores line after line, and waits for each that another core holds.
@@ -18,10 +20,17 @@ const STRING_COPY_BYTES: usize = 2 << 10;
 /// The period at which a CPU confuses addresses.
 pub const PAGE_BYTES: usize = 4096;
 
-/// Says how much of the last-level cache this process can count on. That only changes how it moves
-/// bytes, so ranks need not agree on it.
-pub fn set_cache_share(bytes: u64) {
-    CACHE_SHARE_BYTES.store(bytes.try_into().unwrap_or(usize::MAX), Relaxed);
+/// Says how large a core's own cache is, and how much of the last-level one this process can count on.
+/// They only change how it moves bytes, so ranks need not agree on them.
+pub fn set_caches(core_bytes: usize, share_bytes: usize) {
+    CORE_CACHE_BYTES.store(core_bytes, Relaxed);
+    CACHE_SHARE_BYTES.store(share_bytes, Relaxed);
+}
+
+/// Whether a core's own cache holds the sources and targets of a message each way.
+#[inline]
+pub(crate) fn fits_core_cache(message_bytes: u64) -> bool {
+    message_bytes <= CORE_CACHE_BYTES.load(Relaxed) as u64 / 4
 }
 
 /// Whether a message will have left the cache before its receiver reads it. Its source and its target

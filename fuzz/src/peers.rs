@@ -189,8 +189,8 @@ impl<'a> Peers<'a> {
             return self.offload_frame();
         }
         let choices = &mut self.choices;
-        use FrameKind::{Announce, Data, Probe, PutCts, Tagged, TaggedCts, TaggedRts};
-        let kinds = [Data, Announce, PutCts, TaggedCts, Tagged, Probe, TaggedRts];
+        use FrameKind::{Announce, Data, Probe, PutCts, Tagged, TaggedCts, TaggedRts, ZeroCopyCts};
+        let kinds = [Data, Announce, PutCts, TaggedCts, Tagged, Probe, TaggedRts, ZeroCopyCts];
         let Some(&kind) = kinds.get(usize::from(choices.byte() % 16).checked_sub(1)?) else {
             return Some(self.echo());
         };

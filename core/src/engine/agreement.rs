@@ -24,8 +24,8 @@
 //! with a special fingerprint. The rank's next call therefore cannot be mistaken for it, and no
 //! harm is done if every rank refused it.
 
-use super::raw::PeerLink;
-use super::{Channel, Config, Fault, Result, Transport};
+use super::raw::{PeerLink, receive_short};
+use super::{Channel, Config, Fault, Result, Short, Transport};
 use crate::Rank;
 use crate::call::Call;
 use crate::link::LinkError;
@@ -148,9 +148,21 @@ impl Agreement {
     /// Checks what the left neighbour has sent, taking only announcements.
     #[inline]
     pub fn catch_up(&mut self, transport: &mut impl Transport) -> Result<bool> {
-        if self.checked < self.sequence { self.listen(transport) } else { Ok(false) }
+        if self.checked == self.sequence {
+            return Ok(false);
+        }
+        let left = self.left;
+        let outcome = receive_short(
+            transport,
+            left,
+            0,
+            #[inline(always)]
+            |header, _| self.accept(FrameKind::Announce, left, header),
+        );
+        if outcome == Short::Unusual { self.listen(transport) } else { Ok(outcome == Short::Done) }
     }
 
+    #[inline(never)]
     fn listen(&mut self, transport: &mut impl Transport) -> Result<bool> {
         let (left, before) = (self.left, self.checked);
         let mut link = PeerLink::new(transport, left, Channel::Collective);

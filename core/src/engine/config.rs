@@ -23,6 +23,10 @@ pub struct Config {
     /// message.
     #[doc(hidden)]
     pub put_from_bytes: u64,
+    /// The segment of a call in which no rank copies through slots, if that is to be longer than the
+    /// geometry's. The links must carry such frames.
+    #[doc(hidden)]
+    pub zero_copy_segment_bytes: u64,
     /// Whether commands may be [staged](super::Location::Staged).
     #[doc(hidden)]
     pub stages: bool,
@@ -50,6 +54,7 @@ impl Config {
             geometry,
             tuning: Tuning::default(),
             put_from_bytes: 64 << 10,
+            zero_copy_segment_bytes: 0,
             stages: false,
             outlives_peers: false,
             calls_before: 0,
@@ -82,8 +87,9 @@ impl Config {
     /// The least chunk of `collective` that is put. On one host that spares an allreduce a whole pass
     /// and lets a broadcast's root share the copying, so it pays much sooner.
     pub(super) fn least_put_bytes(&self, collective: Collective) -> u64 {
+        const SOONER: u64 = 8;
         let gains = matches!(collective, Collective::Allreduce | Collective::Broadcast);
-        self.put_from_bytes / if gains && self.topology.hosts() == 1 { 8 } else { 1 }
+        self.put_from_bytes / if gains && self.topology.hosts() == 1 { SOONER } else { 1 }
     }
 
     pub(super) fn scratch_chunks(&self) -> u32 {

@@ -38,6 +38,8 @@ named_enum! {
         TaggedRts = 13 => "tagged request to send",
         /// A send or a receive was refused. The value is its tag, and the sequence how many were.
         Refused = 14 => "refused",
+        /// As `PutCts`, from a rank that copies through no slots and so offers longer segments.
+        ZeroCopyCts = 15 => "clear to put in long segments",
         /// A channel's first frame. This kind and those after it are never shown to an engine.
         Open = 64 => "open",
         /// Only returns credit.

@@ -63,6 +63,7 @@ impl Communicator {
         let mut config = Config::new(rank, topology, job.geometry).unwrap();
         (config.tuning, config.calls_before) = (self.tuning, self.calls_before);
         config.put_from_bytes = self.put_from_bytes;
+        config.zero_copy_segment_bytes = job.link_geometry().segment_bytes() as u64;
         config
     }
 

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use outrigger_core::Rank;
-use outrigger_core::engine::{Channel, Fault, ScratchUse, Transport};
+use outrigger_core::engine::{Channel, Fault, ScratchUse, Short, Transport};
 use outrigger_core::link::{
-    Access, Incoming, Link, LinkError, Outgoing, RemoteKey, Sent, Started, Ticket,
+    Access, COPIED_BYTES, Incoming, Link, LinkError, Outgoing, RemoteKey, Sent, Started, Ticket,
 };
 use outrigger_core::memory::{RegionId, Span, View};
 use outrigger_core::mux::{ChannelId, CommunicatorId, Mux};
 use outrigger_core::offload::{Bridge, Reach};
+use outrigger_core::wire::Header;
 
 use crate::end::End;
 use crate::memory::{SHARED, address_of};
@@ -88,6 +89,15 @@ impl<'a, 'job> Port<'a, 'job> {
         Ok((mux, channel, end))
     }
 
+    /// The collective channel to `peer`, if it is open and as fast as shared memory.
+    fn short_parts(&mut self, peer: Rank) -> Option<(&mut Mux, ChannelId, End<'_>)> {
+        let key = (self.routes.peers[peer as usize], Channel::Collective);
+        let &(link, channel) = self.routes.channels.get(&key)?;
+        let is_mapped = self.network.medium(link) == Medium::Mapped;
+        let (mux, end) = self.network.get(link);
+        is_mapped.then_some((mux, channel, end))
+    }
+
     fn start(&mut self, local: View, begin: impl FnOnce(&mut End) -> Started) -> Started {
         assert!(local.len() <= self.network.job.geometry.segment_bytes());
         let (mux, channel, mut end) = self.parts()?;
@@ -103,6 +113,44 @@ unsafe impl Transport for Port<'_, '_> {
         let other = self.routes.peers[peer as usize];
         assert_ne!(other, self.routes.node, "a link to itself");
         self.channel(other, kind)
+    }
+
+    unsafe fn send_short(&mut self, peer: Rank, header: Header, payload: View) -> bool {
+        let parts = self.short_parts(peer).filter(|_| payload.len() <= COPIED_BYTES);
+        let Some((mux, channel, mut end)) = parts else { return false };
+        // SAFETY: the caller's promise is the same, and so short a payload is copied.
+        let send =
+            |header| unsafe { end.send(Outgoing::whole(&header, payload)) == Ok(Sent::Copied) };
+        let is_sent = mux.send_short(channel, header, payload.len(), send);
+        if is_sent && self.routes.peers[peer as usize] == self.routes.right {
+            self.routes.announced.insert(header.sequence.get());
+        }
+        is_sent
+    }
+
+    /// Only for empty frames, since the release of another may be refused.
+    fn receive_short(
+        &mut self,
+        peer: Rank,
+        len: usize,
+        read: impl FnOnce(Header, *const u8) -> bool,
+    ) -> Short {
+        let parts = self.short_parts(peer).filter(|_| len == 0);
+        let Some((mux, channel, mut end)) = parts else { return Short::Unusual };
+        let Some(mut receive) = mux.expect_short(channel) else { return Short::Unusual };
+        let outcome = match end.peek() {
+            Ok(None) => Short::NotYet,
+            Ok(Some(Incoming { header, len: 0, payload: Some(payload) }))
+                if receive.accepts(&header) && read(header, payload) =>
+            {
+                end.release().unwrap();
+                end.agenda.count("short frame");
+                Short::Done
+            }
+            _ => Short::Unusual,
+        };
+        receive.finish(outcome);
+        outcome
     }
 
     fn is_open(&self, peer: Rank, kind: Channel) -> bool {
@@ -146,7 +194,10 @@ impl Bridge for Port<'_, '_> {
 // SAFETY: its pointers are the wire's own, or the multiplexer's copy of a frame.
 unsafe impl Link for Port<'_, '_> {
     unsafe fn send(&mut self, frame: Outgoing<'_>) -> Result<Sent, LinkError> {
-        assert!(frame.payload.len() <= self.network.job.geometry.segment_bytes());
+        assert!(frame.payload.len() <= self.network.job.link_geometry().segment_bytes());
+        if frame.payload.len() > self.network.job.geometry.segment_bytes() {
+            self.network.agenda.count("long segment");
+        }
         // SAFETY: the caller's promise is the same.
         let sent =
             self.parts().and_then(|(mux, id, mut end)| unsafe { mux.send(id, &mut end, frame) });

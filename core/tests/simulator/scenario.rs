@@ -60,6 +60,12 @@ pub struct Scenario {
 }
 
 impl Job {
+    /// Links carry longer frames than slots need, for calls on shared memory.
+    pub fn link_geometry(&self) -> Geometry {
+        let (bytes, segments) = (self.geometry.segment_bytes(), self.geometry.slice_segments());
+        Geometry::new(2 * bytes as u32, segments as u32).unwrap()
+    }
+
     fn new(dice: &mut Dice) -> Self {
         let communicators = dice.pick(&[1, 1, 1, 1, 1, 1, 2, 2, 3, 4, 6, 6]);
         let most_ranks =

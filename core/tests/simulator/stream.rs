@@ -52,11 +52,11 @@ fn part_of(asked: usize, agenda: &mut Agenda) -> usize {
 
 impl End {
     fn new(job: &Job, reopen: Reopen) -> Self {
-        let slots = Memory::new(Inbox::slot_bytes(job.geometry) as u64, RegionId::PRIVATE);
+        let slots = Memory::new(Inbox::slot_bytes(job.link_geometry()) as u64, RegionId::PRIVATE);
         let roles = Vec::from_iter((0..job.lanes).map(|lane| Role::two_way(lane, reopen)));
         Self {
             // SAFETY: the slots are kept beside it, and buffers last as long as the world.
-            stream: unsafe { stream::Stream::new(job.geometry, &roles, 0, slots.view()) },
+            stream: unsafe { stream::Stream::new(job.link_geometry(), &roles, 0, slots.view()) },
             sockets: vec![Socket::default(); job.lanes],
             open_windows: 0,
             _slots: slots,

@@ -34,6 +34,13 @@ pub fn choose_geometry<'a>(
     geometry(wanted.max(BYTES_PER_RANK * ranks), slice_segments)
 }
 
+/// The segment of a communicator on one host in a call that needs no slots, unless a setting has chosen.
+pub fn zero_copy_segment_bytes<'a>(
+    mut addresses: impl Iterator<Item = &'a EndpointAddress>,
+) -> Option<u64> {
+    addresses.all(|it| it.node.segment_bytes.is_none()).then_some(LINK_SEGMENT_BYTES as u64)
+}
+
 /// The geometry of a link, which can carry the frames of any communicator that has both its ends.
 pub fn link_geometry(one: &EndpointAddress, other: &EndpointAddress) -> Geometry {
     let chosen = one.node.segment_bytes.max(other.node.segment_bytes).unwrap_or(0) as usize;

@@ -34,7 +34,7 @@ pub use admission::SessionPolicy;
 pub use connector::{Connector, Generation};
 pub use daemon::{connect_to_daemon, reconnect_to_daemon};
 pub use endpoint_address::{EndpointAddress, Node, PeerId};
-pub use geometry::{choose_geometry, link_geometry};
+pub use geometry::{choose_geometry, link_geometry, zero_copy_segment_bytes};
 pub use identity::Identity;
 pub use ipnet::IpNet;
 pub use listener::{Listener, Visit};

@@ -25,6 +25,7 @@ pub use self::links::{Links, PeerStats};
 pub use self::notifier::Notifier;
 pub use self::rank_map::{MAX_GENERATION, Member, RankMap, STANDBY, offload_id};
 pub use self::worker::Worker;
+use crate::connect::zero_copy_segment_bytes;
 use crate::memory::share_cache_among;
 use crate::{Error, ErrorKind, Result};
 
@@ -40,12 +41,15 @@ pub fn engine_config(
         (address.node.machine, (!address.may_map()).then_some(rank))
     };
     let topology = Topology::new((0..).zip(members).map(host));
+    let zero_copy_bytes = zero_copy_segment_bytes(members.iter().map(|it| &*it.address))
+        .filter(|_| topology.hosts() == 1);
     let mut config = Config::new(rank, topology, geometry).ok_or_else(|| {
         let (ranks, bytes) = (members.len(), geometry.segment_bytes());
         let cause = format!("cannot be rank {rank} of {ranks} with segments of {bytes} bytes");
         Error::new(ErrorKind::Config, cause)
     })?;
     (config.tuning, config.outlives_peers) = (tuning, true);
+    config.zero_copy_segment_bytes = zero_copy_bytes.unwrap_or(0);
     let machine = |member: &Member| member.address.node.machine;
     let here = machine(&members[rank as usize]);
     share_cache_among(members.iter().filter(|&member| machine(member) == here).count());

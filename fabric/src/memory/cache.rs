@@ -1,5 +1,6 @@
 //! Works out how much of the CPU's cache a rank can count on.
 
+use std::cmp::Reverse;
 use std::fs;
 use std::path::Path;
 use std::sync::{LazyLock, Mutex};
@@ -9,11 +10,14 @@ use outrigger_core::copy;
 
 use crate::lock;
 
-/// The machine's last-level caches, which are taken to be alike.
+/// The machine's caches. Those of one level are taken to be alike.
 #[derive(Debug, PartialEq, Eq)]
 struct Caches {
-    bytes_each: u64,
-    count: u64,
+    /// The size of the largest that a core has to itself.
+    core_bytes: usize,
+    /// The size of a last-level cache, and how many there are.
+    last_bytes: usize,
+    count: usize,
 }
 
 /// Notes that at least `ranks` run on this machine. A subgroup has fewer ranks here than its job, and
@@ -24,31 +28,35 @@ pub(crate) fn share_cache_among(ranks: usize) {
     static MOST_RANKS: Mutex<usize> = Mutex::new(1);
     let mut most = lock(&MOST_RANKS);
     *most = ranks.max(*most);
-    CACHES.iter().for_each(|caches| copy::set_cache_share(caches.share(*most as u64)));
+    CACHES.iter().for_each(|caches| copy::set_caches(caches.core_bytes, caches.share(*most)));
 }
 
 impl Caches {
     fn read(cpus: &Path) -> Option<Self> {
         let text = |folder: &Path, file| fs::read_to_string(folder.join(file)).ok();
         let levels = fs::read_dir(cpus.join("cpu0/cache")).ok()?.flatten().filter_map(|entry| {
-            let bytes = parse_size(&text(&entry.path(), "size")?).ok()?;
+            let bytes = usize::try_from(parse_size(&text(&entry.path(), "size")?).ok()?).ok()?;
             Some((bytes, count_cpus(&text(&entry.path(), "shared_cpu_list")?)?))
         });
-        let (bytes_each, sharers) = levels.max()?;
-        Some(Self { bytes_each, count: count_cpus(&text(cpus, "online")?)?.div_ceil(sharers) })
+        let levels = Vec::from_iter(levels);
+        let (core_bytes, _) =
+            *levels.iter().min_by_key(|&&(bytes, cpus)| (cpus, Reverse(bytes)))?;
+        let (last_bytes, sharers) = *levels.iter().max()?;
+        let count = count_cpus(&text(cpus, "online")?)?.div_ceil(sharers);
+        Some(Self { core_bytes, last_bytes, count })
     }
 
     /// Launchers and the kernel both spread ranks over the caches.
-    fn share(&self, ranks: u64) -> u64 {
-        self.bytes_each / ranks.div_ceil(self.count)
+    fn share(&self, ranks: usize) -> usize {
+        self.last_bytes / ranks.div_ceil(self.count)
     }
 }
 
 /// How many CPUs a list such as `0-7,64-71` names.
-fn count_cpus(list: &str) -> Option<u64> {
+fn count_cpus(list: &str) -> Option<usize> {
     let count = |range: &str| {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some(u64::from(last.parse::<u32>().ok()?.checked_sub(first.parse().ok()?)?) + 1)
+        Some(usize::from(last.parse::<u16>().ok()?.checked_sub(first.parse().ok()?)?) + 1)
     };
     list.trim().split(',').map(count).sum()
 }
@@ -73,7 +81,7 @@ mod tests {
     fn a_rank_shares_only_the_cache_of_its_own_die() {
         let levels = [("32K\n", "0,64\n"), ("32768K\n", "0-7,64-71\n"), ("512K\n", "0,64\n")];
         let server = machine("0-127\n", &levels).unwrap();
-        assert_eq!(server, Caches { bytes_each: 32 << 20, count: 8 });
+        assert_eq!(server, Caches { core_bytes: 512 << 10, last_bytes: 32 << 20, count: 8 });
         assert_eq!([2, 8, 9, 64].map(|ranks| server.share(ranks) >> 20), [32, 32, 16, 4]);
     }
 

@@ -36,6 +36,7 @@ const LEAST_LEAD_SENDS: u64 = 4;
 #[derive(Clone, Copy, Default)]
 pub struct Slicing {
     first_start: u64,
+    pub segment_bytes: u64,
     slice_bytes: u64,
     /// The length of a stripe, and from the end of one to the start of this engine's next.
     stripe_bytes: u64,
@@ -60,11 +61,17 @@ impl Slicing {
             first_start: stripe_bytes * u64::from(index),
             gap_bytes: stripe_bytes * u64::from(of - 1),
             scratch_bytes: banks * plan.bank_chunks * pitch,
+            segment_bytes: plan.segment_bytes,
             slice_bytes,
             stripe_bytes,
             end,
             pitch,
         }
+    }
+
+    /// Changes the segment of a run that has moved no data, and has no scratch and no stripes.
+    pub fn set_segment(&mut self, bytes: u64, plan: &Plan) {
+        (self.segment_bytes, self.slice_bytes) = (bytes, bytes * u64::from(plan.slice_segments));
     }
 }
 
@@ -151,8 +158,9 @@ impl Run {
             }
         }
         let (chunk_bytes, blocks) = self.measure(task.size);
-        let offset = start + u64::from(at.segment) * plan.segment_bytes;
-        let block_len = chunk_bytes.min(stripe_end).saturating_sub(offset).min(plan.segment_bytes);
+        let segment_bytes = self.slicing.segment_bytes;
+        let offset = start + u64::from(at.segment) * segment_bytes;
+        let block_len = chunk_bytes.min(stripe_end).saturating_sub(offset).min(segment_bytes);
         let (len, total) = (block_len * blocks, chunk_bytes.saturating_mul(blocks));
         Some((&task.action, Piece { at, offset, len, total, block_len, bank }))
     }
@@ -188,7 +196,7 @@ impl Run {
         cursor.at.segment += 1;
         loop {
             let Cursor { at, start, stripe_end, .. } = cursor;
-            let offset = start + u64::from(at.segment) * plan.segment_bytes;
+            let offset = start + u64::from(at.segment) * self.slicing.segment_bytes;
             let has_bytes = || {
                 offset < self.slicing.end.min(stripe_end)
                     && offset < self.measure(tasks[at.task as usize].size).0

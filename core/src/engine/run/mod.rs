@@ -43,6 +43,8 @@ pub struct Run {
     pub(super) slicing: Slicing,
     /// Whether the sends that the schedule marks as puts are put, and do not go through slots.
     pub(super) uses_puts: bool,
+    /// The longer segment that its CTSs offer, until it has every peer's answer.
+    offered_segment_bytes: Option<u64>,
     /// The neighbour that has yet to be told of the call.
     pub(super) announces_to: Option<Rank>,
     /// How many of the plan's peers have been sent the CTS that they are due, if any.
@@ -74,6 +76,7 @@ impl Run {
         let is_large = end >= config.least_put_bytes(call.collective);
         self.uses_puts = call.collective.is_uneven() || is_large;
         self.has_peer_state = self.uses_puts;
+        self.offered_segment_bytes = self.segment_to_offer(plan, config);
         self.announces_to = plan.announces_to[usize::from(self.uses_puts)];
         self.cts_sent = if self.uses_puts { 0 } else { plan.peers.len() };
         self.has_asked = plan.peers.len() <= FEW_PEERS;
@@ -123,9 +126,11 @@ impl<T: Transport> Executor<'_, T> {
         if is_staged {
             self.stage(Direction::Fetch)?;
         }
-        self.send()?;
-        if self.work()? {
+        if self.run.offered_segment_bytes.is_none() || self.agree_on_segment()? {
             self.send()?;
+            if self.work()? {
+                self.send()?;
+            }
         }
         if is_staged {
             self.stage(Direction::Store)?;

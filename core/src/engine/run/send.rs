@@ -2,7 +2,7 @@
 
 use super::Executor;
 use super::cursor::Piece;
-use crate::copy::outgrows_cache;
+use crate::copy::fits_core_cache;
 use crate::engine::plan::{Outbound, Queue};
 use crate::engine::raw::{PeerLink, Posting};
 use crate::engine::{Channel, Result, Transport};
@@ -55,11 +55,11 @@ impl<T: Transport> Executor<'_, T> {
         let mut route = if send.allows_zero_copy { Route::ZeroCopy } else { Route::Slot };
         if may_put {
             // Between mapped ranks that swap data, either way each makes one copy. Reading lines
-            // that the other's cache holds is quicker than writing them.
+            // that the other's own cache holds is quicker than writing them.
             let is_better_read = send.allows_zero_copy
                 && plan.peers[send.peer].writes.is_some()
                 && !payload.is_private()
-                && !outgrows_cache(piece.total);
+                && fits_core_cache(piece.total);
             route = match (run.is_mapped(send), run.put_target(send, piece)) {
                 (true, _) if send.is_fused => Route::Written,
                 (true, _) if is_better_read => route,

@@ -15,6 +15,10 @@
 //! ```
 //!
 //! A CTS without a key asks for the data through slots, like that of a small call.
+//!
+//! Segments are short so that slots stay in the cache. A rank whose buffers are shared needs no slots,
+//! and offers longer segments in its CTS, which spares it most frames. It does so only if every rank
+//! gets a CTS from every other, and then all know whether all have offered.
 
 use core::cell::Cell;
 
@@ -23,9 +27,9 @@ use super::{Executor, Run};
 use crate::Rank;
 use crate::engine::agreement::Agreement;
 use crate::engine::frames::{take_control, unexpected};
-use crate::engine::plan::{Outbound, Plan};
-use crate::engine::raw::{Frame, OUTPUT, Operation, Peeks, PeerLink, Window};
-use crate::engine::{Channel, Fault, Result, Transport};
+use crate::engine::plan::{Outbound, Peer, Plan};
+use crate::engine::raw::{Frame, INPUT, OUTPUT, Operation, Peeks, PeerLink, Window};
+use crate::engine::{Channel, Config, Fault, Location, Result, Share, Transport};
 use crate::link::{Access, RemoteKey};
 use crate::schedule::Chunk;
 use crate::wire::FrameKind;
@@ -35,6 +39,7 @@ struct Cts {
     bytes: u64,
     remote_key: Option<RemoteKey>,
     is_mapped: bool,
+    offers_long_segments: bool,
 }
 
 /// What this rank and one peer hold of each other during a call.
@@ -78,6 +83,26 @@ impl<T: Transport> Executor<'_, T> {
         Ok(true)
     }
 
+    /// Takes the segment that this rank has offered if all have. Returns false until that is known.
+    #[inline(never)]
+    pub(super) fn agree_on_segment(&mut self) -> Result<bool> {
+        if !self.open()? {
+            return Ok(false);
+        }
+        let mut have_all_offered = true;
+        for (index, peer) in self.plan.peers.iter().enumerate() {
+            if self.run.peers[index].cts.is_none() {
+                self.take_control(peer.rank)?;
+            }
+            let Some(cts) = &self.run.peers[index].cts else { return Ok(false) };
+            have_all_offered &= cts.offers_long_segments;
+        }
+        if let Some(bytes) = self.run.offered_segment_bytes.take().filter(|_| have_all_offered) {
+            self.run.slicing.set_segment(bytes, self.plan);
+        }
+        Ok(true)
+    }
+
     fn send_cts(&mut self, index: usize, chunk: u32) -> Result<bool> {
         let (peer, run) = (self.plan.peers[index].rank, &mut *self.run);
         let (offset, bytes) = match run.checked.call.collective.is_uneven() {
@@ -90,7 +115,8 @@ impl<T: Transport> Executor<'_, T> {
         if exposed.is_none() && bytes > 0 && !self.plan.refuses_puts {
             *exposed = link.expose(run.buffers.slice(OUTPUT, offset, bytes)?, Access::Write)?;
         }
-        let header = self.shared.agreement.header(FrameKind::PutCts, bytes);
+        let kind = run.offered_segment_bytes.map_or(FrameKind::PutCts, |_| FrameKind::ZeroCopyCts);
+        let header = self.shared.agreement.header(kind, bytes);
         let remote_key = exposed.as_ref().map(Window::remote_key);
         let is_sent = link.send_small(&header, bytemuck::cast_slice(remote_key.as_slice()))?;
         self.moved |= is_sent;
@@ -106,14 +132,16 @@ impl<T: Transport> Executor<'_, T> {
         };
         let (index, mut cts) = (plan.peer_index(peer).filter(is_due), None);
         let parse = |frame: Frame| {
-            if index.is_none() || frame.header.kind != FrameKind::PutCts as u8 {
-                return Err(unexpected(peer));
-            }
+            let offers_long_segments = match index.and(FrameKind::from_code(frame.header.kind)) {
+                Some(FrameKind::PutCts) => false,
+                Some(FrameKind::ZeroCopyCts) => true,
+                _ => return Err(unexpected(peer)),
+            };
             let (bytes, remote_key) = (frame.header.value.get(), frame.read());
             if remote_key.is_none() && frame.len > 0 {
                 return Err(Fault::protocol(peer, "a remote key of the wrong length"));
             }
-            cts = Some(Cts { bytes, remote_key, is_mapped: false });
+            cts = Some(Cts { bytes, remote_key, is_mapped: false, offers_long_segments });
             Ok(())
         };
         self.moved |= take_control(peer, &mut self.shared.agreement, self.transport, parse)?;
@@ -174,6 +202,22 @@ impl<T: Transport> Executor<'_, T> {
 }
 
 impl Run {
+    /// The longer segment that this rank can offer for the call, if any.
+    #[inline]
+    pub(super) fn segment_to_offer(&self, plan: &Plan, config: &Config) -> Option<u64> {
+        let (bytes, checked) = (config.zero_copy_segment_bytes, &self.checked);
+        let is_shared = |side| self.buffers.whole(side).is_ok_and(|it| !it.is_private());
+        let swaps_cts = |peer: &Peer| peer.writes.is_some() && peer.is_written;
+        let may_offer = plan.segment_bytes < bytes.min(self.slicing.end)
+            && self.uses_puts
+            && !checked.call.collective.is_uneven()
+            && (checked.location, checked.share) == (Location::Local, Share::ALL)
+            && (plan.bank_chunks, plan.partial_width) == (0, 1)
+            && [INPUT, OUTPUT].into_iter().all(is_shared)
+            && plan.peers.iter().filter(|peer| swaps_cts(peer)).count() + 1 == self.ranks as usize;
+        may_offer.then_some(bytes)
+    }
+
     /// The peer's window and the offset in it where `send` puts `piece`, if it does.
     #[inline]
     pub(super) fn put_target(&self, send: &Outbound, piece: &Piece) -> Option<(&RemoteKey, u64)> {
