@@ -277,7 +277,9 @@ impl Puppet {
             Order::LimitFileSize(bytes) => limit(Resource::Fsize, bytes),
             Order::BreakLog => {
                 limit(Resource::Core, 0);
-                tracing_subscriber::fmt().with_writer(|| -> File { panic!("as planned") }).init();
+                // Unlike `panic!`, this prints nothing.
+                let writer = || -> File { std::panic::resume_unwind(Box::new(())) };
+                tracing_subscriber::fmt().with_writer(writer).init();
             }
         }
         answer(())

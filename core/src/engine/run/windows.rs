@@ -211,7 +211,8 @@ impl Run {
         let may_offer = plan.segment_bytes < bytes.min(self.slicing.end)
             && self.uses_puts
             && !checked.call.collective.is_uneven()
-            && (checked.location, checked.share) == (Location::Local, Share::ALL)
+            && (checked.location, checked.share, checked.geometry)
+                == (Location::Local, Share::ALL, None)
             && (plan.bank_chunks, plan.partial_width) == (0, 1)
             && [INPUT, OUTPUT].into_iter().all(is_shared)
             && plan.peers.iter().filter(|peer| swaps_cts(peer)).count() + 1 == self.ranks as usize;

@@ -125,7 +125,9 @@ impl SlotPool {
             false => free.iter().rposition(is_own),
         };
         let slot = match index {
-            Some(_) if len > LARGE_BYTES && may_rotate => None,
+            Some(index) if len > LARGE_BYTES && may_rotate => {
+                Some(self.cut(size).unwrap_or_else(|_| self.free[size].remove(index)))
+            }
             Some(index) => Some(free.remove(index)),
             None => free.pop(),
         };
