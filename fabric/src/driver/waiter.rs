@@ -18,6 +18,9 @@ const BRIEF_ROUNDS: u32 = 256;
 const BRIEF_NIC_POLLS: u32 = 64;
 const BRIEF_YIELDS: u32 = 4;
 
+/// Yields are suspended this many times as long as before, if a slice is lost again within that time.
+const GROWTH: u32 = 4;
+
 /// Quick yields in a row that show the core to be free again.
 const CALM_YIELDS: u8 = 8;
 
@@ -79,9 +82,10 @@ impl Waiter {
         true
     }
 
-    /// Whether a busy thread has lately taken a time slice from this one.
+    /// Whether a busy thread has lately taken a time slice from this one. One lost slice, as when a job
+    /// starts, counts only briefly.
     pub fn is_contended(&self) -> bool {
-        self.suspended.is_some_and(|(at, length)| at.elapsed() < length + LONGEST_SUSPENSION)
+        self.suspended.is_some_and(|(at, length)| at.elapsed() < GROWTH * length)
     }
 
     /// Passes a moment. Returns true instead once the loop has been idle for `poll_time`, or sooner
@@ -140,8 +144,8 @@ impl Waiter {
             self.lost_slices = (self.lost_slices + 1).min(MAX_LOST_SLICES);
             self.sleeps_until_yield = 1 << self.lost_slices;
         } else {
-            let recent = self.suspended.filter(|&(at, length)| began - at < 4 * length);
-            let length = recent.map_or(FIRST_SUSPENSION, |(_, last)| 4 * last);
+            let recent = self.suspended.filter(|&(at, length)| began - at < GROWTH * length);
+            let length = recent.map_or(FIRST_SUSPENSION, |(_, last)| GROWTH * last);
             self.suspended = Some((began + away, length.min(LONGEST_SUSPENSION)));
             self.yields_until_calm = 0;
         }
