@@ -52,6 +52,34 @@ pub struct Waiter {
     sleeps_until_yield: u16,
     /// When a busy thread last took a slice, and for how long that suspended yields.
     suspended: Option<(Instant, Duration)>,
+    spins: Spins,
+}
+
+/// The spins of a loop whose yields are suspended. A peer over TCP does not say where it runs, and may
+/// need this very core. Ranks that all spun would then take each other for busy threads, for good.
+#[derive(Debug, Default)]
+struct Spins {
+    is_under_way: bool,
+    /// The waits in a row that no spin has ended.
+    misses: u32,
+}
+
+impl Spins {
+    /// After this many misses, only one wait in so many spins.
+    const MOST_MISSES: u32 = 8;
+
+    /// Whether to sleep now. A wait first asks when it has `waited` no time.
+    fn is_over(&mut self, waited: Duration) -> bool {
+        if waited.is_zero() && self.is_under_way {
+            self.misses = 0;
+        }
+        let is_worthwhile =
+            self.misses < Self::MOST_MISSES || self.misses.is_multiple_of(Self::MOST_MISSES);
+        let was_under_way = self.is_under_way || waited.is_zero();
+        self.is_under_way = was_under_way && is_worthwhile && waited < CONTENDED_SPIN;
+        self.misses = self.misses.wrapping_add((was_under_way && !self.is_under_way).into());
+        !self.is_under_way
+    }
 }
 
 impl Waiter {
@@ -117,7 +145,7 @@ impl Waiter {
             match links.peers() {
                 Peers::Here | Peers::Asleep if is_suspended => return true,
                 Peers::Here => {}
-                _ if is_suspended => return waited >= CONTENDED_SPIN,
+                _ if is_suspended => return self.spins.is_over(waited),
                 _ if waited < SPIN => return false,
                 _ => {}
             }
@@ -161,5 +189,28 @@ impl Ticker {
     pub fn has_ticked(&mut self) -> bool {
         let now = clock_gettime(ClockId::MonotonicCoarse);
         std::mem::replace(&mut self.0, now) != now
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether each of some waits spins. The peer answers during the spin, or only after it.
+    fn spins(state: &mut Spins, waits: usize, is_answered: bool) -> Vec<bool> {
+        let wait = |_| {
+            let has_spun = !state.is_over(Duration::ZERO);
+            assert!(is_answered || state.is_over(CONTENDED_SPIN));
+            has_spun
+        };
+        (0..waits).map(wait).collect()
+    }
+
+    #[test]
+    fn spins_become_rare_while_none_is_answered() {
+        let state = &mut Spins::default();
+        assert_eq!(spins(state, 9, false), [true; 9]);
+        assert_eq!(spins(state, 80, false).into_iter().filter(|&it| it).count(), 10);
+        assert_eq!(spins(state, 20, true)[7..], [true; 13]);
     }
 }
