@@ -158,8 +158,13 @@ impl Fault {
     fn of(status: ibv_wc_status::Type, vendor_err: u32, qp: u32) -> Self {
         use ibv_wc_status::*;
         match status {
-            // That is how a peer that has exited looks, and its loss is reported anyway.
-            IBV_WC_RETRY_EXC_ERR => tracing::info!(qp, status, vendor_err, "a work request failed"),
+            // A peer that has died looks like the first, and like the others while its kernel takes its
+            // queues and memory away. The link's own error names the cause.
+            IBV_WC_RETRY_EXC_ERR
+            | IBV_WC_RNR_RETRY_EXC_ERR
+            | IBV_WC_REM_ACCESS_ERR
+            | IBV_WC_REM_INV_REQ_ERR
+            | IBV_WC_REM_OP_ERR => tracing::info!(qp, status, vendor_err, "a work request failed"),
             _ => tracing::warn!(qp, status, vendor_err, "a work request failed"),
         }
         match status {
