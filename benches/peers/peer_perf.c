@@ -1,5 +1,5 @@
-/* Times a collective on f32 by the method of `outrigger perf` (cli/src/perf). It calls MPI, or with
- * -DWITH_OUTRIGGER Outrigger, so that the same code times both.
+/* Times a collective on f32 by the method of `outrigger perf` (cli/src/perf). It calls MPI, with
+ * -DWITH_OUTRIGGER Outrigger, or with -DBARE no library, so that the same code times all.
  *
  *   peer_perf COLLECTIVE pool|private pin|unpinned BYTES...
  *
@@ -38,8 +38,12 @@ struct times {
     double call, step;
 };
 
-#ifdef WITH_OUTRIGGER
+static size_t least(size_t a, size_t b) { return a < b ? a : b; }
+
+#if defined WITH_OUTRIGGER
 #include "peer_perf_outrigger.h"
+#elif defined BARE
+#include "peer_perf_bare.h"
 #else
 #include "peer_perf_mpi.h"
 #endif
@@ -49,8 +53,6 @@ static double now(void) {
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec + time.tv_nsec * 1e-9;
 }
-
-static size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
 static void make_patterns(void) {
     uint32_t state = 1;
