@@ -19,8 +19,6 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let [src, dst] = [src, dst].map(|address| address.trim().parse().unwrap());
         assert_eq!(file.lookup(src, dst), Some(rule));
         let ports: Vec<u16> = ports.split(',').map(|port| port.trim().parse().unwrap()).collect();
-        assert!(
-            ports == rule.ports[..] && ports.len() <= PortList::MAX_PORTS && !ports.contains(&0)
-        );
+        assert!(ports == rule.ports && ports.len() <= PortList::MAX_PORTS && !ports.contains(&0));
     }
 });

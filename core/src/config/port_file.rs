@@ -3,35 +3,58 @@
 use alloc::format;
 use alloc::vec::Vec;
 use core::fmt;
+use core::hash::BuildHasher;
 use core::net::{IpAddr, Ipv4Addr};
+use core::ops::Range;
 
-use hashbrown::HashMap;
+use hashbrown::{DefaultHashBuilder, HashTable};
 use itertools::Itertools;
 
 use super::endpoint::{not_a_port, parse_port};
-use super::text::{Diagnostic, Line, Quoted};
+use super::text::{Diagnostic, Line, Quoted, split_once};
 
 /// Every wildcard, of either family, as [`canonical`] gives it.
 const ANY: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 
-type Ports = heapless::Vec<u16, { PortList::MAX_PORTS }>;
+const SHORTEST_RULE: &str = "::,::=1";
+
+/// A source and a destination, as [`pair_of`] gives them.
+type Pair = [u128; 2];
 
 /// A parsed port file, whose lines are `srcIP,dstIP=port,...`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct PortFile {
-    rules: Vec<PortRule>,
-    /// The index in `rules` for each source and destination.
-    by_pair: HashMap<(IpAddr, IpAddr), usize>,
+    entries: Vec<Entry>,
+    /// The ports of all entries, one after another.
+    ports: Vec<u16>,
+    /// Indices in `entries`, by their pair. Reading a full file takes as long as its memory takes to
+    /// fault in, so the pairs are not stored twice.
+    by_pair: HashTable<u32>,
+    hasher: DefaultHashBuilder,
     /// What is allowed but unwise: the first case of each kind, with a count of the others.
     pub warnings: Vec<Diagnostic>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PortRule {
+struct Entry {
+    pair: Pair,
+    line: u32,
+    ports: Range<u32>,
+}
+
+/// One line of a port file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PortRule<'a> {
     /// Its number, counted from 1.
     pub line: u32,
     /// Its source ports, one for each lane.
-    pub ports: Ports,
+    pub ports: &'a [u16],
+}
+
+impl PartialEq for PortFile {
+    fn eq(&self, other: &Self) -> bool {
+        self.entries == other.entries && self.ports == other.ports
+    }
 }
 
 impl PortFile {
@@ -39,55 +62,78 @@ impl PortFile {
     pub const MAX_RULES: usize = 131_072;
 
     pub fn parse(text: &str) -> Result<Self, Diagnostic> {
-        let most_rules = text.bytes().filter(|&byte| byte == b'=').count().min(Self::MAX_RULES);
-        let (rules, by_pair) = (Vec::with_capacity(most_rules), HashMap::with_capacity(most_rules));
-        let mut file = Self { rules, by_pair, warnings: Vec::new() };
+        let most_rules = (text.len() / SHORTEST_RULE.len()).min(Self::MAX_RULES);
+        let (entries, by_pair) =
+            (Vec::with_capacity(most_rules), HashTable::with_capacity(most_rules));
+        let mut file = Self { entries, by_pair, ..Self::default() };
         let mut reader = PortReader::default();
         for line in Line::all(text) {
             let line = line?;
             let content = line.text.trim_start();
-            if file.rules.len() == Self::MAX_RULES {
+            if file.entries.len() == Self::MAX_RULES {
                 let cause = format_args!("a file may list at most {} pairs", Self::MAX_RULES);
                 return Err(line.fault(content, cause));
             }
-            let Some((pair, ports)) = content.split_once('=') else {
+            let Some((pair, ports)) = split_once(content, b'=') else {
                 return Err(line.fault(line.end(), "no `=`: a line is srcIP,dstIP=port,..."));
             };
-            let Some((src, dst)) = pair.split_once(',') else {
+            let Some((src, dst)) = split_once(pair, b',') else {
                 return Err(line.fault(pair, "two addresses must come before `=`: srcIP,dstIP"));
             };
             let (src, dst) = (parse_address(&line, src)?, parse_address(&line, dst)?);
-            let ports = reader.read(&line, ports)?;
-            if let Some(first) = file.by_pair.insert((src, dst), file.rules.len()) {
-                let (first, again) = (file.rules[first].line, line.number);
+            let start = file.ports.len() as u32;
+            reader.read(&line, ports, &mut file.ports)?;
+            let pair = pair_of(src, dst);
+            if let Some(first) = file.find(pair) {
+                let (first, again) = (first.line, line.number);
                 let cause = format!("duplicate pair {src},{dst}: on line {first} and line {again}");
                 return Err(line.fault(content, cause));
             }
-            file.rules.push(PortRule { line: line.number, ports });
+            let ports = start..file.ports.len() as u32;
+            file.push(Entry { pair, line: line.number, ports });
         }
         file.warnings = reader.warnings();
-        if file.rules.is_empty() {
+        if file.entries.is_empty() {
             file.warnings.push(Diagnostic::new(1, 1, "the file lists no pair, so it pins nothing"));
         }
         Ok(file)
     }
 
+    fn push(&mut self, entry: Entry) {
+        let index = self.entries.len() as u32;
+        self.entries.push(entry);
+        let hash = |&index: &u32| self.hasher.hash_one(self.entries[index as usize].pair);
+        self.by_pair.insert_unique(hash(&index), index, hash);
+    }
+
+    fn find(&self, pair: Pair) -> Option<&Entry> {
+        let entry = |&index: &u32| &self.entries[index as usize];
+        self.by_pair.find(self.hasher.hash_one(pair), |index| entry(index).pair == pair).map(entry)
+    }
+
+    fn rule(&self, Entry { line, ports, .. }: &Entry) -> PortRule<'_> {
+        PortRule { line: *line, ports: &self.ports[ports.start as usize..ports.end as usize] }
+    }
+
     /// The line that governs lanes from `src` to `dst`: the exact pair, else a wildcard source,
     /// else a wildcard destination, else both.
-    pub fn lookup(&self, src: IpAddr, dst: IpAddr) -> Option<&PortRule> {
+    pub fn lookup(&self, src: IpAddr, dst: IpAddr) -> Option<PortRule<'_>> {
         let (src, dst) = (canonical(src), canonical(dst));
         let pairs = [(src, dst), (ANY, dst), (src, ANY), (ANY, ANY)];
-        pairs.iter().find_map(|pair| Some(&self.rules[*self.by_pair.get(pair)?]))
+        pairs
+            .into_iter()
+            .find_map(|(src, dst)| self.find(pair_of(src, dst)))
+            .map(|entry| self.rule(entry))
     }
 
     /// Every line, in order.
-    pub fn rules(&self) -> impl ExactSizeIterator<Item = &PortRule> {
-        self.rules.iter()
+    pub fn rules(&self) -> impl ExactSizeIterator<Item = PortRule<'_>> {
+        self.entries.iter().map(|entry| self.rule(entry))
     }
 
     /// The same rules, numbered as if the first `count` lines of their file were not there.
     pub fn without_leading_lines(mut self, count: u32) -> Self {
-        self.rules.iter_mut().for_each(|rule| rule.line = rule.line.saturating_sub(count));
+        self.entries.iter_mut().for_each(|entry| entry.line = entry.line.saturating_sub(count));
         self
     }
 }
@@ -103,6 +149,13 @@ fn parse_address(line: &Line<'_>, field: &str) -> Result<IpAddr, Diagnostic> {
 /// One form for all the spellings of an address.
 fn canonical(address: IpAddr) -> IpAddr {
     if address.is_unspecified() { ANY } else { address.to_canonical() }
+}
+
+fn pair_of(src: IpAddr, dst: IpAddr) -> Pair {
+    [src, dst].map(|address| match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped().to_bits(),
+        IpAddr::V6(address) => address.to_bits(),
+    })
 }
 
 /// Source ports for every pair, one for each lane, written `port,...`.
@@ -123,8 +176,8 @@ impl PortList {
     pub fn parse(text: &str) -> Result<Self, Diagnostic> {
         let mut lines = Line::all(text);
         let line = lines.next().unwrap_or_else(|| Err(Diagnostic::new(1, 1, not_a_port(""))))?;
-        let mut reader = PortReader::default();
-        let ports = reader.read(&line, line.text)?.to_vec();
+        let (mut reader, mut ports) = (PortReader::default(), Vec::new());
+        reader.read(&line, line.text, &mut ports)?;
         match lines.next().transpose()? {
             Some(extra) => Err(extra.fault(extra.text, "the ports must be on one line")),
             None => Ok(Self { ports, warnings: reader.warnings() }),
@@ -140,9 +193,14 @@ struct PortReader {
 }
 
 impl PortReader {
-    /// The ports of `list`, a part of `line`.
-    fn read(&mut self, line: &Line<'_>, list: &str) -> Result<Ports, Diagnostic> {
-        let (mut ports, mut repeat, mut offset) = (Ports::new(), None, 0);
+    /// Appends the ports of `list`, a part of `line`.
+    fn read(
+        &mut self,
+        line: &Line<'_>,
+        list: &str,
+        ports: &mut Vec<u16>,
+    ) -> Result<(), Diagnostic> {
+        let (start, mut repeat, mut offset) = (ports.len(), None, 0);
         // One bit for each port modulo 256, so that the line is seldom searched for a repeat.
         let mut seen = [0u64; 4];
         while offset <= list.len() {
@@ -150,26 +208,27 @@ impl PortReader {
             let field = || list[offset..offset + len].trim();
             let port = port.ok_or_else(|| line.fault(field(), not_a_port(field())))?;
             let (word, bit) = (usize::from(port) % 4, 1 << (port / 4 % 64));
-            if seen[word] & bit != 0 && ports.contains(&port) {
+            if seen[word] & bit != 0 && ports[start..].contains(&port) {
                 repeat.get_or_insert(field());
             }
             seen[word] |= bit;
-            if ports.push(port).is_err() {
+            if ports.len() - start == PortList::MAX_PORTS {
                 let cause = format_args!("a line may list at most {} ports", PortList::MAX_PORTS);
                 return Err(line.fault(field(), cause));
             }
+            ports.push(port);
             offset += len + 1;
         }
         if let Some(port) = repeat {
             let cause = format_args!("port {port} is repeated, so its lanes share one path");
             self.repeated.note(line, port, cause);
         }
-        let (count, advised) = (ports.len(), PortList::ADVISED_PORTS);
+        let (count, advised) = (ports.len() - start, PortList::ADVISED_PORTS);
         if count > advised {
             let cause = format_args!("{count} ports: more than {advised} lanes use much memory");
             self.crowded.note(line, list.trim(), cause);
         }
-        Ok(ports)
+        Ok(())
     }
 
     fn warnings(&self) -> Vec<Diagnostic> {

@@ -6,6 +6,7 @@ use alloc::string::{String, ToString};
 use core::fmt;
 
 use encoding_rs::UTF_8;
+use memchr::{memchr, memchr2};
 
 /// A fault at one place in a file. Lines and columns count from 1, and columns are characters.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,7 +48,19 @@ pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
 
 /// Splits at LF, CRLF and CR. Joining two files leaves a byte-order mark at the start of a line.
 pub fn split_lines(text: &str) -> impl Iterator<Item = &str> {
-    text.lines().flat_map(|line| line.split('\r')).map(|line| line.trim_start_matches('\u{feff}'))
+    let mut rest = text;
+    core::iter::from_fn(move || {
+        let end = memchr2(b'\n', b'\r', rest.as_bytes()).unwrap_or(rest.len());
+        let (line, ending) = Some(rest).filter(|rest| !rest.is_empty())?.split_at(end);
+        rest = ending.strip_prefix("\r\n").or(ending.get(1..)).unwrap_or_default();
+        Some(line.trim_start_matches('\u{feff}'))
+    })
+}
+
+/// As [`str::split_once`] with an ASCII character, but several times quicker on a short line.
+#[inline]
+pub(super) fn split_once(text: &str, separator: u8) -> Option<(&str, &str)> {
+    memchr(separator, text.as_bytes()).map(|at| (&text[..at], &text[at + 1..]))
 }
 
 /// One line without its `#` comment. All but its spaces are ASCII.
@@ -66,12 +79,12 @@ impl<'a> Line<'a> {
 
     fn new(number: u32, whole: &'a str) -> Result<Self, Diagnostic> {
         // A NUL is refused even in a comment, since the rest of the file cannot be trusted either.
-        if let Some(at) = whole.find('\0') {
+        if let Some(at) = memchr(0, whole.as_bytes()) {
             let cause = "a NUL character: the file is UTF-16 without a byte-order mark, is UTF-32, \
                          mixes encodings or is not text; save it as UTF-8";
             return Err(Self { number, text: whole }.fault(&whole[at..], cause));
         }
-        let text = whole.split_once('#').map_or(whole, |(text, _)| text).trim_end();
+        let text = split_once(whole, b'#').map_or(whole, |(text, _)| text).trim_end();
         let line = Self { number, text };
         if text.is_ascii() {
             return Ok(line);

@@ -139,7 +139,7 @@ impl LanePolicy {
             return LaneChoice::pinned(LaneSource::Management, None, &list.ports);
         }
         match self.files().find_map(|(source, file)| Some((source, file.lookup(src, dst)?))) {
-            Some((source, rule)) => LaneChoice::pinned(source, Some(rule.line), &rule.ports),
+            Some((source, rule)) => LaneChoice::pinned(source, Some(rule.line), rule.ports),
             None => self.last_resort(),
         }
     }

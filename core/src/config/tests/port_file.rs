@@ -21,7 +21,7 @@ fn saved_files_read_like_clean_ones() {
     variants.push(clean.replace(',', "\u{a0},\u{a0}").into());
     for variant in variants {
         let file = parse(&variant).unwrap();
-        assert!(file.rules().map(|rule| &rule.ports[..]).eq([&[65515, 65516][..], &[61100]]));
+        assert!(file.rules().map(|rule| rule.ports).eq([&[65515, 65516][..], &[61100]]));
         assert_eq!(line_for(&file, "10.0.0.1", "192.168.100.122"), Some(1));
         assert_eq!(line_for(&file, "192.168.100.2", "fd00::3"), Some(2));
     }
