@@ -10,6 +10,10 @@ use outrigger_core::copy;
 
 use crate::lock;
 
+/// A guest is told of a whole last-level cache, which it shares with cores that it cannot see. No core
+/// gains from more of one than this.
+const MOST_SHARE_BYTES: usize = 32 << 20;
+
 /// The machine's caches. Those of one level are taken to be alike.
 #[derive(Debug, PartialEq, Eq)]
 struct Caches {
@@ -48,7 +52,7 @@ impl Caches {
 
     /// Launchers and the kernel both spread ranks over the caches.
     fn share(&self, ranks: usize) -> usize {
-        self.last_bytes / ranks.div_ceil(self.count)
+        (self.last_bytes / ranks.div_ceil(self.count)).min(MOST_SHARE_BYTES)
     }
 }
 
@@ -83,6 +87,12 @@ mod tests {
         let server = machine("0-127\n", &levels).unwrap();
         assert_eq!(server, Caches { core_bytes: 512 << 10, last_bytes: 32 << 20, count: 8 });
         assert_eq!([2, 8, 9, 64].map(|ranks| server.share(ranks) >> 20), [32, 32, 16, 4]);
+    }
+
+    #[test]
+    fn a_small_guest_does_not_count_on_its_whole_server() {
+        let guest = machine("0-1\n", &[("2048K\n", "0\n"), ("307200K\n", "0-1\n")]).unwrap();
+        assert_eq!([2, 20].map(|ranks| guest.share(ranks) >> 20), [32, 15]);
     }
 
     #[test]

@@ -1,0 +1,95 @@
+//! Copies on x86-64 that go a cache line at a time.
+
+use core::arch::x86_64::{
+    __m128i, __m512i, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm_stream_si128, _mm512_stream_si512,
+};
+use core::ops::Range;
+
+use core_detect::is_x86_feature_detected as has;
+
+use super::{LINE_BYTES, claim};
+
+/// How far ahead lines are asked for. This hides another core's cache.
+const AHEAD_BYTES: usize = 2048;
+
+/// Whether one register holds a line. CPUs from before VBMI2 lower their clock to use those.
+#[inline]
+fn has_line_registers() -> bool {
+    !cfg!(miri) && has!("avx512f") && has!("avx512vbmi2")
+}
+
+/// Whether [`by_lines`] beats `rep movsb` between two cores' caches. It does on Intel's recent CPUs, and
+/// loses on AMD's, which are the ones with SSE4a.
+#[inline]
+pub fn is_loop_quicker() -> bool {
+    has_line_registers() && !has!("sse4a")
+}
+
+/// If it `STREAMS`, the stores go past the cache.
+///
+/// # Safety
+///
+/// `source` is readable and `target` writable for `len` bytes, and they do not overlap.
+#[inline(never)]
+pub unsafe fn by_lines<const STREAMS: bool>(source: *const u8, target: *mut u8, len: usize) {
+    let start = (target.addr().wrapping_neg() % LINE_BYTES).min(len);
+    let end = len - (len - start) % LINE_BYTES;
+    // SAFETY: every access lies within `len`, and the lines are aligned in the target. The fence
+    // orders streamed stores before whatever publishes them.
+    unsafe {
+        target.copy_from_nonoverlapping(source, start);
+        match has_line_registers() {
+            true => with_avx512::<STREAMS>(source, target, start..end),
+            false => with_sse2::<STREAMS>(source, target, start..end),
+        }
+        if STREAMS {
+            _mm_sfence();
+        }
+        target.add(end).copy_from_nonoverlapping(source.add(end), len - end);
+    }
+}
+
+/// Safety is as for [`by_lines`], the range is whole lines of the target, and the CPU has AVX-512.
+#[target_feature(enable = "avx512f")]
+unsafe fn with_avx512<const STREAMS: bool>(
+    source: *const u8,
+    target: *mut u8,
+    range: Range<usize>,
+) {
+    for offset in range.clone().step_by(LINE_BYTES) {
+        // Never past the range: what follows it may be another core's to write.
+        let ahead = (offset + AHEAD_BYTES).min(range.end - LINE_BYTES);
+        // SAFETY: both offsets are those of lines in the range.
+        unsafe {
+            _mm_prefetch::<_MM_HINT_T1>(source.add(ahead).cast());
+            let line = source.add(offset).cast::<__m512i>().read_unaligned();
+            if STREAMS {
+                _mm512_stream_si512(target.add(offset).cast(), line);
+            } else {
+                claim(target.add(ahead));
+                target.add(offset).cast::<__m512i>().write_volatile(line);
+            }
+        }
+    }
+}
+
+/// Safety is as for [`by_lines`], and the range is whole lines of the target.
+#[inline(always)]
+unsafe fn with_sse2<const STREAMS: bool>(source: *const u8, target: *mut u8, range: Range<usize>) {
+    // SAFETY: each offset is that of a line in the range.
+    unsafe {
+        // A volatile store keeps the compiler from turning the loop back into `memcpy`.
+        let store = |to: *mut __m128i, value| match STREAMS {
+            true => _mm_stream_si128(to, value),
+            false => to.write_volatile(value),
+        };
+        for offset in range.step_by(LINE_BYTES) {
+            let [a, b, c, d] = source.add(offset).cast::<[__m128i; 4]>().read_unaligned();
+            let line = target.add(offset).cast::<__m128i>();
+            store(line, a);
+            store(line.add(1), b);
+            store(line.add(2), c);
+            store(line.add(3), d);
+        }
+    }
+}
