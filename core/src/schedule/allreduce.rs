@@ -59,6 +59,7 @@ pub fn tree(b: &mut Builder) {
     let grid = b.grid;
     let (column, parent) = (grid.local_rank, Tree::Binary.parent(grid));
     b.schedule.parts = grid.columns;
+    b.schedule.has_short_slices = grid.is_one_host();
     b.contribute(0..grid.columns, identity);
     if column < grid.columns {
         let (below, last) = (Tree::Binary.sums_from_below(grid), parent.is_none());

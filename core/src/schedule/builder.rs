@@ -34,7 +34,7 @@ impl<'a> Builder<'a> {
         schedule.partials.clear();
         schedule.scratch_chunks = MAX_SCRATCH_CHUNKS;
         (schedule.parts, schedule.packed_blocks, schedule.refuses_puts) = (1, 0, false);
-        schedule.is_paced = false;
+        (schedule.is_paced, schedule.has_short_slices) = (false, false);
         let Shape { in_place, has_wide_partials, collective, .. } = *shape;
         Self { schedule, grid, in_place, has_wide_partials, collective }
     }

@@ -120,4 +120,7 @@ pub struct Schedule {
     pub refuses_puts: bool,
     /// Whether its sends may run only a little ahead of its receives, so as to hold few slots.
     pub is_paced: bool,
+    /// Whether a slice is one segment, so that what all ranks reduce together stays in their caches.
+    /// The same on every rank.
+    pub has_short_slices: bool,
 }

@@ -127,7 +127,8 @@ fn size_slices(schedule: &Schedule, used_chunks: u32, geometry: Geometry, plan: 
         let room = frame_bytes * geometry.slice_segments() as u64 * u64::from(MAX_SCRATCH_CHUNKS);
         let slice_bytes = room / u64::from(schedule.scratch_chunks.max(MAX_SCRATCH_CHUNKS));
         plan.segment_bytes = frame_bytes.min(slice_bytes / ELEMENT_ALIGN * ELEMENT_ALIGN);
-        plan.slice_segments = (slice_bytes / plan.segment_bytes) as u32;
+        plan.slice_segments =
+            if schedule.has_short_slices { 1 } else { (slice_bytes / plan.segment_bytes) as u32 };
         plan.bank_chunks = width * u64::from(used_chunks);
     }
 }

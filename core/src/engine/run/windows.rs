@@ -90,11 +90,8 @@ impl<T: Transport> Executor<'_, T> {
             return Ok(false);
         }
         let mut have_all_offered = true;
-        for (index, peer) in self.plan.peers.iter().enumerate() {
-            if self.run.peers[index].cts.is_none() {
-                self.take_control(peer.rank)?;
-            }
-            let Some(cts) = &self.run.peers[index].cts else { return Ok(false) };
+        for index in 0..self.plan.peers.len() {
+            let Some(cts) = self.cts(index)? else { return Ok(false) };
             have_all_offered &= cts.offers_long_segments;
         }
         if let Some(bytes) = self.run.offered_segment_bytes.take().filter(|_| have_all_offered) {
@@ -155,13 +152,19 @@ impl<T: Transport> Executor<'_, T> {
         Ok(())
     }
 
+    /// The CTS of the peer at `index`, if it has come.
+    #[inline]
+    fn cts(&mut self, index: usize) -> Result<Option<&Cts>> {
+        if self.run.peers[index].cts.is_none() {
+            self.take_control(self.plan.peers[index].rank)?;
+        }
+        Ok(self.run.peers[index].cts.as_ref())
+    }
+
     /// Whether the CTS that `send` needs is here.
     #[inline]
     pub(super) fn await_cts(&mut self, send: &Outbound, piece: &Piece) -> Result<bool> {
-        if self.run.peers[send.peer].cts.is_none() {
-            self.take_control(send.to)?;
-        }
-        let Some(Cts { bytes, .. }) = self.run.peers[send.peer].cts else { return Ok(false) };
+        let Some(&Cts { bytes, .. }) = self.cts(send.peer)? else { return Ok(false) };
         if self.run.checked.call.collective.is_uneven() && bytes != piece.total {
             let agreement = &self.shared.agreement;
             let sender = (agreement.rank, piece.total);

@@ -18,7 +18,7 @@ impl<T: Transport> Executor<'_, T> {
     pub(super) fn work(&mut self) -> Result<bool> {
         let plan = self.plan;
         let (mut worked, mut bytes) = (false, 0);
-        while bytes < plan.segment_bytes
+        while bytes < self.run.slicing.segment_bytes
             && let Some((work, piece)) = self.run.ready(Queue::Work, &plan.work, plan)
         {
             let outcome = match *work {
