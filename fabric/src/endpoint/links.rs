@@ -7,7 +7,8 @@ use std::time::Instant;
 use outrigger_core::Rank;
 use outrigger_core::engine::{self, Channel, Fault, ScratchUse, Short};
 use outrigger_core::link::{
-    Access, Geometry, Incoming, Link, LinkError, Outgoing, RemoteKey, Sent, Started, Ticket,
+    Access, COPIED_BYTES, Geometry, Incoming, Link, LinkError, Outgoing, RemoteKey, Sent, Started,
+    Ticket,
 };
 use outrigger_core::memory::{Span, View};
 use outrigger_core::mux::{ChannelId, CommunicatorId, Mux};
@@ -17,8 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::network::Network;
 use super::rank_map::{ChannelState, RankMap};
-use crate::driver::LinkSet;
-use crate::link::shm::ShmLink;
+use crate::driver::{LinkSet, Waiter};
 use crate::link::{AnyLink, DrivenLink, LinkId, LinkStats, Transport};
 use crate::{CallRegions, Error};
 
@@ -87,14 +87,18 @@ impl<'a> Links<'a> {
         !self.network.needs_attention()
     }
 
-    /// Takes in what has come by socket or CQ, as the worker does between polls. Returns whether
-    /// anything had.
+    /// Takes in what has come by socket or CQ, as the worker does between polls. An engine that has
+    /// not `moved` will not until something comes, so that is waited for while `waiter` allows.
     #[inline(always)]
-    pub fn poll_nics(&mut self) -> bool {
-        self.network.poll_nics()
+    pub fn poll_nics(&mut self, waiter: &mut Waiter, moved: bool) {
+        while !self.all().is_all_shm() {
+            if self.network.poll() || moved || !waiter.pause_briefly(self.all()) {
+                break;
+            }
+        }
     }
 
-    /// All the worker's links, for a [waiter](crate::driver::Waiter).
+    /// All the worker's links, for a [waiter](Waiter).
     #[inline(always)]
     pub fn all(&self) -> &LinkSet {
         &self.network.links
@@ -163,12 +167,12 @@ impl<'a> Links<'a> {
         Ok((mux, channel, link))
     }
 
-    /// The collective channel to `peer`, if it is open on shared memory.
+    /// The collective channel to `peer`, if it is open.
     #[inline(always)]
-    fn shm_parts(&mut self, peer: Rank) -> Option<(&mut Mux, ChannelId, &mut ShmLink)> {
+    fn short_parts(&mut self, peer: Rank) -> Option<(&mut Mux, ChannelId, &mut AnyLink)> {
         let state = self.map.peers.get(peer as usize)?[Channel::Collective as usize];
         let ChannelState::Open(link, channel) = state else { return None };
-        let (mux, AnyLink::Shm(link)) = self.network.touch(link) else { return None };
+        let (mux, link) = self.network.touch(link);
         Some((mux, channel, link))
     }
 
@@ -210,14 +214,23 @@ unsafe impl engine::Transport for Links<'_> {
 
     #[inline(always)]
     unsafe fn send_short(&mut self, peer: Rank, header: Header, payload: View) -> bool {
-        let Some((mux, channel, link)) = self.shm_parts(peer) else { return false };
+        let Some((mux, channel, link)) = self.short_parts(peer) else { return false };
         // SAFETY: the caller's promise is the same.
         mux.send_short(
             channel,
             header,
             payload.len(),
             #[inline(always)]
-            |header| unsafe { link.send_short(header, payload) },
+            |header| unsafe {
+                match link {
+                    AnyLink::Shm(link) => link.send_short(header, payload),
+                    // Only this copy of the header is borrowed, so the other arm keeps it in registers.
+                    AnyLink::Other(link) => {
+                        payload.len() <= COPIED_BYTES
+                            && link.send(Outgoing::whole(&{ header }, payload)) == Ok(Sent::Copied)
+                    }
+                }
+            },
         )
     }
 
@@ -228,13 +241,19 @@ unsafe impl engine::Transport for Links<'_> {
         len: usize,
         read: impl FnOnce(Header, *const u8) -> bool,
     ) -> Short {
-        let Some((mux, channel, link)) = self.shm_parts(peer) else { return Short::Unusual };
+        let Some((mux, channel, link)) = self.short_parts(peer) else { return Short::Unusual };
         let Some(mut receive) = mux.expect_short(channel) else { return Short::Unusual };
-        let outcome = link.receive_short(
-            len,
-            #[inline(always)]
-            |header, payload| receive.accepts(&header) && read(header, payload),
-        );
+        let outcome = match link.peek_short(len) {
+            Ok((header, payload)) if receive.accepts(&header) => match read(header, payload) {
+                true => Short::Done,
+                false => Short::Unusual,
+            },
+            Ok(_) => Short::Unusual,
+            Err(outcome) => outcome,
+        };
+        if outcome == Short::Done {
+            link.release_short(len);
+        }
         receive.finish(outcome);
         outcome
     }

@@ -3,6 +3,10 @@
 use std::any::Any;
 use std::ops::{Deref, DerefMut};
 
+use outrigger_core::engine::Short;
+use outrigger_core::link::Incoming;
+use outrigger_core::wire::Header;
+
 use super::DrivenLink;
 use super::shm::ShmLink;
 
@@ -19,6 +23,32 @@ impl AnyLink {
             return Self::Other(link);
         }
         Self::Shm((link as Box<dyn Any>).downcast().expect("its type was just checked"))
+    }
+
+    /// The next frame's header and payload, if that has `len` bytes and is a copy.
+    #[inline(always)]
+    pub fn peek_short(&mut self, len: usize) -> Result<(Header, *const u8), Short> {
+        match self {
+            Self::Shm(link) => link.peek_short(len),
+            Self::Other(link) => match link.peek() {
+                Ok(Some(Incoming { header, len: found, payload: Some(payload) }))
+                    if found == len =>
+                {
+                    Ok((header, payload))
+                }
+                Ok(None) => Err(Short::NotYet),
+                _ => Err(Short::Unusual),
+            },
+        }
+    }
+
+    /// Releases that frame. A link that refuses has failed, and says so at its next use.
+    #[inline(always)]
+    pub fn release_short(&mut self, len: usize) {
+        match self {
+            Self::Shm(link) => link.release_short(len),
+            Self::Other(link) => _ = link.release(),
+        }
     }
 
     pub fn into_box(self) -> Box<dyn DrivenLink> {

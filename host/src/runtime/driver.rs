@@ -177,7 +177,7 @@ impl Driver {
                 }
                 Ok((true, _)) if !links.flush() => break,
                 Ok(_) if !waiter.pause_briefly(links.all()) => break,
-                Ok(_) => _ = links.poll_nics(),
+                Ok((moved, _)) => links.poll_nics(waiter, moved),
                 Err(fault) => {
                     self.fail(fault.into(), links);
                     break;

@@ -21,8 +21,8 @@ const MAX_OPERANDS: usize = 64;
 /// Above this a chunk is worth a zero-copy send, which the eager path never makes.
 const MAX_CHUNK_BYTES: u64 = 4 << 10;
 
-/// The same for private memory, which is copied on either path.
-const MAX_PRIVATE_CHUNK_BYTES: u64 = 32 << 10;
+/// The same for a chunk that is copied on either path: it is private, or is overwritten at once.
+const MAX_COPIED_CHUNK_BYTES: u64 = 32 << 10;
 
 /// Stands for scratch among the indices of a call's input and output.
 pub const SCRATCH: usize = 2;
@@ -142,7 +142,9 @@ pub struct CachedPlan {
 impl CachedPlan {
     /// The cached plan of a run that has just begun, if it can have one.
     pub fn of(command: &Command, run: &Run, plan: &Plan) -> Option<Self> {
-        let limit = if is_private(command) { MAX_PRIVATE_CHUNK_BYTES } else { MAX_CHUNK_BYTES };
+        let is_copied =
+            is_private(command) || !plan.sends.iter().any(|send| send.action.allows_zero_copy);
+        let limit = if is_copied { MAX_COPIED_CHUNK_BYTES } else { MAX_CHUNK_BYTES };
         if !run.is_single_frames(plan, limit) || plan.sends.len() + plan.work.len() > MAX_STEPS {
             return None;
         }

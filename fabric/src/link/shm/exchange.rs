@@ -7,17 +7,22 @@
 //! Each end contributes a block of its own pool. An end that holds none of these slots, as when all
 //! the data goes one way, takes an ordinary [slot](super::slots).
 
+use outrigger_core::copy::LINE_BYTES;
 use outrigger_core::link::LinkError;
+use outrigger_core::memory::View;
 
 /// How many slots each end contributes: one for each credit, less the one that their padding takes.
 pub(super) const SLOTS: usize = 7;
 
-/// A payload lies as far into a cache line as its source does, which makes both copies quicker. So a
-/// slot is longer than its size by this.
-pub(super) const LINE_BYTES: usize = 64;
-
 /// The sizes of slot: for the frames of small calls, and for a segment between ranks on one host.
 pub(super) const SIZES: [usize; 2] = [4 << 10, 64 << 10];
+
+/// How far into a slot `payload` starts. Both copies are quicker if it lies as far into a cache line as
+/// its source does, so a slot is a line longer than its size.
+#[inline]
+pub(super) fn skip(payload: View) -> u8 {
+    (payload.address.addr() % LINE_BYTES) as u8
+}
 
 #[inline]
 pub(super) const fn slot_bytes(size: usize) -> usize {

@@ -1,11 +1,11 @@
 //! A frame as the head of a cell describes it.
 
+use outrigger_core::copy::LINE_BYTES;
 use outrigger_core::link::LinkError;
 use outrigger_core::memory::{RegionId, View};
 use outrigger_core::wire::Header;
 
 use super::arena::CELL_PAYLOAD_BYTES;
-use super::exchange::LINE_BYTES;
 use super::ring::{Head, Metadata};
 
 /// A payload up to this size lies in the head itself.

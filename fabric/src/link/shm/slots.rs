@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use outrigger_core::copy::LINE_BYTES;
 use outrigger_core::link::{Geometry, LinkError};
 use outrigger_core::memory::View;
 use slab::Slab;
@@ -37,9 +38,8 @@ const SKEW_BYTES: usize = 64;
 const SMALL_BYTES: usize = 4096;
 const MANY_FRAMES: u32 = 32;
 
-/// Above the first size, a link uses slots in turn, as many as make up the second. A slot that its reader
-/// has only just left is still in that core's own cache, and slower to fill than one that is not.
-const LARGE_BYTES: usize = 32 << 10;
+/// Larger slots are used in turn, as many as make up this. A slot that its reader has only just left is
+/// still in that core's nearest cache, and slower to fill than one that is not.
 const ROTATED_BYTES: usize = 512 << 10;
 
 /// The most links of a pool that keep slots for their cells. A small allreduce among 256 ranks uses that many.
@@ -120,12 +120,12 @@ impl SlotPool {
         // A slot that this link has used is already in its peer's page tables.
         let free = &mut self.free[size];
         let is_own = |slot: &Slot| slot.user == user;
-        let index = match len > LARGE_BYTES {
+        let index = match len > SMALL_BYTES {
             true => free.iter().position(is_own),
             false => free.iter().rposition(is_own),
         };
         let slot = match index {
-            Some(index) if len > LARGE_BYTES && may_rotate => {
+            Some(index) if len > SMALL_BYTES && may_rotate => {
                 Some(self.cut(size).unwrap_or_else(|_| self.free[size].remove(index)))
             }
             Some(index) => Some(free.remove(index)),
@@ -174,7 +174,7 @@ impl SlotPool {
         let bytes = LEAST_BYTES << size;
         let offset = (self.unused.start - SKEW_BYTES).next_multiple_of(bytes.min(MOST_ALIGNMENT))
             + SKEW_BYTES;
-        let end = offset + bytes + if bytes > SMALL_BYTES { exchange::LINE_BYTES } else { 0 };
+        let end = offset + bytes + if bytes > SMALL_BYTES { LINE_BYTES } else { 0 };
         if end > self.unused.end {
             let action = "frames in flight fill the shared memory allowed; raise `ulimit -f`";
             return Err(LinkError::System { action, errno: libc::EFBIG });
@@ -266,11 +266,7 @@ impl Slots {
                 (slot, (in_flight.end as usize & (self.depth - 1)) * SMALL_BYTES)
             }
             _ if len <= SMALL_BYTES => (self.take_from_pool(in_flight, len)?, 0),
-            // Both copies are quicker if the payload lies as far into a cache line as its source does.
-            _ => (
-                self.take_from_pool(in_flight, len)?,
-                payload.address.addr() % exchange::LINE_BYTES,
-            ),
+            _ => (self.take_from_pool(in_flight, len)?, exchange::skip(payload).into()),
         };
         let address = std::ptr::with_exposed_provenance_mut(slot.address + skipped);
         Ok((address, (slot.offset + skipped) as u64))

@@ -204,15 +204,25 @@ impl SocketCall {
 
     /// Safety is as for [`Batch::run`], and the message must point at its pieces.
     unsafe fn run(&mut self, direction: Direction) {
-        use Direction::{Receive, Send};
+        let (whole, pieces) = match direction {
+            Direction::Send => (libc::SYS_sendto, libc::SYS_sendmsg),
+            Direction::Receive => (libc::SYS_recvfrom, libc::SYS_recvmsg),
+        };
         let (socket, first) = (self.socket, self.message.msg_iov);
+        // libc's own functions are points at which a thread can be cancelled, which takes time.
         // SAFETY: the message points at `pieces.len()` pieces, for which the caller answers.
         let result = unsafe {
-            match (direction, self.pieces.len()) {
-                (Send, 1) => libc::send(socket, (*first).iov_base, (*first).iov_len, FLAGS),
-                (Receive, 1) => libc::recv(socket, (*first).iov_base, (*first).iov_len, FLAGS),
-                (Send, _) => libc::sendmsg(socket, &self.message, FLAGS),
-                (Receive, _) => libc::recvmsg(socket, &mut self.message, FLAGS),
+            match self.pieces.len() {
+                1 => libc::syscall(
+                    whole,
+                    socket,
+                    (*first).iov_base,
+                    (*first).iov_len,
+                    FLAGS,
+                    0usize,
+                    0usize,
+                ),
+                _ => libc::syscall(pieces, socket, &raw mut self.message, FLAGS),
             }
         };
         self.outcome.moved = usize::try_from(result)

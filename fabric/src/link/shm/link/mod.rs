@@ -12,7 +12,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering, fence};
 
-use outrigger_core::copy;
+use outrigger_core::copy::{self, LINE_BYTES};
 use outrigger_core::link::{
     Access, Geometry, Incoming, Link, LinkError, Outgoing, RemoteKey, Route, Sent, Started, Ticket,
 };
@@ -21,7 +21,7 @@ use outrigger_core::memory::{RegionId, Span, View};
 use super::arena::{Arena, CELL_BYTES, CELL_PAYLOAD_BYTES};
 use super::attach::Attachment;
 use super::context::{Context, PeerFile};
-use super::exchange::{self, Exchange, Exchanged, LINE_BYTES};
+use super::exchange::{self, Exchange, Exchanged};
 use super::frame::{Body, Frame, INLINE_BYTES};
 use super::regions::{Exports, Imports};
 use super::remote_keys::RemoteKeys;

@@ -50,7 +50,7 @@ impl ShmLink {
                 exchange.contribute(address, offset, slot_bytes);
             }
             if let Some(slot @ Exchanged { is_ours, offset }) = exchange.take() {
-                let skip = (payload.address.addr() % exchange::LINE_BYTES) as u8;
+                let skip = exchange::skip(payload);
                 let room = self.exchanged_slot(slot, len)?.wrapping_add(skip.into());
                 return Ok((room, Body::Exchanged { offset, is_senders: is_ours, skip }));
             }

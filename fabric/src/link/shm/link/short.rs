@@ -11,6 +11,7 @@ use outrigger_core::memory::View;
 use outrigger_core::wire::Header;
 
 use super::ShmLink;
+use crate::link::shm::arena::CELL_PAYLOAD_BYTES;
 use crate::link::shm::frame::{Body, Frame, INLINE_BYTES};
 
 impl ShmLink {
@@ -39,38 +40,32 @@ impl ShmLink {
         true
     }
 
-    /// Shows `read` the next frame if it has `len` bytes, and releases it if that returns true.
+    /// The next frame's header and payload, if that has `len` bytes and is a copy.
     #[inline(always)]
-    pub(crate) fn receive_short(
-        &mut self,
-        len: usize,
-        read: impl FnOnce(Header, *const u8) -> bool,
-    ) -> Short {
+    pub(crate) fn peek_short(&mut self, len: usize) -> Result<(Header, *const u8), Short> {
         let (metadata, cell) = match self.rings.front() {
-            _ if self.failure.is_some() => return Short::Unusual,
+            _ if self.failure.is_some() => return Err(Short::Unusual),
             Ok(Some(front)) => front,
-            Ok(None) if !self.has_peer_left() => return Short::NotYet,
-            _ => return Short::Unusual,
+            Ok(None) if !self.has_peer_left() => return Err(Short::NotYet),
+            _ => return Err(Short::Unusual),
         };
-        let is_in_cell = Frame::is_in_cell(metadata, len);
-        let payload = match is_in_cell {
-            true => Some(cell.wrapping_add(Frame::payload_offset(len))),
-            false => self.peek_slot(len),
+        let payload = match Frame::is_in_cell(metadata, len) {
+            true => cell.wrapping_add(Frame::payload_offset(len)),
+            false => self.peek_slot(len).ok_or(Short::Unusual)?,
         };
-        if !payload.is_some_and(
-            #[inline(always)]
-            |payload| read(Frame::header(metadata), payload),
-        ) {
-            return Short::Unusual;
-        }
-        if is_in_cell {
+        Ok((Frame::header(metadata), payload))
+    }
+
+    /// Releases that frame.
+    #[inline(always)]
+    pub(crate) fn release_short(&mut self, len: usize) {
+        if len <= CELL_PAYLOAD_BYTES {
             self.front = None;
             self.release_cell(len);
         } else {
             // Only a zero-copy frame, or a link that has failed, can refuse.
             _ = self.release();
         }
-        Short::Done
     }
 
     #[inline(never)]
