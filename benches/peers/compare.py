@@ -11,6 +11,9 @@ Every library runs peer_perf.c, Outrigger through its C library. That has the me
 pool buffers the peers get MPI_Alloc_mem with huge pages advised. peers.py has their settings. With
 more ranks than cores they are told to yield, and MPICH, which spins anyway, is left out.
 
+Two ranks also run that program as a bare loop, with no library (peer_perf_bare.h). It is not a
+peer: its ratio shows about how far any library could go on the machine.
+
 A hypervisor moves virtual cores between dies, which changes every library's time several times
 over. --distance holds them about that far apart with a thread of the lowest priority, and repeats
 a run after which they have moved. The offload case runs without that thread, which would take its
@@ -61,6 +64,7 @@ def main() -> None:
     if cases:
         bench.programs = prepare(options.peers, bench.left_out)
         bench.c_program = build_c_program(bench.binary.parent)
+        bench.bare_programs = {tcp: build_bare(bench.c_program.parent, tcp) for tcp in (False, True)}
     if options.distance:
         bench.cores = HeldCores(options.distance)
 
@@ -97,6 +101,15 @@ def build_c_program(built: Path) -> Path:
     command: Command = ["cc", "-O2", "-Wall", "-DWITH_OUTRIGGER", f"-I{prefix / 'include'}"]
     link_flags = [f"-L{library}", f"-Wl,-rpath,{library}", "-loutrigger"]
     run([*command, HERE / "peer_perf.c", "-o", program, *link_flags])
+    return program
+
+
+def build_bare(directory: Path, tcp: bool) -> Path:
+    program = directory / ("bare_tcp" if tcp else "bare")
+    command: Command = ["cc", "-O3", "-Wall", "-DBARE", *(["-DOVER_TCP"] if tcp else [])]
+    is_x86 = platform.machine() == "x86_64"
+    tuning = ["-march=native", "-mprefer-vector-width=512"] if is_x86 else ["-mcpu=native"]
+    run([*command, *tuning, HERE / "peer_perf.c", "-o", program])
     return program
 
 

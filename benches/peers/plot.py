@@ -46,12 +46,11 @@ def panel(outcome: Outcome) -> Iterator[str]:
         yield text(LEFT - 6, y + 4, f"{edge}{2.0**octave:g}", "end")
     for x, count in zip(xs, outcome.sizes, strict=True):
         yield text(x, HEIGHT - BOTTOM + 16, size(count), "middle")
-    for name, times in outcome.times.items():
-        if name != OURS:
-            pairs = zip(xs, times, outcome.times[OURS], strict=True)
-            points = [(x, height_of(theirs / ours)) for x, theirs, ours in pairs]
-            yield line(points, COLOURS[name])
-            yield from (dot(x, y, COLOURS[name]) for x, y in points)
+    for name, times in outcome.peers.items():
+        pairs = zip(xs, times, outcome.times[OURS], strict=True)
+        points = [(x, height_of(theirs / ours)) for x, theirs, ours in pairs]
+        yield line(points, COLOURS[name])
+        yield from (dot(x, y, COLOURS[name]) for x, y in points)
 
 
 def height_of(ratio: float) -> float:

@@ -13,6 +13,7 @@ from cores import HeldCores
 from peers import PEERS, Placement
 
 OURS = "Outrigger"
+BARE = "Bare loop"
 
 Row = dict[str, Any]
 """One line of `outrigger perf --json`, or the part of it that peer_perf prints."""
@@ -31,6 +32,8 @@ class Bench:
     root_port: int
     programs: dict[str, Path] = field(default_factory=dict)
     c_program: Path | None = None
+    bare_programs: dict[bool, Path] = field(default_factory=dict)
+    """By whether they use TCP."""
     left_out: list[str] = field(default_factory=list)
     cores: HeldCores | None = None
 
@@ -55,6 +58,16 @@ class Bench:
             return self._on_hosts(placement, command, sizes, variables)
         launcher = [str(self.binary), "run", "-n", str(placement.ranks), "--"]
         return lambda: parse(run([*launcher, *command], variables), sizes)
+
+    def bare(
+        self, collective: str, placement: Placement, sizes: list[int], memory: str
+    ) -> dict[str, Contestant]:
+        """The same program with no library, which needs two ranks on two cores of this machine."""
+        if placement.ranks != 2 or placement.hosts or placement.shares_cores:
+            return {}
+        program = str(self.bare_programs[placement.tcp])
+        command = [program, *c_arguments(collective, placement, sizes, memory)]
+        return {BARE: lambda: parse(run(command), sizes)}
 
     def _on_hosts(
         self, placement: Placement, command: list[str], sizes: list[int], variables: dict[str, str]

@@ -9,7 +9,7 @@ import plot
 from agree import Call, agrees
 from commands import Failure, run, time_limit
 from markdown import BEGIN, END, splice
-from rounds import OURS, Bench, Row, parse
+from rounds import BARE, OURS, Bench, Row, parse
 from scale import lines
 from scale_rows import Figure
 from versus import Outcome, summary
@@ -17,13 +17,14 @@ from versus import Outcome, summary
 OUTCOME = Outcome(
     "a <case>",
     [8, 1024],
-    {OURS: [1.0, 10.0], "MPICH": [8.0, 50.0], "UCC": [9.0, 5.0]},
+    {OURS: [1.0, 10.0], "MPICH": [8.0, 50.0], "UCC": [9.0, 5.0], BARE: [2.0, 1.25]},
 )
 
 
 class Judging(unittest.TestCase):
     def test_each_size_is_judged_against_its_fastest_peer(self) -> None:
-        self.assertEqual(summary([OUTCOME]).splitlines()[-1], "| a <case> | 8.00 | 0.50 | 2.00 |")
+        row = summary([OUTCOME]).splitlines()[-1]
+        self.assertEqual(row, "| a <case> | 8.00 | 0.50 | 2.00 | 4.00 |")
 
     def test_the_plot_has_a_point_for_each_peer_and_size(self) -> None:
         picture = ElementTree.fromstring(plot.draw([OUTCOME]))

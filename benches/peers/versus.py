@@ -1,12 +1,12 @@
 """The cases that set Outrigger against the peers."""
 
-import statistics
 from dataclasses import dataclass
+from statistics import geometric_mean
 
 from commands import Failure
 from markdown import figure, size, table
 from peers import Placement
-from rounds import OURS, Bench
+from rounds import BARE, OURS, Bench
 
 SIZES = [8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20]
 
@@ -40,14 +40,17 @@ class Outcome:
     """Each contestant's microseconds at each size."""
 
     @property
-    def ratios(self) -> list[float]:
-        """The fastest peer's time over ours, at each size."""
-        peers = [times for name, times in self.times.items() if name != OURS]
-        return [min(theirs) / ours for ours, *theirs in zip(self.times[OURS], *peers, strict=True)]
+    def peers(self) -> dict[str, list[float]]:
+        return {name: times for name, times in self.times.items() if name not in (OURS, BARE)}
+
+    def ratios(self, name: str = OURS) -> list[float]:
+        """The fastest peer's time over that of `name`, at each size."""
+        columns = zip(self.times[name], *self.peers.values(), strict=True)
+        return [min(theirs) / own for own, *theirs in columns]
 
     def details(self) -> str:
         rows = [[name, *map(figure, times)] for name, times in self.times.items()]
-        rows.append(["**Ratio**", *(f"**{ratio:.2f}**" for ratio in self.ratios)])
+        rows.append(["**Ratio**", *(f"**{ratio:.2f}**" for ratio in self.ratios())])
         return f"### {self.title}\n\n{table(['µs', *map(size, self.sizes)], rows)}"
 
 
@@ -59,8 +62,9 @@ def measure(bench: Bench, case: Case) -> tuple[Outcome, Outcome]:
     title = f"{case.collective}, {placement.ranks} ranks, {path}, {case.memory} buffers"
     ours = bench.ours_in_c(case.collective, placement, sizes, case.memory)
     peers = bench.peers(case.collective, placement, sizes, case.memory)
-    results = bench.race(title, {OURS: ours, **peers})
-    if len(results) == 1:
+    bare = bench.bare(case.collective, placement, sizes, case.memory)
+    results = bench.race(title, {OURS: ours, **peers, **bare})
+    if results.keys().isdisjoint(peers):
         raise Failure(f"{title}: no peer ran")
     call, step = (
         {name: [row[key] for row in rows] for name, rows in results.items()}
@@ -72,6 +76,7 @@ def measure(bench: Bench, case: Case) -> tuple[Outcome, Outcome]:
 def summary(outcomes: list[Outcome]) -> str:
     rows = []
     for outcome in outcomes:
-        ratios = [*outcome.ratios, statistics.geometric_mean(outcome.ratios)]
-        rows.append([outcome.title, *(f"{ratio:.2f}" for ratio in ratios)])
-    return table(["Ratio", *map(size, outcomes[0].sizes), "Geometric mean"], rows)
+        ratios = [*outcome.ratios(), geometric_mean(outcome.ratios())]
+        bare = f"{geometric_mean(outcome.ratios(BARE)):.2f}" if BARE in outcome.times else ""
+        rows.append([outcome.title, *(f"{ratio:.2f}" for ratio in ratios), bare])
+    return table(["Ratio", *map(size, outcomes[0].sizes), "Geometric mean", "A bare loop's"], rows)
