@@ -13,7 +13,8 @@
 
 enum { LINE = 64, CELLS = 8, CELL_BYTES = 2048, SLOT_BYTES = 64 << 10, SOCKET_BYTES = 256 << 10 };
 enum { RING_SLOTS = 32, RING_SLOT_BYTES = 16 << 10, AHEAD_BYTES = 2048 };
-static const size_t POOL_BYTES = (size_t)16 << 30;
+/* Not a power of two, or a buffer and its twin would compete for the same places in a cache. */
+static const size_t POOL_BYTES = ((size_t)16 << 30) + (555 << 12);
 
 /* A small payload shares the line that announces it. */
 struct cell {
@@ -79,6 +80,17 @@ static void add(float *sum, const float *a, const float *b, size_t bytes) {
     for (size_t at = 0; at < bytes / sizeof(float); at++) sum[at] = a[at] + b[at];
 }
 
+/* AMD's Zen 3 has a slow memcpy if the target lies just further into its page than the source. */
+static void copy(char *to, const char *from, size_t bytes) {
+    size_t at = 0;
+    if (((uintptr_t)to - (uintptr_t)from - 1) % 4096 < 31)
+        for (; at + LINE <= bytes; at += LINE) {
+            memcpy(to + at, from + at, LINE);
+            __asm__(""); /* Or the compiler makes one memcpy of the loop. */
+        }
+    memcpy(to + at, from + at, bytes - at);
+}
+
 /* Copies to lines that the other core has, asking for them ahead. */
 static void push(char *to, const char *from, size_t bytes) {
     size_t at = 0;
@@ -134,7 +146,7 @@ static void *swap_slots(size_t skip) {
 static void *swap(const void *payload, size_t bytes) {
     if (bytes <= CELL_BYTES) return post(payload, bytes), take();
     size_t skip = (uintptr_t)payload % LINE;
-    memcpy(sides[held_slot].slot + skip, payload, bytes);
+    copy(sides[held_slot].slot + skip, payload, bytes);
     return swap_slots(skip);
 }
 
@@ -149,7 +161,7 @@ static void allreduce_by_halves(float *data, size_t count) {
 #pragma GCC ivdep
         for (size_t index = 0; index < length; index++) own[index] = peer[index] += own[index];
         if (pooled) barrier();
-        else memcpy(other, swap_slots((uintptr_t)peer % LINE), bytes);
+        else copy((char *)other, swap_slots((uintptr_t)peer % LINE), bytes);
     }
 }
 #endif
@@ -169,7 +181,7 @@ static void broadcast(char *data, size_t bytes) {
             atomic_store_explicit(&ours->filled, ++filled, memory_order_release);
         } else {
             while (theirs->filled == emptied) {}
-            memcpy(data + at, theirs->ring[emptied % RING_SLOTS], length);
+            copy(data + at, theirs->ring[emptied % RING_SLOTS], length);
             atomic_store_explicit(&ours->emptied, ++emptied, memory_order_release);
         }
     }
@@ -190,8 +202,8 @@ static void call(struct trial *t) {
         if (t->output_count == t->block) {
             add((float *)(output + at), own, other, length);
         } else {
-            memcpy(output + !rank * block + at, other, length);
-            memcpy(output + rank * block + at, own, length);
+            copy(output + !rank * block + at, other, length);
+            copy(output + rank * block + at, own, length);
         }
     }
 }

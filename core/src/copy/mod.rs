@@ -113,8 +113,22 @@ pub fn claim(address: *const u8) {
 /// # Safety
 ///
 /// As for [`bytes`].
-#[inline]
+#[inline(always)]
 pub unsafe fn piece(source: *const u8, target: *mut u8, len: usize, message_bytes: u64) {
+    // SAFETY: as the caller promised.
+    unsafe {
+        match len {
+            // One element, for which a call would take longer than the copy.
+            4 => target.copy_from(source, 4),
+            8 => target.copy_from(source, 8),
+            _ => long_piece(source, target, len, message_bytes),
+        }
+    }
+}
+
+/// Safety is as for [`bytes`].
+#[inline]
+unsafe fn long_piece(source: *const u8, target: *mut u8, len: usize, message_bytes: u64) {
     // SAFETY: as the caller promised.
     unsafe {
         if outgrows_cache(message_bytes) && source.addr().abs_diff(target.addr()) >= len {
@@ -157,7 +171,7 @@ mod tests {
         let before: [u8; 640] = core::array::from_fn(|index| (index % 251) as u8);
         let offsets = (0..64).flat_map(|to| [(320, to), (321, to), (to + 3, to), (to, to + 3)]);
         for (from, to) in offsets {
-            for len in [0, 1, 63, 64, 65, 127, 128, 200, 256] {
+            for len in [0, 1, 4, 8, 63, 64, 65, 127, 128, 200, 256] {
                 let (mut actual, mut expected) = (before, before);
                 expected.copy_within(from..from + len, to);
                 let bytes = actual.as_mut_ptr();

@@ -146,11 +146,13 @@ impl Agreement {
     }
 
     /// Checks what the left neighbour has sent, taking only announcements.
-    #[inline]
+    #[inline(always)]
     pub fn catch_up(&mut self, transport: &mut impl Transport) -> Result<bool> {
-        if self.checked == self.sequence {
-            return Ok(false);
-        }
+        if self.checked == self.sequence { Ok(false) } else { self.take_announcement(transport) }
+    }
+
+    #[inline]
+    fn take_announcement(&mut self, transport: &mut impl Transport) -> Result<bool> {
         let left = self.left;
         let outcome = receive_short(
             transport,

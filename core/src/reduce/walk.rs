@@ -64,6 +64,29 @@ pub trait Entries {
 pub unsafe fn tiles<V: Vector, R: Rule>(operands: &Operands<'_>, range: Range<usize>) {
     let Operands { first, others, targets, .. } = *operands;
     let ahead_bytes = ahead_bytes(operands);
+    // SAFETY: the caller's promise is the same.
+    unsafe {
+        // A ring and a pair of ranks have two sources. With their number known, the loops over the
+        // operands go, and with them half of the instructions.
+        match (others, targets) {
+            (&[other], &[to]) => tiles_of::<V, R>(first, &[other], &[to], range, ahead_bytes),
+            (&[other], &[to, also]) => {
+                tiles_of::<V, R>(first, &[other], &[to, also], range, ahead_bytes)
+            }
+            _ => tiles_of::<V, R>(first, others, targets, range, ahead_bytes),
+        }
+    }
+}
+
+/// Safety is as for [`tiles`].
+#[inline(always)]
+unsafe fn tiles_of<V: Vector, R: Rule>(
+    first: *const u8,
+    others: &[*const u8],
+    targets: &[*mut u8],
+    range: Range<usize>,
+    ahead_bytes: usize,
+) {
     let mut offset = range.start;
     while offset < range.end {
         // Never past the range: what follows it may be another core's to write.

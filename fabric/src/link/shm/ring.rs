@@ -201,7 +201,10 @@ impl Rings {
         // The stores come back to back, so that the waiting reader cannot take the line between.
         let head = self.head(self.ours, self.sent);
         head.credit.store(self.released, Relaxed);
-        head.words.iter().zip(metadata.words).for_each(|(word, value)| word.store(value, Relaxed));
+        // A zip is not inlined here, and would take the words through memory.
+        for index in 0..metadata.words.len() {
+            head.words[index].store(metadata.words[index], Relaxed);
+        }
         head.stamp.store(u64::from(metadata.tag) << 32 | u64::from(stamp_of(self.sent)), Release);
         self.sent += 1;
         self.unflushed |= FRAMES;
