@@ -296,3 +296,39 @@ fn run_of(first: Chunk, size: Size) -> impl Iterator<Item = Chunk> {
         other => other,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::call::Collective::{self, Allgather, Allreduce};
+    use crate::schedule::{Algorithm, Topology};
+
+    /// The segments in a slice of each rank's plan.
+    fn slice_segments(collective: Collective, algorithm: Algorithm, hosts: [u8; 4]) -> [u32; 4] {
+        let geometry = Geometry::new(64 << 10, 4).unwrap();
+        let (mut schedule, mut plan) = (Schedule::default(), Plan::default());
+        [0, 1, 2, 3].map(|rank| {
+            let config = Config::new(rank, Topology::new(hosts), geometry).unwrap();
+            let (root, in_place, has_wide_partials, topology) = (0, false, false, &config.topology);
+            let shape = Shape { collective, rank, root, in_place, has_wide_partials, topology };
+            schedule.build(algorithm, &shape);
+            Compiler::default().compile(
+                &schedule,
+                &shape,
+                false,
+                1,
+                (&config, geometry),
+                &mut plan,
+            );
+            plan.slice_segments
+        })
+    }
+
+    #[test]
+    fn only_an_allreduce_within_one_host_has_short_slices() {
+        assert_eq!(slice_segments(Allreduce, Algorithm::Direct, [0; 4]), [1; 4]);
+        assert_eq!(slice_segments(Allreduce, Algorithm::TwoLevelTree, [0, 0, 0, 1]), [4; 4]);
+        assert_eq!(slice_segments(Allreduce, Algorithm::Direct, [0, 1, 2, 3]), [4; 4]);
+        assert_eq!(slice_segments(Allgather, Algorithm::Direct, [0; 4]), [4; 4]);
+    }
+}

@@ -239,13 +239,9 @@ impl LinkSet {
             let entry = &mut self.table[id as usize];
             entry.is_touched = false;
             entry.link.flush();
-            match entry.transport {
-                Transport::Shm => self.shm.note_use(id, entry),
-                Transport::Tcp => self.tcp.note_use(id, entry),
-                Transport::Verbs => {}
-            }
             touched(id);
         }
+        self.note_touched();
         self.touched.clear();
         self.tcp.flush_polled(&mut self.table);
     }
@@ -254,7 +250,7 @@ impl LinkSet {
     /// Ask [`LinkSet::wake_at`] after the last poll before a sleep.
     pub fn arm(&mut self) {
         self.armed = Armed::ForSleep;
-        self.note_unflushed();
+        self.note_touched();
         self.shm.arm_all(SleepOn::Descriptors, &mut self.table);
         if self.watches_verbs {
             self.verbs_context.arm();
@@ -273,7 +269,7 @@ impl LinkSet {
         }
         self.disarm();
         self.armed = Armed::ForFutexWait;
-        self.note_unflushed();
+        self.note_touched();
         match only {
             Some(only) => self.shm.arm_only(only, futex_wait, &mut self.table),
             None => self.shm.arm_for_futex_wait(futex_wait, &mut self.table),
@@ -381,8 +377,9 @@ impl LinkSet {
         self.tcp.poll_timed(&mut self.table, on_ready);
     }
 
-    /// What was done to a link since the last flush may have changed what it waits for.
-    fn note_unflushed(&mut self) {
+    /// What was done to a link that was got may have changed what it waits for.
+    #[inline]
+    fn note_touched(&mut self) {
         for &id in &self.touched {
             let entry = &mut self.table[id as usize];
             match entry.transport {

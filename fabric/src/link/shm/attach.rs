@@ -109,7 +109,7 @@ impl Attachment {
     }
 
     /// Fills `into` from the peer's `address`, if `check` then finds its window still open. Returns
-    /// false if the kernel refuses.
+    /// false if the kernel refuses. `socket` is the one that this was made from.
     ///
     /// # Safety
     ///
@@ -118,6 +118,7 @@ impl Attachment {
         &self,
         address: usize,
         into: View,
+        socket: BorrowedFd<'_>,
         check: impl Fn() -> Result<(), LinkError>,
     ) -> Result<bool, LinkError> {
         let [local, remote] =
@@ -125,7 +126,7 @@ impl Attachment {
         // SAFETY: the kernel checks the remote range, and the caller vouches for the local one.
         let copied = unsafe { libc::process_vm_readv(self.peer, &local, 1, &remote, 1, 0) };
         fence(SeqCst);
-        self.check_alive().and_then(|()| check())?;
+        self.check_connected(socket).and_then(|()| check())?;
         Ok(copied == into.len() as isize || self.give_up())
     }
 
@@ -227,7 +228,8 @@ impl Attachment {
         check_quiet(&mut [PollFd::new(&self.process, PollFlags::IN)])
     }
 
-    /// Looks for all that the tripwire does.
+    /// Looks for all that the tripwire does. A host that has called `exec` keeps its process id, but not
+    /// its socket.
     fn check_connected(&self, socket: BorrowedFd<'_>) -> Result<(), LinkError> {
         let exit = PollFd::new(&self.process, PollFlags::IN);
         check_quiet(&mut [exit, PollFd::new(&socket, PollFlags::HUP)])

@@ -259,8 +259,6 @@ impl ShmLink {
         local: View,
         access: Access,
     ) -> Started {
-        // A host that has called `exec` keeps its process id, but not its socket.
-        self.socket.check();
         self.check_open()?;
         let (part, len) = (self.window_part(key, offset, local.len(), access)?, local.len());
         let (keys, address) = (&self.remote_keys, part.offset as usize);
@@ -269,11 +267,15 @@ impl ShmLink {
         // SAFETY: the caller vouches for `local`, and a view is `len` mapped bytes.
         let is_copied = unsafe {
             match (attachment, access) {
-                (Some(it), Access::Read) => it.read(address, local, check)?,
+                (Some(it), Access::Read) => {
+                    it.read(address, local, self.socket.socket.as_fd(), check)?
+                }
                 (Some(it), Access::Write) => {
                     it.write(address, local, self.socket.socket.as_fd(), check)?
                 }
                 (None, _) => {
+                    self.socket.check();
+                    self.check_open()?;
                     let mapped = self.exposed_view(key, part)?.address;
                     match access {
                         Access::Read => copy::bytes(mapped, local.address, len),
