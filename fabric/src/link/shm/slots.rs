@@ -220,9 +220,9 @@ impl Slots {
         let user = users.insert(User { arena, held, is_listed: false, is_dropped: false });
         holders.reserve(users.len());
         // Any send may cut a slot, which must not allocate. No size can have more slots than
-        // there can be frames in flight.
+        // there can be frames in flight, or than are used in turn.
         *largest = depth.max(*largest);
-        let most = users.len() * *largest;
+        let most = (users.len() * *largest).max(ROTATED_BYTES / (2 * SMALL_BYTES));
         for list in free.iter_mut().filter(|list| list.capacity() < most) {
             // `reserve` would copy the unused capacity too, and so make it resident.
             let mut larger = Vec::with_capacity(most.next_power_of_two());

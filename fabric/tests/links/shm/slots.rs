@@ -129,6 +129,16 @@ fn new_slots_are_cut_without_allocating() {
 }
 
 #[test]
+fn slots_that_are_used_in_turn_are_cut_without_allocating() {
+    let mut star = Star::shm(1);
+    warm::assert_settles(|number| {
+        let frame = frame(number, 8 << 10);
+        send_from_hub(&mut star, 0, frame);
+        frame.take(&mut star.peers[0]).unwrap();
+    });
+}
+
+#[test]
 fn a_dropped_link_keeps_its_slots_until_the_peer_has_finished() {
     alone(|| {
         let mut star = Star::shm(3);
