@@ -22,7 +22,7 @@ const MAX_OPERANDS: usize = 64;
 const MAX_CHUNK_BYTES: u64 = 4 << 10;
 
 /// The same for a chunk that is copied on either path: it is private, or is overwritten at once.
-const MAX_COPIED_CHUNK_BYTES: u64 = 32 << 10;
+const MAX_COPIED_CHUNK_BYTES: u64 = 64 << 10;
 
 /// Stands for scratch among the indices of a call's input and output.
 pub const SCRATCH: usize = 2;
