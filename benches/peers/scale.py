@@ -118,12 +118,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--rows", type=some_of(ROWS), default=list(ROWS), help=f"any of {', '.join(ROWS)}")
     add("--quick", action="store_true", help="smaller counts and one round, to see that it runs")
     add("--rounds", type=positive, help="of each ratio; default: 3")
-    add("--seconds", type=positive, help="for a row over one transport; default: 20 a round")
+    add("--seconds", type=positive, help="for a row over one transport; default: 40 a round")
     add("--cores", type=positive, default=2, help="how many cores all ranks share; default: 2")
     add("--binaries", type=Path, help="a directory with outrigger and scale, instead of a build")
     options = parser.parse_args()
     options.rounds = options.rounds or (1 if options.quick else 3)
-    options.seconds = options.seconds or 20 * options.rounds
+    options.seconds = options.seconds or 40 * options.rounds
     return options
 
 
