@@ -48,6 +48,9 @@ pub const FUTEX_WAIT: Duration = ms(20);
 /// How often the progress thread looks in while callers come and go. To have each caller or peer
 /// wake it would cost more than a small collective does.
 pub const PROGRESS_TICK: Duration = FUTEX_WAIT;
+/// How often it looks in while callers start calls and wait for them at once, and so do not wake it.
+/// It is the most by which a call that is then left to the background begins late.
+pub const MODERATED_TICK: Duration = BACKGROUND_POLL.saturating_mul(5);
 /// How long a frame may lie at the head of a shared link before it is copied out. Nobody here may be
 /// waiting behind it, but the peer may be waiting for room.
 pub const HEAD_OF_LINE: Duration = ms(10);

@@ -34,12 +34,17 @@ fn a_call_ends_while_its_caller_does_something_else() {
     for world in World::of_every_kind(2) {
         let other_is_done = Barrier::new(2);
         world.run(|world| {
-            let mut request = Some(world.start(&SUM, vec![1.5f32; 1 << 20]));
-            // Rank 0 makes no call of any kind until rank 1, which needs it, has its result.
-            let early = request.take_if(|_| world.rank() == 1).map(|request| request.wait());
-            other_is_done.wait();
-            let sums = early.unwrap_or_else(|| request.unwrap().wait()).unwrap();
-            assert!(sums == vec![3.0; 1 << 20]);
+            // After many calls that were waited for at once, a start no longer wakes the thread.
+            for quick_calls in [0, 500] {
+                let input = vec![1.5f32; 1 << 20];
+                (0..quick_calls).for_each(|_| _ = world.start(&SUM, vec![1u8]).wait().unwrap());
+                let mut request = Some(world.start(&SUM, input));
+                // Rank 0 makes no call of any kind until rank 1, which needs it, has its result.
+                let early = request.take_if(|_| world.rank() == 1).map(|request| request.wait());
+                other_is_done.wait();
+                let sums = early.unwrap_or_else(|| request.unwrap().wait()).unwrap();
+                assert!(sums == vec![3.0; 1 << 20]);
+            }
         });
     }
 }

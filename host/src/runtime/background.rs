@@ -13,10 +13,11 @@ use outrigger_fabric::job::Control;
 use outrigger_fabric::link::LinkContext;
 use outrigger_fabric::lock;
 use outrigger_fabric::timeouts::{
-    BACKGROUND_POLL, DROP_WAIT, LAST_MESSAGE, PROGRESS_TICK, backoff,
+    BACKGROUND_POLL, DROP_WAIT, LAST_MESSAGE, MODERATED_TICK, PROGRESS_TICK, backoff,
 };
 use outrigger_fabric::wait::{Wakeup, sleep};
 
+use super::moderation::Moderation;
 use super::report::{Gate, report};
 use super::{Driver, Guard, Runtime, State, or_abort};
 use crate::{Error, ErrorKind, Result};
@@ -48,6 +49,8 @@ impl Background {
             takeovers: 0,
             followers: 0,
             is_thread_due: has_thread,
+            is_moderated: false,
+            hand_overs: 0,
             is_closing: false,
         });
         let runtime = Arc::new(Runtime {
@@ -134,21 +137,27 @@ impl Drop for Runtime {
 impl Runtime {
     fn run_thread(&self) {
         let (mut takeovers, mut quiet_ticks, mut is_woken) = (0, 0, false);
+        let mut moderation = Moderation::new(Instant::now());
         loop {
-            self.thread_wakeup.arm();
+            // After a mere tick the signal is left, since one that has just come must end the next sleep.
+            if is_woken {
+                self.thread_wakeup.arm();
+            }
             // A held lock means an active caller, who is not worth disturbing for a tick.
-            let state = if is_woken { Some(self.lock()) } else { self.state.try_lock().ok() };
-            let mut wake_at = Some(Instant::now() + PROGRESS_TICK);
+            let must_look = is_woken || moderation.is_stale(Instant::now());
+            let state = if must_look { Some(self.lock()) } else { self.state.try_lock().ok() };
+            let (now, mut is_ticking) = (Instant::now(), true);
             if let Some(mut state) = state {
+                moderation.update([state.hand_overs, state.takeovers], now);
+                state.is_moderated = moderation.is_on;
                 let has_had_callers =
                     std::mem::replace(&mut takeovers, state.takeovers) != takeovers;
                 quiet_ticks = if has_had_callers { 0 } else { QUIET_TICKS.min(quiet_ticks + 1) };
-                let is_ticking = quiet_ticks < QUIET_TICKS;
+                is_ticking = quiet_ticks < QUIET_TICKS;
                 if state.is_closing && state.worker.is_empty() {
                     return;
                 } else if state.is_driven {
                     state.is_thread_due = is_ticking;
-                    wake_at = wake_at.filter(|_| is_ticking);
                 } else if state.is_busy() || !is_ticking {
                     self.drive_in_background(state);
                     is_woken = true;
@@ -162,7 +171,8 @@ impl Runtime {
                     }
                 }
             }
-            [is_woken] = sleep([self.thread_wakeup.as_fd()], wake_at);
+            let tick = if moderation.is_on { MODERATED_TICK } else { PROGRESS_TICK };
+            [is_woken] = sleep([self.thread_wakeup.as_fd()], is_ticking.then(|| now + tick));
         }
     }
 

@@ -12,6 +12,7 @@ mod driver;
 mod failure;
 mod held;
 mod history;
+mod moderation;
 mod pings;
 mod report;
 
@@ -44,6 +45,10 @@ pub struct State {
     followers: u32,
     /// Whether the progress thread will look again soon without being woken.
     is_thread_due: bool,
+    /// Whether it will look so soon that even calls which need driving do not wake it.
+    is_moderated: bool,
+    /// Counts the times that a caller has left such calls behind.
+    hand_overs: u64,
     is_closing: bool,
 }
 
@@ -76,7 +81,7 @@ impl State {
 
     /// Whether calls may have ended without any thread's being there to see it.
     pub fn is_unwatched(&self) -> bool {
-        self.is_thread_due && !self.is_driven && !self.needs_driving()
+        self.is_thread_due && !self.is_driven && (self.is_moderated || !self.needs_driving())
     }
 
     #[inline]
@@ -286,7 +291,9 @@ impl Runtime {
         if state.followers > 0 {
             self.changed.notify_all();
         }
-        if !state.is_thread_due || state.needs_driving() {
+        let needs_driving = state.needs_driving();
+        state.hand_overs += u64::from(needs_driving);
+        if !state.is_thread_due || (needs_driving && !state.is_moderated) {
             state.is_thread_due = true;
             self.thread_wakeup.signal();
         }
