@@ -64,7 +64,8 @@ def main() -> None:
     if cases:
         bench.programs = prepare(options.peers, bench.left_out)
         bench.c_program = build_c_program(bench.binary.parent)
-        bench.bare_programs = {tcp: build_bare(bench.c_program.parent, tcp) for tcp in (False, True)}
+        folder = bench.c_program.parent
+        bench.bare_programs = {tcp: build_bare(folder, tcp) for tcp in (False, True)}
     if options.distance:
         bench.cores = HeldCores(options.distance)
 
