@@ -1,8 +1,9 @@
 #![allow(unsafe_code)]
 
 use super::table::KernelTable;
-use super::walk::{CACHE_LINE_BYTES, Operands, TILE_BYTES, Walks};
+use super::walk::{Operands, TILE_BYTES, Walks};
 use super::{DataType, Isa, ReduceOp, arch, mode};
+use crate::copy::LINE_BYTES;
 
 /// Below this, reaching a cache line's boundary first costs more than it saves.
 const ALIGN_FROM_BYTES: usize = 2048;
@@ -141,7 +142,7 @@ impl Kernel {
     ///
     /// As for [`Self::reduce_partials`].
     unsafe fn walk(&self, operands: &Operands<'_>, bytes: usize) {
-        let to_boundary = operands.targets[0].addr().wrapping_neg() % CACHE_LINE_BYTES;
+        let to_boundary = operands.targets[0].addr().wrapping_neg() % LINE_BYTES;
         let whole_elements = to_boundary & !(self.dtype.size() - 1);
         let start = if bytes < ALIGN_FROM_BYTES { 0 } else { whole_elements };
         let end = bytes - (bytes - start) % TILE_BYTES;

@@ -11,8 +11,7 @@ use core::ops::Range;
 use super::average::float::Float;
 use super::rule::Rule;
 use super::vector::Vector;
-
-pub const CACHE_LINE_BYTES: usize = 64;
+use crate::copy::LINE_BYTES;
 
 /// [`tiles`] takes a multiple of this: four of the widest registers.
 pub const TILE_BYTES: usize = 256;
@@ -200,7 +199,7 @@ unsafe fn load_tile<V: Vector>(source: *const u8, offset: usize, ahead: usize) -
         let mut line = 0;
         while line < size_of::<[V; 4]>() {
             V::prefetch(source.add(ahead + line));
-            line += CACHE_LINE_BYTES;
+            line += LINE_BYTES;
         }
         let tile = source.add(offset).cast::<Unaligned<V>>();
         [(*tile).0, (*tile.add(1)).0, (*tile.add(2)).0, (*tile.add(3)).0]

@@ -244,16 +244,13 @@ unsafe impl engine::Transport for Links<'_> {
         let Some((mux, channel, link)) = self.short_parts(peer) else { return Short::Unusual };
         let Some(mut receive) = mux.expect_short(channel) else { return Short::Unusual };
         let outcome = match link.peek_short(len) {
-            Ok((header, payload)) if receive.accepts(&header) => match read(header, payload) {
-                true => Short::Done,
-                false => Short::Unusual,
-            },
+            Ok((header, payload)) if receive.accepts(&header) && read(header, payload) => {
+                link.release_short(len);
+                Short::Done
+            }
             Ok(_) => Short::Unusual,
             Err(outcome) => outcome,
         };
-        if outcome == Short::Done {
-            link.release_short(len);
-        }
         receive.finish(outcome);
         outcome
     }

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use outrigger_fabric::timeouts::{BACKGROUND_POLL, MODERATED_TICK};
 
+/// Taking the lock from a caller costs it a yield, so the thread lets this many ticks pass first.
 const STALE_TICKS: u32 = 8;
 
 /// How often callers have wanted the thread, and how often they have taken the worker over.

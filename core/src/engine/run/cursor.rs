@@ -5,6 +5,7 @@
 //! names. A send or a fetch that is still using its memory counts as unfinished.
 
 use super::Run;
+use crate::copy::LINE_BYTES;
 use crate::engine::check::CheckedCommand;
 use crate::engine::plan::{Plan, Queue, Task};
 use crate::engine::raw::{INPUT, OUTPUT, OutOfBounds, Scratch, Slice};
@@ -23,9 +24,6 @@ pub struct Position {
 impl Position {
     pub const END: Self = Self { slice: u64::MAX, task: 0, segment: 0 };
 }
-
-/// Chunks in scratch start on cache lines.
-const LINE_BYTES: u64 = 64;
 
 /// How far the sends of a paced plan may run ahead of its receives: so many bytes, but at least so
 /// many sends.
@@ -55,7 +53,8 @@ impl Slicing {
         let (Share { index, of }, slice_bytes) = (checked.share, plan.slice_bytes());
         let end = checked.input.chunk_bytes.max(checked.output.chunk_bytes);
         let stripe_bytes = if of == 1 { u64::MAX } else { config.geometry().slice_bytes() as u64 };
-        let pitch = slice_bytes.min(end.next_multiple_of(LINE_BYTES));
+        // Chunks in scratch start on cache lines.
+        let pitch = slice_bytes.min(end.next_multiple_of(LINE_BYTES as u64));
         let banks = if end <= slice_bytes.min(stripe_bytes) { 1 } else { plan.banks };
         Self {
             first_start: stripe_bytes * u64::from(index),

@@ -10,8 +10,9 @@ use half::{bf16, f16};
 
 use super::load;
 use super::overflow::{self, Sum};
+use crate::copy::LINE_BYTES;
 use crate::reduce::vector::Vector;
-use crate::reduce::walk::{self, CACHE_LINE_BYTES, Operands, Unaligned, keep_rolled};
+use crate::reduce::walk::{self, Operands, Unaligned, keep_rolled};
 use crate::reduce::{DataType, Element};
 
 pub trait Float: Element + Into<Self::Sum> {
@@ -179,9 +180,9 @@ unsafe fn narrow<V: Vector, T: Float>([low, high]: [V; 2]) -> V {
 
 #[inline(always)]
 unsafe fn prefetch<V: Vector>(start: *const u8, bytes: usize) {
-    for line in 0..bytes / CACHE_LINE_BYTES {
+    for line in 0..bytes / LINE_BYTES {
         // SAFETY: the caller vouches for the CPU, and for `bytes`.
-        unsafe { V::prefetch(start.add(line * CACHE_LINE_BYTES)) };
+        unsafe { V::prefetch(start.add(line * LINE_BYTES)) };
     }
 }
 
