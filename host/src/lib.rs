@@ -45,6 +45,8 @@ pub use outrigger_fabric::{Error, ErrorKind, Result};
 pub use self::blocks::Blocks;
 pub use self::builder::Builder;
 pub use self::communicator::Communicator;
+#[doc(hidden)]
+pub use self::data::Unowned;
 pub use self::data::{Borrowed, Buffer, Data, Foreign, Owned, Registration};
 pub use self::operation::Operation;
 pub use self::persistent::Persistent;

@@ -4,11 +4,11 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use outrigger::{Blocks, Communicator, DataType, Error, Operation, ReduceOp, Result};
+use outrigger::{Blocks, Communicator, DataType, Error, Operation, ReduceOp, Result, Unowned};
 use outrigger_core::call::Collective;
 
 use crate::kinds;
-use crate::memory::{Operand, byte_range, overlap};
+use crate::memory::{Holders, byte_range, locate, overlap};
 use crate::pointers::{Growing, array, borrow_struct};
 use crate::status::invalid;
 
@@ -66,8 +66,8 @@ struct Checked {
     dst: Range<usize>,
 }
 
-/// Reads a call and gives it to `make`, or counts it as refused. The input is `None` if the call is in
-/// place. Returning the call instead would copy it, which is a large part of a small call's time.
+/// Reads a call and gives it to `make`, or counts it as refused. Returning the call instead would copy
+/// it, which is a large part of a small call's time.
 ///
 /// # Safety
 ///
@@ -76,7 +76,7 @@ struct Checked {
 pub(crate) unsafe fn read_call<T>(
     args: *const outrigger_args_t,
     world: &Communicator,
-    make: impl FnOnce(&Operation, Option<Operand>, Operand) -> Result<T>,
+    make: impl FnOnce(&Operation, Unowned, &mut Holders) -> Result<T>,
 ) -> Result<T> {
     let mut copy = MaybeUninit::uninit();
     // SAFETY: the caller's promise is the same.
@@ -94,9 +94,10 @@ pub(crate) unsafe fn read_call<T>(
         if collective.is_uneven() {
             operation.set_blocks(read_blocks(args, collective, is_away, world).map_err(refuse)?);
         }
-        let input =
-            if in_place { None } else { Some(Operand::new(src, dtype, "src").map_err(refuse)?) };
-        make(&operation, input, Operand::new(dst, dtype, "dst").map_err(refuse)?)
+        let holders = &mut [None, None];
+        let input = if in_place { None } else { Some(locate(src, holders, 0).map_err(refuse)?.0) };
+        let (output, is_shared) = locate(dst, holders, 1).map_err(refuse)?;
+        make(&operation, Unowned::new(dtype, input, output, is_shared), holders)
     }
 }
 

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Once, PoisonError, RwLock, RwLockWriteGuard};
 
-use outrigger::{DataType, Error, Foreign, Registration, Result};
+use outrigger::{DataType, Error, Registration, Result};
 use outrigger_core::memory::{RegionId, Span, View};
 use outrigger_fabric::memory::{self, Block};
 
@@ -47,11 +47,8 @@ impl Source {
     }
 }
 
-/// One buffer of a call. `within` must be kept for as long as a call has `data`.
-pub(crate) struct Operand {
-    pub(crate) data: Foreign,
-    pub(crate) within: Option<Arc<Known>>,
-}
+/// What holds a call's input and its output. It must be kept for as long as the call has them.
+pub(crate) type Holders = [Option<Arc<Known>>; 2];
 
 /// Allocates `bytes` of zeroed pool memory, aligned to 64 bytes. Peers on the same host, NICs and DPUs
 /// reach any part of it in place, in every communicator. For 0 bytes, the address is null.
@@ -144,31 +141,28 @@ impl Known {
     }
 }
 
-impl Operand {
-    /// The elements at `range`, which the caller calls `name`.
-    ///
-    /// # Safety
-    ///
-    /// They must be valid, and left to the library, while a call has them.
-    #[inline(always)]
-    pub(crate) unsafe fn new(range: Range<usize>, dtype: DataType, name: &str) -> Result<Self> {
-        let (start, len) = (range.start as u64, range.len() as u64);
-        let may_be_known = range.start >= LOWEST.load(Ordering::Relaxed)
-            && range.start < HIGHEST.load(Ordering::Relaxed);
-        let within = if may_be_known && len > 0 { holder(range, name)? } else { None };
-        let (span, is_shared) = match within.as_deref() {
-            None => (Span { region: RegionId::PRIVATE, offset: start, len }, false),
-            Some(Known { range, source, .. }) => {
-                let whole = source.view().span;
-                let offset = whole.offset + (start - range.start as u64);
-                let is_shared =
-                    matches!(source, Source::Pool(_)) && whole.region != RegionId::PRIVATE;
-                (Span { offset, len, ..whole }, is_shared)
-            }
-        };
-        // SAFETY: the caller's promise is the same, and `within` keeps the region.
-        Ok(Self { data: unsafe { Foreign::unowned(span, dtype, is_shared) }, within })
+/// The memory at `range` as a call names it, and whether a peer may be let in to write it. What holds
+/// it goes into `holders`, at `side`: 0 for `src`, and 1 for `dst`.
+#[inline(always)]
+pub(crate) fn locate(
+    range: Range<usize>,
+    holders: &mut Holders,
+    side: usize,
+) -> Result<(Span, bool)> {
+    let (start, len) = (range.start as u64, range.len() as u64);
+    let may_be_known = range.start >= LOWEST.load(Ordering::Relaxed)
+        && range.start < HIGHEST.load(Ordering::Relaxed);
+    if may_be_known
+        && len > 0
+        && let Some(known) = holder(range, ["src", "dst"][side])?
+    {
+        let Known { range, source, .. } = &**holders[side].insert(known);
+        let whole = source.view().span;
+        let is_shared = matches!(source, Source::Pool(_)) && whole.region != RegionId::PRIVATE;
+        let offset = whole.offset + (start - range.start as u64);
+        return Ok((Span { offset, len, ..whole }, is_shared));
     }
+    Ok((Span { region: RegionId::PRIVATE, offset: start, len }, false))
 }
 
 /// The addresses of `count` elements, if memory could hold them.

@@ -1,17 +1,18 @@
 //! Calls: blocking, or as requests that are checked once and posted many times.
 
 use std::ffi::{c_int, c_void};
+use std::mem::take;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use outrigger::{Error, Foreign, Operation, Persistent, Result};
+use outrigger::{Error, Operation, Persistent, Result, Unowned};
 use outrigger_fabric::lock;
 
 use crate::arguments::{outrigger_args_t, read_call};
 use crate::communicator::{Member, Origin, outrigger_comm_t};
-use crate::memory::{Known, Operand};
+use crate::memory::{Holders, Known};
 use crate::pointers::{given, result};
 use crate::status::{aborting_on_panic, invalid, outrigger_status_t, shielded, shielded_wait};
 
@@ -30,22 +31,19 @@ pub(crate) struct Request {
     is_unclaimed: bool,
 }
 
-type PersistentCall = Persistent<(Option<Foreign>, Foreign)>;
-
 struct Attached {
     // First, so that the memory and the communicator are free of it when they seem so.
-    call: PersistentCall,
+    call: Persistent<Unowned>,
     operation: Operation,
-    /// What holds the input and the output.
-    within: [Option<Arc<Known>>; 2],
+    within: Holders,
     member: Arc<Member>,
 }
 
 impl Attached {
     fn new(
-        call: PersistentCall,
+        call: Persistent<Unowned>,
         operation: &Operation,
-        within: [Option<Arc<Known>>; 2],
+        within: Holders,
         member: &Arc<Member>,
     ) -> Self {
         Self { call, operation: operation.clone(), within, member: Arc::clone(member) }
@@ -105,14 +103,14 @@ pub unsafe extern "C" fn outrigger_run_polling(
         let interval = poll.map_or(Duration::MAX, |_| Duration::from_micros(microseconds.into()));
         // SAFETY: the caller vouches for its function and the context.
         let poll = move || poll.into_iter().for_each(|poll| unsafe { poll(context) });
-        let run = |operation: &Operation, input: Option<Operand>, mut output: Operand| {
-            let data = (input.as_ref().map(|input| &input.data), &mut output.data);
-            aborting_on_panic(world, || world.run_polling(operation, data, interval, poll)).map_err(
-                |error| match output.data.is_quarantined() {
-                    true => quarantine(output.within.as_deref(), &error),
-                    false => error,
-                },
-            )
+        let run = |operation: &Operation, mut data: Unowned, within: &mut Holders| {
+            let ran = aborting_on_panic(world, || {
+                world.run_polling(operation, &mut data, interval, poll)
+            });
+            ran.map_err(|error| match data.is_quarantined() {
+                true => quarantine(within[1].as_deref(), &error),
+                false => error,
+            })
         };
         // SAFETY: as above.
         unsafe { read_call(args, world, run) }
@@ -130,10 +128,8 @@ pub unsafe extern "C" fn outrigger_run_for(
     request: *mut *mut outrigger_request_t,
 ) -> outrigger_status_t {
     let start =
-        |member: &Arc<Member>, operation: &Operation, input: Option<Operand>, output: Operand| {
+        |member: &Arc<Member>, operation: &Operation, data: Unowned, within: &mut Holders| {
             let (world, limit) = (&member.world, Duration::from_micros(microseconds.into()));
-            let (input, input_within) = input.map(|it| (it.data, it.within)).unzip();
-            let data = (input, output.data);
             let started = aborting_on_panic(world, || match limit.is_zero() {
                 true => world.start(operation, data),
                 false => world.run_for(operation, data, limit),
@@ -142,14 +138,13 @@ pub unsafe extern "C" fn outrigger_run_for(
             if has_ended && started.source().is_none() {
                 return started.wait().map(|_| (true, None)).map_err(|failed| {
                     match failed.into_parts() {
-                        (error, None) => quarantine(output.within.as_deref(), &error),
+                        (error, None) => quarantine(within[1].as_deref(), &error),
                         (error, Some(_)) => error,
                     }
                 });
             }
             let call = Persistent::started(operation.clone(), started);
-            let within = [input_within.flatten(), output.within];
-            let attached = Some(Attached::new(call, operation, within, member));
+            let attached = Some(Attached::new(call, operation, take(within), member));
             let mut made = Request { attached, state: State::Posted, is_unclaimed: !has_ended };
             if has_ended {
                 made.collect(None);
@@ -170,20 +165,15 @@ unsafe fn make_request<T>(
     comm: *mut outrigger_comm_t,
     args: *const outrigger_args_t,
     request: *mut *mut outrigger_request_t,
-    make: impl FnOnce(
-        &Arc<Member>,
-        &Operation,
-        Option<Operand>,
-        Operand,
-    ) -> Result<(T, Option<Request>)>,
+    make: impl FnOnce(&Arc<Member>, &Operation, Unowned, &mut Holders) -> Result<(T, Option<Request>)>,
 ) -> Result<T> {
     // SAFETY: the caller's promise is the same, and a request cannot be destroyed while it runs.
     unsafe {
         let request = result(request, "request", std::ptr::null_mut());
         let member = outrigger_comm_t::member(comm)?;
-        read_call(args, &member.world, |operation, input, output| {
+        read_call(args, &member.world, |operation, data, within| {
             let request = request.inspect_err(|_| member.world.refuse(operation))?;
-            let (outcome, made) = make(member, operation, input, output)?;
+            let (outcome, made) = make(member, operation, data, within)?;
             if let Some(made) = made {
                 *request = outrigger_request_t::boxed(made, member);
             }
@@ -201,11 +191,9 @@ pub unsafe extern "C" fn outrigger_request_init(
     request: *mut *mut outrigger_request_t,
 ) -> outrigger_status_t {
     let check =
-        |member: &Arc<Member>, operation: &Operation, input: Option<Operand>, output: Operand| {
-            let (input, input_within) = input.map(|it| (it.data, it.within)).unzip();
-            let call = member.world.persistent(operation.clone(), (input, output.data))?;
-            let within = [input_within.flatten(), output.within];
-            let attached = Some(Attached::new(call, operation, within, member));
+        |member: &Arc<Member>, operation: &Operation, data: Unowned, within: &mut Holders| {
+            let call = member.world.persistent(operation.clone(), data)?;
+            let attached = Some(Attached::new(call, operation, take(within), member));
             Ok(((), Some(Request { attached, state: State::Unposted, is_unclaimed: false })))
         };
     // SAFETY: the caller's promise is the same.
@@ -414,7 +402,7 @@ impl Request {
 
     fn end_by(
         &mut self,
-        outcome: impl FnOnce(&mut PersistentCall) -> Option<Result<()>>,
+        outcome: impl FnOnce(&mut Persistent<Unowned>) -> Option<Result<()>>,
     ) -> &State {
         if let (State::Posted, Some(Attached { call, within, member, .. })) =
             (&self.state, &mut self.attached)

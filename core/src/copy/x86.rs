@@ -1,7 +1,8 @@
 //! Copies on x86-64 that go a cache line at a time.
 
 use core::arch::x86_64::{
-    __m128i, __m512i, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm_stream_si128, _mm512_stream_si512,
+    __m128i, __m256i, __m512i, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm_stream_si128,
+    _mm256_stream_si256, _mm512_stream_si512,
 };
 use core::ops::Range;
 
@@ -38,9 +39,12 @@ pub unsafe fn by_lines<const STREAMS: bool>(source: *const u8, target: *mut u8, 
     // orders streamed stores before whatever publishes them.
     unsafe {
         target.copy_from_nonoverlapping(source, start);
-        match has_line_registers() {
-            true => with_avx512::<STREAMS>(source, target, start..end),
-            false => with_sse2::<STREAMS>(source, target, start..end),
+        if has_line_registers() {
+            with_avx512::<STREAMS>(source, target, start..end);
+        } else if !cfg!(miri) && has!("avx") {
+            with_avx::<STREAMS>(source, target, start..end);
+        } else {
+            with_sse2::<STREAMS>(source, target, start..end);
         }
         if STREAMS {
             _mm_sfence();
@@ -68,6 +72,21 @@ unsafe fn with_avx512<const STREAMS: bool>(
             } else {
                 claim(target.add(ahead));
                 target.add(offset).cast::<__m512i>().write_volatile(line);
+            }
+        }
+    }
+}
+
+/// Safety is as for [`by_lines`], the range is whole lines of the target, and the CPU has AVX.
+#[target_feature(enable = "avx")]
+unsafe fn with_avx<const STREAMS: bool>(source: *const u8, target: *mut u8, range: Range<usize>) {
+    for offset in range.step_by(LINE_BYTES) {
+        // SAFETY: the offset is that of a line in the range.
+        unsafe {
+            let halves = source.add(offset).cast::<[__m256i; 2]>().read_unaligned();
+            for (index, half) in halves.into_iter().enumerate() {
+                let to = target.add(offset).cast::<__m256i>().add(index);
+                if STREAMS { _mm256_stream_si256(to, half) } else { to.write_volatile(half) }
             }
         }
     }

@@ -20,6 +20,11 @@
 //! keeps the fingerprints of its last [`HISTORY`] calls and compares whenever the frame arrives. It
 //! only waits if it gets so far ahead that it would have to forget a call that is still unchecked.
 //!
+//! A rank that takes a frame from its right neighbour has compared the two calls itself. So a small call
+//! that only listens to that neighbour puts its announcement off until it has waited a moment, and
+//! leaves it out if the frame comes first. No two calls in a row do that, since announcements also
+//! return credit and let the neighbour forget.
+//!
 //! A collective that a rank refuses, for a bad argument, still takes its number and is announced
 //! with a special fingerprint. The rank's next call therefore cannot be mistaken for it, and no
 //! harm is done if every rank refused it.
@@ -79,7 +84,13 @@ impl Agreement {
     /// Whether another call can begin without forgetting one that is unchecked.
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.sequence - self.checked < HISTORY
+        self.unchecked() < HISTORY
+    }
+
+    /// The latest calls that are not known to match the left neighbour's.
+    #[inline(always)]
+    pub fn unchecked(&self) -> u64 {
+        self.sequence - self.checked
     }
 
     #[inline]

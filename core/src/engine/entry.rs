@@ -67,7 +67,11 @@ impl Engine {
     ) -> bool {
         let Some(plan) = self.cached_plan(command) else { return false };
         // SAFETY: the caller's promise is the same. Only local commands have cached plans.
-        self.start_eager(plan, unsafe { CallBuffers::new(token, command, true, transport) })
+        let is_mapped = unsafe { self.run.buffers.refill(token, command, transport) };
+        if is_mapped {
+            self.start_eager(plan);
+        }
+        is_mapped
     }
 
     /// The rest of [`Engine::submit`], kept out of the way of small calls.

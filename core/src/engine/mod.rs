@@ -141,13 +141,11 @@ impl Engine {
         if is_next && has_room { self.eager.find(command) } else { None }
     }
 
-    /// Returns false if the call must take the general path after all.
+    /// Starts a call whose buffers the run has.
     #[inline(always)]
-    fn start_eager(&mut self, plan: usize, buffers: CallBuffers<2>) -> bool {
-        let Some(fingerprint) = self.eager.begin(plan, buffers) else { return false };
-        self.shared.agreement.begin(fingerprint);
+    fn start_eager(&mut self, plan: usize) {
+        self.shared.agreement.begin(self.eager.begin(plan));
         (self.submitted, self.running) = (self.submitted + 1, Running::Eager);
-        true
     }
 
     /// Checks a command that has no cached plan, and starts it or has it wait its turn.
@@ -164,7 +162,7 @@ impl Engine {
         self.submitted += 1;
         if starts_now {
             self.start(checked, buffers);
-            self.eager.cache(command, &self.run, self.plans.current());
+            self.cache_plan(command);
         } else {
             self.waiting.push_back((self.submitted, checked, buffers));
         }
@@ -177,7 +175,7 @@ impl Engine {
     #[inline]
     pub fn poll(&mut self, transport: &mut impl Transport) -> Result<bool, Fault> {
         let (mut moved, finished) = match self.running {
-            Running::Eager => self.eager.advance(&mut self.shared, transport)?,
+            Running::Eager => self.advance_eager(false, transport)?,
             Running::Nothing => (false, None),
             _ => self.advance(transport)?,
         };
@@ -305,20 +303,24 @@ impl Engine {
 
     /// Polls a call that [`Engine::submit_cached`] has started, when no other is in flight. Returns
     /// whether anything moved, and whether the call is over. Its token then does not come back.
+    /// An owner that stops this before the end must go on with [`Engine::poll`].
     #[inline(always)]
     pub fn poll_cached(&mut self, transport: &mut impl Transport) -> Result<(bool, bool)> {
-        let (moved, finished) = self.eager.advance(&mut self.shared, transport)?;
+        let (moved, finished) = self.advance_eager(true, transport)?;
         if finished.is_some() {
             self.shared.scratch.give_back(transport);
             self.running = Running::Nothing;
-            self.shared.agreement.catch_up(transport)?;
+            // To look for a frame that is not there would take the cache line from its next writer.
+            if self.shared.agreement.unchecked() > u64::from(self.eager.sends_left()) {
+                self.shared.agreement.catch_up(transport)?;
+            }
         }
         Ok((moved, finished.is_some()))
     }
 
     /// The last call that was started on the eager path.
     pub fn cached_call(&self) -> Call {
-        self.eager.stall().0
+        self.eager.call()
     }
 
     /// An offloaded send that has met its receive, and the [ticket](Command::ticket) of that.
@@ -353,7 +355,7 @@ impl Engine {
     pub fn stall(&self) -> Option<Stall> {
         let agreement = &self.shared.agreement;
         let (call, peer) = match self.running {
-            Running::Eager => self.eager.stall(),
+            Running::Eager => (self.eager.call(), self.run.awaited),
             Running::Plan => (self.run.checked.call, self.run.awaited),
             Running::Refused | Running::Nothing => {
                 let Some(&(number, CheckedCommand { call, .. }, _)) = self.waiting.front() else {

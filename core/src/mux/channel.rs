@@ -1,7 +1,7 @@
 //! One end of one channel.
 
 use super::unexpected::Queue;
-use super::{ChannelId, CommunicatorId, EAGER_BYTES, Result};
+use super::{ChannelId, CommunicatorId, Result};
 use crate::engine::Channel;
 use crate::link::LinkError;
 use crate::wire::Header;
@@ -69,10 +69,10 @@ impl ChannelState {
         Ok(())
     }
 
-    /// Whether a frame of `len` bytes has credit, and nothing has to go ahead of it.
+    /// Whether a frame has credit, and nothing has to go ahead of it.
     #[inline(always)]
-    pub fn may_send_at_once(&self, len: usize) -> bool {
-        self.owed == 0 && self.has_credit() && !self.is_closed_by_peer && len <= EAGER_BYTES
+    pub fn is_ready_to_send(&self) -> bool {
+        self.owed == 0 && self.has_credit() && !self.is_closed_by_peer
     }
 
     /// Whether the next frame lies in the link, and its credit need not be sent back by itself.

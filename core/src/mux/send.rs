@@ -1,5 +1,6 @@
 //! A channel's frames on their way out, and the memory that it gives the link.
 
+use super::channel::ChannelState;
 use super::{
     ChannelId, EAGER_BYTES, Eviction, KEPT_REMOTE_KEYS, KEPT_TICKETS, Mux, Result, control,
 };
@@ -22,16 +23,16 @@ impl Mux {
         link: &mut (impl Link + ?Sized),
         frame: Outgoing<'_>,
     ) -> Result<Sent> {
-        let mut channel = self.channel(id)?;
-        if !channel.may_send_at_once(frame.payload.len()) {
-            let is_unasked = frame.payload.len() > EAGER_BYTES
-                && frame.header.kind == FrameKind::Data as u8
-                && matches!(frame.route, Route::Slot | Route::ZeroCopy | Route::Reply);
-            if !self.may_send(id, link, is_unasked, frame.header.sequence.get())? {
-                return Ok(Sent::Refused);
-            }
-            channel = self.channel(id)?;
+        let is_unasked = frame.payload.len() > EAGER_BYTES
+            && frame.header.kind == FrameKind::Data as u8
+            && matches!(frame.route, Route::Slot | Route::ZeroCopy | Route::Reply);
+        let call = frame.header.sequence.get();
+        if !self.may_send_at_once(id, is_unasked, call)
+            && !self.may_send(id, link, is_unasked, call)?
+        {
+            return Ok(Sent::Refused);
         }
+        let channel = self.channel(id)?;
         let header = &channel.stamp(id, *frame.header);
         // SAFETY: the caller's promise is the same.
         let sent = match unsafe { link.send(Outgoing { header, ..frame }) } {
@@ -47,8 +48,16 @@ impl Mux {
         Ok(sent)
     }
 
-    /// Whether a frame of collective number `call` may go now. It `is_unasked` if it is large, and
-    /// no CTS of the engine's has made room for it.
+    /// Whether a frame of collective number `call` has credit, and nothing has to go ahead of it. It
+    /// `is_unasked` if it is large, and no CTS of the engine's has made room for it.
+    #[inline(always)]
+    pub(super) fn may_send_at_once(&mut self, id: ChannelId, is_unasked: bool, call: u32) -> bool {
+        self.channels.get(id.into()).is_some_and(ChannelState::is_ready_to_send)
+            && self.failure.is_none()
+            && (!is_unasked || self.is_cleared(id, call) == Ok(true))
+    }
+
+    /// Whether such a frame may go now after all.
     #[inline(never)]
     fn may_send(
         &mut self,
@@ -99,6 +108,7 @@ impl Mux {
     }
 
     /// Whether a large frame of collective number `call` may go now. If not, the peer is asked.
+    #[inline(never)]
     fn is_cleared(&mut self, id: ChannelId, call: u32) -> Result<bool> {
         let channel = self.channel(id)?;
         let (asked, count) = (channel.asked, channel.sent + 1);
@@ -107,9 +117,13 @@ impl Mux {
         {
             return Ok(is_cleared);
         }
+        if let Some(own) = self.eager.iter_mut().find(|(other, _)| *other == id) {
+            own.1 = count;
+            return Ok(true);
+        }
         let channels = &self.channels;
         self.eager.retain(|&(other, count)| {
-            let holder = channels.get(other.into()).filter(|_| other != id);
+            let holder = channels.get(other.into());
             holder.is_some_and(|it| it.credited < count && !it.is_closed_by_peer)
         });
         if self.eager.push((id, count)).is_ok() {

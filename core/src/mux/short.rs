@@ -2,7 +2,7 @@
 //! and of a peek with its release.
 
 use super::channel::ChannelState;
-use super::{ChannelId, Mux, control};
+use super::{ChannelId, EAGER_BYTES, Mux, control};
 use crate::engine::Short;
 use crate::wire::Header;
 
@@ -25,9 +25,12 @@ impl Mux {
         len: usize,
         send: impl FnOnce(Header) -> bool,
     ) -> bool {
+        if !self.may_send_at_once(id, len > EAGER_BYTES, header.sequence.get()) {
+            return false;
+        }
         let Some(channel) = self.channels.get_mut(id.into()) else { return false };
         let header = channel.stamp(id, header);
-        let is_sent = channel.may_send_at_once(len) && send(header);
+        let is_sent = send(header);
         if is_sent {
             channel.note_sent(header.credit);
         }

@@ -50,6 +50,7 @@ const MOST_FAILURES: usize = 10;
 /// What the quick seeds must run into, or they would pass without testing it.
 const EVENTS: &[&str] = &[
     "abort",
+    "announcement left out",
     "broken lane",
     "call checked",
     "channel opened too late",

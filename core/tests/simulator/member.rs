@@ -7,7 +7,7 @@ use outrigger_core::mux::CommunicatorId;
 use outrigger_core::offload::{Client, Proxy};
 use outrigger_core::wire::FrameKind;
 
-use crate::chance::Actor;
+use crate::chance::{Actor, Agenda};
 use crate::communicator::Communicator;
 use crate::network::{LinkId, Network};
 use crate::port::{Port, Routes, id_of};
@@ -31,6 +31,8 @@ pub struct Member {
     pub routes: Routes,
     pub phase: Phase,
     pub is_probing: bool,
+    /// A cached call that is polled by itself, as a blocking caller does, and how many more times.
+    brief: Option<(Token, u64)>,
     /// The links on which a peer waits to be cleared.
     pub requests: Vec<LinkId>,
 }
@@ -57,7 +59,14 @@ impl Member {
             ),
             _ => Role::Worker(Proxy::new(config, team as u16 - 1, best_grade).into()),
         };
-        Some(Self { role, routes, phase: Phase::Open, is_probing: false, requests: Vec::new() })
+        Some(Self {
+            role,
+            routes,
+            phase: Phase::Open,
+            is_probing: false,
+            brief: None,
+            requests: Vec::new(),
+        })
     }
 
     pub fn id(&self) -> CommunicatorId {
@@ -89,9 +98,16 @@ impl Member {
         network: &mut Network,
     ) -> usize {
         let Role::Host(engine, client) = &mut self.role else { panic!("a worker makes no calls") };
+        let polls = network.agenda.dice.pick(&[0, 1, 3, 50]);
+        let is_alone = polls > 0 && engine.in_flight() == 0;
         let port = &mut Port::new(network, &mut self.routes);
+        self.brief = None;
         // SAFETY: the caller's promise, and the engine has checked what the client is given.
         unsafe {
+            if is_alone && engine.submit_cached(token, command, port) {
+                self.brief = Some((token, polls));
+                return 1;
+            }
             engine.submit(token, command, port).unwrap();
             if command.call.offloaded {
                 client.submit(token, command, engine.submitted(), port);
@@ -113,6 +129,13 @@ impl Member {
             Role::Worker(proxy) => {
                 // SAFETY: what a port maps lasts as long as the world.
                 unsafe { proxy.poll(port, &mut Access { pool, id, now }, drop) }?
+            }
+            Role::Host(engine, _) if self.brief.is_some() => {
+                let (token, polls) = self.brief.unwrap();
+                let (_, is_over) = engine.poll_cached(port)?;
+                self.brief = (!is_over && polls > 1).then_some((token, polls - 1));
+                completed.extend(is_over.then_some(token));
+                true
             }
             Role::Host(engine, client) => {
                 let moved = engine.poll(port)? | (self.is_probing && engine.probe(port)?);
@@ -149,14 +172,22 @@ impl Member {
     }
 
     /// After calls that all went well, it has given back all that it took.
-    pub fn check_is_idle(&self, pool: &Pool) {
-        let Routes { node, scratch, open_windows, peers, announced, .. } = &self.routes;
+    pub fn check_is_idle(&self, pool: &Pool, agenda: &mut Agenda) {
+        let Routes { node, scratch, open_windows, peers, announced, heard, .. } = &self.routes;
         assert_eq!(*open_windows, 0, "node {node} did not revoke a remote key");
         assert!(scratch.is_all_back() && !pool.serves(self.id()), "node {node} holds memory");
-        // Ranks that disagree may never talk, unless every call reaches the next rank round the ring.
-        let calls = self.engine().submitted() - self.engine().config().calls_before;
-        let has_told = announced.len() as u64 == calls || peers.len() == 1;
-        assert!(has_told, "node {node} told its neighbour only of {announced:?}");
+        // Ranks that disagree may never talk, unless each call is compared with the next rank's.
+        let calls = self.engine().config().calls_before + 1..=self.engine().submitted();
+        let is_untold = |call: &u32| peers.len() > 1 && !announced.contains(call);
+        for call in calls.clone().map(|call| call as u32).filter(is_untold) {
+            agenda.count("announcement left out");
+            assert!(heard.contains(&call), "node {node} and its neighbour did not compare {call}");
+            let is_last = call == *calls.end() as u32;
+            assert!(
+                is_last || !is_untold(&call.wrapping_add(1)),
+                "node {node} is silent at {call}"
+            );
+        }
     }
 
     /// When its communicator is at rest after such calls, only probes may remain for it.

@@ -41,6 +41,8 @@ pub struct Routes {
     /// The next node round the ring, and the calls of which it has been told.
     pub right: usize,
     pub announced: BTreeSet<u32>,
+    /// The calls of which it has sent this node a frame.
+    pub heard: BTreeSet<u32>,
 }
 
 /// The communicator's transport, and also the channel that it last asked for.
@@ -138,6 +140,7 @@ unsafe impl Transport for Port<'_, '_> {
         let parts = self.short_parts(peer).filter(|_| len == 0);
         let Some((mux, channel, mut end)) = parts else { return Short::Unusual };
         let Some(mut receive) = mux.expect_short(channel) else { return Short::Unusual };
+        let mut heard = None;
         let outcome = match end.peek() {
             Ok(None) => Short::NotYet,
             Ok(Some(Incoming { header, len: 0, payload: Some(payload) }))
@@ -145,11 +148,14 @@ unsafe impl Transport for Port<'_, '_> {
             {
                 end.release().unwrap();
                 end.agenda.count("short frame");
+                heard = Some(header.sequence.get());
                 Short::Done
             }
             _ => Short::Unusual,
         };
         receive.finish(outcome);
+        let is_from_right = self.routes.peers[peer as usize] == self.routes.right;
+        self.routes.heard.extend(heard.filter(|_| is_from_right));
         outcome
     }
 
@@ -213,7 +219,10 @@ unsafe impl Link for Port<'_, '_> {
 
     fn peek(&mut self) -> Result<Option<Incoming>, LinkError> {
         let (mux, channel, mut end) = self.parts()?;
-        mux.peek(channel, &mut end)
+        let frame = mux.peek(channel, &mut end)?;
+        let heard = frame.filter(|_| self.is_to_right).map(|frame| frame.header.sequence.get());
+        self.routes.heard.extend(heard);
+        Ok(frame)
     }
 
     fn release(&mut self) -> Result<(), LinkError> {

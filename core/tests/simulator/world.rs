@@ -253,7 +253,7 @@ impl<'a> World<'a> {
             Err(fault) if !member.is_dismissed_by(fault) => self.judge(node, communicator, fault),
             _ => {
                 if self.health[communicator] == Health::Sound {
-                    member.check_is_idle(pool);
+                    member.check_is_idle(pool, &mut self.network.agenda);
                 }
                 member.phase = Phase::Closing;
             }
@@ -358,7 +358,7 @@ impl<'a> World<'a> {
             let members = self.members.iter_mut().filter_map(|members| members[index].as_mut());
             for member in members.filter(|member| member.phase == Phase::Open) {
                 let rank = self.scenario.job.rank_of(member.routes.node);
-                member.check_is_idle(&self.pools[rank as usize]);
+                member.check_is_idle(&self.pools[rank as usize], &mut self.network.agenda);
                 member.check_all_is_taken(&mut self.network);
             }
             self.network.agenda.count(match self.scenario.trouble {

@@ -266,7 +266,7 @@ unsafe impl engine::Transport for Links<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn address(&mut self, span: Span) -> Option<*mut u8> {
         Some(self.network.regions.hold(span.region)?.part(span.offset, span.len)?.address)
     }

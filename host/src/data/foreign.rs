@@ -86,18 +86,6 @@ impl Foreign {
         })
     }
 
-    /// For the C library, which keeps its own account of memory.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Foreign::new`], for as long as this lives. If a call quarantines it, as it may when it
-    /// `is_shared`, the memory must never be used again.
-    #[doc(hidden)]
-    #[inline]
-    pub unsafe fn unowned(span: Span, dtype: DataType, is_shared: bool) -> Self {
-        Self { dtype, span, is_shared, is_quarantined: false, owner: None }
-    }
-
     /// Whether a failed call has given the memory up, because another process may still write it.
     #[inline]
     pub fn is_quarantined(&self) -> bool {

@@ -6,6 +6,7 @@
 
 mod buffer;
 mod foreign;
+mod unowned;
 
 use outrigger_core::memory::Span;
 use outrigger_core::reduce::{DataType, Element};
@@ -13,6 +14,7 @@ use outrigger_core::reduce::{DataType, Element};
 pub use buffer::Buffer;
 pub use foreign::Foreign;
 pub use outrigger_fabric::Registration;
+pub use unowned::Unowned;
 
 use self::sealed::{Operands, Readable, Writable};
 use crate::{Result, invalid};
@@ -157,39 +159,6 @@ macro_rules! owned_data {
 }
 
 owned_data!([T: Element + Unpin] Vec<T>, [T: Element + Unpin] Buffer<T>, [] Foreign);
-
-/// For the bindings, which learn only at run time whether a call is in place and so has no input.
-#[doc(hidden)]
-impl Owned for (Option<Foreign>, Foreign) {}
-
-#[doc(hidden)]
-impl Borrowed for (Option<&Foreign>, &mut Foreign) {}
-
-impl Operands for (Option<&Foreign>, &mut Foreign) {
-    #[inline]
-    fn describe(&mut self) -> Described {
-        match self {
-            (Some(input), output) => (*input, &mut **output).describe(),
-            (None, output) => output.describe(),
-        }
-    }
-
-    #[inline]
-    fn quarantine(&mut self) -> bool {
-        Writable::quarantine(self.1)
-    }
-}
-
-impl Operands for (Option<Foreign>, Foreign) {
-    #[inline]
-    fn describe(&mut self) -> Described {
-        (self.0.as_ref(), &mut self.1).describe()
-    }
-
-    fn quarantine(&mut self) -> bool {
-        Writable::quarantine(&mut self.1)
-    }
-}
 
 impl Borrowed for () {}
 

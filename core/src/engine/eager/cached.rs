@@ -1,28 +1,24 @@
 //! Turns the plan of a small call into a flat list of steps.
 
-use core::ops::Range;
-
 use heapless::Vec;
 
 use crate::Rank;
-use crate::call::Call;
-use crate::engine::Command;
-use crate::engine::plan::{Outbound, Plan, Queue, Task, Work};
+use crate::engine::plan::{Outbound, Plan, PlanId, Queue, Reduce, Task, Work};
 use crate::engine::raw::{INPUT, OUTPUT};
-use crate::engine::run::Run;
+use crate::engine::run::{Piece, Run, Setup, TaskId};
+use crate::engine::{Command, Engine};
 use crate::memory::RegionId;
 use crate::reduce::{Kernel, ReduceOp};
-use crate::schedule::{self, Chunk, Size};
+use crate::schedule::{Chunk, Operand, Size};
 use crate::wire::Fingerprint;
 
-pub const MAX_STEPS: usize = 64;
-const MAX_OPERANDS: usize = 64;
+const MAX_STEPS: usize = 64;
 
-/// Above this a chunk is worth a zero-copy send, which the eager path never makes.
-const MAX_CHUNK_BYTES: u64 = 4 << 10;
+/// A buffer that is longer is worth registering with a NIC, which the eager path would skip.
+const MAX_BUFFER_BYTES: u64 = 1 << 20;
 
-/// The same for a chunk that is copied on either path: it is private, or is overwritten at once.
-const MAX_COPIED_CHUNK_BYTES: u64 = 64 << 10;
+/// Above this a chunk of shared memory is worth a zero-copy send, which no shortcut makes.
+const MAX_COPIED_BYTES: u32 = 4 << 10;
 
 /// Stands for scratch among the indices of a call's input and output.
 pub const SCRATCH: usize = 2;
@@ -65,195 +61,175 @@ pub struct Local {
     pub len: u32,
 }
 
-/// A peer's is the next frame from `rank`, which must have `len` bytes.
+/// A task that needs only [short frames](crate::engine::Transport::send_short).
 ///
-/// This and [`FlatAction`] have a tag of their own, which is quicker to test than a niche.
-#[derive(Clone, Copy)]
+/// It has a tag of its own, which is quicker to test than a niche.
 #[repr(u8)]
-pub enum FlatOperand {
-    Local(Local),
-    Peer { rank: Rank, len: u32 },
-}
-
-#[repr(u8)]
-pub enum FlatAction {
+pub enum Shortcut {
+    None,
+    /// The length is that of the elements. Wide partial results are longer.
     Send {
+        from: Local,
         to: Rank,
+        element_bytes: u32,
     },
     Copy {
-        from: FlatOperand,
+        from: Local,
+        into: Local,
     },
-    /// The result also goes into the slot that came from the peer which it `replies_to`.
-    Reduce {
-        operands: Range<u8>,
-        pair: Option<Pair>,
-        divisor: Option<u32>,
-        replies_to: Option<Rank>,
-    },
-    /// A clear-to-send that asks for the data through slots.
-    SendCts {
-        to: Rank,
-    },
-    /// The peer's own, which is not needed.
-    DropCts {
-        from: Rank,
-    },
+    Receive(Receive),
 }
 
-/// The commonest reduction: of this rank's elements with one peer's, and no average.
-#[derive(Clone, Copy)]
-pub struct Pair {
-    pub own: Local,
+/// Takes a peer's frame, and reduces it with this rank's `own` elements if there are any.
+pub struct Receive {
     pub peer: Rank,
+    pub into: Local,
+    pub own: Option<Local>,
     pub is_own_first: bool,
 }
 
-pub struct FlatStep {
-    pub action: FlatAction,
-    /// What is sent or written.
-    pub local: Local,
-    /// The length of its elements. It is longer if it holds wide partial results.
-    pub element_bytes: u32,
-    /// Whether it writes what a link may still be reading.
-    pub follows_send: bool,
-}
-
-impl FlatStep {
-    fn without_data(action: FlatAction) -> Self {
-        let local = Local { buffer: OUTPUT as u8, offset: 0, len: 0 };
-        Self { action, local, element_bytes: 0, follows_send: false }
-    }
+pub struct Step {
+    pub task: TaskId,
+    pub shortcut: Shortcut,
 }
 
 /// A plan for one count, as steps that run one after another. They keep the schedule's order, which
 /// cannot deadlock, except that a send goes ahead of local work that it does not need.
 pub struct CachedPlan {
-    pub call: Call,
+    pub plan: PlanId,
+    pub setup: Setup,
     pub fingerprint: Fingerprint,
     pub kernel: Kernel,
+    /// `None` also if [`TaskId::Open`] makes the announcement.
     pub announces_to: Option<Rank>,
-    pub steps: Vec<FlatStep, MAX_STEPS>,
-    pub operands: Vec<FlatOperand, MAX_OPERANDS>,
-    /// For each of `operands`, whether it is a partial result.
-    pub partials: Vec<bool, MAX_OPERANDS>,
-    pub scratch_bytes: u64,
+    /// Whether the call takes a frame from that neighbour, and sends it none.
+    pub only_listens: bool,
+    /// Whether it sends a frame to the other neighbour, which may then only listen.
+    pub sends_left: bool,
+    pub steps: Vec<Step, MAX_STEPS>,
 }
 
 impl CachedPlan {
     /// The cached plan of a run that has just begun, if it can have one.
-    pub fn of(command: &Command, run: &Run, plan: &Plan) -> Option<Self> {
-        let is_copied =
-            is_private(command) || !plan.sends.iter().any(|send| send.action.allows_zero_copy);
-        let limit = if is_copied { MAX_COPIED_CHUNK_BYTES } else { MAX_CHUNK_BYTES };
-        if !run.is_single_frames(plan, limit) || plan.sends.len() + plan.work.len() > MAX_STEPS {
+    pub fn of(command: &Command, engine: &Engine) -> Option<Self> {
+        let Engine { run, plans, config, shared, .. } = engine;
+        let plan = plans.current();
+        if command.input.len.max(command.output.len) > MAX_BUFFER_BYTES
+            || !run.is_single_frames(plan)
+            || plan.sends.len() + plan.work.len() > MAX_STEPS
+        {
             return None;
         }
-        // Puts gain nothing on private memory, but the peer's may be of another kind.
-        let mut putting =
-            plan.peers.iter().filter(|it| run.uses_puts && (it.is_written || it.writes.is_some()));
-        let putting = match (putting.next(), &plan.peers[..]) {
-            (None, _) => None,
-            (Some(peer), [_]) if is_private(command) => Some(peer),
-            _ => return None,
-        };
-        let call = run.checked.call;
-        let mut cached = Self {
-            call,
+        let (call, is_private) = (run.checked.call, is_private(command));
+        let setup = run.setup(is_private, config);
+        let tasks = Tasks { run, plan, is_private, prefers_slots: setup.prefers_slots };
+        let announces_to = run.announces_to.filter(|_| !run.uses_puts);
+        let takes_from = |rank| plan.work.iter().any(|task| plan.takes_in(&task.action, rank));
+        Some(Self {
+            plan: plans.current_id(),
+            setup,
             fingerprint: Fingerprint::of(&call),
             kernel: Kernel::new(call.dtype, call.op)?,
-            announces_to: run.announces_to,
-            steps: Vec::new(),
-            operands: Vec::new(),
-            partials: Vec::from_slice(&plan.partials).ok()?,
-            scratch_bytes: run.slicing.scratch_bytes,
-        };
-        if let Some(peer) = putting.filter(|peer| peer.writes.is_some()) {
-            cached
-                .steps
-                .push(FlatStep::without_data(FlatAction::SendCts { to: peer.rank }))
-                .ok()?;
-        }
-        let mut sends = plan.sends.iter().peekable();
-        for worked in 0..=plan.work.len() {
-            let is_ready = |send: &&Task<Outbound>| {
-                send.after[Queue::Work as usize].max(send.action.work_before) as usize <= worked
-            };
-            while let Some(Task { action, size, .. }) = sends.next_if(is_ready) {
-                let local = Local::of(action.from, *size, action.is_partial, run, plan)?;
-                let element_bytes = local.len / plan.width(action.is_partial) as u32;
-                let action = FlatAction::Send { to: action.to };
-                let step = FlatStep { action, local, element_bytes, follows_send: false };
-                cached.steps.push(step).ok()?;
-            }
-            if let Some(peer) = putting.filter(|peer| peer.is_written && worked == 0) {
-                let action = FlatAction::DropCts { from: peer.rank };
-                cached.steps.push(FlatStep::without_data(action)).ok()?;
-            }
-            if let Some(task) = plan.work.get(worked) {
-                cached.add_work(task, run, plan)?;
-            }
-        }
-        Some(cached)
-    }
-
-    fn add_work(&mut self, task: &Task<Work>, run: &Run, plan: &Plan) -> Option<()> {
-        let local = |chunk, is_partial| Local::of(chunk, task.size, is_partial, run, plan);
-        let element_bytes = u32::try_from(run.single_frame_bytes(task.size)).ok()?;
-        let operand = |operand, is_partial| match operand {
-            schedule::Operand::Local(chunk) => local(chunk, is_partial).map(FlatOperand::Local),
-            schedule::Operand::Peer(rank) => {
-                Some(FlatOperand::Peer { rank, len: element_bytes * plan.width(is_partial) as u32 })
-            }
-        };
-        let (action, local) = match task.action {
-            Work::Copy { from, into, .. } => {
-                (FlatAction::Copy { from: operand(from, false)? }, local(into, false)?)
-            }
-            Work::Reduce(ref reduce) => {
-                let first = self.operands.len();
-                for index in reduce.operands.clone() {
-                    let operand = operand(plan.operands[index], plan.partials[index])?;
-                    self.operands.push(operand).ok()?;
-                }
-                let pair = match self.operands[first..] {
-                    [FlatOperand::Local(own), FlatOperand::Peer { rank: peer, .. }] => {
-                        Some(Pair { own, peer, is_own_first: true })
-                    }
-                    [FlatOperand::Peer { rank: peer, .. }, FlatOperand::Local(own)] => {
-                        Some(Pair { own, peer, is_own_first: false })
-                    }
-                    _ => None,
-                };
-                let is_fused = |pair: &Pair| {
-                    let fused = &plan.sends[reduce.fused.clone()];
-                    run.uses_puts
-                        && reduce.last
-                        && matches!(fused, [only] if only.action.to == pair.peer)
-                };
-                let replies_to = pair.filter(is_fused).map(|pair| pair.peer);
-                let action = FlatAction::Reduce {
-                    replies_to,
-                    operands: first as u8..self.operands.len() as u8,
-                    pair: pair.filter(|_| self.call.op != ReduceOp::Avg && replies_to.is_none()),
-                    divisor: run.divisor(reduce.last),
-                };
-                (action, local(reduce.into, !reduce.last)?)
-            }
-        };
-        let follows_send = task.after[Queue::Send as usize] > 0;
-        self.steps.push(FlatStep { action, local, element_bytes, follows_send }).ok()
+            announces_to,
+            only_listens: announces_to.is_some_and(|it| takes_from(it) && !plan.sends_to(it)),
+            sends_left: plan.sends_to(shared.agreement.left),
+            steps: tasks.steps()?,
+        })
     }
 }
 
-impl Local {
-    fn of(chunk: Chunk, size: Size, is_partial: bool, run: &Run, plan: &Plan) -> Option<Self> {
+struct Tasks<'a> {
+    run: &'a Run,
+    plan: &'a Plan,
+    is_private: bool,
+    prefers_slots: bool,
+}
+
+impl Tasks<'_> {
+    fn steps(&self) -> Option<Vec<Step, MAX_STEPS>> {
+        let mut steps = Vec::new();
+        let mut push = |task, shortcut: Option<Shortcut>| {
+            steps.push(Step { task, shortcut: shortcut.unwrap_or(Shortcut::None) }).ok()
+        };
+        if self.run.uses_puts {
+            push(TaskId::Open, None)?;
+        }
+        // A CTS that no send waits for is taken when it stands in the way of data, or at the end.
+        let is_due = |&index: &usize| self.prefers_slots && self.plan.peers[index].is_written;
+        let mut due: Vec<usize, MAX_STEPS> = (0..self.plan.peers.len()).filter(is_due).collect();
+        let mut sends = self.plan.sends.iter().zip(0..).peekable();
+        for worked in 0..=self.plan.work.len() {
+            let is_ready = |(send, _): &(&Task<Outbound>, u8)| {
+                send.after[Queue::Work as usize].max(send.action.work_before) as usize <= worked
+            };
+            while let Some((send, index)) = sends.next_if(is_ready) {
+                push(TaskId::Send(index, self.run.whole(send.size)?), self.send(send))?;
+            }
+            let task = self.plan.work.get(worked);
+            let is_next = |&index: &usize| {
+                task.is_none_or(|task| {
+                    self.plan.takes_in(&task.action, self.plan.peers[index].rank)
+                })
+            };
+            while let Some(position) = due.iter().position(is_next) {
+                push(TaskId::Cts(due.remove(position) as u8), None)?;
+            }
+            if let Some(task) = task {
+                push(TaskId::Work(worked as u8, self.run.whole(task.size)?), self.work(task))?;
+            }
+        }
+        Some(steps)
+    }
+
+    fn send(&self, Task { action, size, .. }: &Task<Outbound>) -> Option<Shortcut> {
+        let from = self.local(action.from, *size, action.is_partial)?;
+        let is_copied = self.is_private || !action.allows_zero_copy || from.len <= MAX_COPIED_BYTES;
+        let may_put = self.run.uses_puts && action.put_into.is_some();
+        let takes_new_slot = !may_put || (self.prefers_slots && !action.is_fused);
+        let element_bytes = from.len / self.plan.width(action.is_partial) as u32;
+        (is_copied && takes_new_slot).then_some(Shortcut::Send {
+            from,
+            to: action.to,
+            element_bytes,
+        })
+    }
+
+    fn work(&self, Task { action, size, .. }: &Task<Work>) -> Option<Shortcut> {
+        let local = |chunk| self.local(chunk, *size, false);
+        let (peer, into, own, is_own_first) = match *action {
+            Work::Copy { from: Operand::Local(from), into, .. } => {
+                return Some(Shortcut::Copy { from: local(from)?, into: local(into)? });
+            }
+            Work::Copy { from: Operand::Peer(peer), into, .. } => (peer, into, None, false),
+            Work::Reduce(ref reduce @ Reduce { into, .. }) => match self.plain_operands(reduce)? {
+                [Operand::Local(own), Operand::Peer(peer)] => (peer, into, Some(local(own)?), true),
+                [Operand::Peer(peer), Operand::Local(own)] => {
+                    (peer, into, Some(local(own)?), false)
+                }
+                _ => return None,
+            },
+        };
+        // A peer's memory is most likely shared if this rank's is, and its frame then no copy.
+        let is_copied = self.is_private || !self.run.uses_puts;
+        let receive = Receive { peer, into: local(into)?, own, is_own_first };
+        is_copied.then_some(Shortcut::Receive(receive))
+    }
+
+    /// The two operands of a reduction that is no average, and whose result stays here.
+    fn plain_operands(&self, reduce: &Reduce) -> Option<[Operand; 2]> {
+        let is_fused = self.run.uses_puts && !reduce.fused.is_empty();
+        let is_plain = self.run.checked.call.op != ReduceOp::Avg && !is_fused;
+        self.plan.operands[reduce.operands.clone()].try_into().ok().filter(|_| is_plain)
+    }
+
+    fn local(&self, chunk: Chunk, size: Size, is_partial: bool) -> Option<Local> {
         let buffer = match chunk {
             Chunk::Input(_) => INPUT,
             Chunk::Output(_) => OUTPUT,
             Chunk::Scratch(_) => SCRATCH,
         };
-        let (offset, len) = run.single_frame(chunk, size, plan.width(is_partial), plan);
-        let (offset, len) = (offset.try_into().ok()?, len.try_into().ok()?);
-        Some(Self { buffer: buffer as u8, offset, len })
+        let piece = Piece::from(self.run.whole(size)?).widened(self.plan.width(is_partial));
+        let offset = self.run.offset(chunk, &piece, self.plan).try_into().ok()?;
+        Some(Local { buffer: buffer as u8, offset, len: piece.len.try_into().ok()? })
     }
 }

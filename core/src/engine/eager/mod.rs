@@ -1,31 +1,23 @@
 //! The eager path, for a call that is so small that each chunk is one frame.
 //!
 //! Checking such a call and walking its plan would take longer than moving its bytes. So the first
-//! call of each kind runs as usual, and leaves behind a [`CachedPlan`]: a flat list of sends,
-//! copies and reductions with every offset worked out. A later call with the same [`CallKey`] has
-//! passed the same checks, and only runs that list. It sends the same frames as the plan itself, so
-//! ranks need not agree on which path they take.
+//! call of each kind runs as usual, and leaves behind a [`CachedPlan`]: the plan's tasks in one flat
+//! list. A later call with the same [`CallKey`] has passed the same checks, and only runs that list.
+//!
+//! Most tasks in the list have a [`Shortcut`], with every offset worked out. A task that has none, or
+//! whose shortcut meets anything unusual, is given to the [`Run`] that would have run it anyway. The
+//! frames are the same either way, so ranks need not agree on which path they take.
 
 mod cached;
 
 use alloc::vec::Vec;
-use core::ops::Range;
 
-use self::cached::{
-    CachedPlan, CallKey, FlatAction, FlatOperand, FlatStep, Local, MAX_STEPS, Pair, SCRATCH,
-};
-use super::agreement::Agreement;
-use super::frames::{Blocked, Pending, peek_data, release, take_control, unexpected};
-use super::plan::Plan;
-use super::raw::{
-    Bytes, CallBuffers, Frame, INPUT, OUTPUT, OutOfBounds, Peeks, PeerLink, Posting, Reduction,
-    Scratch, Slice, receive_short, reduce_pair, send_short,
-};
-use super::run::Run;
-use super::{Channel, Command, Fault, Result, Shared, Short, Token, Transport};
+use self::cached::{CachedPlan, CallKey, Local, Receive, SCRATCH, Shortcut};
+use super::raw::{Bytes, CallBuffers, Scratch, Slice, receive_short, reduce_pair, send_short};
+use super::run::{Run, TaskId};
+use super::{Command, Engine, Result, Shared, Short, Token, Transport};
 use crate::Rank;
 use crate::call::Call;
-use crate::link::Route;
 use crate::wire::{Fingerprint, FrameKind};
 
 /// Beyond this many plans the oldest is written over.
@@ -38,19 +30,14 @@ pub struct Eager {
     plans: Vec<CachedPlan>,
     oldest: usize,
     current: usize,
-    state: EagerRun,
-}
-
-#[derive(Default)]
-struct EagerRun {
-    buffers: CallBuffers<2>,
-    announces_to: Option<Rank>,
+    /// The steps that are done.
     done: usize,
-    /// The sends that the links are still reading.
-    sending: Pending<(), MAX_STEPS>,
-    awaited: Rank,
-    /// Whether what the next step sends is already in the slot that its peer sent.
-    has_replied: bool,
+    /// The neighbour that has not been told of the call.
+    announces_to: Option<Rank>,
+    /// Whether that may wait while the call is polled briefly. See [`agreement`](super::agreement).
+    may_put_off: bool,
+    /// Whether the [`Run`] has been set up for the call.
+    is_resumed: bool,
 }
 
 impl Eager {
@@ -61,284 +48,190 @@ impl Eager {
         self.keys.iter().position(|known| *known == key).filter(|_| command.geometry.is_none())
     }
 
-    /// Begins a call with the plan at `index` and returns its fingerprint, unless a buffer is in no
-    /// region.
+    /// Begins a call with the plan at `index`, and returns its fingerprint.
     #[inline(always)]
-    pub fn begin(&mut self, index: usize, buffers: CallBuffers<2>) -> Option<Fingerprint> {
-        let (plan, state) = (&self.plans[index], &mut self.state);
-        if !buffers.is_mapped(INPUT) || !buffers.is_mapped(OUTPUT) {
-            return None;
-        }
-        (state.buffers, state.announces_to, state.done) = (buffers, plan.announces_to, 0);
-        self.current = index;
-        Some(plan.fingerprint)
+    pub fn begin(&mut self, index: usize) -> Fingerprint {
+        let plan = &self.plans[index];
+        self.may_put_off = plan.only_listens && self.announces_to.is_none();
+        (self.current, self.done, self.is_resumed) = (index, 0, false);
+        self.announces_to = plan.announces_to;
+        plan.fingerprint
     }
 
-    /// Caches the plan of the run that `command` has just begun, if it is small enough.
-    pub fn cache(&mut self, command: &Command, run: &Run, plan: &Plan) {
-        let Some(cached) = CachedPlan::of(command, run, plan) else { return };
-        self.state.sending.reserve();
-        if self.keys.push(CallKey::of(command)).is_ok() {
+    fn insert(&mut self, key: CallKey, plan: CachedPlan) {
+        if self.keys.push(key).is_ok() {
             self.plans.reserve_exact(1);
-            self.plans.push(cached);
+            self.plans.push(plan);
         } else {
-            (self.keys[self.oldest], self.plans[self.oldest]) = (CallKey::of(command), cached);
+            (self.keys[self.oldest], self.plans[self.oldest]) = (key, plan);
             self.oldest = (self.oldest + 1) % MAX_PLANS;
         }
     }
 
-    /// The running call, and the peer that it last found not ready.
-    pub fn stall(&self) -> (Call, Option<Rank>) {
-        (self.plans[self.current].call, Some(self.state.awaited))
+    /// The call that was begun last.
+    pub fn call(&self) -> Call {
+        self.plans[self.current].setup.checked.call
     }
 
-    /// Does all that it can. Returns whether that was anything, and the token if the call is over.
+    /// Whether the left neighbour may have left out its announcement of that call.
     #[inline(always)]
-    pub fn advance(
+    pub fn sends_left(&self) -> bool {
+        self.plans[self.current].sends_left
+    }
+
+    /// Runs steps by their shortcuts, until the last is done or one is not.
+    #[inline(always)]
+    fn run_shortcuts(
         &mut self,
+        run: &mut Run,
         shared: &mut Shared,
         transport: &mut impl Transport,
-    ) -> Result<(bool, Option<Token>)> {
-        let (plan, state) = (&self.plans[self.current], &mut self.state);
-        if !shared.scratch.reserve(plan.scratch_bytes, transport)? {
-            return Ok((false, None));
+    ) -> Short {
+        let plan = &self.plans[self.current];
+        while let Some(step) = plan.steps.get(self.done) {
+            match step.shortcut.run(plan, run, shared, transport).unwrap_or(Short::Unusual) {
+                Short::Done => self.done += 1,
+                stopped => return stopped,
+            }
         }
-        let mut moved = false;
-        if let Some(right) = state.announces_to {
-            state.awaited = right;
+        Short::Done
+    }
+}
+
+impl Engine {
+    /// Caches the plan of the run that `command` has just begun, if it is small enough.
+    pub(super) fn cache_plan(&mut self, command: &Command) {
+        if let Some(plan) = CachedPlan::of(command, self) {
+            self.eager.insert(CallKey::of(command), plan);
+        }
+    }
+
+    /// Does all that it can. Returns whether that was anything, and the token if the call is over. If it
+    /// `is_brief`, a poll that is not will follow unless the call ends.
+    #[inline(always)]
+    pub(super) fn advance_eager(
+        &mut self,
+        is_brief: bool,
+        transport: &mut impl Transport,
+    ) -> Result<(bool, Option<Token>)> {
+        let Self { eager, run, shared, .. } = self;
+        let (done, mut has_announced) = (eager.done, false);
+        if let Some(right) = eager.announces_to.filter(|_| !(is_brief && eager.may_put_off)) {
             let header = shared.agreement.header(FrameKind::Announce, 0);
             if !send_short(transport, right, header, Bytes::EMPTY)
                 && !shared.agreement.announce(right, transport)?
             {
+                run.awaited = Some(right);
                 return Ok((false, None));
             }
-            (state.announces_to, moved) = (None, true);
+            (eager.announces_to, has_announced) = (None, true);
         }
-        while let Some(step) = plan.steps.get(state.done) {
-            if step.follows_send && !state.are_sends_done(&shared.scratch, transport)? {
-                return Ok((moved, None));
-            }
-            match state.run_short(step, plan, shared, transport)? {
-                Short::Done => {}
-                Short::NotYet => return Ok((moved, None)),
-                Short::Unusual => {
-                    if let Some(took_control) = state.run(step, plan, shared, transport)? {
-                        return Ok((moved | took_control, None));
+        let outcome = match eager.is_resumed {
+            false => eager.run_shortcuts(run, shared, transport),
+            true => Short::Unusual,
+        };
+        let (moved, is_over) = match outcome {
+            Short::Unusual => self.run_tasks(transport)?,
+            outcome => (false, outcome == Short::Done),
+        };
+        let token = is_over.then(|| self.run.buffers.finish()).transpose()?;
+        Ok((moved || has_announced || self.eager.done != done, token))
+    }
+
+    /// Goes on with the help of the [`Run`]. Returns whether that moved, and whether the call is over.
+    #[inline(never)]
+    fn run_tasks(&mut self, transport: &mut impl Transport) -> Result<(bool, bool)> {
+        let Self { eager, run, shared, plans, config, .. } = self;
+        let cached = &eager.plans[eager.current];
+        if !core::mem::replace(&mut eager.is_resumed, true) {
+            run.resume(
+                &cached.setup,
+                plans.select_again(cached.plan, &cached.setup.checked, config),
+            );
+        }
+        if !shared.scratch.reserve(run.slicing.scratch_bytes, transport)? {
+            return Ok((false, false));
+        }
+        let (plan, mut moved) = (plans.current(), false);
+        loop {
+            let step = cached.steps.get(eager.done);
+            // A shortcut could overwrite what a link is still sending.
+            let shortcut = step.map(|step| &step.shortcut).filter(|_| !run.is_sending());
+            match shortcut.and_then(|shortcut| shortcut.run(cached, run, shared, transport)) {
+                Some(Short::Done) => {}
+                Some(Short::NotYet) => return Ok((moved, false)),
+                Some(Short::Unusual) | None => {
+                    let task = step.map_or(TaskId::Close, |step| step.task);
+                    let (has_moved, is_done) = run.run_task(task, plan, shared, transport)?;
+                    moved |= has_moved;
+                    if !is_done || step.is_none() {
+                        return Ok((moved, is_done));
                     }
                 }
             }
-            (state.done, moved) = (state.done + 1, true);
+            eager.done += 1;
         }
-        let is_over = state.are_sends_done(&shared.scratch, transport)?;
-        Ok((moved, is_over.then(|| state.buffers.finish()).transpose()?))
     }
 }
 
-impl EagerRun {
-    /// Runs a step by the transport's shortcuts, if they serve.
+impl Shortcut {
+    /// `None` is as [`Short::Unusual`].
     #[inline(always)]
-    fn run_short(
-        &mut self,
-        step: &FlatStep,
-        plan: &CachedPlan,
-        Shared { agreement, scratch, .. }: &mut Shared,
-        transport: &mut impl Transport,
-    ) -> Result<Short, OutOfBounds> {
-        let local = self.slice(&step.local, scratch)?;
-        let (peer, own, is_own_first) = match step.action {
-            FlatAction::Send { to } if !self.has_replied => {
-                let header = agreement.header(FrameKind::Data, step.element_bytes.into());
-                let is_sent = send_short(transport, to, header, local.bytes());
-                return Ok(if is_sent { Short::Done } else { Short::Unusual });
-            }
-            FlatAction::Copy { from: FlatOperand::Local(ref from) } => {
-                local.bytes_mut()?.copy_from(self.slice(from, scratch)?.bytes())?;
-                return Ok(Short::Done);
-            }
-            FlatAction::Copy { from: FlatOperand::Peer { rank, .. } } => (rank, None, false),
-            FlatAction::Reduce { pair: Some(Pair { ref own, peer, is_own_first }), .. } => {
-                (peer, Some(self.slice(own, scratch)?.bytes()), is_own_first)
-            }
-            _ => return Ok(Short::Unusual),
-        };
-        let target = local.bytes_mut()?;
-        let outcome = receive_short(
-            transport,
-            peer,
-            target.len(),
-            #[inline(always)]
-            |header, theirs| {
-                agreement.accept(FrameKind::Data, peer, header)
-                    && match own {
-                        None => target.copy_from(theirs).is_ok(),
-                        Some(own) => {
-                            let sources = if is_own_first { [own, theirs] } else { [theirs, own] };
-                            reduce_pair(&plan.kernel, sources, target).is_ok()
-                        }
-                    }
-            },
-        );
-        self.awaited = peer;
-        Ok(outcome)
-    }
-
-    /// Runs any step. If that must wait, it returns whether it took a control frame instead.
-    #[inline(never)]
     fn run(
-        &mut self,
-        step: &FlatStep,
+        &self,
         plan: &CachedPlan,
-        shared: &mut Shared,
-        transport: &mut impl Transport,
-    ) -> Result<Option<bool>> {
-        let outcome = match step.action {
-            FlatAction::Send { to } => self.send(to, step, shared, transport),
-            FlatAction::Copy { ref from } => self.copy(from, step, shared, transport),
-            FlatAction::Reduce { ref operands, divisor, replies_to, .. } => {
-                self.reduce((operands, divisor, replies_to), step, plan, shared, transport)
-            }
-            FlatAction::SendCts { to } => self.send_cts(to, &shared.agreement, transport),
-            FlatAction::DropCts { from } => drop_cts(from, &mut shared.agreement, transport),
-        };
-        let Err(blocked) = outcome else { return Ok(None) };
-        let (peer, is_control) = blocked.peer()?;
-        self.awaited = peer;
-        let refuse = |_: Frame| Err(unexpected(peer));
-        Ok(Some(is_control && take_control(peer, &mut shared.agreement, transport, refuse)?))
-    }
-
-    #[inline(always)]
-    fn are_sends_done(
-        &mut self,
-        scratch: &Scratch,
-        transport: &mut impl Transport,
-    ) -> Result<bool> {
-        Ok(self.sending.is_empty() || self.retire_sends(scratch, transport)?)
-    }
-
-    /// Returns whether none is left.
-    #[inline(never)]
-    fn retire_sends(&mut self, scratch: &Scratch, transport: &mut impl Transport) -> Result<bool> {
-        while let Some((pin, ())) = self.sending.retire(transport)? {
-            pin.remove([self.buffers.pins(), scratch.pins()]);
-        }
-        let awaited = self.sending.oldest().and_then(|(send, ())| send.peer());
-        Ok(awaited.inspect(|&peer| self.awaited = peer).is_none())
-    }
-
-    #[inline(always)]
-    fn send(
-        &mut self,
-        to: Rank,
-        step: &FlatStep,
-        shared: &Shared,
-        transport: &mut impl Transport,
-    ) -> Result<(), Blocked> {
-        let route = if core::mem::take(&mut self.has_replied) { Route::Reply } else { Route::Slot };
-        let payload = self.slice(&step.local, &shared.scratch)?;
-        let header = shared.agreement.header(FrameKind::Data, step.element_bytes.into());
-        let mut link = PeerLink::new(transport, to, Channel::Collective);
-        match link.send(&header, payload, route)? {
-            Posting::Refused => return Err(Blocked::Waiting(to)),
-            Posting::Copied => {}
-            Posting::Started(send) => self.sending.push(send, ()),
-        }
-        Ok(())
-    }
-
-    fn send_cts(
-        &self,
-        to: Rank,
-        agreement: &Agreement,
-        transport: &mut impl Transport,
-    ) -> Result<(), Blocked> {
-        let header = agreement.header(FrameKind::PutCts, self.buffers.len(OUTPUT));
-        let is_sent = send_short(transport, to, header, Bytes::EMPTY)
-            || PeerLink::new(transport, to, Channel::Collective).send_small(&header, &[])?;
-        if is_sent { Ok(()) } else { Err(Blocked::Waiting(to)) }
-    }
-
-    fn copy(
-        &self,
-        from: &FlatOperand,
-        step: &FlatStep,
+        Run { buffers, awaited, .. }: &mut Run,
         Shared { agreement, scratch, .. }: &mut Shared,
         transport: &mut impl Transport,
-    ) -> Result<(), Blocked> {
-        let source = self.read(from, scratch, agreement, &mut Peeks::new(transport))?;
-        self.slice(&step.local, scratch)?.bytes_mut()?.copy_from(source)?;
-        from.release(transport)
-    }
-
-    fn reduce(
-        &mut self,
-        (operands, divisor, replies_to): (&Range<u8>, Option<u32>, Option<Rank>),
-        step: &FlatStep,
-        plan: &CachedPlan,
-        Shared { agreement, scratch, operands: room }: &mut Shared,
-        transport: &mut impl Transport,
-    ) -> Result<(), Blocked> {
-        let range = operands.start as usize..operands.end as usize;
-        let (operands, partials) = (&plan.operands[range.clone()], &plan.partials[range]);
-        let (len, peeks) = (step.element_bytes as usize, &mut Peeks::new(transport));
-        let mut reduction = Reduction::new(room, plan.kernel, len, partials, divisor);
-        for operand in operands {
-            reduction.add_source(self.read(operand, scratch, agreement, peeks)?)?;
-        }
-        let result = self.slice(&step.local, scratch)?;
-        reduction.add_target(result.bytes_mut()?)?;
-        let slot = replies_to.and_then(|peer| peeks.reply_slot(peer, result));
-        slot.map(|slot| reduction.add_slot(slot, 0)).transpose()?;
-        reduction.run(0);
-        self.has_replied = slot.is_some();
-        operands.iter().try_for_each(|operand| operand.release(transport))
-    }
-
-    #[inline(always)]
-    fn slice<'a>(&'a self, local: &Local, scratch: &'a Scratch) -> Result<Slice<'a>, OutOfBounds> {
-        let (offset, len) = (local.offset.into(), local.len.into());
-        match usize::from(local.buffer) {
-            SCRATCH.. => scratch.slice(offset, len),
-            index => self.buffers.slice(index, offset, len),
-        }
-    }
-
-    #[inline(always)]
-    fn read<'a>(
-        &'a self,
-        operand: &FlatOperand,
-        scratch: &'a Scratch,
-        agreement: &mut Agreement,
-        peeks: &mut Peeks<'a, impl Transport>,
-    ) -> Result<Bytes<'a>, Blocked> {
-        match *operand {
-            FlatOperand::Local(ref local) => Ok(self.slice(local, scratch)?.bytes()),
-            FlatOperand::Peer { rank, len } => {
-                let frame = peek_data(rank, agreement, peeks)?;
-                let payload = frame.payload.filter(|_| frame.len == len as usize);
-                Ok(payload.ok_or_else(|| unexpected(rank))?)
+    ) -> Option<Short> {
+        match self {
+            Self::Receive(Receive { peer, into, own, is_own_first }) => {
+                let target = into.slice(buffers, scratch)?.bytes_mut().ok()?;
+                let own = match own {
+                    Some(own) => Some(own.slice(buffers, scratch)?.bytes()),
+                    None => None,
+                };
+                *awaited = Some(*peer);
+                Some(receive_short(
+                    transport,
+                    *peer,
+                    target.len(),
+                    #[inline(always)]
+                    |header, theirs| {
+                        agreement.accept(FrameKind::Data, *peer, header)
+                            && match own {
+                                None => target.copy_from(theirs).is_ok(),
+                                Some(own) => {
+                                    let pair =
+                                        if *is_own_first { [own, theirs] } else { [theirs, own] };
+                                    reduce_pair(&plan.kernel, pair, target).is_ok()
+                                }
+                            }
+                    },
+                ))
             }
+            Self::Send { from, to, element_bytes } => {
+                let header = agreement.header(FrameKind::Data, (*element_bytes).into());
+                let payload = from.slice(buffers, scratch)?.bytes();
+                send_short(transport, *to, header, payload).then_some(Short::Done)
+            }
+            Self::Copy { from, into } => {
+                let target = into.slice(buffers, scratch)?.bytes_mut().ok()?;
+                target.copy_from(from.slice(buffers, scratch)?.bytes()).ok().map(|()| Short::Done)
+            }
+            Self::None => None,
         }
     }
 }
 
-fn drop_cts(
-    peer: Rank,
-    agreement: &mut Agreement,
-    transport: &mut impl Transport,
-) -> Result<(), Blocked> {
-    let Some(frame) = Peeks::new(transport).frame(peer).map_err(Fault::on(peer))? else {
-        return Err(Blocked::Waiting(peer));
-    };
-    match agreement.accept(FrameKind::PutCts, peer, &frame.header) {
-        true => release(peer, transport),
-        false => Err(Blocked::Control(peer)),
-    }
-}
-
-impl FlatOperand {
+impl Local {
+    /// `None` also if it lies in scratch that has not been borrowed yet.
     #[inline(always)]
-    fn release(&self, transport: &mut impl Transport) -> Result<(), Blocked> {
-        if let Self::Peer { rank, .. } = *self { release(rank, transport) } else { Ok(()) }
+    fn slice<'a>(&self, buffers: &'a CallBuffers<4>, scratch: &'a Scratch) -> Option<Slice<'a>> {
+        let (offset, len) = (self.offset.into(), self.len.into());
+        match usize::from(self.buffer) {
+            SCRATCH.. => scratch.slice(offset, len).ok(),
+            index => buffers.slice(index, offset, len).ok(),
+        }
     }
 }

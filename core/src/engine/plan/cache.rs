@@ -27,12 +27,20 @@ struct PlanKey {
     geometry: Geometry,
 }
 
+/// Where a plan is, until one is compiled over.
+#[derive(Clone, Copy)]
+pub struct PlanId {
+    index: usize,
+    replaced: usize,
+}
+
 #[derive(Default)]
 pub struct PlanCache {
     keys: Vec<PlanKey>,
     plans: Vec<Plan>,
     current: usize,
-    oldest: usize,
+    /// How many plans have been compiled over.
+    replaced: usize,
     schedule: Schedule,
     compiler: Compiler,
     /// What was chosen for the latest new kind of call.
@@ -43,6 +51,20 @@ impl PlanCache {
     #[inline]
     pub fn current(&self) -> &Plan {
         &self.plans[self.current]
+    }
+
+    pub fn current_id(&self) -> PlanId {
+        PlanId { index: self.current, replaced: self.replaced }
+    }
+
+    /// Selects the plan for a call like the one for which `id` was current.
+    #[inline]
+    pub fn select_again(&mut self, id: PlanId, checked: &CheckedCommand, config: &Config) -> &Plan {
+        if id.replaced != self.replaced {
+            return self.select(checked, config);
+        }
+        self.current = id.index;
+        self.current()
     }
 
     #[inline]
@@ -75,8 +97,8 @@ impl PlanCache {
             self.plans.push(Plan::default());
             self.plans.len() - 1
         } else {
-            let oldest = self.oldest;
-            self.oldest = (oldest + 1) % MAX_PLANS;
+            let oldest = self.replaced % MAX_PLANS;
+            self.replaced += 1;
             self.keys[oldest] = key;
             oldest
         };

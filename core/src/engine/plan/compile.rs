@@ -79,6 +79,7 @@ impl Compiler {
             });
             (right != shape.rank && !hears_anyway).then_some(right)
         });
+        plan.has_puts = plan.peers.iter().any(|peer| peer.is_written || peer.writes.is_some());
         plan.refuses_puts = schedule.refuses_puts || is_staged;
         plan.is_paced = schedule.is_paced;
         plan.parts = schedule.parts;

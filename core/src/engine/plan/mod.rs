@@ -16,7 +16,7 @@ mod staging;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-pub use cache::PlanCache;
+pub use cache::{PlanCache, PlanId};
 
 use crate::Rank;
 use crate::schedule::{Chunk, Operand, Size};
@@ -105,6 +105,8 @@ pub struct Plan {
     /// The neighbour that must be told of the call, if its data does not tell it at once. The
     /// second is for a call that uses puts, whose data may wait for a CTS.
     pub announces_to: [Option<Rank>; 2],
+    /// Whether any of `peers` writes or is written.
+    pub has_puts: bool,
     pub refuses_puts: bool,
     pub is_paced: bool,
     pub parts: u32,
@@ -128,6 +130,20 @@ impl Plan {
     #[inline]
     pub fn width(&self, is_partial: bool) -> u64 {
         if is_partial { self.partial_width } else { 1 }
+    }
+
+    /// Whether `work` takes a frame from `rank`.
+    pub fn takes_in(&self, work: &Work, rank: Rank) -> bool {
+        match work {
+            Work::Copy { from, .. } => *from == Operand::Peer(rank),
+            Work::Reduce(reduce) => {
+                self.operands[reduce.operands.clone()].contains(&Operand::Peer(rank))
+            }
+        }
+    }
+
+    pub fn sends_to(&self, rank: Rank) -> bool {
+        self.sends.iter().any(|send| send.action.to == rank)
     }
 
     pub fn peer_index(&self, rank: Rank) -> Option<usize> {

@@ -122,20 +122,59 @@ impl<const N: usize> CallBuffers<N> {
         transport: &mut impl Transport,
     ) -> Self {
         let spans = [command.input, command.output, command.input_extents, command.output_extents];
-        let (mut lens, mut views) = ([0; N], [View::EMPTY; N]);
+        let mut buffers = Self { token, writable: OUTPUT, ..Self::default() };
         for (index, span) in spans.into_iter().enumerate().take(N) {
-            let address = match span.region {
-                _ if span.len == 0 || (index <= OUTPUT && !has_data) => None,
-                RegionId::PRIVATE => Some(ptr::with_exposed_provenance_mut(span.offset as usize)),
-                _ if index == OUTPUT && span == command.input && !views[INPUT].is_empty() => {
-                    Some(views[INPUT].address)
-                }
-                _ => transport.address(span),
-            };
-            lens[index] = span.len;
-            views[index] = address.map_or(View::EMPTY, |address| View { span, address });
+            buffers.look_up(index, span, has_data || index > OUTPUT, transport);
         }
-        Self { token, lens, views, writable: OUTPUT, pins: Pins::default() }
+        buffers
+    }
+
+    /// The same in place for the input and output of a call with no tables. If either cannot be
+    /// reached, it keeps neither and returns false.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::new`].
+    #[inline(always)]
+    pub unsafe fn refill(
+        &mut self,
+        token: Token,
+        command: &Command,
+        transport: &mut impl Transport,
+    ) -> bool {
+        (self.token, self.writable) = (token, OUTPUT);
+        let is_mapped = self.look_up(INPUT, command.input, true, transport)
+            && self.look_up(OUTPUT, command.output, true, transport);
+        if !is_mapped {
+            self.views = [View::EMPTY; N];
+        }
+        is_mapped
+    }
+
+    /// Returns whether the buffer is mapped. The input comes before the output.
+    #[inline(always)]
+    fn look_up(
+        &mut self,
+        index: usize,
+        span: Span,
+        has_data: bool,
+        transport: &mut impl Transport,
+    ) -> bool {
+        let input = self.views[INPUT];
+        let address = match span.region {
+            _ if span.len == 0 || !has_data => None,
+            RegionId::PRIVATE => Some(ptr::with_exposed_provenance_mut(span.offset as usize)),
+            _ if index == OUTPUT && span == input.span => Some(input.address),
+            _ => transport.address(span),
+        };
+        self.lens[index] = span.len;
+        // In place. A view from the stack would be copied in wider words than it was built in, which stalls.
+        let view = &mut self.views[index];
+        match address {
+            Some(address) => (view.span, view.address) = (span, address),
+            None => *view = View::EMPTY,
+        }
+        address.is_some() || span.len == 0
     }
 
     /// Keeps one buffer, as number 0.

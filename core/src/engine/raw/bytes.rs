@@ -54,6 +54,13 @@ impl Bytes<'_> {
     }
 }
 
+impl<'a> From<&'a [u8]> for Bytes<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self { address: bytes.as_ptr(), len: bytes.len(), owner: PhantomData }
+    }
+}
+
 /// Bytes that are also writable for `'a`. Unlike a `&mut [u8]`, they may overlap any others.
 #[derive(Clone, Copy)]
 pub struct BytesMut<'a>(Bytes<'a>);

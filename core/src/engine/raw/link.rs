@@ -284,8 +284,8 @@ pub struct Window {
 
 impl Window {
     #[inline]
-    pub fn remote_key(&self) -> RemoteKey {
-        self.remote_key
+    pub fn remote_key(&self) -> &RemoteKey {
+        &self.remote_key
     }
 
     /// Closes the window, which the peer has finished with.

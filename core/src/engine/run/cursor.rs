@@ -9,7 +9,7 @@ use crate::copy::LINE_BYTES;
 use crate::engine::check::CheckedCommand;
 use crate::engine::plan::{Plan, Queue, Task};
 use crate::engine::raw::{INPUT, OUTPUT, OutOfBounds, Scratch, Slice};
-use crate::engine::{Config, Location, Share};
+use crate::engine::{Config, Share};
 use crate::schedule::{Chunk, Size};
 
 /// One segment of one task of one slice. A queue passes them in this order.
@@ -128,6 +128,21 @@ impl Piece {
     }
 }
 
+/// A piece that is all that its task handles, in short form.
+#[derive(Clone, Copy)]
+pub struct Whole {
+    len: u32,
+    block_len: u32,
+}
+
+impl From<Whole> for Piece {
+    #[inline(always)]
+    fn from(whole: Whole) -> Self {
+        let (len, block_len) = (whole.len.into(), whole.block_len.into());
+        Self { at: Position::default(), offset: 0, len, total: len, block_len, bank: 0 }
+    }
+}
+
 impl Run {
     /// The oldest position of `queue` that is unfinished.
     #[inline]
@@ -217,7 +232,7 @@ impl Run {
         self.cursors[queue as usize] = cursor;
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn slice<'a>(
         &'a self,
         chunk: Chunk,
@@ -234,8 +249,8 @@ impl Run {
     }
 
     /// Where the memory of `piece` in `chunk` lies in its buffer.
-    #[inline]
-    pub(super) fn offset(&self, chunk: Chunk, piece: &Piece, plan: &Plan) -> u64 {
+    #[inline(always)]
+    pub fn offset(&self, chunk: Chunk, piece: &Piece, plan: &Plan) -> u64 {
         match chunk {
             _ if piece.len == 0 => 0,
             Chunk::Input(_) | Chunk::Output(_) => self.extent(chunk).0 + piece.offset,
@@ -249,27 +264,13 @@ impl Run {
         }
     }
 
-    /// Whether the chunks are here, even, at most `limit_bytes` long, and one frame each.
-    pub fn is_single_frames(&self, plan: &Plan, limit_bytes: u64) -> bool {
-        let CheckedCommand { location, share, geometry, .. } = self.checked;
-        let is_whole = location == Location::Local && share == Share::ALL && geometry.is_none();
-        is_whole
-            && !self.checked.call.collective.is_uneven()
-            && self.slicing.end <= limit_bytes.min(plan.segment_bytes)
-    }
-
-    /// For a run of single frames, the length of the elements that a step of `size` handles.
-    pub fn single_frame_bytes(&self, size: Size) -> u64 {
+    /// The only piece of a task of `size`, in a run of single frames.
+    pub fn whole(&self, size: Size) -> Option<Whole> {
         let (block_len, blocks) = self.measure(size);
-        block_len * blocks
-    }
-
-    /// The offset and the length at which such a step finds `chunk` in its buffer.
-    pub fn single_frame(&self, chunk: Chunk, size: Size, width: u64, plan: &Plan) -> (u64, u64) {
-        let (at, block_len, len) =
-            (Position::default(), self.measure(size).0, self.single_frame_bytes(size));
-        let piece = Piece { at, offset: 0, len, total: len, block_len, bank: 0 }.widened(width);
-        (self.offset(chunk, &piece, plan), piece.len)
+        Some(Whole {
+            block_len: block_len.try_into().ok()?,
+            len: (block_len * blocks).try_into().ok()?,
+        })
     }
 
     /// The offset and the length of a chunk of the input or the output. A chunk of scratch is as

@@ -8,14 +8,16 @@
 
 mod cursor;
 mod send;
+mod single;
 mod stage;
 mod windows;
 mod work;
 
 use alloc::vec::Vec;
 
-pub(super) use self::cursor::Slicing;
 use self::cursor::{Cursor, Position};
+pub(super) use self::cursor::{Piece, Slicing};
+pub(super) use self::single::{Setup, TaskId};
 use self::windows::PeerState;
 use super::check::CheckedCommand;
 use super::frames::Pending;
@@ -34,7 +36,7 @@ const FEW_PEERS: usize = 2;
 #[derive(Default)]
 pub struct Run {
     pub(super) checked: CheckedCommand,
-    buffers: CallBuffers<4>,
+    pub(super) buffers: CallBuffers<4>,
     ranks: u32,
     /// By [`Queue`].
     cursors: [Cursor; 4],
@@ -43,6 +45,8 @@ pub struct Run {
     pub(super) slicing: Slicing,
     /// Whether the sends that the schedule marks as puts are put, and do not go through slots.
     pub(super) uses_puts: bool,
+    /// Whether it opens no window, and sends without waiting for a CTS. Only the eager path does so.
+    prefers_slots: bool,
     /// The longer segment that its CTSs offer, until it has every peer's answer.
     offered_segment_bytes: Option<u64>,
     /// The neighbour that has yet to be told of the call.
@@ -74,11 +78,11 @@ impl Run {
         let (call, end) = (&self.checked.call, self.slicing.end);
         // Both ends of a send must decide alike, so uneven lengths play no part.
         let is_large = end >= config.least_put_bytes(call.collective);
-        self.uses_puts = call.collective.is_uneven() || is_large;
-        self.has_peer_state = self.uses_puts;
+        self.uses_puts = plan.has_puts && (call.collective.is_uneven() || is_large);
+        self.prefers_slots = false;
+        self.expect_windows(plan);
         self.offered_segment_bytes = self.segment_to_offer(plan, config);
         self.announces_to = plan.announces_to[usize::from(self.uses_puts)];
-        self.cts_sent = if self.uses_puts { 0 } else { plan.peers.len() };
         self.has_asked = plan.peers.len() <= FEW_PEERS;
         if self.peers.len() < plan.peers.len() {
             self.peers.resize_with(plan.peers.len(), PeerState::default);
@@ -86,6 +90,12 @@ impl Run {
         let lengths = [plan.sends.len(), plan.work.len(), plan.fetches.len(), plan.stores.len()];
         self.cursors = lengths.map(|tasks| Cursor::new(&self.slicing, tasks));
         self.awaited = None;
+    }
+
+    #[inline]
+    fn expect_windows(&mut self, plan: &Plan) {
+        self.has_peer_state = self.uses_puts;
+        self.cts_sent = if self.uses_puts { 0 } else { plan.peers.len() };
     }
 
     /// What a reduction divides an average by, if it is the one that does.

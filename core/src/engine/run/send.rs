@@ -21,22 +21,30 @@ impl<T: Transport> Executor<'_, T> {
         }
         let plan = self.plan;
         while let Some((send, piece)) = self.run.ready(Queue::Send, &plan.sends, plan) {
-            if !self.run.pending[QUEUE].has_room() || self.run.is_too_far_ahead(piece.at, plan) {
+            let must_wait =
+                !self.run.pending[QUEUE].has_room() || self.run.is_too_far_ahead(piece.at, plan);
+            if must_wait || !self.send_piece(send, &piece)? {
                 break;
             }
-            match self.post(send, &piece)? {
-                Posting::Refused => break,
-                Posting::Copied => {}
-                // No task waits for a zero-copy send, since the peer may be waiting for that task.
-                Posting::Started(operation) if operation.is_zero_copy() => {
-                    self.note_zero_copy(send.peer, operation)?;
-                }
-                Posting::Started(operation) => self.run.pending[QUEUE].push(operation, piece.at),
-            }
             self.run.step(Queue::Send, &plan.sends, plan);
-            self.moved = true;
         }
         Ok(())
+    }
+
+    /// Returns false if it must wait.
+    #[inline]
+    pub(super) fn send_piece(&mut self, send: &Outbound, piece: &Piece) -> Result<bool> {
+        match self.post(send, piece)? {
+            Posting::Refused => return Ok(false),
+            Posting::Copied => {}
+            // No task waits for a zero-copy send, since the peer may be waiting for that task.
+            Posting::Started(operation) if operation.is_zero_copy() => {
+                self.note_zero_copy(send.peer, operation)?;
+            }
+            Posting::Started(operation) => self.run.pending[QUEUE].push(operation, piece.at),
+        }
+        self.moved = true;
+        Ok(true)
     }
 
     #[inline]

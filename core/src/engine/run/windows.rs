@@ -28,18 +28,28 @@ use crate::Rank;
 use crate::engine::agreement::Agreement;
 use crate::engine::frames::{take_control, unexpected};
 use crate::engine::plan::{Outbound, Peer, Plan};
-use crate::engine::raw::{Frame, INPUT, OUTPUT, Operation, Peeks, PeerLink, Window};
-use crate::engine::{Channel, Config, Fault, Location, Result, Share, Transport};
+use crate::engine::raw::{
+    Frame, INPUT, OUTPUT, Operation, Peeks, PeerLink, Window, receive_short, send_short,
+};
+use crate::engine::{Channel, Config, Fault, Location, Result, Share, Short, Transport};
 use crate::link::{Access, RemoteKey};
 use crate::schedule::Chunk;
-use crate::wire::FrameKind;
+use crate::wire::{FrameKind, Header};
 
-struct Cts {
+pub struct Cts {
     /// The length of the peer's output, or of this rank's block of it in an uneven collective.
     bytes: u64,
     remote_key: Option<RemoteKey>,
     is_mapped: bool,
     offers_long_segments: bool,
+}
+
+impl Cts {
+    #[inline(always)]
+    fn new(header: &Header, remote_key: Option<RemoteKey>) -> Self {
+        let offers_long_segments = header.kind == FrameKind::ZeroCopyCts as u8;
+        Self { bytes: header.value.get(), remote_key, is_mapped: false, offers_long_segments }
+    }
 }
 
 /// What this rank and one peer hold of each other during a call.
@@ -107,15 +117,18 @@ impl<T: Transport> Executor<'_, T> {
             false => (0, run.buffers.len(OUTPUT)),
         };
         run.awaited = Some(peer);
-        let mut link = PeerLink::new(self.transport, peer, Channel::Collective);
         let exposed = &mut run.peers[index].exposed;
-        if exposed.is_none() && bytes > 0 && !self.plan.refuses_puts {
-            *exposed = link.expose(run.buffers.slice(OUTPUT, offset, bytes)?, Access::Write)?;
+        if exposed.is_none() && bytes > 0 && !self.plan.refuses_puts && !run.prefers_slots {
+            let output = run.buffers.slice(OUTPUT, offset, bytes)?;
+            let mut link = PeerLink::new(self.transport, peer, Channel::Collective);
+            *exposed = link.expose(output, Access::Write)?;
         }
         let kind = run.offered_segment_bytes.map_or(FrameKind::PutCts, |_| FrameKind::ZeroCopyCts);
         let header = self.shared.agreement.header(kind, bytes);
-        let remote_key = exposed.as_ref().map(Window::remote_key);
-        let is_sent = link.send_small(&header, bytemuck::cast_slice(remote_key.as_slice()))?;
+        let payload = exposed.as_ref().map_or(&[][..], |it| bytemuck::bytes_of(it.remote_key()));
+        let is_sent = send_short(self.transport, peer, header, payload.into())
+            || PeerLink::new(self.transport, peer, Channel::Collective)
+                .send_small(&header, payload)?;
         self.moved |= is_sent;
         Ok(is_sent)
     }
@@ -129,41 +142,68 @@ impl<T: Transport> Executor<'_, T> {
         };
         let (index, mut cts) = (plan.peer_index(peer).filter(is_due), None);
         let parse = |frame: Frame| {
-            let offers_long_segments = match index.and(FrameKind::from_code(frame.header.kind)) {
-                Some(FrameKind::PutCts) => false,
-                Some(FrameKind::ZeroCopyCts) => true,
-                _ => return Err(unexpected(peer)),
-            };
-            let (bytes, remote_key) = (frame.header.value.get(), frame.read());
+            let kind = index.and(FrameKind::from_code(frame.header.kind));
+            if !matches!(kind, Some(FrameKind::PutCts | FrameKind::ZeroCopyCts)) {
+                return Err(unexpected(peer));
+            }
+            let remote_key = frame.read();
             if remote_key.is_none() && frame.len > 0 {
                 return Err(Fault::protocol(peer, "a remote key of the wrong length"));
             }
-            cts = Some(Cts { bytes, remote_key, is_mapped: false, offers_long_segments });
+            cts = Some(Cts::new(&frame.header, remote_key));
             Ok(())
         };
         self.moved |= take_control(peer, &mut self.shared.agreement, self.transport, parse)?;
-        if let (Some(index), Some(mut cts)) = (index, cts) {
-            if let Some(remote_key) = &cts.remote_key {
-                cts.is_mapped =
-                    Peeks::new(self.transport).window(peer, remote_key, 0, 0)?.is_some();
-            }
-            run.peers[index].cts = Some(cts);
-        }
-        Ok(())
+        index.zip(cts).map_or(Ok(()), |(index, cts)| self.keep_cts(index, cts))
     }
 
     /// The CTS of the peer at `index`, if it has come.
-    #[inline]
-    fn cts(&mut self, index: usize) -> Result<Option<&Cts>> {
+    #[inline(always)]
+    pub(super) fn cts(&mut self, index: usize) -> Result<Option<&Cts>> {
         if self.run.peers[index].cts.is_none() {
-            self.take_control(self.plan.peers[index].rank)?;
+            self.take_cts(index)?;
         }
         Ok(self.run.peers[index].cts.as_ref())
     }
 
-    /// Whether the CTS that `send` needs is here.
-    #[inline]
+    #[inline(never)]
+    fn take_cts(&mut self, index: usize) -> Result<()> {
+        let (peer, agreement) = (self.plan.peers[index].rank, &mut self.shared.agreement);
+        // The peer's memory is most likely of the same kind as this rank's.
+        let len = if self.run.peers[index].exposed.is_some() { size_of::<RemoteKey>() } else { 0 };
+        let mut cts = None;
+        let outcome = receive_short(self.transport, peer, len, |header, payload| {
+            cts = agreement
+                .accept(FrameKind::PutCts, peer, header)
+                .then(|| Cts::new(header, payload.read()));
+            cts.is_some()
+        });
+        self.run.awaited = Some(peer);
+        match (outcome, cts) {
+            (Short::NotYet, _) => Ok(()),
+            (Short::Done, Some(cts)) => self.keep_cts(index, cts),
+            _ => self.take_control(peer),
+        }
+    }
+
+    #[inline(always)]
+    fn keep_cts(&mut self, index: usize, cts: Cts) -> Result<()> {
+        let remote_key = cts.remote_key.filter(|_| !self.run.prefers_slots);
+        let cts = self.run.peers[index].cts.insert(Cts { remote_key, ..cts });
+        if let Some(remote_key) = &cts.remote_key {
+            let peer = self.plan.peers[index].rank;
+            cts.is_mapped = Peeks::new(self.transport).window(peer, remote_key, 0, 0)?.is_some();
+        }
+        self.moved = true;
+        Ok(())
+    }
+
+    /// Whether `send` has its CTS, or does without.
+    #[inline(always)]
     pub(super) fn await_cts(&mut self, send: &Outbound, piece: &Piece) -> Result<bool> {
+        if self.run.prefers_slots {
+            return Ok(true);
+        }
         let Some(&Cts { bytes, .. }) = self.cts(send.peer)? else { return Ok(false) };
         if self.run.checked.call.collective.is_uneven() && bytes != piece.total {
             let agreement = &self.shared.agreement;

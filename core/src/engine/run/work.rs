@@ -20,24 +20,31 @@ impl<T: Transport> Executor<'_, T> {
         let (mut worked, mut bytes) = (false, 0);
         while bytes < self.run.slicing.segment_bytes
             && let Some((work, piece)) = self.run.ready(Queue::Work, &plan.work, plan)
+            && self.work_piece(work, &piece)?
         {
-            let outcome = match *work {
-                Work::Copy { from, into, is_put } => self.copy(from, into, is_put, &piece),
-                Work::Reduce(ref reduce) => self.reduce(reduce, &piece),
-            };
-            if let Err(blocked) = outcome {
-                let (peer, is_control) = blocked.peer()?;
-                self.run.awaited = Some(peer);
-                if is_control {
-                    self.take_control(peer)?;
-                }
-                break;
-            }
             self.run.step(Queue::Work, &plan.work, plan);
             (worked, bytes) = (true, bytes + piece.len);
         }
-        self.moved |= worked;
         Ok(worked)
+    }
+
+    /// Returns false if it must wait.
+    #[inline]
+    pub(super) fn work_piece(&mut self, work: &Work, piece: &Piece) -> Result<bool> {
+        let outcome = match *work {
+            Work::Copy { from, into, is_put } => self.copy(from, into, is_put, piece),
+            Work::Reduce(ref reduce) => self.reduce(reduce, piece),
+        };
+        let Err(blocked) = outcome else {
+            self.moved = true;
+            return Ok(true);
+        };
+        let (peer, is_control) = blocked.peer()?;
+        self.run.awaited = Some(peer);
+        if is_control {
+            self.take_control(peer)?;
+        }
+        Ok(false)
     }
 
     #[inline]
@@ -121,7 +128,7 @@ impl<T: Transport> Executor<'_, T> {
         self.release(operands)
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, operands: &[Operand]) -> Result<(), Blocked> {
         for &operand in operands {
             if let Operand::Peer(peer) = operand {
@@ -134,7 +141,7 @@ impl<T: Transport> Executor<'_, T> {
 
 impl Run {
     /// The payload of the frame in which `peer` sends `piece`, or `None` if it was put.
-    #[inline]
+    #[inline(always)]
     fn payload<'a>(
         &self,
         peer: Rank,

@@ -64,7 +64,7 @@ impl Tagged {
                 *window = exposed.map(|window| self.windows.insert(window));
             }
             let target = match *window {
-                Some(window) => Target::Window(self.windows[window].remote_key()),
+                Some(window) => Target::Window(*self.windows[window].remote_key()),
                 None if *ticket != 0 => Target::Ticket(*ticket),
                 None => Target::Slots,
             };

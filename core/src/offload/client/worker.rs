@@ -133,7 +133,9 @@ impl Worker {
             };
             let buffers = [INPUT, OUTPUT].map(|side| HostBuffer {
                 len: Le64::new(job.buffers.len(side)),
-                remote_key: MaybeRemoteKey::new(windows[side].as_ref().map(Window::remote_key)),
+                remote_key: MaybeRemoteKey::new(
+                    windows[side].as_ref().map(Window::remote_key).copied(),
+                ),
                 has_extents: job.has_extents[side].into(),
             });
             let (in_place, workers) = (job.in_place.into(), Le32::new(job.workers as u32));

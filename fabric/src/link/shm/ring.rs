@@ -243,15 +243,15 @@ impl Rings {
     /// The oldest frame not yet released, and its cell.
     #[inline(always)]
     pub(super) fn front(&mut self) -> Result<Option<(Metadata, *const u8)>, FalseCredit> {
-        let head = self.head(self.theirs, self.released);
-        let stamp = head.stamp.load(Acquire);
-        if stamp as u32 != stamp_of(self.released) {
+        let (frame, head) = (self.released, self.head(self.theirs, self.released));
+        let (cell, stamp) = (self.cell(self.theirs, frame).cast_const(), head.stamp.load(Acquire));
+        if stamp as u32 != stamp_of(frame) {
             return Ok(None);
         }
         let words = std::array::from_fn(|index| head.words[index].load(Relaxed));
         self.take_credit(head.credit.load(Relaxed))?;
         let metadata = Metadata { tag: ((stamp & !WITHDRAWN) >> 32) as u32, words };
-        Ok(Some((metadata, self.cell(self.theirs, self.released).cast_const())))
+        Ok(Some((metadata, cell)))
     }
 
     /// Whether frames have come since it was last asked, and are not yet released.

@@ -43,11 +43,11 @@ impl ShmLink {
     /// The next frame's header and payload, if that has `len` bytes and is a copy.
     #[inline(always)]
     pub(crate) fn peek_short(&mut self, len: usize) -> Result<(Header, *const u8), Short> {
-        let (metadata, cell) = match self.rings.front() {
-            _ if self.failure.is_some() => return Err(Short::Unusual),
-            Ok(Some(front)) => front,
-            Ok(None) if !self.has_peer_left() => return Err(Short::NotYet),
-            _ => return Err(Short::Unusual),
+        if self.failure.is_some() {
+            return Err(Short::Unusual);
+        }
+        let Some((metadata, cell)) = self.rings.front().map_err(|_| Short::Unusual)? else {
+            return Err(if self.has_peer_left() { Short::Unusual } else { Short::NotYet });
         };
         let payload = match Frame::is_in_cell(metadata, len) {
             true => cell.wrapping_add(Frame::payload_offset(len)),
