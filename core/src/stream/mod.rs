@@ -66,7 +66,7 @@ impl Stream {
     }
 
     /// Queues an acknowledgement if one is due and no `writable` connection has a record to carry it.
-    #[inline]
+    #[inline(always)]
     pub fn queue_ack(&mut self, writable: u64) {
         if self.inbox.owes_ack()
             && !members(writable).any(|connection| self.outbox.has_room_for_ack(connection))

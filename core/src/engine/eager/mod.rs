@@ -154,6 +154,7 @@ impl Engine {
         }
         let (plan, mut moved) = (plans.current(), false);
         loop {
+            moved |= run.is_sending() && run.retire_sends(plan, shared, transport)?;
             let step = cached.steps.get(eager.done);
             // A shortcut could overwrite what a link is still sending.
             let shortcut = step.map(|step| &step.shortcut).filter(|_| !run.is_sending());

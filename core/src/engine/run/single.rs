@@ -60,6 +60,17 @@ impl Run {
         !self.pending[Queue::Send as usize].is_empty()
     }
 
+    /// Notes which of those it has finished with, and returns whether there were any.
+    pub fn retire_sends(
+        &mut self,
+        plan: &Plan,
+        shared: &mut Shared,
+        transport: &mut impl Transport,
+    ) -> Result<bool> {
+        let mut executor = Executor { run: self, plan, shared, transport, moved: false };
+        executor.retire(Queue::Send).map(|()| executor.moved)
+    }
+
     /// Tries a task. Returns whether anything moved, and whether it is done.
     #[inline(always)]
     pub fn run_task(
@@ -78,9 +89,6 @@ impl Run {
 impl<T: Transport> Executor<'_, T> {
     #[inline(always)]
     fn run_task(&mut self, task: TaskId) -> Result<bool> {
-        if self.run.is_sending() {
-            self.retire(Queue::Send)?;
-        }
         match task {
             TaskId::Open => self.open(),
             TaskId::Cts(index) => Ok(self.cts(index.into())?.is_some()),

@@ -115,11 +115,12 @@ impl Sockets {
     }
 
     /// Writes once to each connection that is writable. Returns false if none is.
+    #[inline]
     pub fn write(&mut self, stream: &mut Stream) -> Result<bool, LinkError> {
-        let set = self.prepare_writes(stream);
-        if set == 0 {
+        if self.writable(stream) == 0 {
             return Ok(false);
         }
+        let set = self.prepare_writes(stream);
         self.stats.doorbells += self.batch.run_on(Direction::Send, set, &self.open, stream)?;
         for index in 0..self.batch.len() {
             self.on_write(self.batch.outcome(index), stream)?;
@@ -128,6 +129,7 @@ impl Sockets {
     }
 
     /// The connections that have something to write, and room for it.
+    #[inline]
     pub fn writable(&self, stream: &Stream) -> u64 {
         stream.outbox.pending() & stream.failover.working() & !self.blocked
     }
