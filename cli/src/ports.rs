@@ -53,8 +53,8 @@ fn check(path: Option<PathBuf>) -> Result<()> {
     let path = one_line(path.display());
     print(format_args!("{path}: valid, {}", counted(file.rules().len(), "pair")))?;
 
-    let uses = file.rules().flat_map(|rule| rule.ports.iter().map(move |&port| (rule.line, port)));
-    match uses.filter(|&(_, port)| port < LOWEST_PORT).min() {
+    let lowest = |ports: &[u16]| ports.iter().copied().fold(u16::MAX, u16::min);
+    match file.rules().map(|it| (it.line, lowest(it.ports))).find(|&(_, port)| port < LOWEST_PORT) {
         Some((line, port)) => print(format_args!(
             "{path}:{line}: note: port {port} is for TCP only; RoCEv2 needs {LOWEST_PORT} or more"
         )),

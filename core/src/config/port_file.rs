@@ -7,6 +7,7 @@ use core::hash::BuildHasher;
 use core::net::{IpAddr, Ipv4Addr};
 use core::ops::Range;
 
+use hashbrown::hash_table::Entry::{Occupied, Vacant};
 use hashbrown::{DefaultHashBuilder, HashTable};
 use itertools::Itertools;
 
@@ -83,14 +84,14 @@ impl PortFile {
             let (src, dst) = (parse_address(&line, src)?, parse_address(&line, dst)?);
             let start = file.ports.len() as u32;
             reader.read(&line, ports, &mut file.ports)?;
-            let pair = pair_of(src, dst);
-            if let Some(first) = file.find(pair) {
-                let (first, again) = (first.line, line.number);
+            let ports = start..file.ports.len() as u32;
+            if let Err(first) =
+                file.insert(Entry { pair: pair_of(src, dst), line: line.number, ports })
+            {
+                let again = line.number;
                 let cause = format!("duplicate pair {src},{dst}: on line {first} and line {again}");
                 return Err(line.fault(content, cause));
             }
-            let ports = start..file.ports.len() as u32;
-            file.push(Entry { pair, line: line.number, ports });
         }
         file.warnings = reader.warnings();
         if file.entries.is_empty() {
@@ -99,11 +100,17 @@ impl PortFile {
         Ok(file)
     }
 
-    fn push(&mut self, entry: Entry) {
-        let index = self.entries.len() as u32;
-        self.entries.push(entry);
-        let hash = |&index: &u32| self.hasher.hash_one(self.entries[index as usize].pair);
-        self.by_pair.insert_unique(hash(&index), index, hash);
+    /// Fails with the number of the line that already has the pair.
+    fn insert(&mut self, entry: Entry) -> Result<(), u32> {
+        let Self { entries, by_pair, hasher, .. } = self;
+        let pair = |&index: &u32| entries[index as usize].pair;
+        let is_same = |index: &u32| pair(index) == entry.pair;
+        match by_pair.entry(hasher.hash_one(entry.pair), is_same, |it| hasher.hash_one(pair(it))) {
+            Occupied(first) => return Err(entries[*first.get() as usize].line),
+            Vacant(vacant) => vacant.insert(entries.len() as u32),
+        };
+        entries.push(entry);
+        Ok(())
     }
 
     fn find(&self, pair: Pair) -> Option<&Entry> {

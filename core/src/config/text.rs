@@ -78,6 +78,11 @@ impl<'a> Line<'a> {
     }
 
     fn new(number: u32, whole: &'a str) -> Result<Self, Diagnostic> {
+        // One pass with no early exit, which the compiler vectorises, clears nearly every line.
+        let is_special = |byte: u8| byte.cast_signed() <= 0 || byte == b'#';
+        if !whole.bytes().fold(false, |found, byte| found | is_special(byte)) {
+            return Ok(Self { number, text: whole.trim_end() });
+        }
         // A NUL is refused even in a comment, since the rest of the file cannot be trusted either.
         if let Some(at) = memchr(0, whole.as_bytes()) {
             let cause = "a NUL character: the file is UTF-16 without a byte-order mark, is UTF-32, \
