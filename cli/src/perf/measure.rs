@@ -42,7 +42,8 @@ pub fn measure(case: &mut Case, team: &Team, arguments: &Arguments) -> Result<Me
     let mut passes = Passes { case, team, wrong: 0, around_calls: Vec::new() };
     passes.time(calls.div_ceil(5))?;
     let (time, step) = passes.time(calls)?;
-    let (host_cpu, counters) = passes.meter(calls.div_ceil(5))?;
+    let host_cpu = passes.host_cpu(calls.div_ceil(5))?;
+    let counters = passes.count(calls.div_ceil(5))?;
     let overlap = arguments.overlap.then(|| passes.overlap(calls)).transpose()?;
 
     let own = (passes.wrong + passes.case.count_disturbed()) as u64;
@@ -75,29 +76,29 @@ impl Passes<'_> {
     }
 
     /// Reading the CPU clock takes longer than a small call, so its own cost is taken off.
-    fn meter(&mut self, calls: usize) -> Result<(Duration, Counters)> {
+    fn host_cpu(&mut self, calls: usize) -> Result<Duration> {
         let world = &self.team.world;
         let cpu_clock = || read(ClockId::ProcessCPUTime);
         let clock_cost =
             (0..9).map(|_| cpu_clock().abs_diff(cpu_clock())).min().unwrap_or_default();
-        let mut counters = Counters::default();
-        let mut before = world.stats();
         let times = self.repeat(calls, |case| {
-            // Asking a daemon for its counters wakes threads whose time would count. So an offloaded
-            // call starts from the counters that the previous call ended with.
-            if !world.is_offloaded() {
-                before = world.stats();
-            }
             let start = cpu_clock();
             case.buffers.run(world)?;
-            let used = cpu_clock().saturating_sub(start + clock_cost);
-            let after = world.stats();
-            counters.add_call(&before, &after);
-            before = after;
-            Ok(used)
+            Ok(cpu_clock().saturating_sub(start + clock_cost))
         })?;
-        let mean = times.iter().sum::<Duration>() / calls as u32;
-        Ok((self.median_of_slowest([mean])?, counters))
+        self.median_of_slowest([times.iter().sum::<Duration>() / calls as u32])
+    }
+
+    /// This is a pass of its own, since asking a daemon for its counters wakes other threads.
+    fn count(&mut self, calls: usize) -> Result<Counters> {
+        let (world, mut counters) = (&self.team.world, Counters::default());
+        self.repeat(calls, |case| {
+            let before = world.stats();
+            case.buffers.run(world)?;
+            counters.add_call(&before, &world.stats());
+            Ok(Duration::ZERO)
+        })?;
+        Ok(counters)
     }
 
     fn overlap(&mut self, calls: usize) -> Result<Overlap> {
