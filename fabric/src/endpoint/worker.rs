@@ -17,6 +17,7 @@ use crate::connect::Connector;
 use crate::driver::{LinkSet, Ticker};
 use crate::link::{DrivenLink, LinkId};
 use crate::task::Tasks;
+use crate::timeouts::PROGRESS_TICK;
 use crate::wait::FutexWait;
 use crate::{ErrorKind, Result};
 
@@ -37,6 +38,8 @@ pub struct Worker<C: Progress> {
     /// The endpoint's tasks, if they have no thread and this worker must give them turns.
     tasks: Option<Tasks>,
     ticker: Ticker,
+    /// When it last looked at everything.
+    polled_all_at: Instant,
     turns: u32,
 }
 
@@ -56,6 +59,7 @@ impl<C: Progress> Worker<C> {
             notifier,
             tasks,
             ticker: Ticker::default(),
+            polled_all_at: Instant::now(),
             turns: 0,
         })
     }
@@ -230,11 +234,25 @@ impl<C: Progress> Worker<C> {
         let mut moved = self.network.poll() | self.poll_active() | self.answer_wakeup();
         let now = Instant::now();
         let read_at = self.network.read(Some(now));
+        self.polled_all_at = now;
         moved |= self.service(true) | self.housekeep_all(now);
         self.sweep(true);
         moved |= self.service(true);
         let times = self.awake().map(C::wake_at).chain([read_at, self.network.links.wake_at()]);
         (!moved).then(|| times.flatten().min())
+    }
+
+    /// The same before a futex wait that only the links of the active communicators can end. A host that
+    /// sleeps for each offloaded call then looks at the rest no more often than its progress thread would.
+    pub fn poll_before_offload_wait(&mut self) -> Option<Option<Instant>> {
+        if self.answer_wakeup() || self.poll_active() {
+            return None;
+        }
+        let is_due = self.polled_all_at.elapsed() >= PROGRESS_TICK
+            || !self.table.parked.is_empty()
+            || self.table.awake().any(|entry| entry.is_notified)
+            || !self.is_quiet();
+        if is_due { self.poll_all() } else { Some(self.active().filter_map(C::wake_at).min()) }
     }
 
     /// Lets go of freed regions. A program that only makes blocking calls never leaves the worker

@@ -25,6 +25,7 @@ use std::time::{Duration, Instant};
 use outrigger_fabric::driver::Waiter;
 use outrigger_fabric::endpoint::{CommunicatorKey, Progress, Worker};
 use outrigger_fabric::job::Control;
+use outrigger_fabric::link::LinkId;
 use outrigger_fabric::wait::{FutexWait, Poller, Wakeup, sleep};
 
 use crate::data::Described;
@@ -100,14 +101,12 @@ impl State {
         self.worker.active().map(Driver::poll_time).max().unwrap_or_default()
     }
 
-    /// Returns whether a futex wait is possible. While a DPU has all the work, peers only announce calls.
-    fn arm_for_futex_wait(&mut self, futex_wait: &mut FutexWait) -> bool {
+    /// The links to the DPU, if that has all the work. Peers then only announce calls.
+    fn offload_links(&self) -> Option<Arc<[LinkId]>> {
         let mut busy = self.worker.awake().filter(|driver| driver.is_busy());
-        let only = busy.next().filter(|driver| !driver.waits_on_peers() && busy.next().is_none());
-        let only = only
-            .and_then(|driver| Some(Arc::clone(&driver.offload.as_ref()?.session.as_ref()?.links)));
-        drop(busy);
-        self.worker.arm_for_futex_wait(futex_wait, only.as_deref())
+        let only =
+            busy.next().filter(|driver| !driver.waits_on_peers() && busy.next().is_none())?;
+        Some(Arc::clone(&only.offload.as_ref()?.session.as_ref()?.links))
     }
 
     /// Gets ready to sleep on the poller. Returns when to wake at the latest, or `None` if there is
@@ -239,9 +238,15 @@ impl Runtime {
     /// Sleeps on futexes or on the poller, with the lock free, unless there is work after all.
     fn block<'a>(&'a self, mut state: Guard<'a>, deadline: Option<Instant>) -> Guard<'a> {
         let mut futex_wait = FutexWait::default();
-        let is_futex_wait =
-            state.waiter.should_futex_wait() && state.arm_for_futex_wait(&mut futex_wait);
-        match if is_futex_wait { state.worker.poll_all() } else { state.prepare_sleep() } {
+        let only = state.offload_links();
+        let is_futex_wait = state.waiter.should_futex_wait()
+            && state.worker.arm_for_futex_wait(&mut futex_wait, only.as_deref());
+        let wake_at = match (is_futex_wait, only) {
+            (true, Some(_)) => state.worker.poll_before_offload_wait(),
+            (true, None) => state.worker.poll_all(),
+            (false, _) => state.prepare_sleep(),
+        };
+        match wake_at {
             None => state.waiter.reset(),
             Some(wake_at) => {
                 let until = wake_at.into_iter().chain(deadline).min();
