@@ -26,9 +26,6 @@ const CLAIMED_BYTES: usize = 4 << 10;
 /// From about this length `memcpy` uses `rep movsb` on x86.
 const STRING_COPY_BYTES: usize = 2 << 10;
 
-/// From this length a loop that asks for lines ahead may beat that.
-const PREFETCHED_COPY_BYTES: usize = 8 << 10;
-
 /// The period at which a CPU confuses addresses.
 pub const PAGE_BYTES: usize = 4096;
 
@@ -70,7 +67,7 @@ pub fn is_slow_in_memcpy(source: usize, target: usize, len: usize) -> bool {
 pub unsafe fn bytes(source: *const u8, target: *mut u8, len: usize) {
     let (from, to) = (source.addr(), target.addr());
     let uses_loop =
-        is_slow_in_memcpy(from, to, len) || (len >= PREFETCHED_COPY_BYTES && is_loop_quicker());
+        is_slow_in_memcpy(from, to, len) || (len >= STRING_COPY_BYTES && is_loop_quicker(len));
     // SAFETY: as the caller promised, and the first arm has no overlap.
     unsafe {
         if uses_loop && from.abs_diff(to) >= len {
@@ -152,7 +149,7 @@ pub unsafe fn past_cache(source: *const u8, target: *mut u8, len: usize) {
 /// Arm cores notice a stream of whole lines by themselves.
 #[cfg(not(all(target_arch = "x86_64", target_feature = "sse2")))]
 mod native {
-    pub fn is_loop_quicker() -> bool {
+    pub fn is_loop_quicker(_len: usize) -> bool {
         false
     }
 

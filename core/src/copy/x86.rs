@@ -19,11 +19,19 @@ fn has_line_registers() -> bool {
     !cfg!(miri) && has!("avx512f") && has!("avx512vbmi2")
 }
 
-/// Whether [`by_lines`] beats `rep movsb` between two cores' caches. It does on Intel's recent CPUs, and
-/// loses on AMD's, which are the ones with SSE4a.
+/// From this length a loop that asks for lines ahead may beat `rep movsb`.
+const PREFETCHED_BYTES: usize = 8 << 10;
+
+/// Whether [`by_lines`] beats `rep movsb` between two cores' caches. AMD's CPUs are those with SSE4a.
+///
+/// It does on Intel's recent CPUs, and loses on AMD's. On Zen 3 the two are mostly level, but there
+/// `rep movsb` has spells in which it takes over twice as long to read another core's lines.
 #[inline]
-pub fn is_loop_quicker() -> bool {
-    has_line_registers() && !has!("sse4a")
+pub fn is_loop_quicker(len: usize) -> bool {
+    match has_line_registers() {
+        true => len >= PREFETCHED_BYTES && !has!("sse4a"),
+        false => !cfg!(miri) && has!("sse4a") && has!("avx2"),
+    }
 }
 
 /// If it `STREAMS`, the stores go past the cache.
