@@ -86,10 +86,16 @@ pub unsafe fn bytes(source: *const u8, target: *mut u8, len: usize) {
 #[inline]
 pub unsafe fn to_shared(source: *const u8, target: *mut u8, len: usize) {
     if len <= CLAIMED_BYTES {
-        (0..len).step_by(LINE_BYTES).for_each(|offset| claim(target.wrapping_add(offset)));
+        claim_all(target, len);
     }
     // SAFETY: as the caller promised.
     unsafe { bytes(source, target, len) };
+}
+
+/// Asks for `len` bytes from the start of a cache line, to write them.
+#[inline(always)]
+pub fn claim_all(start: *const u8, len: usize) {
+    (0..len.div_ceil(LINE_BYTES)).for_each(|line| claim(start.wrapping_add(line * LINE_BYTES)));
 }
 
 /// Asks for the cache line at `address`, to write it.

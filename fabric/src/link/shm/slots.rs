@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use outrigger_core::copy::LINE_BYTES;
+use outrigger_core::copy::{self, LINE_BYTES};
 use outrigger_core::link::{Geometry, LinkError};
 use outrigger_core::memory::View;
 use slab::Slab;
@@ -207,6 +207,8 @@ pub(super) struct Slots {
     small_frames: u32,
     /// One slot of the pool, which is cut into a small one for each cell.
     reserved: Option<Slot>,
+    /// Counts the frames that have gone in those.
+    turn: usize,
     /// For each size of slot that links exchange, how many such frames the peer has sent, and the
     /// block that this end has contributed.
     received: [u32; exchange::SIZES.len()],
@@ -229,8 +231,17 @@ impl Slots {
             larger.append(list);
             *list = larger;
         }
-        let (small_frames, reserved, received, contributed) = Default::default();
-        Self { local: local.clone(), user, depth, small_frames, reserved, received, contributed }
+        let (small_frames, reserved, turn, received, contributed) = Default::default();
+        Self {
+            local: local.clone(),
+            user,
+            depth,
+            small_frames,
+            reserved,
+            turn,
+            received,
+            contributed,
+        }
     }
 
     /// Counts a frame that came in a slot. An exchange is of use only if the peer sends too.
@@ -263,13 +274,30 @@ impl Slots {
         let len = payload.len();
         let (slot, skipped) = match self.reserved {
             Some(slot) if len <= SMALL_BYTES => {
-                (slot, (in_flight.end as usize & (self.depth - 1)) * SMALL_BYTES)
+                self.turn += 1;
+                (slot, self.small_offset(self.turn - 1))
             }
             _ if len <= SMALL_BYTES => (self.take_from_pool(in_flight, len)?, 0),
             _ => (self.take_from_pool(in_flight, len)?, exchange::skip(payload).into()),
         };
         let address = std::ptr::with_exposed_provenance_mut(slot.address + skipped);
         Ok((address, (slot.offset + skipped) as u64))
+    }
+
+    /// Asks for the first `len` bytes of the small slot whose turn is next. Its reader still has those
+    /// lines, and this takes their transfer out of the next call.
+    #[inline]
+    pub(super) fn claim_next(&self, len: usize) {
+        if let Some(slot) = self.reserved.filter(|_| len <= SMALL_BYTES) {
+            let next = slot.address + self.small_offset(self.turn);
+            copy::claim_all(std::ptr::without_provenance(next), len);
+        }
+    }
+
+    /// No more frames are in flight than there are cells, so a slot is free when its turn comes again.
+    #[inline]
+    fn small_offset(&self, turn: usize) -> usize {
+        (turn & (self.depth - 1)) * SMALL_BYTES
     }
 
     fn take_from_pool(&mut self, in_flight: Range<u64>, len: usize) -> Result<Slot, LinkError> {

@@ -12,7 +12,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering, fence};
 
-use outrigger_core::copy::{self, LINE_BYTES};
+use outrigger_core::copy;
 use outrigger_core::link::{
     Access, Geometry, Incoming, Link, LinkError, Outgoing, RemoteKey, Route, Sent, Started, Ticket,
 };
@@ -225,6 +225,9 @@ impl ShmLink {
             }
         };
         self.publish(frame, body);
+        if let Body::Slot { .. } = body {
+            self.slots.claim_next(len);
+        }
         Ok(sent)
     }
 
@@ -366,10 +369,7 @@ impl ShmLink {
     fn release_cell(&mut self, len: usize) {
         self.rings.release();
         self.lane.received_bytes += len as u64;
-        let cell = self.rings.next_cell();
-        (0..CELL_BYTES)
-            .step_by(LINE_BYTES)
-            .for_each(|offset| copy::claim(cell.wrapping_add(offset)));
+        copy::claim_all(self.rings.next_cell(), CELL_BYTES);
     }
 
     #[inline]
