@@ -12,6 +12,7 @@ mod many_ranks;
 mod oracle;
 mod property;
 mod registered;
+mod repeats;
 mod reproducible;
 mod requests;
 mod sharing;

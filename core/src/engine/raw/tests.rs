@@ -192,6 +192,22 @@ fn a_buffer_that_is_elsewhere_has_only_a_length() {
 }
 
 #[test]
+fn a_refill_that_cannot_reach_one_buffer_keeps_neither() {
+    let (late, input) = (&mut Late::default(), allocate(&[1, 2]));
+    let call = Call::new(Collective::Allreduce, DataType::U8, 2);
+    let elsewhere = Span { region: RegionId(5), offset: 0, len: 2 };
+    let mut buffers = CallBuffers::<4>::default();
+    // SAFETY: the input is freed only once a refill has failed.
+    unsafe {
+        assert!(buffers.refill(TOKEN, &Command::in_place(call, input.span), late));
+        assert_eq!(buffers.whole(OUTPUT).unwrap().bytes().read(), Some([1u8, 2]));
+        assert!(!buffers.refill(TOKEN, &Command::new(call, input.span, elsewhere), late));
+    }
+    free(input);
+    assert!([INPUT, OUTPUT].iter().all(|&side| buffers.slice(side, 0, 1).is_err()));
+}
+
+#[test]
 fn a_call_outlasts_its_sends() {
     let (late, input) = (&mut Late::default(), allocate(&[1, 2]));
     let (mut call, mut other) = (late.call(input, View::EMPTY), late.call(input, View::EMPTY));
