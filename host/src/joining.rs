@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use outrigger_core::schedule::Tuning;
 use outrigger_fabric::connect::choose_geometry;
-use outrigger_fabric::endpoint::{RankMap, engine_config};
+use outrigger_fabric::endpoint::{RankMap, engine_config, share_cache};
 use outrigger_fabric::job::{Bootstrap, Group, Launch, listen_address};
 use outrigger_fabric::session::SessionInfo;
 use outrigger_fabric::settings::Settings;
@@ -178,6 +178,7 @@ pub fn assemble(
     let geometry = choose_geometry(members.iter().map(|member| &*member.address));
     let tuning = Tuning::new(settings.algorithm, settings.reproducible);
     let config = engine_config(rank, members, geometry, tuning)?;
+    share_cache(rank, members);
     let map = RankMap::new(rank, Arc::clone(members), geometry);
     let mut opening = None;
     let handle = Handle::new(Arc::clone(endpoint), Arc::clone(group), map, |links| {

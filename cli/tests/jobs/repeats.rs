@@ -57,11 +57,11 @@ fn ranks_may_each_change_their_kind_of_memory() {
 
 #[test]
 fn a_cached_call_outlives_the_plan_that_it_came_from() {
-    World::new(6).run(|world| {
+    World::new(8).run(|world| {
         let pool = |it: Vec<u32>| Buffer::from_slice(&it).unwrap();
         check_collectives(&world, 5000, 0, pool);
         // More plans than an engine keeps, from calls that are too long to be cached themselves.
-        let (mut block, mut all) = (vec![0u8; 400 << 10], vec![0u8; 6 * (400 << 10)]);
+        let (mut block, mut all) = (vec![0u8; 400 << 10], vec![0u8; 8 * (400 << 10)]);
         for root in 0..world.size() {
             world.gather((&block, &mut all), root).unwrap();
             world.scatter((&all, &mut block), root).unwrap();

@@ -126,7 +126,7 @@ fn overwrite_before_a_peer_daemon_reads(
 
 #[test]
 fn no_collective_succeeds_with_an_input_that_a_peer_daemon_read_too_late() {
-    // Too large for the eager path, which copies.
+    // Too large to be copied into a slot.
     overwrite_before_a_peer_daemon_reads(
         4000,
         &Operation::reduce(ReduceOp::Sum, 1),

@@ -9,7 +9,7 @@ use outrigger_core::link::Geometry;
 use outrigger_core::offload::{Proxy, grades};
 use outrigger_core::schedule::{Algorithm, Tuning};
 use outrigger_fabric::connect::{Connector, EndpointAddress, Identity, establish, link_geometry};
-use outrigger_fabric::endpoint::{Notifier, STANDBY, Worker, engine_config};
+use outrigger_fabric::endpoint::{Notifier, STANDBY, Worker, engine_config, share_cache};
 use outrigger_fabric::link::{LinkContext, LinkSpec, verbs};
 use outrigger_fabric::session::{
     CommunicatorSpec, SessionInfo, SessionRequest, keep_alive, limit_silence,
@@ -95,6 +95,7 @@ pub fn drivers(
     let tuning =
         Tuning::new(spec.algorithm.as_deref().and_then(Algorithm::from_name), spec.reproducible);
     let mut config = engine_config(rank, members, spec.geometry(), tuning)?;
+    share_cache(rank, members);
     config.stages = true;
     let own = &members[rank as usize];
     let neighbours =

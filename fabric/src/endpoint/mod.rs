@@ -50,10 +50,14 @@ pub fn engine_config(
     })?;
     (config.tuning, config.outlives_peers) = (tuning, true);
     config.zero_copy_segment_bytes = zero_copy_bytes.unwrap_or(0);
+    Ok(config)
+}
+
+/// Lets this process's copies count on no more cache than the `members` on its machine leave it.
+pub fn share_cache(rank: Rank, members: &[Member]) {
     let machine = |member: &Member| member.address.node.machine;
     let here = machine(&members[rank as usize]);
     share_cache_among(members.iter().filter(|&member| machine(member) == here).count());
-    Ok(config)
 }
 
 impl From<Fault> for Error {
