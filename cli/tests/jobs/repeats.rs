@@ -1,5 +1,7 @@
 //! A call like an earlier one runs from a cached plan, whichever path its peers take.
 
+use std::sync::Barrier;
+
 use outrigger::{Buffer, Communicator, Data, ErrorKind, ReduceOp, Transport};
 
 use crate::world::World;
@@ -98,4 +100,20 @@ fn two_ranks_that_both_listen_hear_of_their_mismatch() {
         let error = world.broadcast(&mut [0u32], 1 - world.rank()).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
     });
+}
+
+#[test]
+fn a_root_fails_if_another_roots_frame_has_come() {
+    let has_sent = Barrier::new(2);
+    let outcomes = World::new(2).without_threads().run(|world| {
+        for root in [0, 1, 0, 1] {
+            world.broadcast(&mut [0u32], root).unwrap();
+            world.barrier().unwrap();
+        }
+        let broadcast = || world.broadcast(&mut [0u32], world.rank()).map_err(|it| it.kind());
+        let early = (world.rank() == 0).then(broadcast);
+        has_sent.wait();
+        early.unwrap_or_else(broadcast)
+    });
+    assert_eq!(outcomes[1], Err(ErrorKind::Mismatch));
 }

@@ -84,13 +84,7 @@ impl Agreement {
     /// Whether another call can begin without forgetting one that is unchecked.
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.unchecked() < HISTORY
-    }
-
-    /// The latest calls that are not known to match the left neighbour's.
-    #[inline(always)]
-    pub fn unchecked(&self) -> u64 {
-        self.sequence - self.checked
+        self.sequence - self.checked < HISTORY
     }
 
     #[inline]

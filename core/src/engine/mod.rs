@@ -310,10 +310,7 @@ impl Engine {
         if finished.is_some() {
             self.shared.scratch.give_back(transport);
             self.running = Running::Nothing;
-            // To look for a frame that is not there would take the cache line from its next writer.
-            if self.shared.agreement.unchecked() > u64::from(self.eager.sends_left()) {
-                self.shared.agreement.catch_up(transport)?;
-            }
+            self.shared.agreement.catch_up(transport)?;
         }
         Ok((moved, finished.is_some()))
     }

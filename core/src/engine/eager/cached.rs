@@ -104,15 +104,13 @@ pub struct CachedPlan {
     pub announces_to: Option<Rank>,
     /// Whether the call takes a frame from that neighbour, and sends it none.
     pub only_listens: bool,
-    /// Whether it sends a frame to the other neighbour, which may then only listen.
-    pub sends_left: bool,
     pub steps: Vec<Step, MAX_STEPS>,
 }
 
 impl CachedPlan {
     /// The cached plan of a run that has just begun, if it can have one.
     pub fn of(command: &Command, engine: &Engine) -> Option<Self> {
-        let Engine { run, plans, config, shared, .. } = engine;
+        let Engine { run, plans, config, .. } = engine;
         let plan = plans.current();
         if command.input.len.max(command.output.len) > MAX_BUFFER_BYTES
             || !run.is_single_frames(plan)
@@ -132,7 +130,6 @@ impl CachedPlan {
             kernel: Kernel::new(call.dtype, call.op)?,
             announces_to,
             only_listens: announces_to.is_some_and(|it| takes_from(it) && !plan.sends_to(it)),
-            sends_left: plan.sends_to(shared.agreement.left),
             steps: tasks.steps()?,
         })
     }

@@ -73,12 +73,6 @@ impl Eager {
         self.plans[self.current].setup.checked.call
     }
 
-    /// Whether the left neighbour may have left out its announcement of that call.
-    #[inline(always)]
-    pub fn sends_left(&self) -> bool {
-        self.plans[self.current].sends_left
-    }
-
     /// Runs steps by their shortcuts, until the last is done or one is not.
     #[inline(always)]
     fn run_shortcuts(
@@ -142,12 +136,10 @@ impl Engine {
     #[inline(never)]
     fn run_tasks(&mut self, transport: &mut impl Transport) -> Result<(bool, bool)> {
         let Self { eager, run, shared, plans, config, .. } = self;
-        let cached = &eager.plans[eager.current];
+        let cached = &mut eager.plans[eager.current];
         if !core::mem::replace(&mut eager.is_resumed, true) {
-            run.resume(
-                &cached.setup,
-                plans.select_again(cached.plan, &cached.setup.checked, config),
-            );
+            let plan = plans.select_again(&mut cached.plan, &cached.setup.checked, config);
+            run.resume(&cached.setup, plan);
         }
         if !shared.scratch.reserve(run.slicing.scratch_bytes, transport)? {
             return Ok((false, false));

@@ -59,9 +59,15 @@ impl PlanCache {
 
     /// Selects the plan for a call like the one for which `id` was current.
     #[inline]
-    pub fn select_again(&mut self, id: PlanId, checked: &CheckedCommand, config: &Config) -> &Plan {
+    pub fn select_again(
+        &mut self,
+        id: &mut PlanId,
+        checked: &CheckedCommand,
+        config: &Config,
+    ) -> &Plan {
         if id.replaced != self.replaced {
-            return self.select(checked, config);
+            self.select(checked, config);
+            *id = self.current_id();
         }
         self.current = id.index;
         self.current()
