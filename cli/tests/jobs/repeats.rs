@@ -104,7 +104,7 @@ fn two_ranks_that_both_listen_hear_of_their_mismatch() {
 
 #[test]
 fn a_root_fails_if_another_roots_frame_has_come() {
-    let has_sent = Barrier::new(2);
+    let step = Barrier::new(2);
     let outcomes = World::new(2).without_threads().run(|world| {
         for root in [0, 1, 0, 1] {
             world.broadcast(&mut [0u32], root).unwrap();
@@ -112,8 +112,10 @@ fn a_root_fails_if_another_roots_frame_has_come() {
         }
         let broadcast = || world.broadcast(&mut [0u32], world.rank()).map_err(|it| it.kind());
         let early = (world.rank() == 0).then(broadcast);
-        has_sent.wait();
-        early.unwrap_or_else(broadcast)
+        step.wait();
+        let outcome = early.unwrap_or_else(broadcast);
+        step.wait();
+        outcome
     });
     assert_eq!(outcomes[1], Err(ErrorKind::Mismatch));
 }
