@@ -114,7 +114,6 @@ impl CachedPlan {
         let plan = plans.current();
         if command.input.len.max(command.output.len) > MAX_BUFFER_BYTES
             || !run.is_single_frames(plan)
-            || plan.sends.len() + plan.work.len() > MAX_STEPS
         {
             return None;
         }
@@ -144,6 +143,14 @@ struct Tasks<'a> {
 
 impl Tasks<'_> {
     fn steps(&self) -> Option<Vec<Step, MAX_STEPS>> {
+        // A CTS that no send waits for is taken when it stands in the way of data, or at the end.
+        let is_due = |&index: &usize| self.prefers_slots && self.plan.peers[index].is_written;
+        let due = (0..self.plan.peers.len()).filter(is_due);
+        // Counted first, since a call that has too many is asked about again each time.
+        let tasks = self.plan.sends.len() + self.plan.work.len();
+        if usize::from(self.run.uses_puts) + due.clone().count() + tasks > MAX_STEPS {
+            return None;
+        }
         let mut steps = Vec::new();
         let mut push = |task, shortcut: Option<Shortcut>| {
             steps.push(Step { task, shortcut: shortcut.unwrap_or(Shortcut::None) }).ok()
@@ -151,9 +158,7 @@ impl Tasks<'_> {
         if self.run.uses_puts {
             push(TaskId::Open, None)?;
         }
-        // A CTS that no send waits for is taken when it stands in the way of data, or at the end.
-        let is_due = |&index: &usize| self.prefers_slots && self.plan.peers[index].is_written;
-        let mut due: Vec<usize, MAX_STEPS> = (0..self.plan.peers.len()).filter(is_due).collect();
+        let mut due: Vec<usize, MAX_STEPS> = due.collect();
         let mut sends = self.plan.sends.iter().zip(0..).peekable();
         for worked in 0..=self.plan.work.len() {
             let is_ready = |(send, _): &(&Task<Outbound>, u8)| {

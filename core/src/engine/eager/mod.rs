@@ -5,8 +5,8 @@
 //! list. A later call with the same [`CallKey`] has passed the same checks, and only runs that list.
 //!
 //! Most tasks in the list have a [`Shortcut`], with every offset worked out. A task that has none, or
-//! whose shortcut meets anything unusual, is given to the [`Run`] that would have run it anyway. The
-//! frames are the same either way, so ranks need not agree on which path they take.
+//! whose shortcut meets anything unusual, is given to the [`Run`] that would have run it anyway. Either
+//! path takes whatever frames the other sends, so ranks need not agree on which they run.
 
 mod cached;
 
