@@ -212,7 +212,7 @@ impl Progress for ProxyDriver {
         match self.phase {
             Phase::Running => {
                 self.idle_since.get_or_insert(now);
-                if self.start_by.take_if(|deadline| links.open_ring(*deadline)).is_some() {
+                if self.start_by.take_if(|deadline| links.open_ring(Some(*deadline))).is_some() {
                     let Communicator { id, session, unready, .. } = &*self.state.communicator;
                     if unready.fetch_sub(1, Ordering::Relaxed) == 1 {
                         session.tell(Event::Ready(*id));

@@ -107,6 +107,13 @@ impl Handle {
         }
     }
 
+    /// Opens the links to this rank's neighbours, unless the communicator fails or `deadline` comes first.
+    pub fn open_ring(&self, deadline: Instant) {
+        let state = self.change(|driver, _| driver.awaits_ring = true);
+        let is_over = |driver: &Driver| !driver.awaits_ring || driver.has_ended();
+        self.enter(&mut self.wait(state, Some(deadline), is_over)).0.awaits_ring = false;
+    }
+
     /// Counts a call that was refused before it reached the driver.
     pub fn refuse(&self, operation: &Operation) {
         drop(self.change(|driver, _| driver.refuse(operation)));

@@ -166,8 +166,7 @@ fn fall_back(failed: &Parent, mut settings: Arc<Settings>, cause: Error) -> Resu
     again.map_err(|_| cause)
 }
 
-/// The communicator of a group. It waits for nothing, and with `start_by` it begins to reach its
-/// neighbours.
+/// The communicator of a group. With `start_by` it begins to reach its neighbours, and the caller waits.
 pub fn assemble(
     &Parent { endpoint, group, local_rank }: &Parent,
     settings: Arc<Settings>,
@@ -196,6 +195,11 @@ pub fn assemble(
             tracing::info!(rank, workers, "offloading to {daemon}");
         }
         session.start(group, spec);
+    }
+    // Every collective is announced to the next rank, which does not wait for that. Without threads
+    // it could return to its program before the link is open, and leave this rank waiting.
+    if start_by.is_none() && endpoint.threads == Threads::None {
+        handle.open_ring(Instant::now() + settings.connect_timeout);
     }
     Ok(Communicator { handle: Arc::new(handle), settings, daemons, local_rank })
 }

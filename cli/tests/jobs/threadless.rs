@@ -3,6 +3,7 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -197,4 +198,23 @@ fn blocking_calls_subgroups_and_the_daemons_answers_need_no_loop() {
             world.barrier().unwrap();
         });
     }
+}
+
+/// Rank 1 announces its call to rank 4, to which the world has no link.
+#[test]
+fn a_subgroups_last_caller_does_not_need_those_that_have_finished() {
+    let (finished, last) = (Barrier::new(3), 1);
+    World::new(16).without_threads().run(|world| {
+        if let Some(group) = world.subset(&[0, last, 4]).unwrap() {
+            group.set_timeout(Duration::from_secs(5));
+            let is_last = world.rank() == last;
+            is_last.then(|| finished.wait());
+            let mut data = [world.rank() as u8 + 7];
+            let outcome = group.broadcast(&mut data, 0);
+            (!is_last).then(|| finished.wait());
+            finished.wait();
+            assert_eq!((outcome, data), (Ok(()), [7]));
+        }
+        world.barrier().unwrap();
+    });
 }

@@ -65,11 +65,11 @@ impl<'a> Links<'a> {
         self.map.set_offload(links, id, geometry);
     }
 
-    /// Asks for the links to this rank's two neighbours round the ring, which must open by `deadline`.
-    /// Returns whether they have.
-    pub fn open_ring(&mut self, deadline: Instant) -> bool {
+    /// Asks for the links to this rank's two neighbours round the ring, which must open by `deadline`
+    /// if there is one. Returns whether they have.
+    pub fn open_ring(&mut self, deadline: Option<Instant>) -> bool {
         let (rank, ranks) = (self.map.rank, self.map.members.len() as u32);
-        self.map.connect_by = Some(deadline);
+        self.map.connect_by = deadline;
         let are_open = [(rank + 1) % ranks, (rank + ranks - 1) % ranks].map(|peer| {
             peer == rank || engine::Transport::link(self, peer, Channel::Collective).is_some()
         });

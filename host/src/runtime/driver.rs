@@ -38,6 +38,8 @@ pub struct Driver {
     pub(super) diagnosis: Diagnosis,
     /// When it must have reached its neighbours, until it has.
     pub(super) start_by: Option<Instant>,
+    /// Whether a caller waits for the links to its neighbours, with no failure if they are late.
+    pub awaits_ring: bool,
     pub(super) phase: Phase,
     pub(super) finishing: Option<Finishing>,
     /// The first collective that failed.
@@ -72,6 +74,7 @@ impl Driver {
             pinged_at: None,
             diagnosis: Diagnosis::None,
             start_by,
+            awaits_ring: false,
             phase: Phase::Running,
             finishing: None,
             first_failed: None,
@@ -447,6 +450,7 @@ impl Progress for Driver {
             Phase::Running => {
                 self.calls.running > 0
                     || self.start_by.is_some()
+                    || self.awaits_ring
                     || self.is_dropped
                     || self.finishing.is_some()
             }

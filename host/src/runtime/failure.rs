@@ -110,7 +110,11 @@ impl Driver {
     /// Returns true once, when the links round the ring are open and the daemon is ready.
     fn finish_start(&mut self, links: &mut Links<'_>) -> bool {
         let is_ready = self.offload.as_ref().is_none_or(|client| client.is_ready());
-        self.start_by.take_if(|deadline| links.open_ring(*deadline) && is_ready).is_some()
+        if self.awaits_ring && links.open_ring(None) {
+            self.awaits_ring = false;
+            return true;
+        }
+        self.start_by.take_if(|deadline| links.open_ring(Some(*deadline)) && is_ready).is_some()
     }
 
     /// Why it waits for something that will never come, if it does.
