@@ -7,7 +7,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use outrigger_core::engine::Command;
+use outrigger_core::engine::{Command, MAX_EAGER_BUFFER_BYTES};
 use outrigger_core::memory::{RegionId, Span};
 
 use crate::Registration;
@@ -16,6 +16,9 @@ use crate::link::verbs::room_for_ordinary_memory;
 /// Registering costs a call to the NIC's firmware and some time for each page, so a smaller buffer is
 /// quicker to copy.
 const LEAST_BYTES: u64 = 2 << 20;
+
+// The eager path does not ask for regions.
+const _: () = assert!(MAX_EAGER_BUFFER_BYTES < LEAST_BYTES);
 
 /// What the process's calls may have pinned.
 static PINNED_BYTES: AtomicUsize = AtomicUsize::new(0);

@@ -32,6 +32,8 @@ pub use command::{Command, Refusal};
 #[doc(hidden)]
 pub use command::{Extent, Location, Share};
 pub use config::Config;
+#[doc(hidden)]
+pub use eager::MAX_EAGER_BUFFER_BYTES;
 pub use fault::Fault;
 pub use transport::{Channel, Transport};
 #[doc(hidden)]

@@ -14,8 +14,8 @@ use crate::wire::Fingerprint;
 
 const MAX_STEPS: usize = 64;
 
-/// A buffer that is longer is worth registering with a NIC, which the eager path would skip.
-const MAX_BUFFER_BYTES: u64 = 1 << 20;
+/// No call with a longer buffer takes the eager path.
+pub const MAX_EAGER_BUFFER_BYTES: u64 = 1 << 20;
 
 /// Above this a chunk of shared memory is worth a zero-copy send, which no shortcut makes.
 const MAX_COPIED_BYTES: u32 = 4 << 10;
@@ -112,7 +112,7 @@ impl CachedPlan {
     pub fn of(command: &Command, engine: &Engine) -> Option<Self> {
         let Engine { run, plans, config, .. } = engine;
         let plan = plans.current();
-        if command.input.len.max(command.output.len) > MAX_BUFFER_BYTES
+        if command.input.len.max(command.output.len) > MAX_EAGER_BUFFER_BYTES
             || !run.is_single_frames(plan)
         {
             return None;

@@ -12,6 +12,7 @@ mod cached;
 
 use alloc::vec::Vec;
 
+pub use self::cached::MAX_EAGER_BUFFER_BYTES;
 use self::cached::{CachedPlan, CallKey, Local, Receive, SCRATCH, Shortcut};
 use super::raw::{Bytes, CallBuffers, Scratch, Slice, receive_short, reduce_pair, send_short};
 use super::run::{Run, TaskId};

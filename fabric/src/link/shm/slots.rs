@@ -42,6 +42,10 @@ const MANY_FRAMES: u32 = 32;
 /// still in that core's nearest cache, and slower to fill than one that is not.
 const ROTATED_BYTES: usize = 512 << 10;
 
+/// A link takes this many before it uses them in turn. If its peer sends too, the two have begun to
+/// [exchange](super::exchange) slots by then, and would never use the further ones again.
+const FRAMES_BEFORE_ROTATION: u32 = 2 * MANY_FRAMES;
+
 /// The most links of a pool that keep slots for their cells. A small allreduce among 256 ranks uses that many.
 const MOST_RESERVATIONS: usize = 8;
 
@@ -63,6 +67,8 @@ struct User {
     arena: Arc<Arena>,
     /// Its slots and the numbers of their frames, oldest first.
     held: VecDeque<(u64, Slot)>,
+    /// How many slots above [`SMALL_BYTES`] it has taken.
+    large_frames: u32,
     /// Whether it is in [`SlotPool::holders`].
     is_listed: bool,
     /// The peer of a link that was dropped may still read what was sent.
@@ -115,8 +121,12 @@ impl SlotPool {
         if self.free[size].is_empty() {
             self.reclaim();
         }
+        let large_frames = &mut self.users[user].large_frames;
+        *large_frames = large_frames.saturating_add((len > SMALL_BYTES).into());
         // Under a low `ulimit -f`, the file is kept for the slots that are needed.
-        let may_rotate = self.cut_bytes[size] < ROTATED_BYTES && self.unused.len() > FIRST_BYTES;
+        let may_rotate = *large_frames > FRAMES_BEFORE_ROTATION
+            && self.cut_bytes[size] < ROTATED_BYTES
+            && self.unused.len() > FIRST_BYTES;
         // A slot that this link has used is already in its peer's page tables.
         let free = &mut self.free[size];
         let is_own = |slot: &Slot| slot.user == user;
@@ -219,7 +229,7 @@ impl Slots {
     pub(super) fn new(local: &Arc<OwnFile>, arena: Arc<Arena>, depth: usize) -> Self {
         let SlotPool { users, holders, free, depth: largest, .. } = &mut *lock(&local.pool);
         let held = VecDeque::with_capacity(depth);
-        let user = users.insert(User { arena, held, is_listed: false, is_dropped: false });
+        let user = users.insert(User { arena, held, large_frames: 0, is_listed: false, is_dropped: false });
         holders.reserve(users.len());
         // Any send may cut a slot, which must not allocate. No size can have more slots than
         // there can be frames in flight, or than are used in turn.
