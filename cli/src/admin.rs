@@ -48,9 +48,9 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     let store = PolicyStore::from_env()?;
     print(match arguments {
         Arguments::MultiQp(MultiQp::Set { ports }) => {
-            format!("multi-qp is set to {}", store.set_management(&ports)?)
+            format!("multi-qp is set to {}", store.set_multi_qp(&ports)?)
         }
-        Arguments::MultiQp(MultiQp::Show) => match store.management()? {
+        Arguments::MultiQp(MultiQp::Show) => match store.multi_qp()? {
             Some(ports) => ports.to_string(),
             None => unset(StoredPolicy::MultiQp),
         },

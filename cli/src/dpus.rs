@@ -2,14 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 use std::process::ExitCode;
-use std::thread;
 
-use outrigger_core::config::Endpoint;
-use outrigger_fabric::session::{SessionStatus, Status};
+use outrigger_core::config::HostPort;
+use outrigger_fabric::session::{DaemonStatus, SessionStatus};
 use outrigger_fabric::settings::{
     DEFAULT_DAEMON_PORT, DaemonAddress, OffloadSettings, Settings, host_name,
 };
-use outrigger_fabric::{Context, Error, ErrorKind, Result};
+use outrigger_fabric::{Error, Result};
 use serde::Serialize;
 
 use crate::output::{complain, counted, one_line, print, print_json};
@@ -45,7 +44,7 @@ its rank and ranks in the first of them.";
 pub struct StatusArguments {
     /// The daemons to ask, each as NAME or NAME:PORT [default: those that serve this host]
     #[arg(value_name = "DPU", group = "which")]
-    dpus: Vec<Endpoint>,
+    dpus: Vec<HostPort>,
     /// Ask those that serve this host instead
     #[arg(long, value_name = "NAME", group = "which")]
     host: Option<String>,
@@ -65,7 +64,7 @@ struct Entry<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     device: Option<String>,
     #[serde(flatten)]
-    status: Option<&'a Status>,
+    status: Option<&'a DaemonStatus>,
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
 }
@@ -143,23 +142,12 @@ fn chosen(arguments: &StatusArguments, settings: &Settings) -> Result<Vec<Daemon
     Ok(daemons)
 }
 
-fn ask(daemons: &[DaemonAddress], settings: &Settings) -> Vec<Result<Status>> {
-    thread::scope(|scope| {
-        let start = |daemon| {
-            let thread =
-                thread::Builder::new().spawn_scoped(scope, move || Status::ask(daemon, settings));
-            thread.context(ErrorKind::System, "cannot start a thread")
-        };
-        let threads: Vec<_> = daemons.iter().map(start).collect();
-        let answers = threads
-            .into_iter()
-            .map(|thread| thread?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-        answers.collect()
-    })
+fn ask(daemons: &[DaemonAddress], settings: &Settings) -> Vec<Result<DaemonStatus>> {
+    crate::threads::map_at_once(daemons, |daemon| DaemonStatus::ask(daemon, settings))
 }
 
-fn show(daemon: &DaemonAddress, status: &Status) -> Result<()> {
-    let Status { uptime_s, max_sessions, staging, totals, .. } = status;
+fn show(daemon: &DaemonAddress, status: &DaemonStatus) -> Result<()> {
+    let DaemonStatus { uptime_s, max_sessions, staging, totals, .. } = status;
     let state = if status.draining { "draining" } else { "serving" };
     let (version, workers) =
         (one_line(&status.version), counted(status.workers as usize, "worker"));

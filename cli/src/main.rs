@@ -9,6 +9,7 @@ mod paths;
 mod perf;
 mod ports;
 mod status;
+mod threads;
 
 use std::process::ExitCode;
 

@@ -63,7 +63,7 @@ pub const QP_DRAIN_TIMEOUT: Nanos = STALL_CHECK_PERIOD;
 pub const GOODBYE_TIMEOUT: Nanos = 5 * MILLISECOND;
 /// How often a QP is looked at during these two waits, which is about how long a NIC needs.
 pub const QP_POLL_PERIOD: Nanos = 50 * MICROSECOND;
-/// A QP that cannot find its peer holds the driver up for a second. The next attempt on that device
+/// A QP that cannot find its peer holds the worker up for a second. The next attempt on that device
 /// waits this many times as long as the last one took, however many links have a lane there.
 pub const FAILED_CONNECT_PAUSE_FACTOR: u32 = 30;
 /// How long a link that has lost one direction waits for frames and statuses that may be on their

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use outrigger_fabric::ControlConnection;
 use outrigger_fabric::connect::Listener;
-use outrigger_fabric::session::{Queries, Status};
+use outrigger_fabric::session::{DaemonStatus, Queries};
 use outrigger_fabric::task::send_all;
 
 use crate::session_table::SessionTable;
@@ -23,11 +23,11 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    pub fn status(&self) -> Status {
+    pub fn status(&self) -> DaemonStatus {
         let (staging, link_memory) = self.staging.usage();
         let table = self.session_table.snapshot();
         let open = table.open.iter().map(|session| session.status(&self.staging));
-        Status {
+        DaemonStatus {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_s: self.started.elapsed().as_secs(),
             draining: table.is_closed,

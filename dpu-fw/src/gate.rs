@@ -1,4 +1,8 @@
 //! Keeps a communicator's workers from going on with a collective that its host may take back.
+//!
+//! A collective takes three steps: the first vote, the second vote and the run. Each worker asks here
+//! before a step. A withdrawal names a step, and spares every collective up to the last that some worker
+//! has taken that far. The workers share one gate, so none begins what another has given up.
 
 use outrigger_core::offload::Step;
 
@@ -25,7 +29,7 @@ impl Gate {
         self.withdrawn_from.is_none_or(|old| from < old).then(|| *self.withdrawn_from.insert(from))
     }
 
-    /// Whether it has withdrawn anything, and `current` with that.
+    /// Whether something is withdrawn, including the `current` collective if there is one.
     pub fn has_withdrawn(&self, current: Option<u64>) -> bool {
         self.withdrawn_from.is_some_and(|from| current.is_none_or(|number| number >= from))
     }

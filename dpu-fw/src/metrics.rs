@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 
-use outrigger_fabric::session::{MetricsPage, Queries, SessionStatus, Status};
+use outrigger_fabric::session::{DaemonStatus, MetricsPage, Queries, SessionStatus};
 use outrigger_fabric::task::{Tasks, pause, readable, send_all};
 use outrigger_fabric::timeouts::ACCEPT_RETRY;
 use outrigger_fabric::{Context, ErrorKind, Result};
@@ -24,7 +24,7 @@ pub fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
 pub async fn serve(
     listener: TcpListener,
     tasks: Tasks,
-    status: impl Fn() -> Option<Status> + Clone + Send + 'static,
+    status: impl Fn() -> Option<DaemonStatus> + Clone + Send + 'static,
 ) {
     let queries = Queries::default();
     while readable(&[listener.as_fd()], None).await.is_some() {
@@ -36,7 +36,10 @@ pub async fn serve(
     }
 }
 
-async fn answer(mut client: TcpStream, status: impl Fn() -> Option<Status>) -> io::Result<()> {
+async fn answer(
+    mut client: TcpStream,
+    status: impl Fn() -> Option<DaemonStatus>,
+) -> io::Result<()> {
     client.set_nonblocking(true)?;
     let (mut request, mut len) = (vec![0; MAX_REQUEST_BYTES], 0);
     while !request[..len].ends_with(b"\r\n\r\n") && !request[..len].ends_with(b"\n\n") {
@@ -62,8 +65,8 @@ async fn answer(mut client: TcpStream, status: impl Fn() -> Option<Status>) -> i
     send_all(client.as_fd(), response.as_bytes()).await
 }
 
-fn render(status: &Status) -> String {
-    let Status { staging, link_memory, totals, .. } = status;
+fn render(status: &DaemonStatus) -> String {
+    let DaemonStatus { staging, link_memory, totals, .. } = status;
     let mut page = MetricsPage::default();
     for (name, help, value) in [
         ("uptime_seconds", "Time since the start.", status.uptime_s),

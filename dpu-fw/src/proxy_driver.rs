@@ -14,7 +14,7 @@ use outrigger_core::memory::{RegionId, View};
 use outrigger_core::mux::CommunicatorId;
 use outrigger_core::offload::{Priority, Proxy, Staging, Step};
 use outrigger_fabric::endpoint::{Closing, Links, Progress, Side};
-use outrigger_fabric::link::secret;
+use outrigger_fabric::link::secure_random;
 use outrigger_fabric::session::Event;
 use outrigger_fabric::timeouts::{DAEMON_QUIESCE, LATE_VOTE, STAGING_RETRY, backoff};
 use outrigger_fabric::{Error, Result, lock};
@@ -96,7 +96,7 @@ impl ProxyDriver {
         let counted = is_first.then(|| Arc::clone(&communicator.session));
         let state = StagingState {
             communicator,
-            nonce: secret()?,
+            nonce: secure_random()?,
             block: None,
             priority: None,
             retry_at: None,

@@ -9,7 +9,7 @@ use outrigger_core::config::parse_size;
 use outrigger_fabric::connect::{IpNet, Listener, SessionPolicy, Visit};
 use outrigger_fabric::link::verbs::inventory::common_numa_node;
 use outrigger_fabric::link::verbs::{self, Availability};
-use outrigger_fabric::session::{MAX_WORKERS, Queries, Status};
+use outrigger_fabric::session::{DaemonStatus, MAX_WORKERS, Queries};
 use outrigger_fabric::settings::{DEFAULT_DAEMON_PORT, Settings};
 use outrigger_fabric::timeouts::never;
 use outrigger_fabric::{Error, ErrorKind, Result};
@@ -121,7 +121,7 @@ impl Server {
         self.daemon.listener.local_addr()
     }
 
-    pub fn status(&self) -> Status {
+    pub fn status(&self) -> DaemonStatus {
         self.daemon.status()
     }
 

@@ -8,8 +8,8 @@ use std::thread::{self, JoinHandle};
 
 use itertools::Itertools;
 use outrigger_core::mux::CommunicatorId;
-use outrigger_fabric::driver::Waiter;
 use outrigger_fabric::lock;
+use outrigger_fabric::progress::Waiter;
 use outrigger_fabric::session::{CommunicatorSpec, Report, sum_by_peer};
 use outrigger_fabric::timeouts::{BRIEF_POLL, BUSY_POLL, CONTENDED_WORKER_POLL};
 use outrigger_fabric::wait::{FutexWait, Poller, Wakeup, sleep};
@@ -20,12 +20,12 @@ use crate::proxy_driver::ProxyDriver;
 use crate::shard::Shard;
 
 pub struct Workers {
-    all: Vec<Worker>,
+    all: Vec<WorkerThread>,
     /// For each worker, the sessions that have their first shard on it.
     first_shards: Mutex<Vec<u32>>,
 }
 
-struct Worker {
+struct WorkerThread {
     commands: Sender<Command>,
     wakeup: Wakeup,
     claim: Claim,
@@ -57,8 +57,11 @@ pub struct ShardSet<'a> {
 
 impl Workers {
     pub fn start(count: u32) -> Result<Self> {
-        let all =
-            pinning::claim(count)?.into_iter().enumerate().map(Worker::start).try_collect()?;
+        let all = pinning::claim(count)?
+            .into_iter()
+            .enumerate()
+            .map(WorkerThread::start)
+            .try_collect()?;
         Ok(Self { all, first_shards: Mutex::new(vec![0; count as usize]) })
     }
 
@@ -129,7 +132,7 @@ impl ShardSet<'_> {
         answers.into_iter().collect()
     }
 
-    fn each(&self) -> impl Iterator<Item = &Worker> {
+    fn each(&self) -> impl Iterator<Item = &WorkerThread> {
         self.indices.iter().map(|&index| &self.workers.all[index as usize])
     }
 }
@@ -142,7 +145,7 @@ impl Drop for ShardSet<'_> {
     }
 }
 
-impl Worker {
+impl WorkerThread {
     fn start((index, claim): (usize, Claim)) -> Result<Self> {
         let (wakeup, poller, cpu) = (Wakeup::new()?, Poller::new()?, claim.cpu);
         poller.add(&wakeup)?;
@@ -169,7 +172,7 @@ impl Worker {
     }
 }
 
-impl Drop for Worker {
+impl Drop for WorkerThread {
     fn drop(&mut self) {
         self.send(Command::Stop);
         self.thread.take().map(JoinHandle::join);

@@ -64,7 +64,7 @@ impl End {
         }
     }
 
-    /// The driver's loop: look, arm, look again, sleep.
+    /// The worker's loop: look, arm, look again, sleep.
     fn wait<T>(&mut self, mut look: impl FnMut(&mut Self) -> Option<T>) -> T {
         loop {
             let found = look(self).or_else(|| {
@@ -231,7 +231,7 @@ fn a_withdrawn_payload_is_found_out_and_its_cell_serves_again() {
     );
 }
 
-/// A driver with a link to each of `peers`, which send `frames` each. It looks at a link only after
+/// A worker with a link to each of `peers`, which send `frames` each. It looks at a link only after
 /// its mark, or just after arming it.
 fn model_doorbell(peers: u32, frames: u64) {
     let mut builder = loom::model::Builder::new();
@@ -239,14 +239,14 @@ fn model_doorbell(peers: u32, frames: u64) {
     builder.check(move || {
         let doorbell = Rc::new(Doorbell::default());
         let start = |_| {
-            let ([ours, mut theirs], doorbell, driver) =
+            let ([ours, mut theirs], doorbell, worker) =
                 (ends(2), doorbell.clone(), thread::current());
             // It is not joined, since loom would take a late unpark for the end of the join.
             thread::spawn(move || {
                 for value in 0..frames {
                     theirs.try_send(value).unwrap();
                     if let Some(Notify::Mark(mark)) = theirs.rings.peer_to_notify() {
-                        doorbell.ring(mark, |_| driver.unpark());
+                        doorbell.ring(mark, |_| worker.unpark());
                     }
                 }
             });

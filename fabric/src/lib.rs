@@ -11,12 +11,12 @@ mod registration;
 mod socket;
 
 pub mod connect;
-pub mod driver;
 pub mod endpoint;
 pub mod job;
 pub mod link;
 pub mod memory;
 pub mod paths;
+pub mod progress;
 pub mod session;
 pub mod settings;
 pub mod task;

@@ -130,6 +130,9 @@ pub const DAEMON_STATUS: Duration = ms(800);
 pub const RANK_STATUS: Duration = DAEMON_STATUS.saturating_add(ms(400));
 /// The same while shrinking, where a rank that is silent is left out for good.
 pub const SHRINK_STATUS: Duration = ms(3000);
+/// How long a newcomer, a port or another survivor has for one message. Its rank may be as busy as one
+/// that is asked for its status.
+pub const REGROUP_MESSAGE: Duration = ms(1200);
 /// The shortest pause before a rank that is not yet shrinking is asked again. Each question is a
 /// connection, and takes a core from the rank that is awaited.
 pub const SHRINK_POLL: Duration = ms(4);
@@ -151,6 +154,8 @@ pub const QUIESCE_CHECK: Duration = ms(1);
 pub const SHARED_LINK_QUIESCE: Duration = ms(5000);
 /// How long a drop helps the calls that nobody waits for. A failed communicator ends within it.
 pub const DROP_WAIT: Duration = HOST_QUIESCE;
+/// How often an endpoint that is ending looks whether its calls have stalled for that long.
+pub const DROP_CHECK: Duration = DROP_WAIT.checked_div(4).unwrap();
 /// How long a last message is given to reach a peer that is running.
 pub const LAST_MESSAGE: Duration = ms(100);
 /// How long an owner waits for its cancelled tasks. One that takes longer ends by itself.
@@ -202,13 +207,37 @@ pub const KILL_WAIT: Duration = ms(10_000);
 /// How often the launcher lists the processes that remain, since only a child's exit signals it.
 pub const EXIT_POLL: Duration = ms(10);
 
+/// The shortest [`backoff`]. A shorter sleep would be mostly the kernel's timer slack.
+pub const SHORTEST_BACKOFF: Duration = Duration::from_micros(100);
 /// The longest [`backoff`]. Hundreds of waiting ranks on a host must not crowd out the rest.
 pub const LONGEST_BACKOFF: Duration = ms(250);
 
 /// The pause between looks at something that has been awaited for `elapsed`. It grows with the wait,
 /// so a short wait ends promptly and a long one costs little.
 pub fn backoff(elapsed: Duration) -> Duration {
-    (elapsed / 8).clamp(Duration::from_micros(100), LONGEST_BACKOFF)
+    (elapsed / 8).clamp(SHORTEST_BACKOFF, LONGEST_BACKOFF)
+}
+
+/// The pause before a peer that has not answered for `waited` is asked again, and at `least` this long. It
+/// grows, so that requests do not pile up for a peer that is stopped.
+pub fn retry_pause(least: Duration, waited: Duration) -> Duration {
+    least.max(waited / 4)
+}
+
+/// How long a host's handshake with its daemon may take. The other ranks are waiting at the rendezvous,
+/// and must learn the outcome in time.
+pub fn daemon_handshake(connect_timeout: Duration) -> Duration {
+    HANDSHAKE.min(connect_timeout / 2)
+}
+
+/// [`SHRINK_STATUS`], but short enough for a shrink to outlast several silent ranks in its `timeout`.
+pub fn shrink_silence(timeout: Duration) -> Duration {
+    SHRINK_STATUS.min(timeout / 4)
+}
+
+/// How much of the `time_left` to set up a link one step of a path probe may take.
+pub fn probe_step(time_left: Duration) -> Duration {
+    time_left / 4
 }
 
 /// How long a rank waits for a silent parent's address table before it asks rank 0, which must still

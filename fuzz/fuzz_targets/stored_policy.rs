@@ -15,10 +15,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
 
     // What `show` prints, `set` takes back with the same meaning.
-    if let Ok(list) = store.management().inspect_err(assert_one_line) {
+    if let Ok(list) = store.multi_qp().inspect_err(assert_one_line) {
         let list = list.unwrap();
-        store.set_management(&list.to_string()).unwrap();
-        assert_eq!(store.management().unwrap().unwrap().ports, list.ports);
+        store.set_multi_qp(&list.to_string()).unwrap();
+        assert_eq!(store.multi_qp().unwrap().unwrap().ports, list.ports);
     }
     if let Ok(plan) = store.nslb().inspect_err(assert_one_line) {
         let (plan, shown) = (plan.unwrap(), directory.path().join("shown"));

@@ -10,7 +10,7 @@ use outrigger_fabric::timeouts::{DROP_WAIT, SESSION_MESSAGE, SHARED_LINK_QUIESCE
 
 use crate::handle::{Handle, Polling};
 use crate::offload::{Client, Daemons};
-use crate::runtime::{Driver, Sender};
+use crate::runtime::{Driver, MatchedRank};
 use crate::{
     Borrowed, Error, ErrorKind, Operation, Owned, Persistent, Request, Result, Stats, WorkerStats,
 };
@@ -74,7 +74,7 @@ impl Communicator {
         operation: &Operation,
         mut data: impl Borrowed,
         polling: Polling<'_>,
-    ) -> Result<Sender> {
+    ) -> Result<MatchedRank> {
         // SAFETY: the data is borrowed until this returns.
         unsafe { self.handle.run(operation, &data.describe(), polling) }.map_err(|outcome| {
             if outcome.must_quarantine {
@@ -86,7 +86,7 @@ impl Communicator {
 
     /// Starts a call, which takes its place in the sequence now and runs in the background.
     pub fn start<D: Owned>(&self, operation: &Operation, data: D) -> Request<D> {
-        Request::start(&self.handle, operation, data)
+        Request::start(&self.handle, operation, data, None)
     }
 
     /// Starts a call and waits for at most `timeout`. It is [`Communicator::start`] and then
@@ -97,7 +97,7 @@ impl Communicator {
         data: D,
         timeout: Duration,
     ) -> Request<D> {
-        Request::run_for(&self.handle, operation, data, timeout)
+        Request::start(&self.handle, operation, data, Some(timeout))
     }
 
     /// Stands in for a call that the program cannot make, such as one whose arguments a binding has

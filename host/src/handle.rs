@@ -11,7 +11,7 @@ use outrigger_fabric::timeouts::DROP_WAIT;
 use crate::Operation;
 use crate::data::Described;
 use crate::endpoint::Endpoint;
-use crate::runtime::{Driver, Guard, Outcome, Sender, State, Status, or_abort};
+use crate::runtime::{CallFailure, Driver, Guard, MatchedRank, State, or_abort};
 
 /// Work of a blocked caller's own, and how often to do it.
 pub type Polling<'a> = Option<(Duration, &'a mut dyn FnMut())>;
@@ -81,7 +81,7 @@ impl Handle {
         operation: &Operation,
         data: &Described,
         mut polling: Polling<'_>,
-    ) -> Result<Sender, Outcome> {
+    ) -> Result<MatchedRank, CallFailure> {
         let mut state = self.lock();
         // SAFETY: the loop below does not unwind, and ends only when the call has.
         let id = match unsafe { state.submit(self.key, operation, data, true) } {
@@ -91,10 +91,10 @@ impl Handle {
                 drop(self.kick(state));
                 return ended
                     .map(|_| None)
-                    .map_err(|error| Outcome { error, must_quarantine: false });
+                    .map_err(|error| CallFailure { error, must_quarantine: false });
             }
         };
-        let has_ended = |driver: &Driver| !matches!(driver.calls.status(id), Status::Running(_));
+        let has_ended = |driver: &Driver| driver.calls.has_ended(id);
         loop {
             let deadline = polling.as_ref().and_then(|it| Instant::now().checked_add(it.0));
             state = self.wait(state, deadline, has_ended);

@@ -32,6 +32,7 @@ mod regrouping;
 mod request;
 mod runtime;
 mod subgroups;
+mod submission;
 
 pub use half::{bf16, f16};
 pub use outrigger_core::engine::MAX_IN_FLIGHT;

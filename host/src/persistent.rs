@@ -51,7 +51,7 @@ impl<D: Owned> Persistent<D> {
             let running = || invalid("the persistent call is running; wait for it first");
             return Err(self.handle.group.failure().unwrap_or_else(running));
         };
-        self.request = Some(Request::start(&self.handle, &self.operation, data));
+        self.request = Some(Request::start(&self.handle, &self.operation, data, None));
         Ok(())
     }
 

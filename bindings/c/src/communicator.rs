@@ -20,11 +20,11 @@ pub const OUTRIGGER_NO_COLOR: i64 = -1;
 
 /// One rank's membership of a job.
 pub struct outrigger_comm_t {
-    member: Arc<Member>,
+    member: Arc<SharedCommunicator>,
 }
 
 /// Each of the communicator's requests holds it too.
-pub(crate) struct Member {
+pub(crate) struct SharedCommunicator {
     pub(crate) world: Communicator,
     pub(crate) has_progress_thread: bool,
     /// Its requests, by address.
@@ -39,7 +39,7 @@ pub(crate) struct Origin(pub(crate) u64);
 impl Origin {
     #[inline]
     pub(crate) fn is_inherited(self) -> bool {
-        self.0 != memory::generation()
+        self.0 != memory::fork_count()
     }
 
     #[inline]
@@ -71,8 +71,8 @@ unsafe impl Growing for outrigger_stats_t {
 
 impl outrigger_comm_t {
     pub(crate) fn boxed(world: Communicator, has_progress_thread: bool) -> *mut Self {
-        let (requests, origin) = (Mutex::default(), Origin(memory::generation()));
-        let member = Arc::new(Member { world, has_progress_thread, requests, origin });
+        let (requests, origin) = (Mutex::default(), Origin(memory::fork_count()));
+        let member = Arc::new(SharedCommunicator { world, has_progress_thread, requests, origin });
         Box::into_raw(Box::new(Self { member }))
     }
 
@@ -80,7 +80,7 @@ impl outrigger_comm_t {
     ///
     /// `comm` is null or valid.
     #[inline]
-    pub(crate) unsafe fn member<'a>(comm: *const Self) -> Result<&'a Arc<Member>> {
+    pub(crate) unsafe fn member<'a>(comm: *const Self) -> Result<&'a Arc<SharedCommunicator>> {
         // SAFETY: the caller's promise is the same.
         let member = &unsafe { given(comm, "comm") }?.member;
         member.origin.check().map(|()| member)
@@ -123,7 +123,7 @@ pub unsafe extern "C" fn outrigger_comm_progress(
     comm: *mut outrigger_comm_t,
     timeout_ms: *mut c_int,
 ) -> outrigger_status_t {
-    let progress = |member: &Member| {
+    let progress = |member: &SharedCommunicator| {
         let left = member.world.progress().map(|at| at.saturating_duration_since(Instant::now()));
         let rounded_up = left.map(|left| left.as_nanos().div_ceil(1_000_000));
         let milliseconds = rounded_up.map_or(-1, |ms| ms.try_into().unwrap_or(c_int::MAX));
@@ -146,7 +146,7 @@ pub unsafe extern "C" fn outrigger_comm_split(
     key: i64,
     group: *mut *mut outrigger_comm_t,
 ) -> outrigger_status_t {
-    let split = |member: &Member| {
+    let split = |member: &SharedCommunicator| {
         // SAFETY: the pointer is null or valid.
         let group = unsafe { result(group, "group", std::ptr::null_mut()) }
             .inspect_err(|_| refuse_collective(&member.world))?;
@@ -171,7 +171,7 @@ pub unsafe extern "C" fn outrigger_comm_shrink(
     shrunk: *mut *mut outrigger_comm_t,
     old_ranks: *mut u32,
 ) -> outrigger_status_t {
-    let shrink = |member: &Member| {
+    let shrink = |member: &SharedCommunicator| {
         // SAFETY: the pointer is null or valid.
         let shrunk = unsafe { result(shrunk, "shrunk", std::ptr::null_mut()) }?;
         let (world, ranks) = member.world.shrink()?;
@@ -209,7 +209,7 @@ pub unsafe extern "C" fn outrigger_comm_set_timeout(
     comm: *mut outrigger_comm_t,
     milliseconds: i64,
 ) -> outrigger_status_t {
-    let set = |member: &Member| match u64::try_from(milliseconds) {
+    let set = |member: &SharedCommunicator| match u64::try_from(milliseconds) {
         Ok(milliseconds @ 1..) => {
             member.world.set_timeout(Duration::from_millis(milliseconds));
             Ok(())
@@ -263,7 +263,7 @@ pub unsafe extern "C" fn outrigger_comm_stats(
     comm: *const outrigger_comm_t,
     stats: *mut outrigger_stats_t,
 ) -> outrigger_status_t {
-    let count = |member: &Member| {
+    let count = |member: &SharedCommunicator| {
         let (all, mut sum) = (member.world.stats(), outrigger_stats_t::default());
         let to_peers = all.peers.iter().map(|peer| &peer.link);
         for link in to_peers.chain(all.to_dpu.iter().map(|worker| &worker.link)) {
@@ -322,7 +322,7 @@ pub unsafe extern "C" fn outrigger_comm_destroy(comm: *mut outrigger_comm_t) -> 
 
 pub(crate) unsafe fn with(
     comm: *const outrigger_comm_t,
-    body: impl FnOnce(&Member) -> Result<()>,
+    body: impl FnOnce(&SharedCommunicator) -> Result<()>,
 ) -> outrigger_status_t {
     shielded(|| {
         // SAFETY: the pointer is null or valid.
@@ -336,7 +336,7 @@ unsafe fn ask<T>(
     mut answer: T,
     question: impl FnOnce(&Communicator) -> T,
 ) -> T {
-    let take = |member: &Member| {
+    let take = |member: &SharedCommunicator| {
         answer = question(&member.world);
         Ok(())
     };

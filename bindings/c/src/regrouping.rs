@@ -7,7 +7,7 @@ use outrigger::{Communicator, Port, Result, Survivors};
 use outrigger_fabric::memory;
 
 use crate::arguments::refuse_collective;
-use crate::communicator::{Member, Origin, outrigger_comm_t, with};
+use crate::communicator::{Origin, SharedCommunicator, outrigger_comm_t, with};
 use crate::joining::{join, outrigger_options_t, read_options};
 use crate::pointers::{Growing, given, read_struct, result, text, write_struct};
 use crate::status::{outrigger_status_t, shielded};
@@ -122,7 +122,7 @@ pub unsafe extern "C" fn outrigger_port_open(
         let (builder, address) = (read_options(options)?.0, text(address, "address")?);
         crate::memory::guard_forks();
         let port = builder.open_port(&address.to_string_lossy())?;
-        let origin = Origin(memory::generation());
+        let origin = Origin(memory::fork_count());
         *place = Box::into_raw(Box::new(outrigger_port_t { port, origin }));
         Ok(())
     })
@@ -170,7 +170,7 @@ unsafe fn ask(survivors: *const outrigger_survivors_t) -> Result<Option<outrigge
 }
 
 unsafe fn hand_over(
-    old: &Member,
+    old: &SharedCommunicator,
     (world, found): (Communicator, Survivors),
     comm: &mut *mut outrigger_comm_t,
     survivors: *mut outrigger_survivors_t,

@@ -11,7 +11,7 @@ use outrigger::{Error, Operation, Persistent, Result, Unowned};
 use outrigger_fabric::lock;
 
 use crate::arguments::{outrigger_args_t, read_call};
-use crate::communicator::{Member, Origin, outrigger_comm_t};
+use crate::communicator::{Origin, SharedCommunicator, outrigger_comm_t};
 use crate::memory::{Holders, Known};
 use crate::pointers::{given, result};
 use crate::status::{aborting_on_panic, invalid, outrigger_status_t, shielded, shielded_wait};
@@ -36,7 +36,7 @@ struct Attached {
     call: Persistent<Unowned>,
     operation: Operation,
     within: Holders,
-    member: Arc<Member>,
+    member: Arc<SharedCommunicator>,
 }
 
 impl Attached {
@@ -44,7 +44,7 @@ impl Attached {
         call: Persistent<Unowned>,
         operation: &Operation,
         within: Holders,
-        member: &Arc<Member>,
+        member: &Arc<SharedCommunicator>,
     ) -> Self {
         Self { call, operation: operation.clone(), within, member: Arc::clone(member) }
     }
@@ -127,30 +127,32 @@ pub unsafe extern "C" fn outrigger_run_for(
     microseconds: u32,
     request: *mut *mut outrigger_request_t,
 ) -> outrigger_status_t {
-    let start =
-        |member: &Arc<Member>, operation: &Operation, data: Unowned, within: &mut Holders| {
-            let (world, limit) = (&member.world, Duration::from_micros(microseconds.into()));
-            let started = aborting_on_panic(world, || match limit.is_zero() {
-                true => world.start(operation, data),
-                false => world.run_for(operation, data, limit),
+    let start = |member: &Arc<SharedCommunicator>,
+                 operation: &Operation,
+                 data: Unowned,
+                 within: &mut Holders| {
+        let (world, limit) = (&member.world, Duration::from_micros(microseconds.into()));
+        let started = aborting_on_panic(world, || match limit.is_zero() {
+            true => world.start(operation, data),
+            false => world.run_for(operation, data, limit),
+        });
+        let has_ended = started.is_done();
+        if has_ended && started.source().is_none() {
+            return started.wait().map(|_| (true, None)).map_err(|failed| {
+                match failed.into_parts() {
+                    (error, None) => quarantine(within[1].as_deref(), &error),
+                    (error, Some(_)) => error,
+                }
             });
-            let has_ended = started.is_done();
-            if has_ended && started.source().is_none() {
-                return started.wait().map(|_| (true, None)).map_err(|failed| {
-                    match failed.into_parts() {
-                        (error, None) => quarantine(within[1].as_deref(), &error),
-                        (error, Some(_)) => error,
-                    }
-                });
-            }
-            let call = Persistent::started(operation.clone(), started);
-            let attached = Some(Attached::new(call, operation, take(within), member));
-            let mut made = Request { attached, state: State::Posted, is_unclaimed: !has_ended };
-            if has_ended {
-                made.collect(None);
-            }
-            Ok((has_ended, Some(made)))
-        };
+        }
+        let call = Persistent::started(operation.clone(), started);
+        let attached = Some(Attached::new(call, operation, take(within), member));
+        let mut made = Request { attached, state: State::Posted, is_unclaimed: !has_ended };
+        if has_ended {
+            made.collect(None);
+        }
+        Ok((has_ended, Some(made)))
+    };
     // SAFETY: the caller's promise is the same.
     shielded_wait(|| unsafe { make_request(comm, args, request, start) })
 }
@@ -165,7 +167,12 @@ unsafe fn make_request<T>(
     comm: *mut outrigger_comm_t,
     args: *const outrigger_args_t,
     request: *mut *mut outrigger_request_t,
-    make: impl FnOnce(&Arc<Member>, &Operation, Unowned, &mut Holders) -> Result<(T, Option<Request>)>,
+    make: impl FnOnce(
+        &Arc<SharedCommunicator>,
+        &Operation,
+        Unowned,
+        &mut Holders,
+    ) -> Result<(T, Option<Request>)>,
 ) -> Result<T> {
     // SAFETY: the caller's promise is the same, and a request cannot be destroyed while it runs.
     unsafe {
@@ -190,12 +197,14 @@ pub unsafe extern "C" fn outrigger_request_init(
     args: *const outrigger_args_t,
     request: *mut *mut outrigger_request_t,
 ) -> outrigger_status_t {
-    let check =
-        |member: &Arc<Member>, operation: &Operation, data: Unowned, within: &mut Holders| {
-            let call = member.world.persistent(operation.clone(), data)?;
-            let attached = Some(Attached::new(call, operation, take(within), member));
-            Ok(((), Some(Request { attached, state: State::Unposted, is_unclaimed: false })))
-        };
+    let check = |member: &Arc<SharedCommunicator>,
+                 operation: &Operation,
+                 data: Unowned,
+                 within: &mut Holders| {
+        let call = member.world.persistent(operation.clone(), data)?;
+        let attached = Some(Attached::new(call, operation, take(within), member));
+        Ok(((), Some(Request { attached, state: State::Unposted, is_unclaimed: false })))
+    };
     // SAFETY: the caller's promise is the same.
     shielded(|| unsafe { make_request(comm, args, request, check) })
 }
@@ -325,7 +334,7 @@ pub unsafe extern "C" fn outrigger_request_destroy(
 }
 
 impl outrigger_request_t {
-    fn boxed(request: Request, member: &Member) -> *mut Self {
+    fn boxed(request: Request, member: &SharedCommunicator) -> *mut Self {
         let shared = Arc::new(Mutex::new(request));
         lock(&member.requests).insert(Arc::as_ptr(&shared).addr(), Arc::downgrade(&shared));
         Box::into_raw(Box::new(Self { shared, origin: member.origin }))

@@ -19,6 +19,7 @@ static void duplicate_world(void) {
             library_abort("some rank did not answer in %g s (OUTRIGGER_CONNECT_TIMEOUT). Is the "
                           "library loaded in every rank?",
                           settings.connect_seconds);
+        /* Ranks that are still starting may need the core. */
         nanosleep(&(struct timespec){.tv_nsec = 10000}, NULL);
     }
     PMPI_Comm_set_errhandler(private_world, MPI_ERRORS_ARE_FATAL);

@@ -28,8 +28,11 @@ unsigned library_progress_interval(size_t bytes) {
 }
 
 void library_defer_to_launcher(outrigger_status_t status) {
+    /* Long enough for a launcher to notice the dead rank and end the job. */
+    enum { GRACE_SECONDS = 2 };
     static atomic_flag has_waited = ATOMIC_FLAG_INIT;
-    if (status == OUTRIGGER_ERR_PEER_LOST && !atomic_flag_test_and_set(&has_waited)) sleep(2);
+    if (status == OUTRIGGER_ERR_PEER_LOST && !atomic_flag_test_and_set(&has_waited))
+        sleep(GRACE_SECONDS);
 }
 
 int library_raise(MPI_Comm comm, const char *cause) {

@@ -45,15 +45,15 @@ def _with_rdma_if_possible(build: Build) -> Build:
         config_settings: Settings = None,
         metadata_directory: str | None = None,
     ) -> str:
-        wish = os.environ.get("OUTRIGGER_BUILD_VERBS", "")
-        if wish not in ("", "0", "1"):
-            sys.exit(f"outrigger: OUTRIGGER_BUILD_VERBS is {wish!r}; it must be 0 or 1")
-        if wish != "0":
+        setting = os.environ.get("OUTRIGGER_BUILD_VERBS", "")
+        if setting not in ("", "0", "1"):
+            sys.exit(f"outrigger: OUTRIGGER_BUILD_VERBS is {setting!r}; it must be 0 or 1")
+        if setting != "0":
             arguments = [*maturin.get_maturin_pep517_args(config_settings), "-F", "verbs-dlopen"]
             try:
                 return build(wheel_directory, {"maturin.build-args": arguments}, metadata_directory)
             except SystemExit:
-                if wish == "1":
+                if setting == "1":
                     raise
         wheel = build(wheel_directory, config_settings, metadata_directory)
         _announce(LEFT_OUT)

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use outrigger_core::Rank;
-use outrigger_fabric::link::secret;
+use outrigger_fabric::link::secure_random;
 use outrigger_fabric::timeouts::{FAILURE_REPORT, LAUNCHED_DAEMON_START};
 use outrigger_fabric::{Context, Error, ErrorKind, Result};
 use rustix::process::{Pid, Signal, getppid, set_parent_process_death_signal, setsid};
@@ -78,7 +78,7 @@ impl Supervisor {
             events,
             sender,
             port: ReservedPort::find()?,
-            job_id: format!("{:032x}", secret::<u128>()?),
+            job_id: format!("{:032x}", secure_random::<u128>()?),
             ranks: HashMap::new(),
             daemons: HashMap::new(),
         })

@@ -1,7 +1,7 @@
 //! A rank's links, with their rates between two reports.
 
 use outrigger::LaneStats;
-use outrigger_fabric::job::inspect::{LinkReport, ProcessReport, Route};
+use outrigger_fabric::job::inspect::{LinkEnds, LinkReport, ProcessReport};
 use serde::Serialize;
 
 use super::job::{Reports, seconds};
@@ -26,9 +26,11 @@ pub fn describe(
 ) -> Vec<Link> {
     let describe = |link: &LinkReport| {
         let (order, to) = match link.route {
-            Route::Peer(peer) => reports.rank_of(peer).map(|it| ((0, it), format!("rank {it}")))?,
-            Route::Worker(index) => ((1, index), format!("DPU worker {index}")),
-            Route::Daemons(peer) => {
+            LinkEnds::Peer(peer) => {
+                reports.rank_of(peer).map(|it| ((0, it), format!("rank {it}")))?
+            }
+            LinkEnds::Worker(index) => ((1, index), format!("DPU worker {index}")),
+            LinkEnds::Daemons(peer) => {
                 reports.rank_of(peer).map(|it| ((2, it), format!("DPU of rank {it}")))?
             }
         };

@@ -16,17 +16,17 @@ mod timeline;
 use std::collections::HashMap;
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
-use std::sync::mpsc;
 use std::thread;
 use std::time::Instant;
 
+use outrigger_fabric::Result;
 use outrigger_fabric::job::inspect::JobReport;
 use outrigger_fabric::timeouts::{JOB_STATUS, RATE_SAMPLE, REPORT_DELIVERY, WATCH_INTERVAL};
-use outrigger_fabric::{Context, Error, ErrorKind, Result};
 
 use self::job::Job;
 use self::local::LocalJob;
 use crate::output::{complain, print, print_json};
+use crate::threads;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
@@ -117,12 +117,8 @@ pub fn main(mut arguments: Arguments) -> Result<ExitCode> {
 /// Runs `search` on a thread that may be left behind, since a read in `/proc` can wait for a process
 /// that is stuck in the kernel.
 fn by_deadline<T: Send + 'static>(deadline: Instant, search: fn() -> Result<T>) -> Result<T> {
-    let (sender, found) = mpsc::channel();
-    let thread = thread::Builder::new().spawn(move || drop(sender.send(search())));
-    thread.context(ErrorKind::System, "cannot start a thread")?;
-    let found = found.recv_timeout(deadline.saturating_duration_since(Instant::now()));
     let late = "cannot list the jobs in time, as when the host is overloaded";
-    found.map_err(|_| Error::new(ErrorKind::Timeout, late))?
+    threads::within(deadline.saturating_duration_since(Instant::now()), late, search)
 }
 
 /// Asks twice, for the links' rates, if the first answer leaves time for that.
@@ -140,19 +136,10 @@ fn examine(local: &LocalJob, deadline: Instant) -> Result<Job> {
     })
 }
 
-/// Asks all at once, so that jobs which hang do not take their time one after another.
 fn examine_all(jobs: &[LocalJob], deadline: Instant) -> Result<Vec<Job>> {
-    thread::scope(|scope| {
-        let start = |local| {
-            let ask = move || LocalJob::ask(local, deadline).inspect_err(|error| complain(error));
-            let work = move || Job::new(local, &ask().unwrap_or_default(), &JobReport::new());
-            let thread = thread::Builder::new().spawn_scoped(scope, work);
-            thread.context(ErrorKind::System, "cannot start a thread")
-        };
-        let threads = jobs.iter().map(start).collect::<Result<Vec<_>>>()?;
-        let join = |thread: thread::ScopedJoinHandle<'_, Job>| {
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        };
-        Ok(threads.into_iter().map(join).collect())
-    })
+    let examine = |local: &LocalJob| {
+        let report = local.ask(deadline).inspect_err(|error| complain(error));
+        Ok(Job::new(local, &report.unwrap_or_default(), &JobReport::new()))
+    };
+    threads::map_at_once(jobs, examine).into_iter().collect()
 }

@@ -105,6 +105,9 @@ fn a_persistent_call_is_started_many_times() {
                 if round % 2 == 0 { call.wait() } else { block_on(&mut call) }.unwrap();
                 assert!(call.data().unwrap().1[..] == [2 * round + 1; 9000]);
             }
+            call.data().unwrap().0.fill(21);
+            call.start().unwrap();
+            assert!(call.into_data().unwrap().1[..] == [42; 9000], "it waits for the call");
         });
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use outrigger::{Buffer, Builder, Communicator, ReduceOp, Result};
-use outrigger_fabric::session::Status;
+use outrigger_fabric::session::DaemonStatus;
 use outrigger_fabric::settings::{DaemonAddress, Settings};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use tempfile::NamedTempFile;
@@ -119,9 +119,10 @@ impl Daemon {
         fs::read_to_string(&self.log).unwrap()
     }
 
-    pub fn status(&self) -> Status {
+    pub fn status(&self) -> DaemonStatus {
         let (host, port) = (self.address.ip().to_string(), self.address.port());
-        Status::ask(&DaemonAddress { host, port, device: None }, &Settings::default()).unwrap()
+        DaemonStatus::ask(&DaemonAddress { host, port, device: None }, &Settings::default())
+            .unwrap()
     }
 
     /// Returns once none of its threads can run.

@@ -5,7 +5,7 @@ use alloc::string::String;
 use core::str::FromStr;
 
 use super::Quoted;
-use super::endpoint::{is_host_name, parse_port, split_port};
+use super::host_port::{is_host_name, parse_port, split_port};
 
 /// Drivers that put a number, or `bond` and a number, after one of these.
 const DRIVERS: [&str; 10] =

@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use core::net::IpAddr;
 
 use super::device::{Confidence, Device};
-use super::endpoint::Endpoint;
+use super::host_port::HostPort;
 use super::text::{Diagnostic, Line, Quoted};
 
 /// A parsed DPU list, whose lines are `host dpu...` or `host dpu1 mlx5_0:1 dpu2 mlx5_1:1,`.
@@ -27,7 +27,7 @@ struct HostEntry {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Dpu {
     /// Where its daemon listens.
-    pub endpoint: Endpoint,
+    pub endpoint: HostPort,
     /// The host's RDMA device that leads to it.
     pub device: Option<Device>,
 }
@@ -109,7 +109,7 @@ impl HostEntry {
         }
         let mut words = content.split_whitespace();
         let word = words.next().ok_or_else(|| line.fault(content, "a host is missing"))?;
-        let Endpoint { host, port } = word.parse().map_err(|cause| line.fault(word, cause))?;
+        let HostPort { host, port } = word.parse().map_err(|cause| line.fault(word, cause))?;
         if port.is_some() {
             return Err(line.fault(word, "a host takes no port; only its DPUs do"));
         }

@@ -4,7 +4,7 @@
 
 mod device;
 mod dpu_list;
-mod endpoint;
+mod host_port;
 mod port_file;
 mod size;
 #[cfg(test)]
@@ -13,7 +13,7 @@ mod text;
 
 pub use device::Device;
 pub use dpu_list::{Dpu, DpuList, HostError};
-pub use endpoint::Endpoint;
+pub use host_port::HostPort;
 pub use port_file::{PortFile, PortList, PortRule};
 pub use size::{SizeError, parse_size};
 pub use text::{Diagnostic, Quoted, decode, split_lines};

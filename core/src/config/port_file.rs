@@ -11,7 +11,7 @@ use hashbrown::hash_table::Entry::{Occupied, Vacant};
 use hashbrown::{DefaultHashBuilder, HashTable};
 use itertools::Itertools;
 
-use super::endpoint::{not_a_port, parse_port};
+use super::host_port::{not_a_port, parse_port};
 use super::text::{Diagnostic, Line, Quoted, split_once};
 
 /// Every wildcard, of either family, as [`canonical`] gives it.

@@ -88,9 +88,9 @@ pub struct Command {
     pub has_joined_extents: bool,
     #[doc(hidden)]
     pub tag: u64,
-    /// Unless it is 0, what an offloaded receive [tells](super::Engine::take_ticket) its sender.
+    /// Unless it is 0, what an offloaded receive [tells](super::Engine::take_receive_id) its sender.
     #[doc(hidden)]
-    pub ticket: u64,
+    pub receive_id: u64,
     #[doc(hidden)]
     pub location: Location,
     #[doc(hidden)]
@@ -112,7 +112,7 @@ impl Command {
             output_extents: Span::EMPTY,
             has_joined_extents: false,
             tag: 0,
-            ticket: 0,
+            receive_id: 0,
             location: Location::Local,
             share: Share::ALL,
             geometry: None,

@@ -322,10 +322,10 @@ impl Engine {
         self.eager.call()
     }
 
-    /// An offloaded send that has met its receive, and the [ticket](Command::ticket) of that.
+    /// An offloaded send that has met its receive, and the [id](Command::receive_id) of that.
     #[inline]
-    pub fn take_ticket(&mut self) -> Option<(Token, u64)> {
-        self.tagged.tickets.pop_front()
+    pub fn take_receive_id(&mut self) -> Option<(Token, u64)> {
+        self.tagged.receive_ids.pop_front()
     }
 
     /// The lost link that has stopped the sends and receives of a DPU. Its collectives go on, since

@@ -22,7 +22,7 @@ mod staging;
 
 pub use client::Client;
 pub use proxy::{Event, Proxy};
-pub use staging::{Priority, Staging, Step, grades};
+pub use staging::{Priority, Staging, Step, geometries};
 
 use crate::engine::Transport;
 

@@ -70,8 +70,9 @@ pub unsafe trait Staging {
     }
 }
 
-/// The *grades* by which a collective among `ranks` may be cut up: `best`, then ever smaller ones.
-pub fn grades(best: Geometry, ranks: u32) -> impl Iterator<Item = Geometry> {
+/// The geometries by which a collective among `ranks` may be cut up: `best`, then ever smaller ones. A
+/// *grade* is an index into these.
+pub fn geometries(best: Geometry, ranks: u32) -> impl Iterator<Item = Geometry> {
     let least = LEAST_SEGMENT_BYTES.max(Config::SEGMENT_BYTES_PER_RANK * ranks as usize);
     core::iter::successors(Some(best), move |last| {
         let (half, segments) = (last.segment_bytes() / 2, last.slice_segments() as u32);
@@ -89,8 +90,8 @@ mod tests {
     use super::*;
 
     fn listed(segment_kib: u32, segments: u32, ranks: u32) -> Vec<(usize, usize)> {
-        let grades = grades(Geometry::new(segment_kib << 10, segments).unwrap(), ranks);
-        grades.map(|it| (it.segment_bytes() >> 10, it.slice_segments())).collect()
+        let geometries = geometries(Geometry::new(segment_kib << 10, segments).unwrap(), ranks);
+        geometries.map(|it| (it.segment_bytes() >> 10, it.slice_segments())).collect()
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::time::Instant;
 use itertools::Itertools;
 use outrigger_core::engine::Config;
 use outrigger_core::link::Geometry;
-use outrigger_core::offload::{Proxy, grades};
+use outrigger_core::offload::{Proxy, geometries};
 use outrigger_core::schedule::{Algorithm, Tuning};
 use outrigger_fabric::connect::{Connector, EndpointAddress, Identity, establish, link_geometry};
 use outrigger_fabric::endpoint::{Notifier, STANDBY, Worker, engine_config, share_cache};
@@ -130,12 +130,11 @@ pub fn drivers(
 /// Reserves a communicator's memory. Its possible geometries are graded, largest first, and this
 /// returns the first grade that its links have room for.
 fn admit(lease: &Lease, config: &Config, workers: u32, neighbours: usize) -> Result<usize> {
-    let grades = Vec::from_iter(grades(config.geometry(), config.ranks()));
+    let geometries = Vec::from_iter(geometries(config.geometry(), config.ranks()));
     // One channel to the host and two to each peer, each with credit for some frames in both directions.
     let channels = u64::from(workers) * (2 * u64::from(config.ranks()) - 1);
-    let link_bytes =
-        |grade: &Geometry| channels * 2 * (grade.window() * grade.segment_bytes()) as u64;
-    let floor_bytes = grades.last().map_or(0, |&least| config.collective_scratch_bytes(least));
-    let link_bytes = Vec::from_iter(grades.iter().map(link_bytes));
+    let link_bytes = |it: &Geometry| channels * 2 * (it.window() * it.segment_bytes()) as u64;
+    let floor_bytes = geometries.last().map_or(0, |&least| config.collective_scratch_bytes(least));
+    let link_bytes = Vec::from_iter(geometries.iter().map(link_bytes));
     lease.admit(floor_bytes as u64, &link_bytes, neighbours as u64)
 }

@@ -15,7 +15,7 @@ use rustix::event::epoll::EventFlags;
 use socket2::Socket;
 
 use super::handshake::{self, Greeting, Incoming};
-use crate::link::secret;
+use crate::link::secure_random;
 use crate::socket::{self, Uninherited, is_shortage};
 use crate::task::readable;
 use crate::timeouts::{ACCEPT_RETRY, HANDSHAKE};
@@ -106,7 +106,8 @@ impl Acceptor {
             Err(error) if !is_shortage(&error) => return Ok(()),
             Err(error) => return self.make_room(error),
         };
-        let (since, greeting) = (Instant::now(), Greeting { id: self.id, challenge: secret()? });
+        let (since, greeting) =
+            (Instant::now(), Greeting { id: self.id, challenge: secure_random()? });
         let Ok(connection) = ControlConnection::new(accepted.into(), since + HANDSHAKE) else {
             return Ok(());
         };

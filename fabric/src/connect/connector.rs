@@ -33,7 +33,7 @@ use super::transport::{choose, establish, establish_with_probes};
 use super::{EndpointAddress, HandlerGuard, Identity, Listener, PeerId, PeerRequest, Service};
 use crate::link::{DrivenLink, LinkContext, LinkSpec, Transport};
 use crate::task::{Tasks, pause, unless};
-use crate::timeouts::{NEIGHBOUR_START, SLOW_CONNECT, never};
+use crate::timeouts::{NEIGHBOUR_START, SLOW_CONNECT, never, retry_pause};
 use crate::wait::Wakeup;
 use crate::{ControlConnection, Error, ErrorKind, Result, lock};
 
@@ -45,7 +45,7 @@ const MAX_CONNECTING: usize = 8;
 pub type Generation = u32;
 
 pub(super) type Opened = Result<Box<dyn DrivenLink>>;
-type Outcome = (PeerId, Generation, Opened);
+type LinkResult = (PeerId, Generation, Opened);
 
 /// How far the present generation of the link to a peer has come.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -81,7 +81,7 @@ pub(super) struct Shared {
     /// The queue of the links to open over TCP.
     requests: Sender<LinkRequest>,
     peers: Mutex<HashMap<PeerId, (Generation, Stage)>>,
-    outcomes: Mutex<VecDeque<Outcome>>,
+    outcomes: Mutex<VecDeque<LinkResult>>,
 }
 
 pub struct Connector {
@@ -147,7 +147,7 @@ impl Connector {
     }
 
     /// A link that is ready, or the reason why one could not be set up.
-    pub fn take(&self) -> Option<Outcome> {
+    pub fn take(&self) -> Option<LinkResult> {
         lock(&self.shared.outcomes).pop_front()
     }
 
@@ -209,10 +209,11 @@ impl Shared {
         }
     }
 
-    /// A firewall refuses just as a dead daemon's kernel does. That daemon's own host reports its death.
+    /// A refused connection may mean a firewall or a dead daemon, so it is tried again. If the daemon is
+    /// dead, its own host reports that.
     fn retry_or_give_up(&self, request: LinkRequest, error: Error) {
         let ([ours, theirs], waited) = (&request.ends, request.made_at.elapsed());
-        let retry_in = SLOW_CONNECT.max(waited / 4);
+        let retry_in = retry_pause(SLOW_CONNECT, waited);
         let may_be_reversed = self.identity.reverser.get().is_none()
             && !theirs.is_local_to(ours)
             && matches!(error.kind(), ErrorKind::Connect | ErrorKind::PeerLost);
@@ -244,7 +245,7 @@ impl Shared {
         self.spawn_setup("accept", &theirs, work);
     }
 
-    /// Only verbs block and only probes keep time, so other set-ups are spared a thread.
+    /// A set-up gets a thread of its own if it may block, as verbs do, or time packets, as path probes do.
     fn spawn_setup(
         &self,
         name: &str,
@@ -363,7 +364,7 @@ impl Shared {
         }
     }
 
-    pub(super) fn deliver(&self, outcome: Outcome) {
+    pub(super) fn deliver(&self, outcome: LinkResult) {
         lock(&self.outcomes).push_back(outcome);
         self.wakeup.signal();
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use outrigger_core::config::Endpoint;
+use outrigger_core::config::HostPort;
 
 use super::Key;
 use super::admission::HostIdentity;
@@ -12,7 +12,7 @@ use super::listener::Purpose;
 use crate::settings::Settings;
 use crate::socket::resolve;
 use crate::task::block_on;
-use crate::timeouts::{DAEMON_START, HANDSHAKE};
+use crate::timeouts::{DAEMON_START, HANDSHAKE, daemon_handshake};
 use crate::{ControlConnection, Error, ErrorKind, Result};
 
 /// Connects to a daemon for a session. The connection's deadline is the connect timeout.
@@ -49,8 +49,7 @@ async fn connect(
     let connected = async {
         let targets = resolve(host, port)?;
         let (purpose, now) = (encode(&purpose(HostIdentity::local(settings)))?, Instant::now());
-        // The other ranks are waiting at the rendezvous, and must learn the outcome in time.
-        let deadline = now + HANDSHAKE.min(settings.connect_timeout / 2);
+        let deadline = now + daemon_handshake(settings.connect_timeout);
         let mut attempts = Attempts::new(targets, deadline);
         attempts.retry_until = now + retry_time;
         let outcome = attempts.connect(&Key::of_secret(settings), |_| Ok(purpose.clone())).await;
@@ -63,7 +62,7 @@ async fn connect(
     let mut connection = connected.await.map_err(|error: Error| {
         let is_local = error.kind() == ErrorKind::System;
         let kind = if is_local { ErrorKind::System } else { kind };
-        let daemon = Endpoint { host: host.to_owned(), port: Some(port) };
+        let daemon = HostPort { host: host.to_owned(), port: Some(port) };
         Error::new(kind, error).during(format_args!("cannot use the daemon at {daemon}"))
     })?;
     connection.deadline = Instant::now() + timeout;

@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::digest;
 use crate::Result;
 use crate::link::verbs::{self, Availability};
-use crate::link::{Transport, secret, shm};
-use crate::settings::{InterfaceAddress, Settings, host_name, outdone_interface, with_scopes};
+use crate::link::{Transport, secure_random, shm};
+use crate::settings::{
+    InterfaceAddress, Settings, host_name, slow_management_interface, with_scopes,
+};
 use crate::socket::is_foreign;
 
 const MAX_IPS: usize = 16;
@@ -75,14 +77,15 @@ impl EndpointAddress {
             transport: settings.transport,
             segment_bytes: settings.segment_bytes,
         };
-        let (listener, endpoint) = (secret()?, secret()?);
-        let (outer_port, seed) = (settings.port_range.outer(port), secret()?);
+        let (listener, endpoint) = (secure_random()?, secure_random()?);
+        let (outer_port, seed) = (settings.port_range.outer(port), secure_random()?);
         Ok(Self { node, port, outer_port, listener, endpoint, seed, is_threadless: false })
     }
 
     /// Another endpoint behind the same listener, whose links are as `host` wants them.
     pub fn for_session(&self, host: &Self) -> Result<Self> {
-        let mut session = Self { endpoint: secret()?, seed: secret()?, ..self.clone() };
+        let mut session =
+            Self { endpoint: secure_random()?, seed: secure_random()?, ..self.clone() };
         session.node.transport = self.node.transport.or(host.node.transport);
         session.node.segment_bytes = host.node.segment_bytes;
         Ok(session)
@@ -163,7 +166,7 @@ pub(super) fn best_first(
 ) -> Vec<IpAddr> {
     let mut ips = Vec::from_iter(interfaces.iter().map(|found| found.address));
     ips.extend(reached_by.filter(|address| !ips.contains(address)));
-    ips.retain(|&ip| outdone_interface(interfaces, ip).is_none());
+    ips.retain(|&ip| slow_management_interface(interfaces, ip).is_none());
     ips.sort_by_key(|&ip| (ip.is_loopback(), Some(ip) == reached_by, ip.is_ipv6()));
     let loopback = ips.iter().copied().find(IpAddr::is_loopback);
     ips.retain(|address| !address.is_loopback());

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::Key;
-use crate::link::secret;
+use crate::link::secure_random;
 use crate::{Context, ControlConnection, Error, ErrorKind, Result};
 
 /// The longest message that is taken from a side that has not authenticated.
@@ -53,7 +53,7 @@ pub async fn introduce(
     key: &Key,
     purpose: &RawValue,
 ) -> Result<bool> {
-    let challenge = secret()?;
+    let challenge = secure_random()?;
     let transcript = transcript(greeting, challenge, purpose);
     let proof = key.sign(&[b"client", &transcript]);
     connection.send(&Hello { purpose: purpose.to_owned(), challenge, proof })?;

@@ -2,16 +2,29 @@
 
 use std::sync::{Arc, Once};
 
+use futures::future::BoxFuture;
+
 use super::{EndpointAddress, Node};
 use crate::link::verbs::{self, Availability};
 use crate::link::{DrivenLink, LinkSpec, Transport};
-use crate::settings::{interface_addresses, outdone_interface};
+use crate::settings::{interface_addresses, slow_management_interface};
 use crate::{ControlConnection, Error, ErrorKind, Result, paths};
 
 /// Sets up the best link that both ends can use. Both run this at once on their connection.
 ///
 /// It is for ends with no switch between them, such as a host and its DPU, so it probes no paths.
-pub async fn establish(
+/// The future is boxed, or every crate that awaits it would compile all the transports' set-ups again.
+#[inline(never)]
+pub fn establish<'a>(
+    connection: &'a mut ControlConnection,
+    spec: &'a LinkSpec,
+    theirs: &'a EndpointAddress,
+    ours: &'a EndpointAddress,
+) -> BoxFuture<'a, Result<Box<dyn DrivenLink>>> {
+    Box::pin(establish_without_probes(connection, spec, theirs, ours))
+}
+
+async fn establish_without_probes(
     connection: &mut ControlConnection,
     spec: &LinkSpec,
     theirs: &EndpointAddress,
@@ -26,7 +39,7 @@ pub async fn establish(
     let link = establish_with_probes(connection, &spec, theirs, ours).await?;
     if link.transport() == Transport::Tcp && !ours.is_local_to(theirs) {
         let all = interface_addresses().unwrap_or_default();
-        if let Some(slow) = outdone_interface(&all, connection.local.ip()) {
+        if let Some(slow) = slow_management_interface(&all, connection.local.ip()) {
             tracing::warn!(
                 "data for {} crosses {slow}, which is for management; name the DPU by the address \
                  of a sub-function",

@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 
 use super::network::Network;
 use super::rank_map::{ChannelState, RankMap};
-use crate::driver::{LinkSet, Waiter};
 use crate::link::{AnyLink, DrivenLink, LinkId, LinkStats, Transport};
+use crate::progress::{LinkSet, Waiter};
 use crate::{CallRegions, Error};
 
 /// What the link to one peer has carried, for all the communicators that share it.

@@ -14,8 +14,8 @@ use super::rank_map::{ChannelState, Member};
 use super::regions::Regions;
 use super::scratch::ScratchPool;
 use crate::connect::{Connector, EndpointAddress, Generation, PeerId};
-use crate::driver::LinkSet;
 use crate::link::{AnyLink, DrivenLink, LinkId};
+use crate::progress::LinkSet;
 use crate::timeouts::HEAD_OF_LINE;
 use crate::{Error, Result};
 

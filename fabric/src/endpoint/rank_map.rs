@@ -15,14 +15,14 @@ use crate::link::LinkId;
 
 /// Set in the id of a communicator's standby channels, on which its hosts stand in for their DPUs.
 pub const STANDBY: CommunicatorId = 1 << 63;
-/// An id is never used again once its channels have closed, so each generation of offload has its
-/// own. The generation is above these bits.
+/// An id is never used again once its channels have closed, so each epoch of offload has its
+/// own. The epoch is above these bits.
 const OWN_BITS: u32 = 40;
 pub const MAX_GENERATION: u32 = (STANDBY >> OWN_BITS) as u32 - 1;
 
-/// What the daemons call the communicator `id` in this `generation` of offload.
-pub fn offload_id(id: CommunicatorId, generation: u32) -> CommunicatorId {
-    id | CommunicatorId::from(generation) << OWN_BITS
+/// What the daemons call the communicator `id` in this `epoch` of offload.
+pub fn offload_id(id: CommunicatorId, epoch: u32) -> CommunicatorId {
+    id | CommunicatorId::from(epoch) << OWN_BITS
 }
 
 /// The host's communicator that has channels with this id.

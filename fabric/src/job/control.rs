@@ -26,7 +26,7 @@ use super::membership::Membership;
 use super::monitor::{Loss, Monitor, UNKNOWN_BALLOT};
 use super::notification::{Events, Intent, Notification, Successor};
 use super::reversal::Reversals;
-use super::table_transfer::{self, Table};
+use super::table_transfer::{self, EncodedTable};
 use super::{regroup, status_query};
 use crate::connect::{
     Connector, Direction, EndpointAddress, HandlerGuard, Handlers, Identity, Listener, PeerId,
@@ -54,7 +54,7 @@ pub(super) struct State {
     pub last_id: CommunicatorId,
     pub connections: Connections,
     /// The address tables of the communicators that are starting, are being replaced, or just were.
-    pub tables: HashMap<CommunicatorId, BTreeMap<TableId, Table>>,
+    pub tables: HashMap<CommunicatorId, BTreeMap<TableId, EncodedTable>>,
     /// For those that just were, the table on which this rank decided.
     pub decided: HashMap<CommunicatorId, TableId>,
     /// The communicators whose replacement this rank has decided on, or had heard of when it left.

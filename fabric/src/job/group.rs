@@ -154,14 +154,14 @@ impl Group {
         lock(&self.membership.events).departed
     }
 
-    /// Tells every rank that in this `generation` of offload, no collective from `number` on can run.
-    pub fn cut_off(&self, generation: u32, number: u64) {
-        self.publish(Events { cutoff: Some((generation, number)), ..Events::default() });
+    /// Tells every rank that in this `epoch` of offload, no collective from `number` on can run.
+    pub fn announce_cutoff(&self, epoch: u32, number: u64) {
+        self.publish(Events { cutoff: Some((epoch, number)), ..Events::default() });
     }
 
     /// The lowest such number that this rank has heard of.
-    pub fn cutoff(&self, generation: u32) -> Option<u64> {
-        lock(&self.membership.events).cutoff.filter(|it| it.0 == generation).map(|it| it.1)
+    pub fn cutoff(&self, epoch: u32) -> Option<u64> {
+        lock(&self.membership.events).cutoff.filter(|it| it.0 == epoch).map(|it| it.1)
     }
 
     pub fn is_last(&self) -> bool {

@@ -10,7 +10,7 @@ use outrigger_core::Rank;
 use outrigger_core::mux::CommunicatorId;
 use serde::de::DeserializeOwned;
 
-use super::consensus::Vote;
+use super::consensus::AcceptorState;
 use super::notification::Events;
 use crate::connect::{EndpointAddress, Identity, PeerId, PeerRequest};
 use crate::endpoint::Member;
@@ -47,7 +47,7 @@ pub struct Membership {
     pub events: Mutex<Events>,
     /// Where join requests go while this rank is regrouping.
     pub regrouping: Mutex<Option<Sender<RegroupRequest>>>,
-    pub vote: Mutex<Vote>,
+    pub vote: Mutex<AcceptorState>,
     pub daemon_check: OnceLock<DaemonCheck>,
 }
 

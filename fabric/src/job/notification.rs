@@ -48,7 +48,7 @@ pub struct Events {
     pub departed: Option<(Rank, u64)>,
     /// Whether the survivors have formed a new communicator.
     pub regrouped: bool,
-    /// The latest generation of offload that is ending, and its cutoff: the number from which some
+    /// The latest epoch of offload that is ending, and its cutoff: the number from which some
     /// rank's daemon will have no collective.
     pub cutoff: Option<(u32, u64)>,
 }
@@ -66,7 +66,7 @@ impl Events {
             failure: self.failure.clone().or(received.failure),
             departed: departures.min_by_key(|&(_, calls)| calls),
             regrouped: self.regrouped || received.regrouped,
-            cutoff: cutoffs.min_by_key(|&(generation, number)| (Reverse(generation), number)),
+            cutoff: cutoffs.min_by_key(|&(epoch, number)| (Reverse(epoch), number)),
         };
         std::mem::replace(self, merged) != *self
     }

@@ -25,9 +25,9 @@ use super::connections::{Connections, Message};
 use super::control::{Shared, State};
 use super::monitor::Monitor;
 use crate::connect::{EndpointAddress, PeerId, PeerRequest, Reverser};
-use crate::link::secret;
+use crate::link::secure_random;
 use crate::task::{pause, unless};
-use crate::timeouts::{CONNECT_STAGGER, NEIGHBOUR_START, never};
+use crate::timeouts::{CONNECT_STAGGER, NEIGHBOUR_START, never, retry_pause};
 use crate::{ControlConnection, Error, ErrorKind, Result};
 
 /// How many communicators' neighbours are asked in turn to pass a request on.
@@ -88,7 +88,7 @@ impl Reverser for Shared {
             let (started, mut failed) = (Instant::now(), Vec::new());
             while failed.len() < MOST_ROUTES {
                 let (asking, (sender, outcome)) =
-                    (Asking(&self, secret().ok()?), async_channel::bounded(1));
+                    (Asking(&self, secure_random().ok()?), async_channel::bounded(1));
                 self.with(|state| state.reversals.asked.insert(asking.1, (peer, sender)));
                 loop {
                     let route = self.with(|state| self.ask(state, peer, asking.1, &failed));
@@ -96,8 +96,7 @@ impl Reverser for Shared {
                     if route.is_none() && !(may_wait() && self.with(|it| is_starting(it, peer))) {
                         return None;
                     }
-                    // A peer that is stopped must not be sent requests without bound.
-                    let again = pause(CONNECT_STAGGER.max(started.elapsed() / 4));
+                    let again = pause(retry_pause(CONNECT_STAGGER, started.elapsed()));
                     match unless(outcome.recv(), again).await {
                         Some(Ok(Some(connection))) => return Some(connection),
                         Some(_) => break failed.extend(route),

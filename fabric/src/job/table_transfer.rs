@@ -23,17 +23,17 @@ use crate::task::{before, readable, send_all, unless};
 use crate::timeouts::{HANDSHAKE, LIVENESS_CHECK};
 use crate::{ControlConnection, Error, ErrorKind, Result};
 
-pub type Table = Arc<[u8]>;
+pub type EncodedTable = Arc<[u8]>;
 
 const NOT_YET: Option<usize> = None;
 
 impl State {
-    pub fn table(&self, id: CommunicatorId, table: TableId) -> Option<Table> {
+    pub fn table(&self, id: CommunicatorId, table: TableId) -> Option<EncodedTable> {
         self.tables.get(&id)?.get(&table).cloned()
     }
 
     /// From now on the endpoint gives `bytes` to those who ask for this table.
-    pub fn keep_table(&mut self, id: CommunicatorId, table: TableId, bytes: Table) {
+    pub fn keep_table(&mut self, id: CommunicatorId, table: TableId, bytes: EncodedTable) {
         self.tables.entry(id).or_default().insert(table, bytes);
     }
 }
@@ -76,7 +76,7 @@ pub async fn receive(
     connection: &mut ControlConnection,
     ranks: u32,
     silence: Duration,
-) -> Result<Table> {
+) -> Result<EncodedTable> {
     let (peer, deadline) = (connection.peer, connection.deadline);
     let next_by = || deadline.min(Instant::now() + silence);
     let late =

@@ -1,4 +1,4 @@
-//! A link of any kind, as its driver holds it.
+//! A link of any kind, as its worker holds it.
 
 use std::any::Any;
 use std::ops::{Deref, DerefMut};

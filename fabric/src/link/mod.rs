@@ -1,4 +1,4 @@
-//! The kinds of link, and what a driver asks of them beyond moving frames.
+//! The kinds of link, and what a worker asks of them beyond moving frames.
 
 mod any;
 pub mod shm;
@@ -34,7 +34,7 @@ pub struct LinkSpec {
     pub context: LinkContext,
 }
 
-/// What the links of one driver share. A clone is the same context.
+/// What the links of one worker share. A clone is the same context.
 #[derive(Clone, Debug, Default)]
 pub struct LinkContext {
     pub shm: shm::Context,
@@ -49,10 +49,10 @@ impl LinkContext {
     }
 }
 
-/// Names a link among those of one driver.
+/// Names a link among those of one worker.
 pub type LinkId = u32;
 
-/// What a link can tell of its peer's driver. It is a hint for a waiter, and may be out of date.
+/// What a link can tell of its peer's worker. It is a hint for a waiter, and may be out of date.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PeerState {
     /// It runs, or would if it had a core.
@@ -96,9 +96,9 @@ pub struct LinkStats {
     pub failovers: u64,
 }
 
-/// A [`Link`] that a driver can run. It has one owner at a time, which may change threads.
+/// A [`Link`] that a worker can run. It has one owner at a time, which may change threads.
 ///
-/// A [`LinkSet`](crate::driver::LinkSet) repeats `poll`, the engine's calls, `flush`. To sleep it
+/// A [`LinkSet`](crate::progress::LinkSet) repeats `poll`, the engine's calls, `flush`. To sleep it
 /// arms the links and their [context](LinkContext), does that once more, and if nothing moved waits
 /// for a descriptor to be readable. A failure is kept, and reported by the [`Link`] call that it
 /// defeats.
@@ -179,7 +179,7 @@ pub trait DrivenLink: Link + Send + Any {
 }
 
 /// Random bytes from the kernel, which nobody can guess.
-pub fn secret<T: Pod>() -> Result<T> {
+pub fn secure_random<T: Pod>() -> Result<T> {
     let mut value = T::zeroed();
     // A request of up to 256 bytes is never cut short.
     retry_on_intr(|| getrandom(bytemuck::bytes_of_mut(&mut value), GetRandomFlags::empty()))

@@ -16,6 +16,6 @@ pub use outrigger_verbs::keeps_pinned_pages;
 pub use pages::Pages;
 pub use pool::{Block, allocate};
 pub(crate) use process::ProcessState;
-pub use process::generation;
+pub use process::fork_count;
 pub(crate) use region::Exporter;
 pub use region::{Region, lookup, retirements};

@@ -18,7 +18,7 @@ static CURRENT: AtomicPtr<ProcessState> = AtomicPtr::new(ptr::null_mut());
 
 /// A number that differs in a forked child from what its parent saw.
 #[inline]
-pub fn generation() -> u64 {
+pub fn fork_count() -> u64 {
     // No state is ever freed, so a child's has an address that no ancestor's had.
     ptr::from_ref(ProcessState::current()).addr() as u64
 }

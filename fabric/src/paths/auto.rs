@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{BothWays, FlowFactory, both_ways, budget, random};
 use crate::task::pause;
+use crate::timeouts::probe_step;
 use crate::{ControlConnection, Result, lock};
 
 /// So many source ports miss one of four paths once in 250,000 times, and one of eight once in 76.
@@ -63,8 +64,10 @@ pub(super) async fn choose<F: FlowFactory>(
     };
     let first = LOWEST_PORT + seed as u16 % (u16::MAX - LOWEST_PORT - CANDIDATES);
     let ports: Vec<_> = (first..first + CANDIDATES).collect();
-    let (time, deadline) =
-        (Duration::from_nanos(AUTO_PROBE_TIME).min(control.time_left() / 4), control.deadline);
+    let (time, deadline) = (
+        Duration::from_nanos(AUTO_PROBE_TIME).min(probe_step(control.time_left())),
+        control.deadline,
+    );
     let BothWays { ours, theirs, sender, receiver } =
         both_ways(control, leads, factory, &ports, async |flows| {
             let (start, mut prober) =
@@ -121,8 +124,8 @@ impl Drop for Permit {
 
 /// Neither end keeps its permit while it waits for the other's, so a ring of links cannot deadlock.
 async fn await_permit(control: &mut ControlConnection) -> Result<Option<Permit>> {
-    let until =
-        Instant::now() + Duration::from_nanos(PROBE_PERMIT_TIMEOUT).min(control.time_left() / 4);
+    let until = Instant::now()
+        + Duration::from_nanos(PROBE_PERMIT_TIMEOUT).min(probe_step(control.time_left()));
     loop {
         let (permit, is_late) = (Permit::take(Instant::now()), Instant::now() >= until);
         let (peer_has_permit, peer_is_late) =

@@ -27,7 +27,7 @@ use crate::link::tcp::Lanes;
 use crate::link::tcp::kernel::{discard_stamped, stamp_arrivals};
 use crate::link::tcp::listener::Listeners;
 use crate::link::tcp::opening::{Opening, Token, bind, hello};
-use crate::link::{DrivenLink, LinkSpec, secret};
+use crate::link::{DrivenLink, LinkSpec, secure_random};
 use crate::settings::Settings;
 use crate::socket::{is_shortage, send_some};
 use crate::task::{pause, ready};
@@ -115,7 +115,7 @@ impl FlowFactory for Connections<'_> {
         control: &mut ControlConnection,
         count: usize,
     ) -> Result<Self::Receiver> {
-        let token = secret()?;
+        let token = secure_random()?;
         let mut listeners = self.listen(control, &token, count).await?;
         control.send(&(token, listeners.ports(count)))?;
         let mut flows = Vec::from_iter((0..count).map(|_| ReceivingFlow::default()));

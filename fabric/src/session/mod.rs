@@ -39,7 +39,7 @@ use socket2::{SockRef, TcpKeepalive};
 pub use self::job_id::JobId;
 pub use self::metrics::MetricsPage;
 pub use self::queries::Queries;
-pub use self::status::{SessionStatus, Status, Totals, Usage};
+pub use self::status::{DaemonStatus, SessionStatus, Totals, Usage};
 use crate::connect::{EndpointAddress, choose_geometry};
 use crate::endpoint::{Member, PeerStats};
 use crate::{Context, ControlConnection, Error, ErrorKind, Result};

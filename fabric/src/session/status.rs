@@ -13,7 +13,7 @@ use crate::settings::{DaemonAddress, Settings};
 
 /// A daemon at one moment. Counts run from its start.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Status {
+pub struct DaemonStatus {
     pub version: String,
     pub uptime_s: u64,
     /// Whether it is about to exit, and refuses new sessions.
@@ -69,7 +69,7 @@ pub struct SessionStatus {
     pub totals: Totals,
 }
 
-impl Status {
+impl DaemonStatus {
     /// Asks a daemon, which admits this process as it would a host but opens no session.
     pub fn ask(daemon: &DaemonAddress, settings: &Settings) -> Result<Self> {
         let mut connection = connect_for_status(&daemon.host, daemon.port, settings)?;

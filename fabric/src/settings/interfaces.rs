@@ -33,7 +33,7 @@ pub fn interface_addresses() -> Result<Vec<InterfaceAddress>> {
 
 /// The interface that has `address`, if it is one of a BlueField's slow management interfaces and
 /// one of `all` is faster.
-pub fn outdone_interface(all: &[InterfaceAddress], address: IpAddr) -> Option<&str> {
+pub fn slow_management_interface(all: &[InterfaceAddress], address: IpAddr) -> Option<&str> {
     let position = |prefixes: [&str; 2], entry: &InterfaceAddress| {
         prefixes.iter().position(|prefix| entry.interface.starts_with(prefix))
     };

@@ -84,7 +84,7 @@ impl LaneChoice {
 /// Every source of lanes on this node.
 #[derive(Clone, Debug, Default)]
 pub struct LanePolicy {
-    management: Option<PortList>,
+    multi_qp: Option<PortList>,
     nslb: Option<Arc<PortFile>>,
     port_file: Option<Arc<PortFile>>,
     qps_per_connection: Option<u32>,
@@ -125,7 +125,7 @@ impl LanePolicy {
         let port_file = port_file.transpose().map_err(|error| error.during(PORT_FILE_VARIABLE))?;
         let store = PolicyStore::read(variables)?;
         Ok(Self {
-            management: store.management()?,
+            multi_qp: store.multi_qp()?,
             nslb: store.nslb()?.map(Arc::new),
             port_file: port_file.map(|(_, parsed)| Arc::new(parsed)),
             qps_per_connection,
@@ -135,7 +135,7 @@ impl LanePolicy {
 
     /// What the first source with something to say gives the lanes from `src` to `dst`.
     pub fn resolve(&self, src: IpAddr, dst: IpAddr) -> LaneChoice {
-        if let Some(list) = &self.management {
+        if let Some(list) = &self.multi_qp {
             return LaneChoice::pinned(LaneSource::Management, None, &list.ports);
         }
         match self.files().find_map(|(source, file)| Some((source, file.lookup(src, dst)?))) {
@@ -160,7 +160,7 @@ impl LanePolicy {
     }
 
     pub fn most_lanes(&self) -> u32 {
-        if let Some(list) = &self.management {
+        if let Some(list) = &self.multi_qp {
             return list.ports.len() as u32;
         }
         let rules = self.files().flat_map(|(_, file)| file.rules());
@@ -171,7 +171,7 @@ impl LanePolicy {
 /// The sources that are set, highest priority first.
 impl fmt::Display for LanePolicy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(list) = &self.management {
+        if let Some(list) = &self.multi_qp {
             write!(f, "{} (ports {list}), then ", LaneSource::Management)?;
         }
         for (source, file) in self.files() {

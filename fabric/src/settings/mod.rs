@@ -30,7 +30,7 @@ use tracing::level_filters::LevelFilter;
 pub use hca::DeviceFilter;
 pub use ifname::InterfaceFilter;
 pub(crate) use interfaces::with_scopes;
-pub use interfaces::{InterfaceAddress, interface_addresses, outdone_interface};
+pub use interfaces::{InterfaceAddress, interface_addresses, slow_management_interface};
 pub use lanes::{
     LaneChoice, LanePolicy, LaneSource, PORT_FILE_NAME, PORT_FILE_VARIABLE, load_port_file,
 };

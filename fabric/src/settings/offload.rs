@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use outrigger_core::config::{Device, DpuList, Endpoint, HostError, Quoted};
+use outrigger_core::config::{Device, DpuList, HostError, HostPort, Quoted};
 use smart_default::SmartDefault;
 
 use super::file::{self, config_error, located};
@@ -117,7 +117,7 @@ impl Daemons {
 
 /// Where a rank finds its daemon. It displays as `host:port`.
 #[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
-#[display("{}", Endpoint { host: host.clone(), port: Some(*port) })]
+#[display("{}", HostPort { host: host.clone(), port: Some(*port) })]
 pub struct DaemonAddress {
     /// A name, or an address without brackets.
     pub host: String,
@@ -127,7 +127,7 @@ pub struct DaemonAddress {
 }
 
 impl DaemonAddress {
-    fn new(endpoint: &Endpoint, default_port: u16, device: Option<Device>) -> Self {
+    fn new(endpoint: &HostPort, default_port: u16, device: Option<Device>) -> Self {
         Self {
             host: endpoint.host.clone(),
             port: endpoint.port.unwrap_or(default_port),

@@ -67,7 +67,7 @@ impl PolicyStore {
     }
 
     /// The node-wide port list, if one is set.
-    pub fn management(&self) -> Result<Option<PortList>> {
+    pub fn multi_qp(&self) -> Result<Option<PortList>> {
         self.load(StoredPolicy::MultiQp, |text, _| PortList::parse(text))
     }
 
@@ -87,7 +87,7 @@ impl PolicyStore {
     }
 
     /// Stores the node-wide port list, written `port,...`.
-    pub fn set_management(&self, ports: &str) -> Result<PortList> {
+    pub fn set_multi_qp(&self, ports: &str) -> Result<PortList> {
         let list = PortList::parse(ports).map_err(|fault| config_error(fault.cause))?;
         list.warnings.iter().for_each(|warning| tracing::warn!("{}", warning.cause));
         self.store(StoredPolicy::MultiQp, &format!("{list}\n"))?;

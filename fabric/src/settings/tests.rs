@@ -250,7 +250,7 @@ fn most_lanes_covers_every_source_that_can_speak() {
             .most_lanes()
     };
     assert_eq!((most("2"), most("5")), (3, 5));
-    PolicyStore::at(etc).set_management("50000,50001").unwrap();
+    PolicyStore::at(etc).set_multi_qp("50000,50001").unwrap();
     assert_eq!(most("5"), 2);
 }
 

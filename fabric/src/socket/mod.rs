@@ -1,4 +1,4 @@
-//! Non-blocking TCP sockets, as control connections and links both need them.
+//! Non-blocking sockets, as control connections and links both need them.
 
 mod uninherited;
 
@@ -99,4 +99,17 @@ pub fn is_shortage(error: &io::Error) -> bool {
 pub fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
     let found = (host, port).to_socket_addrs();
     Ok(found.context(ErrorKind::Connect, format_args!("cannot resolve {host}"))?.collect())
+}
+
+/// The process at the other end of a Unix socket. Its id is 0 if it is outside this one's PID namespace.
+#[allow(unsafe_code)]
+pub fn credentials(socket: impl AsFd) -> io::Result<libc::ucred> {
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+    let (level, option) = (libc::SOL_SOCKET, libc::SO_PEERCRED);
+    // SAFETY: the kernel writes at most `len` bytes. rustix's type for them cannot hold an id of 0.
+    match unsafe { libc::getsockopt(fd, level, option, (&raw mut peer).cast(), &mut len) } {
+        0 => Ok(peer),
+        _ => Err(io::Error::last_os_error()),
+    }
 }

@@ -16,7 +16,7 @@ const SIGNALLED: u32 = 1;
 /// Quiet, and a thread may be in a futex wait on the state.
 const AWAITED: u32 = 2;
 
-/// Gets a driver's attention from another thread, whether it is spinning or asleep.
+/// Gets a worker's attention from another thread, whether it is spinning or asleep.
 #[derive(Clone, Debug)]
 pub struct Wakeup(Arc<Shared>);
 

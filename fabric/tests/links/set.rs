@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use outrigger_core::link::{LinkError, Route, Sent};
 use outrigger_fabric::ErrorKind;
-use outrigger_fabric::driver::LinkSet;
 use outrigger_fabric::link::{LinkContext, LinkId, Transport, shm, tcp};
+use outrigger_fabric::progress::LinkSet;
 use outrigger_fabric::settings::{LanePolicy, Settings};
 use outrigger_fabric::wait::{FutexWait, sleep};
 use rustix::io::Errno;
@@ -60,22 +60,22 @@ impl Star {
         drive(peer, |peer| accepted(frame.try_send(peer, frame.private(), Route::Slot)));
     }
 
-    /// Waits for news of that link alone, and takes its frame.
+    /// Waits for an event on that link alone, and takes its frame.
     #[track_caller]
     pub fn receive(&mut self, id: LinkId, frame: Numbered) {
-        eventually(|| self.hub.poll(|news| assert_eq!(news, id)).then_some(()));
+        eventually(|| self.hub.poll(|ready| assert_eq!(ready, id)).then_some(()));
         assert!(take(&mut self.hub, id, frame));
     }
 
-    fn news(&mut self) -> Vec<LinkId> {
-        let mut news = Vec::new();
-        assert_eq!(self.hub.poll(|id| news.push(id)), !news.is_empty());
-        news
+    fn ready(&mut self) -> Vec<LinkId> {
+        let mut ready = Vec::new();
+        assert_eq!(self.hub.poll(|id| ready.push(id)), !ready.is_empty());
+        ready
     }
 
     /// Polls until every link that is going to be armed for idleness is.
     fn idle(&mut self) {
-        (0..5000).for_each(|_| assert_eq!(self.news(), NONE));
+        (0..5000).for_each(|_| assert_eq!(self.ready(), NONE));
     }
 
     /// Arms the hub, which must then be free to sleep for good.
@@ -83,7 +83,7 @@ impl Star {
     fn fall_asleep(&mut self) {
         self.hub.disarm();
         self.hub.arm();
-        assert_eq!(self.news(), NONE);
+        assert_eq!(self.ready(), NONE);
         assert_eq!(self.hub.wake_at(), None);
         assert!(!self.is_readable(Duration::ZERO));
     }
@@ -116,10 +116,10 @@ fn each_frame_is_reported_once_on_busy_links_and_idle_ones() {
             star.send(id, frame(number, 8));
             star.receive(id, frame(number, 8));
         }
-        // A frame that lies there is no news, but the one behind it is.
+        // A frame that lies there is not reported, but the one behind it is.
         for number in 0..2 {
             star.send(1, frame(number, 8));
-            eventually(|| (star.news() == [1]).then_some(()));
+            eventually(|| (star.ready() == [1]).then_some(()));
             star.idle();
             star.fall_asleep();
             star.hub.disarm();
@@ -146,7 +146,7 @@ fn a_frame_a_credit_and_a_close_wake_the_set() {
                 drive(&mut star.peers[id as usize], |peer| small.take(peer));
             }
             assert!(star.is_readable(TIMEOUT));
-            assert_eq!(star.news(), [id]);
+            assert_eq!(star.ready(), [id]);
             assert_eq!(try_send(&mut star.hub), Ok(Sent::Copied));
             star.hub.flush(|_| {});
         }
@@ -154,7 +154,7 @@ fn a_frame_a_credit_and_a_close_wake_the_set() {
             star.fall_asleep();
             drop(star.peers.pop());
             assert!(star.is_readable(TIMEOUT));
-            eventually(|| (star.news() == [id]).then_some(()));
+            eventually(|| (star.ready() == [id]).then_some(()));
             assert_eq!(star.hub.link(id).failure(), Some(LinkError::Closed));
         }
         star.fall_asleep();
@@ -167,7 +167,7 @@ fn a_wake_up_that_a_poll_has_read_still_ends_the_sleep() {
     star.fall_asleep();
     star.send(0, frame(0, 8));
     assert!(take(&mut star.hub, 0, frame(0, 8)));
-    assert_eq!(star.news(), NONE);
+    assert_eq!(star.ready(), NONE);
     assert!(!star.is_readable(Duration::ZERO) && star.hub.wake_at().is_some());
 }
 
@@ -215,7 +215,7 @@ fn many_tcp_links_share_their_system_calls() {
         assert_eq!(sleep([star.hub.link(id).descriptor()], Some(Instant::now() + TIMEOUT)), [true]);
     }
     star.hub.arm();
-    star.news();
+    star.ready();
     assert!((0..LINKS).all(|id| take(&mut star.hub, id, numbered(id))));
     let system_calls: u64 = (0..LINKS).map(|id| star.hub.link(id).stats().doorbells).sum();
     assert_eq!(system_calls, if tcp::probe_io_uring().is_ok() { 4 } else { 2 * u64::from(LINKS) });
@@ -227,7 +227,7 @@ fn only_the_named_links_end_a_futex_wait() {
     let mut futex_wait_after_frame = |id, only: Option<&[LinkId]>| {
         let mut futex_wait = FutexWait::default();
         assert!(star.hub.arm_for_futex_wait(&mut futex_wait, only));
-        assert_eq!(star.news(), NONE);
+        assert_eq!(star.ready(), NONE);
         star.send(id, frame(0, 8));
         let end = futex_wait.wait(None);
         star.hub.disarm();
@@ -260,13 +260,13 @@ fn no_wake_up_is_lost_among_many_senders() {
             }
             let (mut taken, deadline) = ([0; 6], Instant::now() + TIMEOUT);
             while taken != [FRAMES; 6] {
-                let mut news = Vec::new();
+                let mut ready = Vec::new();
                 hub.arm();
-                if !hub.poll(|id| news.push(id)) {
+                if !hub.poll(|id| ready.push(id)) {
                     sleep([hub.poller().as_fd()], hub.wake_at().or(Some(deadline)));
                 }
                 hub.disarm();
-                for id in news {
+                for id in ready {
                     while take(&mut hub, id, frame(taken[id as usize], 8)) {
                         taken[id as usize] += 1;
                     }

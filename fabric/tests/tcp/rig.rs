@@ -107,7 +107,7 @@ impl End {
         self.sent == self.quota && self.tickets.is_empty()
     }
 
-    /// One pass of a driver, which polls last and may then sleep. Returns whether anything moved.
+    /// One pass of a worker, which polls last and may then sleep. Returns whether anything moved.
     pub fn step(&mut self) -> Result<bool, LinkError> {
         let before = (self.sent, self.taken, self.tickets.len());
         while let Some(frame) = self.link.peek()? {
@@ -241,7 +241,7 @@ pub fn cut(port: u16) {
     sockets_from(port).iter().for_each(|socket| _ = socket.shutdown(Shutdown::Both));
 }
 
-/// Closes the first end as a driver would, and returns the second once it has noticed.
+/// Closes the first end as a worker would, and returns the second once it has noticed.
 pub fn close_first(mut ends: [End; 2]) -> End {
     let since = Instant::now();
     while !ends[0].link.is_drained() && since.elapsed() < Duration::from_secs(2) {

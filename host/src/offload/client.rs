@@ -1,4 +1,9 @@
 //! Decides which calls the DPU runs, and hands them over.
+//!
+//! A call at or above the threshold goes to the daemon. Its command is kept until it completes, so that
+//! it can run elsewhere. [`restart`](super::restart) moves calls to the hosts and back. There
+//! [`standby`](super::standby) runs the collectives, and [`transfers`](super::transfers) the sends and
+//! receives.
 
 #![allow(unsafe_code)]
 
@@ -21,7 +26,7 @@ use outrigger_fabric::timeouts::{BRIEF_POLL, DAEMON_STATUS};
 
 use super::session::{Health, name_daemon};
 use super::standby::Standby;
-use super::transfers::{Ticket, Transfers};
+use super::transfers::{ReceiveId, Transfers};
 use super::{DaemonConnection, Reconnector, Session};
 use crate::{Error, ErrorKind, Result};
 
@@ -67,7 +72,8 @@ pub(super) struct Unfinished {
 type Daemon = (Arc<DaemonConnection>, CommunicatorId);
 
 pub struct Client {
-    /// The one that has its calls, or that it has offered in a vote.
+    /// The session that runs the calls or, while they run on the hosts, the one that this rank proposed
+    /// in its last vote.
     pub session: Option<Arc<Session>>,
     pub(super) reconnector: Arc<Reconnector>,
     pub(super) group: Arc<Group>,
@@ -85,15 +91,15 @@ pub struct Client {
     pub offloaded: (u64, u64),
     pub(super) mode: Mode,
     /// How often it has returned to the DPUs.
-    pub(super) generation: u32,
+    pub(super) epoch: u32,
     pub(super) cutoff: Option<u64>,
     /// Whether it has ever heard of a cutoff.
     pub has_moved: bool,
-    /// The number of the last collective that this generation's daemon was given.
+    /// The number of the last collective that this epoch's daemon was given.
     pub(super) last_posted: u64,
     pub(super) collectives: VecDeque<Unfinished>,
     pub(super) transfers: Option<Box<Transfers>>,
-    /// How many of those the daemon has.
+    /// How many sends and receives the daemon has.
     pub(super) posted_transfers: usize,
     /// Whether it has made a send or a receive on the hosts since it last looked for its daemon.
     pub(super) wants_vote: bool,
@@ -145,7 +151,7 @@ impl Client {
             last_bytes: 0,
             offloaded: (0, 0),
             mode: Mode::Hosts,
-            generation: 0,
+            epoch: 0,
             cutoff: Some(0),
             has_moved: daemons.sessions.is_none(),
             last_posted: 0,
@@ -163,7 +169,7 @@ impl Client {
         client
     }
 
-    /// Opens this generation's channels to the daemon of `session`, given every rank's.
+    /// Opens this epoch's channels to the daemon of `session`, given every rank's.
     pub(super) fn enter(
         &mut self,
         session: Arc<Session>,
@@ -172,7 +178,7 @@ impl Client {
     ) {
         let member = |(info, host): (&SessionInfo, &Member)| Member {
             address: Arc::clone(&info.address),
-            id: offload_id(host.id, self.generation),
+            id: offload_id(host.id, self.epoch),
         };
         self.spec.members = infos.iter().zip(self.group.members().iter()).map(member).collect();
         self.spec.workers = infos.iter().map(|it| it.workers).fold(session.info.workers, u32::min);
@@ -187,7 +193,7 @@ impl Client {
         self.session = Some(session);
     }
 
-    /// The session that it has entered, and what that is to [start](Session::start).
+    /// The current session, and the communicator to pass to its [`start`](Session::start).
     pub fn opening(&self) -> Option<(Arc<Session>, CommunicatorSpec)> {
         Some((Arc::clone(self.session.as_ref()?), self.spec.clone()))
     }
@@ -238,13 +244,13 @@ impl Client {
         self.standby.as_ref().map(|it| &it.engine)
     }
 
-    /// The one for sends and receives.
+    /// The engine that runs sends and receives on the hosts.
     #[inline]
     pub fn transfer_engine(&self) -> Option<&Engine> {
         self.transfers.as_ref().map(|it| &it.engine)
     }
 
-    /// Whether either may hold a peer's window.
+    /// Whether either of those engines may hold a peer's window.
     #[inline]
     pub fn may_hold_windows(&self) -> bool {
         self.standby.as_ref().is_some_and(|it| it.may_hold_windows())
@@ -266,12 +272,12 @@ impl Client {
         if collective.is_uneven() { u64::MAX } else { call.bytes().saturating_mul(blocks) }
     }
 
-    /// Comes just before the call `token` is submitted. Returns its ticket, which only a receive uses.
+    /// Comes just before the call `token` is submitted. Returns the id that it has if it is a receive.
     #[inline(never)]
     pub fn prepare(&mut self, token: Token) -> u64 {
         self.refresh();
         // Until the standby's barrier is over, the sender may not have returned to its DPU.
-        Ticket::new(token, (!self.is_restarting()).then_some(self.generation)).0
+        ReceiveId::new(token, (!self.is_restarting()).then_some(self.epoch)).0
     }
 
     #[inline]
@@ -297,7 +303,7 @@ impl Client {
             unsafe { self.transfers.get_or_insert_with(new).insert(token, command) };
             self.wants_vote = self.cutoff.is_some();
             if command.call.collective == Collective::Receive {
-                self.begin_transfer(token, Ticket(command.ticket), links);
+                self.begin_transfer(token, ReceiveId(command.receive_id), links);
             }
             return;
         }
@@ -307,10 +313,10 @@ impl Client {
         unsafe { self.post_collective(collective, links) };
     }
 
-    fn begin_transfer(&mut self, token: Token, ticket: Ticket, links: &mut Links<'_>) {
-        let generation = self.cutoff.is_none().then_some(self.generation);
+    fn begin_transfer(&mut self, token: Token, receive_id: ReceiveId, links: &mut Links<'_>) {
+        let epoch = self.cutoff.is_none().then_some(self.epoch);
         if let Some(command) =
-            self.transfers.as_mut().and_then(|it| it.begin(token, ticket, generation))
+            self.transfers.as_mut().and_then(|it| it.begin(token, receive_id, epoch))
         {
             self.posted_transfers += 1;
             // SAFETY: the call has not ended, so whoever submitted it still keeps the data.
@@ -351,9 +357,9 @@ impl Client {
         links: &mut Links<'_>,
         mut complete: impl FnMut(Token),
     ) -> Result<bool> {
-        while let Some((token, ticket)) = engine.take_ticket() {
+        while let Some((token, receive_id)) = engine.take_receive_id() {
             self.refresh();
-            self.begin_transfer(token, Ticket(ticket), links);
+            self.begin_transfer(token, ReceiveId(receive_id), links);
         }
         let polled = self.calls.poll(links, |token| match &mut self.transfers {
             Some(transfers) if token & TRANSFER != 0 => {

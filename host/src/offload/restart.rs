@@ -36,7 +36,7 @@ use outrigger_fabric::timeouts::{DAEMON_CAUSE, HOST_QUIESCE, backoff};
 
 use super::client::{Client, Mode, forget};
 use super::session::Failure;
-use super::standby::{Outcome, Standby};
+use super::standby::{Standby, StandbyPoll};
 use crate::Result;
 
 /// The cutoff of a rank whose own daemon has gone before the first collective, which is number 1. It
@@ -57,7 +57,7 @@ impl Client {
         if self.mode != Mode::Dpu {
             return;
         }
-        let (health, heard) = (self.health(), self.group.cutoff(self.generation));
+        let (health, heard) = (self.health(), self.group.cutoff(self.epoch));
         let known = [self.cutoff, heard, health.cutoff].into_iter().flatten().min();
         if known.is_none() && health.takes_calls() && self.link_error.is_none() {
             return;
@@ -71,7 +71,7 @@ impl Client {
         }
         self.has_moved = true;
         if heard != Some(cutoff) {
-            self.group.cut_off(self.generation, cutoff);
+            self.group.announce_cutoff(self.epoch, cutoff);
         }
         if let Some(session) = &self.session {
             session.withdraw(self.id, cutoff);
@@ -180,13 +180,13 @@ impl Client {
         // SAFETY: the call has not ended, so whoever submitted it still keeps the data, and the
         // daemon has let go of it.
         match (unsafe { standby.poll(command, &mut links.standby()) }?, first) {
-            (Outcome::Pending(moved), _) => return Ok(moved),
-            (Outcome::Completed, Some(first)) => {
+            (StandbyPoll::Pending(moved), _) => return Ok(moved),
+            (StandbyPoll::Completed, Some(first)) => {
                 forget(&mut self.collectives, first.token);
                 complete(first.token);
             }
-            (Outcome::Completed, None) => {}
-            (Outcome::Resumed(infos), _) => self.resume(&infos, links),
+            (StandbyPoll::Completed, None) => {}
+            (StandbyPoll::Resumed(infos), _) => self.resume(&infos, links),
         }
         Ok(true)
     }
@@ -194,7 +194,7 @@ impl Client {
     /// Begins the vote before the collective `number`. With no collective it votes only to return.
     fn vote(&mut self, number: Option<u64>, links: &mut Links<'_>) -> Result<bool> {
         let session = self.reconnector.poll(&self.group.control, links);
-        self.session = session.filter(|_| self.generation < MAX_GENERATION);
+        self.session = session.filter(|_| self.epoch < MAX_GENERATION);
         let info = self.session.as_ref().map(|it| &it.info);
         if number.is_none() && info.is_none() {
             return Ok(false);
@@ -206,9 +206,9 @@ impl Client {
     }
 
     fn resume(&mut self, infos: &[SessionInfo], links: &mut Links<'_>) {
-        // It has voted to, so it has one.
+        // This rank voted to return to the DPUs, which it does only with a session.
         let Some(session) = self.session.take() else { return };
-        (self.generation, self.spec.preconnect) = (self.generation + 1, false);
+        (self.epoch, self.spec.preconnect) = (self.epoch + 1, false);
         self.enter(Arc::clone(&session), infos, links);
         session.start(&self.group, self.spec.clone());
         tracing::info!(rank = self.group.rank(), "offloading to {} again", self.name());

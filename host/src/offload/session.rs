@@ -49,9 +49,9 @@ pub struct Health {
     pub is_ready: bool,
     /// Its place among the session's requests to open, from 1.
     open_number: u64,
-    /// As [`Event::Withdrawn`].
+    /// The first collective that the daemon has withdrawn.
     pub withdrawn_from: Option<u64>,
-    /// The same, unless it withdrew them only because it had failed.
+    /// That number, not counting withdrawals made after the communicator had failed.
     pub cutoff: Option<u64>,
     pub fault: Option<Failure>,
     pub session: SessionHealth,

@@ -27,7 +27,7 @@ enum Stage {
     Run,
 }
 
-pub enum Outcome {
+pub enum StandbyPoll {
     /// Whether anything moved.
     Pending(bool),
     /// The collective has run on the hosts.
@@ -106,13 +106,13 @@ impl Standby {
         &mut self,
         collective: Option<&Command>,
         links: &mut Links<'_>,
-    ) -> Result<Outcome> {
+    ) -> Result<StandbyPoll> {
         // SAFETY: the caller's promise is the same.
         let step =
             self.fault.take().map_or_else(|| unsafe { self.advance(collective, links) }, Err);
         step.or_else(|fault| {
             (self.stage, self.fault) = (Stage::Vote, Some(fault.clone()));
-            if collective.is_some() { Err(fault) } else { Ok(Outcome::Pending(false)) }
+            if collective.is_some() { Err(fault) } else { Ok(StandbyPoll::Pending(false)) }
         })
     }
 
@@ -123,11 +123,11 @@ impl Standby {
         &mut self,
         collective: Option<&Command>,
         links: &mut Links<'_>,
-    ) -> Result<Outcome> {
+    ) -> Result<StandbyPoll> {
         links.take_failure().map_or(Ok(()), Err)?;
         let moved = self.engine.poll(links)?;
         if self.engine.completed().is_none() {
-            return Ok(Outcome::Pending(moved));
+            return Ok(StandbyPoll::Pending(moved));
         }
         let Vote { info_bytes: longest, numbers: [last, first], was_posted } = *self.vote;
         let is_due = [last, first] != NO_COLLECTIVE;
@@ -148,7 +148,7 @@ impl Standby {
             }
             Stage::Vote if longest > MAX_INFO_BYTES => {
                 let Some(&(mut command)) = collective.filter(|_| is_due) else {
-                    return Ok(Outcome::Pending(true));
+                    return Ok(StandbyPoll::Pending(true));
                 };
                 (command.call.offloaded, command.location) = (false, Location::Local);
                 // SAFETY: the caller's promise is the same.
@@ -163,12 +163,12 @@ impl Standby {
                 let barrier = Command::new(call, Span::EMPTY, Span::EMPTY);
                 // SAFETY: it has no memory.
                 unsafe { self.submit(Stage::Barrier, &barrier, links) }?;
-                return Ok(Outcome::Resumed(infos));
+                return Ok(StandbyPoll::Resumed(infos));
             }
             Stage::Barrier => {}
-            Stage::Run | Stage::Idle => return Ok(Outcome::Completed),
+            Stage::Run | Stage::Idle => return Ok(StandbyPoll::Completed),
         }
-        Ok(Outcome::Pending(true))
+        Ok(StandbyPoll::Pending(true))
     }
 
     fn gather(&mut self, longest: usize, links: &mut Links<'_>) -> Result<()> {

@@ -21,7 +21,7 @@ use outrigger_fabric::timeouts::never;
 
 use super::client::{Mode, Unfinished};
 use super::session::Established;
-use super::standby::{Outcome, Standby};
+use super::standby::{Standby, StandbyPoll};
 use super::{Client, Daemons, Reconnector, Session};
 use crate::{Communicator, DataType, Error, ErrorKind, ReduceOp, Result};
 
@@ -123,7 +123,7 @@ fn sum_on_standby(numbers: [u64; 2], was_posted: bool) -> Vec<Result<u32>> {
             // SAFETY: the data is so small that links copy it.
             match with_links(world, |it| unsafe { standby.poll(Some(&command), &mut it.standby()) })
             {
-                Ok(Outcome::Pending(_)) => None,
+                Ok(StandbyPoll::Pending(_)) => None,
                 step => Some(step),
             }
         })?;
@@ -207,7 +207,7 @@ fn a_collective_that_one_daemon_withdraws_is_asked_back_from_every_other() {
 fn a_collective_that_its_own_daemon_has_begun_is_not_taken_back_whatever_the_cutoff() {
     on_ranks(1, |world| {
         let (mut client, mut daemon) = client_with_a_call(world);
-        world.handle.group.cut_off(0, 1);
+        world.handle.group.announce_cutoff(0, 1);
         daemon.send(&Event::Withdrawn(client.id, 2)).unwrap();
         until(|| client.health().withdrawn_from);
         assert!(!has_left(world, &mut client));

@@ -1,13 +1,13 @@
 //! Sees offloaded sends and receives through, on the DPUs or, if a daemon goes, on the hosts.
 //!
 //! The hosts' own engines match a send with its receive, in the order in which they were posted. All
-//! that follows goes by the receive's *ticket*, so it matters neither where earlier transfers ran nor
+//! that follows goes by the receive's id, so it matters neither where earlier transfers ran nor
 //! when each rank hears of a restart.
 //!
 //! ```text
 //! receiver                                              sender
 //!    posts to its DPU
-//!    |-------------- clear-to-send: ticket --------------->| posts to its DPU
+//!    |-------------- clear-to-send: its id --------------->| posts to its DPU
 //!    |<================ the data, by DPU ==================|
 //!    |-------------- acknowledgement: arrived? ----------->|
 //!    |<-------------- the data, if it has not -------------|
@@ -15,7 +15,7 @@
 //!
 //! A daemon may be done with a send before the data has arrived, so the sender keeps its buffer
 //! until the acknowledgement. That lets either rank take its side back from the DPU at any time. A
-//! receive that was never given to a DPU says so in its ticket, and only the last step remains.
+//! receive that was never given to a DPU says so in its id, and only the last step remains.
 
 #![allow(unsafe_code)]
 
@@ -33,15 +33,15 @@ const MISSING: u8 = 0;
 
 /// Names a receive among those that its rank has running. It is never 0.
 #[derive(Clone, Copy)]
-pub struct Ticket(pub u64);
+pub struct ReceiveId(pub u64);
 
-impl Ticket {
-    /// For the call `token`, which the DPU has in this `generation` of offload, if any.
-    pub fn new(token: Token, generation: Option<u32>) -> Self {
-        Self(generation.map_or(0, |it| u64::from(it) + 1) << 32 | (token + 1))
+impl ReceiveId {
+    /// For the call `token`, which the DPU has in this `epoch` of offload, if any.
+    pub fn new(token: Token, epoch: Option<u32>) -> Self {
+        Self(epoch.map_or(0, |it| u64::from(it) + 1) << 32 | (token + 1))
     }
 
-    pub fn generation(self) -> Option<u32> {
+    pub fn epoch(self) -> Option<u32> {
         ((self.0 >> 32) as u32).checked_sub(1)
     }
 }
@@ -55,7 +55,7 @@ enum Exchange {
 }
 
 struct Transfer {
-    /// Once it has begun, its tag is its ticket.
+    /// Once it has begun, its tag is the receive's id.
     command: Command,
     next: Exchange,
     is_with_dpu: bool,
@@ -82,7 +82,7 @@ impl Transfer {
     /// Takes the next step, and returns its command. There is none once it is complete.
     fn advance(&mut self) -> Option<Command> {
         let (is_send, mut command) = (self.is_send(), self.command);
-        let Command { call, tag: ticket, .. } = command;
+        let Command { call, tag: receive_id, .. } = command;
         match self.next {
             Exchange::Acknowledgement => {
                 let byte = Span::private((&raw mut *self.acknowledgement).cast_const(), 1);
@@ -92,11 +92,12 @@ impl Transfer {
                 };
                 let call = Call::new(side, DataType::U8, 1).with_root(call.root);
                 command = Command::new(call, input, output);
-                (command.tag, self.next) = (ticket << 1, Exchange::Data);
+                (command.tag, self.next) = (receive_id << 1, Exchange::Data);
             }
             Exchange::Data if *self.acknowledgement != ARRIVED => {
                 (command.call.offloaded, command.location) = (false, Location::Local);
-                (command.tag, command.ticket, self.next) = (ticket << 1 | 1, 0, Exchange::End);
+                (command.tag, command.receive_id, self.next) =
+                    (receive_id << 1 | 1, 0, Exchange::End);
             }
             Exchange::Data | Exchange::End => return None,
         }
@@ -128,17 +129,17 @@ impl Transfers {
         self.running += 1;
     }
 
-    /// Gives a call its ticket. Returns its command if that is for the DPU, which has `generation`.
+    /// Gives a call its receive's id. Returns its command if that is for the DPU, which has `epoch`.
     pub fn begin(
         &mut self,
         token: Token,
-        ticket: Ticket,
-        generation: Option<u32>,
+        receive_id: ReceiveId,
+        epoch: Option<u32>,
     ) -> Option<Command> {
         let transfer = &mut self.all[token as usize];
-        (transfer.command.tag, *transfer.acknowledgement) = (ticket.0, MISSING);
-        transfer.next = ticket.generation().map_or(Exchange::Data, |_| Exchange::Acknowledgement);
-        transfer.is_with_dpu = generation.is_some() && generation == ticket.generation();
+        (transfer.command.tag, *transfer.acknowledgement) = (receive_id.0, MISSING);
+        transfer.next = receive_id.epoch().map_or(Exchange::Data, |_| Exchange::Acknowledgement);
+        transfer.is_with_dpu = epoch.is_some() && epoch == receive_id.epoch();
         // A sender awaits the acknowledgement at once, so that the receiver need not wait to send it.
         if !transfer.is_with_dpu || transfer.is_send() {
             transfer.is_with_engine = true;

@@ -4,21 +4,22 @@ use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use outrigger_fabric::Context;
-use outrigger_fabric::driver::Waiter;
 use outrigger_fabric::endpoint::{Progress, Worker};
 use outrigger_fabric::job::Control;
 use outrigger_fabric::link::LinkContext;
 use outrigger_fabric::lock;
+use outrigger_fabric::progress::Waiter;
 use outrigger_fabric::timeouts::{
-    BACKGROUND_POLL, DROP_WAIT, LAST_MESSAGE, MODERATED_TICK, PROGRESS_TICK, backoff,
+    BACKGROUND_POLL, DROP_CHECK, DROP_WAIT, LAST_MESSAGE, MODERATED_TICK, PROGRESS_TICK,
+    SHORTEST_BACKOFF, backoff,
 };
 use outrigger_fabric::wait::{Wakeup, sleep};
 
 use super::moderation::Moderation;
-use super::report::{Gate, report};
+use super::report::{SharedRuntime, report};
 use super::{Driver, Guard, Runtime, State, or_abort};
 use crate::{Error, ErrorKind, Result};
 
@@ -32,7 +33,7 @@ pub struct Background {
     #[deref(forward)]
     runtime: Arc<Runtime>,
     thread: Option<JoinHandle<()>>,
-    gate: Gate,
+    reported: SharedRuntime,
 }
 
 impl Background {
@@ -73,10 +74,10 @@ impl Background {
             .then(spawn)
             .transpose()
             .context(ErrorKind::System, "cannot start the progress thread")?;
-        let gate = Arc::new(Mutex::new(Arc::downgrade(&runtime)));
-        let shared = Arc::clone(&gate);
+        let reported = Arc::new(Mutex::new(Arc::downgrade(&runtime)));
+        let shared = Arc::clone(&reported);
         control.set_reporter(Box::new(move |query| Box::pin(report(Arc::clone(&shared), query))));
-        Ok(Self { runtime, thread, gate })
+        Ok(Self { runtime, thread, reported })
     }
 }
 
@@ -93,14 +94,14 @@ impl Drop for Background {
         };
         let mut state = runtime.lock();
         while state.worker.awake().any(is_owed) && !std::thread::panicking() {
-            let deadline = Instant::now() + DROP_WAIT / 4;
+            let deadline = Instant::now() + DROP_CHECK;
             state = runtime.wait(state, Some(deadline), |state| state.worker.is_empty());
         }
         state.is_closing = true;
         // A peer may yet send what a receive waits for, so the thread is left to finish those.
         let ends_now = state.worker.is_empty();
         drop(state);
-        *lock(&self.gate) = Weak::new();
+        *lock(&self.reported) = Weak::new();
         runtime.thread_wakeup.signal();
         let is_other =
             |thread: &JoinHandle<()>| thread.thread().id() != std::thread::current().id();
@@ -127,7 +128,7 @@ impl Drop for Runtime {
         }
         let deadline = Instant::now() + LAST_MESSAGE;
         while !state.worker.quiesce_all() && Instant::now() < deadline {
-            std::thread::sleep(backoff(Duration::ZERO));
+            std::thread::sleep(SHORTEST_BACKOFF);
         }
         drop(state);
         self.control.say_goodbye(deadline);

@@ -15,13 +15,13 @@ use crate::data::sealed::Operands;
 pub type CallId = usize;
 
 /// The rank whose send a receive from any rank has met.
-pub type Sender = Option<Rank>;
+pub type MatchedRank = Option<Rank>;
 
 /// The data of a call whose request was dropped.
 pub type Orphan = Box<dyn Operands + Send>;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Status {
+pub enum CallState {
     #[default]
     Free,
     /// The number of completions still to come: the engine's, and the DPU's if it is offloaded.
@@ -65,12 +65,12 @@ impl Default for Kind {
 
 #[derive(Default)]
 struct Entry {
-    status: Status,
+    state: CallState,
     kind: Kind,
     call: Option<Call>,
     /// Only some calls have a place in the history.
     started: Option<Instant>,
-    source: Sender,
+    source: MatchedRank,
     waker: Option<Waker>,
     orphan: Option<Orphan>,
     tables: Tables,
@@ -145,7 +145,7 @@ impl Calls {
     ) -> CallId {
         let id = self.free.pop().expect("`next` has made room");
         let entry = &mut self.entries[id];
-        (entry.status, entry.kind, entry.source) = (Status::Running(completions), kind, None);
+        (entry.state, entry.kind, entry.source) = (CallState::Running(completions), kind, None);
         (entry.call, entry.started, self.newest) = (Some(call), self.history.start(), id);
         entry.regions = regions;
         self.running += 1;
@@ -166,7 +166,7 @@ impl Calls {
 
     /// Gives the last call a place in the history, if it is running and has none.
     pub fn time_newest(&mut self, now: Instant) {
-        if let Some(Entry { status: Status::Running(_), started, .. }) =
+        if let Some(Entry { state: CallState::Running(_), started, .. }) =
             self.entries.get_mut(self.newest)
         {
             started.get_or_insert(now);
@@ -204,7 +204,7 @@ impl Calls {
 
     /// It changes nothing for a collective, or for a call that has ended.
     pub fn set_timed(&mut self, id: CallId, is_timed: bool) {
-        if let Entry { status: Status::Running(_), kind: Kind::Transfer(transfer), .. } =
+        if let Entry { state: CallState::Running(_), kind: Kind::Transfer(transfer), .. } =
             &mut self.entries[id]
         {
             self.untimed = self.untimed + usize::from(!is_timed) - usize::from(!transfer.is_timed);
@@ -221,16 +221,21 @@ impl Calls {
     }
 
     fn running_entries(&self) -> impl Iterator<Item = &Entry> {
-        self.entries.iter().filter(|it| matches!(it.status, Status::Running(_)))
+        self.entries.iter().filter(|it| matches!(it.state, CallState::Running(_)))
     }
 
     #[inline]
-    pub fn status(&self, id: CallId) -> Status {
-        self.entries[id].status
+    pub fn state(&self, id: CallId) -> CallState {
+        self.entries[id].state
     }
 
     #[inline]
-    pub fn source(&self, id: CallId) -> Sender {
+    pub fn has_ended(&self, id: CallId) -> bool {
+        !matches!(self.state(id), CallState::Running(_))
+    }
+
+    #[inline]
+    pub fn source(&self, id: CallId) -> MatchedRank {
         self.entries[id].source
     }
 
@@ -244,20 +249,20 @@ impl Calls {
 
     #[inline]
     pub fn complete(&mut self, id: CallId) {
-        match &mut self.entries[id].status {
-            Status::Running(1) => self.end(id, Status::Succeeded),
-            Status::Running(completions) => *completions -= 1,
+        match &mut self.entries[id].state {
+            CallState::Running(1) => self.end(id, CallState::Succeeded),
+            CallState::Running(completions) => *completions -= 1,
             _ => {}
         }
     }
 
     pub fn fail_all(&mut self, is_quiesced: bool) {
         for id in 0..self.entries.len() {
-            if let Entry { status: Status::Running(_), orphan, .. } = &mut self.entries[id] {
+            if let Entry { state: CallState::Running(_), orphan, .. } = &mut self.entries[id] {
                 if let Some(orphan) = orphan.as_mut().filter(|_| !is_quiesced) {
                     orphan.quarantine();
                 }
-                self.end(id, Status::Failed);
+                self.end(id, CallState::Failed);
             }
         }
     }
@@ -280,14 +285,14 @@ impl Calls {
     /// Forgets a call that has ended.
     #[inline]
     pub fn release(&mut self, id: CallId) {
-        self.entries[id].status = Status::Free;
+        self.entries[id].state = CallState::Free;
         self.free.push(id);
     }
 
     #[inline]
-    fn end(&mut self, id: CallId, status: Status) {
+    fn end(&mut self, id: CallId, state: CallState) {
         let entry = &mut self.entries[id];
-        (entry.status, entry.regions) = (status, None);
+        (entry.state, entry.regions) = (state, None);
         self.running -= 1;
         if let Some(started) = entry.started
             && let Some(call) = entry.call

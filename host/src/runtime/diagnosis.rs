@@ -21,10 +21,10 @@ pub enum Diagnosis {
     /// A link has been given more time.
     Extended,
     /// A task is asking the daemon and the other ranks.
-    Asking(Arc<OnceLock<Finding>>),
+    Asking(Arc<OnceLock<StallCause>>),
 }
 
-pub enum Finding {
+pub enum StallCause {
     /// A host does not see the work that its DPU does alone. That last moved so long ago.
     Moving(Duration),
     Stuck(Error),
@@ -84,11 +84,11 @@ impl Driver {
         let waited = now.saturating_duration_since(self.stalled_since?);
         match &self.diagnosis {
             Diagnosis::Asking(finding) => match finding.get()? {
-                Finding::Stuck(error) => {
+                StallCause::Stuck(error) => {
                     self.log_dump(links);
                     return Some(error.clone());
                 }
-                Finding::Moving(idle_time) => {
+                StallCause::Moving(idle_time) => {
                     (self.stalled_since, self.diagnosis) =
                         (now.checked_sub(*idle_time), Diagnosis::None);
                 }
@@ -116,8 +116,8 @@ impl Driver {
             self.log_dump(links);
             return Some(error.clone());
         }
-        let line = self.offload.as_ref().filter(|_| offloaded.is_some());
-        let line = line.and_then(|client| client.daemon());
+        let daemon = self.offload.as_ref().filter(|_| offloaded.is_some());
+        let daemon = daemon.and_then(|client| client.daemon());
         let (place, suspect) = match stall.filter(|stall| !stall.call.collective.is_tagged()) {
             Some(Stall { call, number, peer: Some(peer), .. }) => {
                 let link = describe_link(links, peer);
@@ -131,28 +131,28 @@ impl Driver {
         let (control, id) = (&self.group.control, self.group.id());
         let find = async move {
             let mut silent = None;
-            if let Some((line, id)) = line {
-                match Arc::clone(&line).query(id, DAEMON_STATUS).await.map(|it| it.idle_time) {
+            if let Some((daemon, id)) = daemon {
+                match Arc::clone(&daemon).query(id, DAEMON_STATUS).await.map(|it| it.idle_time) {
                     Some(Some(idle_time)) if idle_time < timeout => {
-                        return Finding::Moving(idle_time);
+                        return StallCause::Moving(idle_time);
                     }
                     Some(_) => {}
-                    None => silent = Some(line.name(rank)),
+                    None => silent = Some(daemon.name(rank)),
                 }
             }
             let error = match (silent, alone) {
-                (None, Some(error)) => return Finding::Stuck(error),
+                (None, Some(error)) => return StallCause::Stuck(error),
                 (silent, _) => status_query(silent).await,
             };
             let error = if error.ranks().is_empty() { error.blaming([suspect]) } else { error };
-            Finding::Stuck(error.during(format_args!("rank {rank} is stuck in {place}")))
+            StallCause::Stuck(error.during(format_args!("rank {rank} is stuck in {place}")))
         };
         let (finding, notifier) = (Arc::new(OnceLock::new()), control.notifier().clone());
         self.diagnosis = Diagnosis::Asking(Arc::clone(&finding));
         let task = async move {
             // The calls must end even if a log subscriber panics in there.
             let found = AssertUnwindSafe(find).catch_unwind().await.unwrap_or_else(|_| {
-                Finding::Stuck(Error::new(ErrorKind::Timeout, "a call timed out"))
+                StallCause::Stuck(Error::new(ErrorKind::Timeout, "a call timed out"))
             });
             _ = finding.set(found);
             notifier.notify(id);

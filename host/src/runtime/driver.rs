@@ -9,12 +9,12 @@ use outrigger_core::Rank;
 use outrigger_core::call::{Call, Collective};
 use outrigger_core::engine::{Command, Config, Engine, Location, MAX_IN_FLIGHT, Refusal};
 use outrigger_fabric::CallRegions;
-use outrigger_fabric::driver::Waiter;
 use outrigger_fabric::endpoint::{Links, Progress};
 use outrigger_fabric::job::Group;
+use outrigger_fabric::progress::Waiter;
 use outrigger_fabric::timeouts::BUSY_POLL;
 
-use super::calls::{CallId, Calls, Deliveries, Kind, Sender, Status, Transfer};
+use super::calls::{CallId, CallState, Calls, Deliveries, Kind, MatchedRank, Transfer};
 use super::command;
 use super::diagnosis::Diagnosis;
 use super::failure::{Finishing, Phase};
@@ -50,7 +50,7 @@ pub struct Driver {
 }
 
 /// How a call failed.
-pub struct Outcome {
+pub struct CallFailure {
     pub error: Error,
     pub must_quarantine: bool,
 }
@@ -282,7 +282,7 @@ impl Driver {
         let mut command = command::build(operation, data, self.engine.config(), tables)?;
         if let Some(client) = self.offload.as_mut().filter(|client| client.wants(&command.call)) {
             (command.call.offloaded, command.location) = (true, Location::Offloaded);
-            command.ticket = client.prepare(id as u64);
+            command.receive_id = client.prepare(id as u64);
         }
         let regions = match CallRegions::may_suit(&command) && !command.call.offloaded {
             // SAFETY: the caller keeps the data until the call ends, which drops the regions.
@@ -344,7 +344,7 @@ impl Driver {
         while let Some(released) = self.held.release(&mut self.engine) {
             let HeldReceive { id, mut command, is_from_any, refused_after, .. } = released;
             if let Some(client) = self.offload.as_mut().filter(|_| command.call.offloaded) {
-                command.ticket = client.prepare(id as u64);
+                command.receive_id = client.prepare(id as u64);
             }
             // SAFETY: the call has not ended, so whoever submitted it still keeps the data.
             unsafe { self.post(id, &command, links) }.map_err(|refusal| {
@@ -363,11 +363,11 @@ impl Driver {
 
     /// The outcome of a call that has ended, which forgets the call.
     #[inline]
-    pub fn take(&mut self, id: CallId) -> Option<Result<Sender, Outcome>> {
-        let outcome = match (self.calls.status(id), &self.phase) {
-            (Status::Succeeded, _) => Ok(self.calls.source(id)),
-            (Status::Failed, Phase::Ended { error, is_quiesced }) => {
-                Err(Outcome { error: error.clone(), must_quarantine: !is_quiesced })
+    pub fn take(&mut self, id: CallId) -> Option<Result<MatchedRank, CallFailure>> {
+        let outcome = match (self.calls.state(id), &self.phase) {
+            (CallState::Succeeded, _) => Ok(self.calls.source(id)),
+            (CallState::Failed, Phase::Ended { error, is_quiesced }) => {
+                Err(CallFailure { error: error.clone(), must_quarantine: !is_quiesced })
             }
             _ => return None,
         };

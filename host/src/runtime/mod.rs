@@ -22,18 +22,18 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use outrigger_fabric::driver::Waiter;
 use outrigger_fabric::endpoint::{CommunicatorKey, Progress, Worker};
 use outrigger_fabric::job::Control;
 use outrigger_fabric::link::LinkId;
+use outrigger_fabric::progress::Waiter;
 use outrigger_fabric::wait::{FutexWait, Poller, Wakeup, sleep};
 
 use crate::data::Described;
 use crate::{Operation, Result};
 
 pub use background::Background;
-pub use calls::{CallId, Sender, Status};
-pub use driver::{Driver, Outcome};
+pub use calls::{CallId, CallState, MatchedRank, Orphan};
+pub use driver::{CallFailure, Driver};
 
 pub struct State {
     pub worker: Worker<Driver>,

@@ -10,7 +10,7 @@ use futures::channel::oneshot;
 use outrigger_core::mux::CommunicatorId;
 use outrigger_fabric::endpoint::{Member, PeerStats};
 use outrigger_fabric::job::inspect::{
-    CallReport, CommunicatorReport, DaemonReport, LinkReport, ProcessReport, Query, Route,
+    CallReport, CommunicatorReport, DaemonReport, LinkEnds, LinkReport, ProcessReport, Query,
 };
 use outrigger_fabric::lock;
 use outrigger_fabric::task::{pause, unless};
@@ -26,7 +26,7 @@ const MOST_WITH_LINKS: usize = 64;
 
 /// Reports hold this lock for as long as they hold the runtime. Its owner can so make sure that the
 /// runtime does not end on a report's thread, which the process would not wait for.
-pub type Gate = Arc<Mutex<Weak<Runtime>>>;
+pub type SharedRuntime = Arc<Mutex<Weak<Runtime>>>;
 
 /// A query that waits for the thread that holds the worker.
 pub type Pending = (Query, oneshot::Sender<Snapshot>);
@@ -37,15 +37,15 @@ pub struct Snapshot {
     daemon: Option<(Arc<DaemonConnection>, CommunicatorId, Arc<[Member]>)>,
 }
 
-pub async fn report(gate: Gate, query: Query) -> Option<ProcessReport> {
-    let Snapshot { mut report, daemon } = snapshot(&gate, query).await?;
+pub async fn report(reported: SharedRuntime, query: Query) -> Option<ProcessReport> {
+    let Snapshot { mut report, daemon } = snapshot(&reported, query).await?;
     if let Some((daemon, id, members)) = daemon {
         let address = daemon.address.clone();
         let answer = daemon.query(id, DAEMON_REPORT).await;
         report.daemon = Some(DaemonReport { address, is_answering: answer.is_some() });
         let links = answer.into_iter().flat_map(|answer| answer.links);
         report.links.extend(links.filter_map(|PeerStats { rank, transport, link, .. }| {
-            let route = Route::Daemons(members.get(rank)?.address.endpoint);
+            let route = LinkEnds::Daemons(members.get(rank)?.address.endpoint);
             Some(LinkReport { endpoint: 0, route, transport, stats: link })
         }));
     }
@@ -54,16 +54,16 @@ pub async fn report(gate: Gate, query: Query) -> Option<ProcessReport> {
 
 /// It never waits for the worker's lock: a busy caller may keep that from it, and with no threads this
 /// task runs under it. The holder takes the snapshot when it steps aside, or this finds the lock free.
-async fn snapshot(gate: &Gate, query: Query) -> Option<Snapshot> {
+async fn snapshot(reported: &SharedRuntime, query: Query) -> Option<Snapshot> {
     let (sender, mut answer) = oneshot::channel();
-    with_runtime(gate, |runtime| {
+    with_runtime(reported, |runtime| {
         let mut pending = lock(&runtime.pending_reports);
         pending.push((query, sender));
         runtime.contenders.fetch_add(1, Ordering::Relaxed);
     })?;
     let started = Instant::now();
     loop {
-        with_runtime(gate, |runtime| match runtime.state.try_lock() {
+        with_runtime(reported, |runtime| match runtime.state.try_lock() {
             Ok(mut state) => runtime.take_pending_snapshots(&mut state),
             Err(_) => runtime.wakeup.signal(),
         })?;
@@ -73,8 +73,8 @@ async fn snapshot(gate: &Gate, query: Query) -> Option<Snapshot> {
     }
 }
 
-fn with_runtime(gate: &Gate, work: impl FnOnce(&Runtime)) -> Option<()> {
-    lock(gate).upgrade().map(|runtime| work(&runtime))
+fn with_runtime(reported: &SharedRuntime, work: impl FnOnce(&Runtime)) -> Option<()> {
+    lock(reported).upgrade().map(|runtime| work(&runtime))
 }
 
 impl Runtime {
@@ -111,9 +111,9 @@ impl State {
             let (driver, own, _) = worker.enter(key);
             for PeerStats { rank, transport, link, .. } in own.stats() {
                 let peer = driver.group.members()[rank].address.endpoint;
-                links.insert(Route::Peer(peer), (transport, link));
+                links.insert(LinkEnds::Peer(peer), (transport, link));
             }
-            links.extend((0..).map(Route::Worker).zip(own.offload_stats()));
+            links.extend((0..).map(LinkEnds::Worker).zip(own.offload_stats()));
         }
         let link =
             |(route, (transport, stats))| LinkReport { endpoint: 0, route, transport, stats };

@@ -61,7 +61,7 @@ impl VerbsLink {
                 self.lanes[index].push(message);
             }
         }
-        // A driver may go to sleep after a poll that brought nothing, with no flush in between.
+        // A worker may go to sleep after a poll that brought nothing, with no flush in between.
         self.flush();
     }
 

@@ -41,7 +41,7 @@ use outrigger_core::link::{Geometry, LinkError};
 use outrigger_core::timing::Nanos;
 
 pub use self::context::Context;
-use self::context::{Event, Member, Payload};
+use self::context::{ContextShare, Event, Payload};
 pub use self::domain::revoke;
 use self::format::{Control, Envelope};
 use self::lane::{Lane, Work};
@@ -78,7 +78,7 @@ pub struct LaneCounters {
 pub struct VerbsLink {
     // Before all memory, so that the QPs are destroyed first.
     lanes: Vec<Lane>,
-    member: Member,
+    member: ContextShare,
     events: Vec<Event>,
     outbox: Outbox,
     regions: Regions,

@@ -9,7 +9,7 @@ use outrigger_core::lanes::{Receiver, Sender};
 use outrigger_core::link::{Geometry, LinkError};
 use serde::{Deserialize, Serialize};
 
-use super::context::{Context, Event, Member};
+use super::context::{Context, ContextShare, Event};
 use super::domain::Domain;
 use super::format::MOST_RAILS;
 use super::lane::Lane;
@@ -67,7 +67,7 @@ impl VerbsLink {
         plan.check(count)?;
         let open = |it: &RailPlan| Domain::of(context, protection, &it.rail.local.device);
         let domains = rails.iter().map(open).collect::<Result<Vec<_>>>()?;
-        let mut member = Member::new(context, geometry, domains.clone())?;
+        let mut member = ContextShare::new(context, geometry, domains.clone())?;
         let (mut lanes, mut buffers) = (Vec::new(), 0..0);
         for (index, RailPlan { rail, source_ports }) in rails.iter().enumerate() {
             let limits = domains[index].limits(rail.local.port)?;

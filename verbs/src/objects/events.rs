@@ -1,6 +1,6 @@
 //! A device's asynchronous events.
 //!
-//! Each event goes to one reader, and several drivers may share a device. So whoever reads an event
+//! Each event goes to one reader, and several workers may share a device. So whoever reads an event
 //! records it in the device, and then signals a descriptor that all of them watch.
 
 use std::ffi::c_int;

@@ -1,14 +1,12 @@
 //! Moves checked data through one rank's daemon, or through two ranks' and the link between them.
 
-use std::sync::mpsc;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use outrigger::{Builder, Communicator, LaneStats, ReduceOp};
 use outrigger_fabric::paths::{RailCheck, lanes_at_fault};
 use outrigger_fabric::task::block_on;
 use outrigger_fabric::timeouts::TIMED_BURST;
-use outrigger_fabric::{Context, ControlConnection, Error, ErrorKind, Result};
+use outrigger_fabric::{ControlConnection, Error, ErrorKind, Result};
 
 /// The elements of the first call, which is not timed.
 const LEAST_COUNT: usize = 1 << 14;
@@ -95,11 +93,8 @@ fn exercise(world: &Communicator) -> Result<f64> {
 
 /// Runs `check` on a thread that is left behind if it takes longer than `time`.
 fn within(time: Duration, check: impl FnOnce() -> Result<RailCheck> + Send + 'static) -> RailCheck {
-    let (sender, outcome) = mpsc::channel();
-    let started = thread::Builder::new().spawn(move || sender.send(check()));
-    let late = || Error::new(ErrorKind::Timeout, format!("no answer in {} s", time.as_secs()));
-    let checked = started.context(ErrorKind::System, "cannot start a thread");
-    let checked = checked.and_then(|_| outcome.recv_timeout(time).map_err(|_| late())?);
+    let checked =
+        crate::threads::within(time, &format!("no answer in {} s", time.as_secs()), check);
     checked.unwrap_or_else(|error| RailCheck::failed(None, error))
 }
 

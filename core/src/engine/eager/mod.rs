@@ -101,8 +101,8 @@ impl Engine {
         }
     }
 
-    /// Does all that it can. Returns whether that was anything, and the token if the call is over. If it
-    /// `is_brief`, a poll that is not will follow unless the call ends.
+    /// Does all that it can. Returns whether that was anything, and the token if the call is over. With
+    /// `is_brief` the announcement may be put off, since the caller promises a full poll unless the call ends.
     #[inline(always)]
     pub(super) fn advance_eager(
         &mut self,

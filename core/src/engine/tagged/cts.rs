@@ -11,8 +11,8 @@ use crate::wire::{Le32, Le64};
 pub enum Target {
     Slots,
     Window(RemoteKey),
-    /// To a receive that is offloaded, and has this ticket.
-    Ticket(u64),
+    /// To a receive that is offloaded, and has this id.
+    Offloaded(u64),
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -24,9 +24,9 @@ struct WithWindow {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct WithTicket {
+struct WithReceiveId {
     refusals: Le32,
-    ticket: Le64,
+    receive_id: Le64,
 }
 
 /// How many transfers with the same peer and tag were refused before the receive, and then its
@@ -47,11 +47,11 @@ impl CtsPayload {
                 fields.window = window;
                 size_of::<WithWindow>()
             }
-            Target::Ticket(ticket) => {
-                let start = &mut bytemuck::bytes_of_mut(&mut fields)[..size_of::<WithTicket>()];
+            Target::Offloaded(receive_id) => {
+                let start = &mut bytemuck::bytes_of_mut(&mut fields)[..size_of::<WithReceiveId>()];
                 *bytemuck::from_bytes_mut(start) =
-                    WithTicket { refusals, ticket: Le64::new(ticket) };
-                size_of::<WithTicket>()
+                    WithReceiveId { refusals, receive_id: Le64::new(receive_id) };
+                size_of::<WithReceiveId>()
             }
         };
         Self { fields, len }
@@ -66,8 +66,9 @@ impl CtsPayload {
     #[inline]
     pub fn parse(frame: &Frame) -> Option<(u32, Target)> {
         let window = |it: WithWindow| (it.refusals.get(), Target::Window(it.window));
-        let ticket = |it: WithTicket| (it.refusals.get(), Target::Ticket(it.ticket.get()));
+        let receive_id =
+            |it: WithReceiveId| (it.refusals.get(), Target::Offloaded(it.receive_id.get()));
         let bare = frame.read().map(|refusals: Le32| (refusals.get(), Target::Slots));
-        bare.or_else(|| frame.read().map(window)).or_else(|| frame.read().map(ticket))
+        bare.or_else(|| frame.read().map(window)).or_else(|| frame.read().map(receive_id))
     }
 }

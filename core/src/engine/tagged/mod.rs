@@ -26,7 +26,7 @@ mod staging;
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
-use self::peers::{PeerId, Peers};
+use self::peers::{PeerIndex, Peers};
 use self::probe::Unmatched;
 use self::receive::Receive;
 use self::refusals::Refusals;
@@ -55,7 +55,7 @@ struct Transfer {
     moved: u64,
     /// How many transfers with its peer and tag this rank had refused before it.
     refusals: u32,
-    peer: PeerId,
+    peer: PeerIndex,
     location: Location,
 }
 
@@ -107,8 +107,8 @@ pub struct Tagged {
     moved: bool,
     outlives_peers: bool,
     defers_losses: bool,
-    /// The offloaded sends that have met a receive with a ticket.
-    pub tickets: VecDeque<(Token, u64)>,
+    /// The offloaded sends that have met their receives, and the ids of those.
+    pub receive_ids: VecDeque<(Token, u64)>,
     /// The peers that have closed while transfers waited for them.
     pub closed_peers: Vec<Rank>,
     /// The tokens of finished calls. The engine adds those of its collectives to the same list.
@@ -140,14 +140,17 @@ impl Tagged {
     }
 
     pub fn post(&mut self, command: &Command, buffers: CallBuffers<4>) {
-        let Command { call, tag, ticket, location, .. } = *command;
+        let Command { call, tag, receive_id, location, .. } = *command;
         let is_send = call.collective == Collective::Send;
         let data = buffers.only(if is_send { INPUT } else { OUTPUT });
         let (peer, refusals) = (self.peers.id(call.root), self.refusals.begin((call.root, tag)));
         let transfer = Transfer { tag, call, data, moved: 0, refusals, peer, location };
         self.peers.activate(peer);
-        let posted =
-            if is_send { self.post_send(transfer) } else { self.post_receive(transfer, ticket) };
+        let posted = if is_send {
+            self.post_send(transfer)
+        } else {
+            self.post_receive(transfer, receive_id)
+        };
         if let Err(fault) = posted {
             self.fault.get_or_insert(fault);
         }
@@ -222,7 +225,7 @@ impl Tagged {
 
     /// Takes frames from `peer` only while it owes any, so that one which has finished may close.
     #[inline]
-    fn listen(&mut self, peer: PeerId, transport: &mut impl Transport) -> Result<()> {
+    fn listen(&mut self, peer: PeerIndex, transport: &mut impl Transport) -> Result<()> {
         let (mut frames, mut bytes) = (0, 0);
         while self.peers[peer].awaited > 0
             && frames < BURST
@@ -236,7 +239,11 @@ impl Tagged {
 
     /// Takes the next frame from `peer` if it can, and returns its length.
     #[inline(always)]
-    fn take_frame(&mut self, peer: PeerId, transport: &mut impl Transport) -> Result<Option<u64>> {
+    fn take_frame(
+        &mut self,
+        peer: PeerIndex,
+        transport: &mut impl Transport,
+    ) -> Result<Option<u64>> {
         let rank = self.peers[peer].rank;
         let mut peeked = link(transport, rank);
         let Some(frame) = peeked.peek()? else { return Ok(None) };

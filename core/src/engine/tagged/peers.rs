@@ -15,9 +15,9 @@ use crate::queues::List;
 const MAX_PENDING: usize = 32;
 
 /// Counts the peers that there has been a transfer with, so that the others cost no memory.
-pub type PeerId = u16;
+pub type PeerIndex = u16;
 
-const _: () = assert!(crate::MAX_RANKS <= 1 << PeerId::BITS);
+const _: () = assert!(crate::MAX_RANKS <= 1 << PeerIndex::BITS);
 
 #[derive(Default)]
 pub struct Peer {
@@ -56,32 +56,32 @@ impl Peer {
 #[derive(Default)]
 pub struct Peers {
     all: Vec<Peer>,
-    ids: HashMap<Rank, PeerId>,
+    ids: HashMap<Rank, PeerIndex>,
     /// The one that was last looked up, which is most often the next.
-    latest: PeerId,
-    pub active: Vec<PeerId>,
+    latest: PeerIndex,
+    pub active: Vec<PeerIndex>,
 }
 
 impl Peers {
     #[inline]
-    pub fn id(&mut self, rank: Rank) -> PeerId {
+    pub fn id(&mut self, rank: Rank) -> PeerIndex {
         if self.all.get(usize::from(self.latest)).is_none_or(|peer| peer.rank != rank) {
             self.latest = self.find_or_add(rank);
         }
         self.latest
     }
 
-    fn find_or_add(&mut self, rank: Rank) -> PeerId {
+    fn find_or_add(&mut self, rank: Rank) -> PeerIndex {
         *self.ids.entry(rank).or_insert_with(|| {
             self.all.push(Peer { rank, ..Peer::default() });
             self.active.reserve(self.all.len() - self.active.len());
-            (self.all.len() - 1) as PeerId
+            (self.all.len() - 1) as PeerIndex
         })
     }
 
     /// Has polls visit `peer` until it has nothing left to do.
     #[inline]
-    pub fn activate(&mut self, peer: PeerId) {
+    pub fn activate(&mut self, peer: PeerIndex) {
         if !core::mem::replace(&mut self[peer].is_active, true) {
             self.active.push(peer);
         }
@@ -105,18 +105,18 @@ impl Peers {
     }
 }
 
-impl Index<PeerId> for Peers {
+impl Index<PeerIndex> for Peers {
     type Output = Peer;
 
     #[inline]
-    fn index(&self, peer: PeerId) -> &Peer {
+    fn index(&self, peer: PeerIndex) -> &Peer {
         &self.all[usize::from(peer)]
     }
 }
 
-impl IndexMut<PeerId> for Peers {
+impl IndexMut<PeerIndex> for Peers {
     #[inline]
-    fn index_mut(&mut self, peer: PeerId) -> &mut Peer {
+    fn index_mut(&mut self, peer: PeerIndex) -> &mut Peer {
         &mut self.all[usize::from(peer)]
     }
 }

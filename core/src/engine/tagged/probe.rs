@@ -16,7 +16,7 @@
 //! the two cases apart, the receiver hears of each send exactly once, by its RTS or by its first
 //! data, and pairs it with the oldest receive for that peer and tag that has no send yet.
 
-use super::peers::PeerId;
+use super::peers::PeerIndex;
 use super::{BURST, Key, Tagged, link};
 use crate::Rank;
 use crate::engine::{Channel, Fault, MAX_IN_FLIGHT, Result, Transport};
@@ -111,7 +111,7 @@ impl Tagged {
         Ok(self.moved)
     }
 
-    fn probe_peer(&mut self, peer: PeerId, transport: &mut impl Transport) -> Result<()> {
+    fn probe_peer(&mut self, peer: PeerIndex, transport: &mut impl Transport) -> Result<()> {
         if !self.peers[peer].is_probed {
             let probe = Header::new(FrameKind::Probe, 0, 0);
             if link(transport, self.peers[peer].rank).send_small(&probe, &[])? {
@@ -128,7 +128,7 @@ impl Tagged {
         Ok(())
     }
 
-    pub(super) fn take_probe(&mut self, peer: PeerId) -> Result<()> {
+    pub(super) fn take_probe(&mut self, peer: PeerIndex) -> Result<()> {
         if core::mem::replace(&mut self.peers[peer].wants_rts, true) {
             return Err(Fault::protocol(self.peers[peer].rank, "a second probe"));
         }
@@ -137,7 +137,11 @@ impl Tagged {
     }
 
     #[inline]
-    pub(super) fn send_rts(&mut self, peer: PeerId, transport: &mut impl Transport) -> Result<()> {
+    pub(super) fn send_rts(
+        &mut self,
+        peer: PeerIndex,
+        transport: &mut impl Transport,
+    ) -> Result<()> {
         let peer = &mut self.peers[peer];
         if !peer.wants_rts {
             return Ok(());
@@ -155,7 +159,7 @@ impl Tagged {
         Ok(())
     }
 
-    pub(super) fn take_rts(&mut self, peer: PeerId, tag: u64) -> Result<()> {
+    pub(super) fn take_rts(&mut self, peer: PeerIndex, tag: u64) -> Result<()> {
         let peer = &mut self.peers[peer];
         if !peer.is_probed {
             return Err(Fault::protocol(peer.rank, "a request to send that no probe asked for"));

@@ -1,7 +1,7 @@
 //! The receiving side of a transfer.
 
 use super::cts::{CtsPayload, Target};
-use super::peers::PeerId;
+use super::peers::PeerIndex;
 use super::{BURST, Tagged, Transfer, link};
 use crate::Rank;
 use crate::call::Collective;
@@ -27,7 +27,7 @@ pub struct Receive {
     /// Its handle among the unmatched receives, until its send has been heard of.
     pub unmatched: Option<Handle>,
     window: Option<Handle>,
-    ticket: u64,
+    receive_id: u64,
     /// How many of its segments are on their way to the host.
     pub stores: u8,
     phase: Phase,
@@ -35,10 +35,11 @@ pub struct Receive {
 
 impl Tagged {
     #[inline]
-    pub(super) fn post_receive(&mut self, transfer: Transfer, ticket: u64) -> Result<()> {
+    pub(super) fn post_receive(&mut self, transfer: Transfer, receive_id: u64) -> Result<()> {
         let (key, peer) = (transfer.key(), &mut self.peers[transfer.peer]);
         let phase = Phase::Posted;
-        let receive = Receive { transfer, unmatched: None, window: None, ticket, stores: 0, phase };
+        let receive =
+            Receive { transfer, unmatched: None, window: None, receive_id, stores: 0, phase };
         let handle = self.receives.insert(receive);
         let unmatched = self.unmatched.add_receive(key, handle);
         self.receives[handle].unmatched = unmatched;
@@ -50,11 +51,15 @@ impl Tagged {
     }
 
     #[inline]
-    pub(super) fn send_cts(&mut self, peer: PeerId, transport: &mut impl Transport) -> Result<()> {
+    pub(super) fn send_cts(
+        &mut self,
+        peer: PeerIndex,
+        transport: &mut impl Transport,
+    ) -> Result<()> {
         let peer = &mut self.peers[peer];
         for _ in 0..BURST {
             let Some(&handle) = self.queued.front(&peer.cts_due) else { break };
-            let Receive { transfer, window, ticket, phase, .. } = &mut self.receives[handle];
+            let Receive { transfer, window, receive_id, phase, .. } = &mut self.receives[handle];
             let mut link = link(transport, peer.rank);
             if transfer.len() >= PUT_FROM_BYTES
                 && transfer.location == Location::Local
@@ -65,7 +70,7 @@ impl Tagged {
             }
             let target = match *window {
                 Some(window) => Target::Window(*self.windows[window].remote_key()),
-                None if *ticket != 0 => Target::Ticket(*ticket),
+                None if *receive_id != 0 => Target::Offloaded(*receive_id),
                 None => Target::Slots,
             };
             let payload = CtsPayload::new(transfer.refusals, target);

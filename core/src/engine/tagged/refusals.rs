@@ -14,7 +14,7 @@ use alloc::collections::BTreeMap;
 
 use hashbrown::HashMap;
 
-use super::peers::PeerId;
+use super::peers::PeerIndex;
 use super::send::Waiting;
 use super::{BURST, Key, Tagged, Transfer, link};
 use crate::Rank;
@@ -121,7 +121,7 @@ impl Tagged {
     #[inline]
     pub(super) fn send_refusals(
         &mut self,
-        peer: PeerId,
+        peer: PeerIndex,
         transport: &mut impl Transport,
     ) -> Result<()> {
         let peer = &mut self.peers[peer];

@@ -1,7 +1,7 @@
 //! The sending side of a transfer, which is where the two sides are matched.
 
 use super::cts::{CtsPayload, Target};
-use super::peers::PeerId;
+use super::peers::PeerIndex;
 use super::{BURST, Tagged, Transfer, link};
 use crate::call::Collective;
 use crate::engine::agreement::mismatch;
@@ -60,7 +60,7 @@ impl Tagged {
         self.check_not_refused(&self.sends[handle].transfer)
     }
 
-    pub(super) fn take_cts(&mut self, peer: PeerId, frame: &Frame) -> Result<()> {
+    pub(super) fn take_cts(&mut self, peer: PeerIndex, frame: &Frame) -> Result<()> {
         let (header, peer) = (&frame.header, &mut self.peers[peer]);
         let Some((refusals, target)) = CtsPayload::parse(frame) else {
             return Err(Fault::protocol(peer.rank, "a malformed clear-to-send"));
@@ -94,8 +94,8 @@ impl Tagged {
             let ours = (self.rank, Fingerprint::of(&send.call));
             return Err(mismatch(send.tag, ours, (send.call.root, *fingerprint)));
         }
-        if let (&Target::Ticket(ticket), Location::Offloaded) = (target, send.location) {
-            self.tickets.push_back((send.data.token(), ticket));
+        if let (&Target::Offloaded(receive_id), Location::Offloaded) = (target, send.location) {
+            self.receive_ids.push_back((send.data.token(), receive_id));
         }
         if send.location != Location::Staged || self.staging.join_sends(handle) {
             self.queued.push(&mut self.peers[send.peer].cleared, handle);
@@ -104,7 +104,11 @@ impl Tagged {
     }
 
     #[inline]
-    pub(super) fn send_data(&mut self, peer: PeerId, transport: &mut impl Transport) -> Result<()> {
+    pub(super) fn send_data(
+        &mut self,
+        peer: PeerIndex,
+        transport: &mut impl Transport,
+    ) -> Result<()> {
         while let Some((pin, segment)) = self.peers[peer].pending.retire(transport)? {
             let send = &mut self.sends[segment.send];
             pin.remove([send.transfer.data.pins(), self.staging.for_sends.pins()]);

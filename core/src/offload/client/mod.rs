@@ -5,7 +5,7 @@ mod worker;
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
-use self::worker::{Job, Worker};
+use self::worker::{PostedCall, WorkerLink};
 use super::Bridge;
 use super::raw::Workers;
 use crate::call::Call;
@@ -20,9 +20,9 @@ use crate::wire::offload::MAX_UNEVEN_OFFLOADS;
 pub struct Client {
     slice_bytes: u64,
     segment_bytes: u64,
-    workers: Vec<Worker>,
+    workers: Vec<WorkerLink>,
     /// By the number that the DPU knows a call by.
-    jobs: Table<Job>,
+    calls: Table<PostedCall>,
     /// The collectives that wait for the DPU to have room for another table.
     held_back: VecDeque<u32>,
     uneven_posted: usize,
@@ -32,7 +32,8 @@ impl Client {
     /// A client of a DPU whose engines have `geometry`, with a link in `links` to each of
     /// `workers`.
     pub fn new(geometry: Geometry, workers: usize, links: &mut impl Bridge) -> Self {
-        let workers = (0..workers).map(|at| Worker::new(at, geometry, links.reach(at))).collect();
+        let workers =
+            (0..workers).map(|at| WorkerLink::new(at, geometry, links.reach(at))).collect();
         let (slice_bytes, segment_bytes) =
             (geometry.slice_bytes() as u64, geometry.segment_bytes() as u64);
         Self { slice_bytes, segment_bytes, workers, ..Self::default() }
@@ -68,9 +69,17 @@ impl Client {
             collective.is_uneven() || (call.bytes() > self.slice_bytes && !collective.is_tagged());
         let workers = if is_shared { self.workers.len() } else { 1 };
         let (has_extents, workers_left) = (lens.map(|len| len > 0), workers);
-        let job =
-            Job { call, tag, in_place, sequence, buffers, has_extents, workers, workers_left };
-        let number = self.jobs.insert(job);
+        let posted = PostedCall {
+            call,
+            tag,
+            in_place,
+            sequence,
+            buffers,
+            has_extents,
+            workers,
+            workers_left,
+        };
+        let number = self.calls.insert(posted);
         if collective.is_tagged() {
             self.workers[0].post(number);
         } else {
@@ -85,7 +94,7 @@ impl Client {
         links: &mut impl Bridge,
         complete: impl FnMut(Token),
     ) -> Result<bool, LinkError> {
-        if self.jobs.is_empty() {
+        if self.calls.is_empty() {
             return Ok(false);
         }
         self.advance(&mut Workers(links), complete).map_err(|fault| match fault {
@@ -100,42 +109,42 @@ impl Client {
         mut complete: impl FnMut(Token),
     ) -> Result<bool> {
         while let Some(&number) = self.held_back.front() {
-            let job = &self.jobs[number];
-            if job.call.collective.is_uneven() {
+            let posted = &self.calls[number];
+            if posted.call.collective.is_uneven() {
                 if self.uneven_posted == MAX_UNEVEN_OFFLOADS {
                     break;
                 }
                 self.uneven_posted += 1;
             }
             self.held_back.pop_front();
-            self.workers[..job.workers].iter_mut().for_each(|worker| worker.post(number));
+            self.workers[..posted.workers].iter_mut().for_each(|worker| worker.post(number));
         }
         let (mut moved, mut closed) = (false, Ok(()));
         for worker in &mut self.workers {
-            match worker.poll(links, &self.jobs) {
+            match worker.poll(links, &self.calls) {
                 // The other workers may still complete the calls that this one has finished.
                 Err(fault @ Fault::Link { error: LinkError::Closed, .. }) => closed = Err(fault),
                 polled => moved |= polled?,
             }
         }
         for number in self.workers.iter_mut().flat_map(|worker| worker.ended.drain(..)) {
-            self.jobs[number].workers_left -= 1;
-            if self.jobs[number].workers_left == 0 {
-                let mut job = self.jobs.remove(number);
-                self.uneven_posted -= usize::from(job.call.collective.is_uneven());
-                complete(job.buffers.finish()?);
+            self.calls[number].workers_left -= 1;
+            if self.calls[number].workers_left == 0 {
+                let mut posted = self.calls.remove(number);
+                self.uneven_posted -= usize::from(posted.call.collective.is_uneven());
+                complete(posted.buffers.finish()?);
             }
         }
-        if self.jobs.is_empty() {
+        if self.calls.is_empty() {
             trim(&mut self.held_back);
-            self.workers.iter_mut().for_each(Worker::trim);
+            self.workers.iter_mut().for_each(WorkerLink::trim);
         }
         if moved { Ok(true) } else { closed.map(|()| false) }
     }
 
     /// Whether some call cannot end without this host's CPU.
     pub fn needs_host(&self) -> bool {
-        !self.held_back.is_empty() || self.workers.iter().any(Worker::needs_host)
+        !self.held_back.is_empty() || self.workers.iter().any(WorkerLink::needs_host)
     }
 
     /// Whether the last thing that some worker sent was a request for this host's CPU.
@@ -145,6 +154,6 @@ impl Client {
 
     /// The oldest call that the DPU has not finished.
     pub fn unfinished(&self) -> Option<Call> {
-        self.jobs.oldest().map(|job| job.call)
+        self.calls.oldest().map(|posted| posted.call)
     }
 }

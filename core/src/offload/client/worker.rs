@@ -17,7 +17,7 @@ use crate::wire::{Fingerprint, FrameKind, Header, Le32, Le64};
 
 const _: () = assert!(size_of::<Descriptor>() <= crate::link::COPIED_BYTES);
 
-pub struct Job {
+pub struct PostedCall {
     pub call: Call,
     pub tag: u64,
     pub in_place: bool,
@@ -30,14 +30,14 @@ pub struct Job {
     pub workers_left: usize,
 }
 
-/// What one worker has of a job.
+/// What one worker has of a call.
 #[derive(Default)]
 struct Part {
     /// `None` until the buffers have been exposed, where the link can do that.
     windows: Option<[Option<Window>; 2]>,
     /// How many of the descriptor and its two tables have been dealt with.
     frames_posted: usize,
-    /// The frames from the job's memory that the link is still reading.
+    /// The frames from the call's memory that the link is still reading.
     reading: usize,
     /// Whether the DPU will ask this host for the pieces.
     is_served: bool,
@@ -51,7 +51,7 @@ impl Part {
 }
 
 #[derive(Default)]
-pub struct Worker {
+pub struct WorkerLink {
     index: Rank,
     /// Whether the DPU asks this host for the pieces even of a buffer that is exposed.
     serves_all: bool,
@@ -66,13 +66,13 @@ pub struct Worker {
     pub ended: Vec<u32>,
 }
 
-impl Worker {
+impl WorkerLink {
     pub fn new(index: usize, geometry: Geometry, reach: Reach) -> Self {
         let (serves_all, segment_bytes) = (reach == Reach::Served, geometry.segment_bytes() as u64);
         Self { index: index as Rank, serves_all, segment_bytes, ..Self::default() }
     }
 
-    /// Whether some job cannot end without this host's CPU.
+    /// Whether some call cannot end without this host's CPU.
     pub fn needs_host(&self) -> bool {
         self.served_parts > 0 || !self.unposted.is_empty() || !self.reading.is_empty()
     }
@@ -82,7 +82,7 @@ impl Worker {
         self.unposted.push_back(number);
     }
 
-    /// Frees the room that very many jobs needed. There must be none.
+    /// Frees the room that very many calls needed. There must be none.
     pub fn trim(&mut self) {
         if self.parts.len() > KEPT_CAPACITY {
             self.parts = Vec::new();
@@ -91,10 +91,10 @@ impl Worker {
     }
 
     /// Returns whether anything moved.
-    pub fn poll(&mut self, links: &mut impl Transport, jobs: &Table<Job>) -> Result<bool> {
+    pub fn poll(&mut self, links: &mut impl Transport, calls: &Table<PostedCall>) -> Result<bool> {
         let mut moved = false;
         while let Some(&number) = self.unposted.front()
-            && self.post_frames(links, number, &jobs[number])?
+            && self.post_frames(links, number, &calls[number])?
         {
             self.unposted.pop_front();
             moved = true;
@@ -102,27 +102,32 @@ impl Worker {
         while let Some(&mut (ref mut send, number)) = self.reading.front_mut()
             && let Some(pin) = send.poll(links)?
         {
-            pin.remove([jobs[number].buffers.pins()]);
+            pin.remove([calls[number].buffers.pins()]);
             self.reading.pop_front();
             self.parts[number as usize].reading -= 1;
-            self.end_if_over(links, number, &jobs[number])?;
+            self.end_if_over(links, number, &calls[number])?;
             moved = true;
         }
-        if let Some(number) = self.take_frame(links, jobs)? {
-            self.end_if_over(links, number, &jobs[number])?;
+        if let Some(number) = self.take_frame(links, calls)? {
+            self.end_if_over(links, number, &calls[number])?;
             moved = true;
         }
         Ok(moved)
     }
 
     /// Returns whether the descriptor and its tables have all gone.
-    fn post_frames(&mut self, links: &mut impl Transport, number: u32, job: &Job) -> Result<bool> {
+    fn post_frames(
+        &mut self,
+        links: &mut impl Transport,
+        number: u32,
+        posted: &PostedCall,
+    ) -> Result<bool> {
         let mut link = PeerLink::new(links, self.index, Channel::Collective);
         let part = &mut self.parts[number as usize];
         if part.frames_posted == 0 {
-            let mut expose = |side, access| match job.buffers.len(side) {
+            let mut expose = |side, access| match posted.buffers.len(side) {
                 0 => Ok(None),
-                _ => link.expose(job.buffers.whole(side)?, access),
+                _ => link.expose(posted.buffers.whole(side)?, access),
             };
             let windows = match &mut part.windows {
                 Some(windows) => windows,
@@ -132,22 +137,22 @@ impl Worker {
                 }
             };
             let buffers = [INPUT, OUTPUT].map(|side| HostBuffer {
-                len: Le64::new(job.buffers.len(side)),
+                len: Le64::new(posted.buffers.len(side)),
                 remote_key: MaybeRemoteKey::new(
                     windows[side].as_ref().map(Window::remote_key).copied(),
                 ),
-                has_extents: job.has_extents[side].into(),
+                has_extents: posted.has_extents[side].into(),
             });
-            let (in_place, workers) = (job.in_place.into(), Le32::new(job.workers as u32));
+            let (in_place, workers) = (posted.in_place.into(), Le32::new(posted.workers as u32));
             let descriptor =
-                Descriptor { buffers, in_place, workers, number: Le64::new(job.sequence) };
-            let mut header = Header::new(FrameKind::Descriptor, number, job.tag);
-            header.fingerprint = Fingerprint::of(&job.call);
+                Descriptor { buffers, in_place, workers, number: Le64::new(posted.sequence) };
+            let mut header = Header::new(FrameKind::Descriptor, number, posted.tag);
+            header.fingerprint = Fingerprint::of(&posted.call);
             if !link.send_small(&header, bytemuck::bytes_of(&descriptor))? {
                 return Ok(false);
             }
             let is_out_of_reach =
-                |side: usize| windows[side].is_none() && job.buffers.len(side) > 0;
+                |side: usize| windows[side].is_none() && posted.buffers.len(side) > 0;
             part.is_served = self.serves_all || is_out_of_reach(INPUT) || is_out_of_reach(OUTPUT);
             part.frames_posted = 1;
             self.served_parts += usize::from(part.is_served);
@@ -155,8 +160,8 @@ impl Worker {
         for side in part.frames_posted - 1..2 {
             let (header, table) =
                 (Header::new(FrameKind::Extents, number, 0), INPUT_EXTENTS + side);
-            if job.buffers.len(table) > 0 {
-                let posting = link.send(&header, job.buffers.whole(table)?, Route::Slot)?;
+            if posted.buffers.len(table) > 0 {
+                let posting = link.send(&header, posted.buffers.whole(table)?, Route::Slot)?;
                 if !self.note_send(number, posting) {
                     return Ok(false);
                 }
@@ -166,22 +171,26 @@ impl Worker {
         Ok(true)
     }
 
-    /// Takes the next frame and returns its job, unless there is none or it must wait for credit.
-    fn take_frame(&mut self, links: &mut impl Transport, jobs: &Table<Job>) -> Result<Option<u32>> {
+    /// Takes the next frame and returns its call, unless there is none or it must wait for credit.
+    fn take_frame(
+        &mut self,
+        links: &mut impl Transport,
+        calls: &Table<PostedCall>,
+    ) -> Result<Option<u32>> {
         let index = self.index;
         let broken = |what| Fault::protocol(index, what);
         let mut link = PeerLink::new(links, index, Channel::Collective);
         let Some(frame) = link.peek()? else { return Ok(None) };
         let (number, offset) = (frame.header.sequence.get(), frame.header.value.get());
         let is_posted = self.parts.get(number as usize).is_some_and(Part::is_with_dpu);
-        let job =
-            jobs.get(number).filter(|_| is_posted).ok_or_else(|| broken("a frame for no call"))?;
+        let posted =
+            calls.get(number).filter(|_| is_posted).ok_or_else(|| broken("a frame for no call"))?;
         let kind = FrameKind::from_code(frame.header.kind);
         self.is_serving = kind != Some(FrameKind::Completion);
         match kind {
             Some(FrameKind::Completion) => self.parts[number as usize].is_complete = true,
             Some(FrameKind::Store) => {
-                let target = job.buffers.slice(OUTPUT, offset, frame.len as u64)?;
+                let target = posted.buffers.slice(OUTPUT, offset, frame.len as u64)?;
                 if let Some(payload) = frame.payload {
                     target.bytes_mut()?.copy_from(payload)?;
                 }
@@ -192,7 +201,7 @@ impl Worker {
                 };
                 let fetch =
                     frame.read().filter(is_sound).ok_or_else(|| broken("a malformed fetch"))?;
-                let payload = job.buffers.slice(fetch.buffer.into(), offset, fetch.len.get())?;
+                let payload = posted.buffers.slice(fetch.buffer.into(), offset, fetch.len.get())?;
                 let header = Header::new(FrameKind::Fetched, number, offset);
                 let reply_to = fetch.reply_to.get();
                 let put = |remote_key| Route::Put { remote_key, offset: 0 };
@@ -206,7 +215,7 @@ impl Worker {
         link.release().map(|()| Some(number))
     }
 
-    /// Keeps track of a frame from a job's memory. Returns false if the link has refused it.
+    /// Keeps track of a frame from a call's memory. Returns false if the link has refused it.
     fn note_send(&mut self, number: u32, posting: Posting) -> bool {
         match posting {
             Posting::Refused => return false,
@@ -219,12 +228,17 @@ impl Worker {
         true
     }
 
-    fn end_if_over(&mut self, links: &mut impl Transport, number: u32, job: &Job) -> Result<()> {
+    fn end_if_over(
+        &mut self,
+        links: &mut impl Transport,
+        number: u32,
+        posted: &PostedCall,
+    ) -> Result<()> {
         let part = &mut self.parts[number as usize];
         if part.is_complete && part.reading == 0 {
             self.served_parts -= usize::from(part.is_served);
             for window in core::mem::take(part).windows.into_iter().flatten().flatten() {
-                window.revoke(links)?.remove([job.buffers.pins()]);
+                window.revoke(links)?.remove([posted.buffers.pins()]);
             }
             self.ended.push(number);
         }

@@ -56,7 +56,7 @@ struct State {
 }
 
 impl Proxy {
-    /// The proxy on worker number `worker`, which allows no [grade](super::grades) above
+    /// The proxy on worker number `worker`, which allows no [grade](super::geometries) above
     /// `best_grade`.
     pub fn new(mut config: Config, worker: u16, best_grade: usize) -> Self {
         config.stages = true;

@@ -34,7 +34,7 @@ use crate::call::Call;
 use crate::engine::{Engine, Fault, HISTORY, Result};
 use crate::link::Geometry;
 use crate::offload::raw::Host;
-use crate::offload::{Bridge, Priority, Staging, Step, grades};
+use crate::offload::{Bridge, Priority, Staging, Step, geometries};
 use crate::schedule::Algorithm;
 
 /// A call that needs no more scratch memory than this borrows it from the transport.
@@ -95,7 +95,7 @@ pub struct Sequencer {
     vote: Vote,
     /// The host's number for the collective that it is at.
     number: u64,
-    grades: Vec<Geometry>,
+    geometries: Vec<Geometry>,
     /// The staging memory for each.
     sizes: Vec<usize>,
     /// The best grade that this DPU allows.
@@ -109,8 +109,8 @@ pub struct Sequencer {
 impl Sequencer {
     pub fn new(engine: Engine, best: usize) -> Self {
         let config = engine.config();
-        let grades = Vec::from_iter(grades(config.geometry(), config.ranks()));
-        let sizes = grades.iter().map(|&grade| config.collective_scratch_bytes(grade)).collect();
+        let geometries = Vec::from_iter(geometries(config.geometry(), config.ranks()));
+        let sizes = geometries.iter().map(|&it| config.collective_scratch_bytes(it)).collect();
         Self {
             engine,
             queue: VecDeque::new(),
@@ -118,8 +118,8 @@ impl Sequencer {
             own: Vote::default(),
             vote: Vote::default(),
             number: 0,
-            best: best.min(grades.len() - 1),
-            grades,
+            best: best.min(geometries.len() - 1),
+            geometries,
             sizes,
             numbers: [0; HISTORY as usize],
             choice: None,
@@ -153,16 +153,17 @@ impl Sequencer {
     pub fn advance(&mut self, host: &mut Host<impl Bridge, impl Staging>) -> Result<Option<u32>> {
         self.vote = bytemuck::cast::<_, Vote>(host.calls().vote()).at_least(self.own);
         let (vote, id) = (self.vote, *self.queue.front().ok_or(Fault::OutOfBounds)?);
-        let grade = usize::try_from(vote.grade).ok().and_then(|it| self.grades.get(it)).copied();
-        match (self.stage, grade) {
+        let geometry =
+            usize::try_from(vote.grade).ok().and_then(|it| self.geometries.get(it)).copied();
+        match (self.stage, geometry) {
             (Stage::Meet, _) if vote.numbers[0] != !vote.numbers[1] => self.stage = Stage::Stopped,
-            (Stage::Meet, Some(grade)) if vote.needs == NEEDS_NOTHING => {
-                self.run(id, grade, host)?;
+            (Stage::Meet, Some(geometry)) if vote.needs == NEEDS_NOTHING => {
+                self.run(id, geometry, host)?;
             }
             (Stage::Meet, _) if vote.needs == NEEDS_CONFIRM => self.cast(Stage::Confirm, host)?,
-            (Stage::Confirm, Some(grade)) => self.run(id, grade, host)?,
+            (Stage::Confirm, Some(geometry)) => self.run(id, geometry, host)?,
             (Stage::Meet | Stage::Confirm, _) => self.stage = Stage::Reserve,
-            (Stage::Bid, Some(grade)) => self.run(id, grade, host)?,
+            (Stage::Bid, Some(geometry)) => self.run(id, geometry, host)?,
             (Stage::Bid, None) => {
                 host.release(false);
                 self.stage = Stage::Reserve;
@@ -226,13 +227,13 @@ impl Sequencer {
     fn run(
         &mut self,
         id: u32,
-        grade: Geometry,
+        geometry: Geometry,
         host: &mut Host<impl Bridge, impl Staging>,
     ) -> Result<()> {
         if !self.may_take(Step::Run, host) {
             return Ok(());
         }
-        let geometry = Some(grade).filter(|&grade| grade != self.engine.config().geometry());
+        let geometry = Some(geometry).filter(|&it| it != self.engine.config().geometry());
         host.submit(id, geometry, &mut self.engine).map(|()| self.enter(Stage::Run))
     }
 

@@ -4,7 +4,7 @@
 use std::ffi::OsString;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
-use outrigger_core::config::Endpoint;
+use outrigger_core::config::HostPort;
 
 use super::address_table::AddressTable;
 use crate::Result;
@@ -21,7 +21,7 @@ pub fn local_addresses(
         return Ok(settings.addresses.clone());
     }
     let root = ["OUTRIGGER_ROOT", "MASTER_ADDR"].iter().find_map(|it| Variables(&lookup).text(it));
-    let host = root.and_then(|root| root.parse().ok()).map(|Endpoint { host, .. }| host);
+    let host = root.and_then(|root| root.parse().ok()).map(|HostPort { host, .. }| host);
     // Any port will do, since nothing is sent.
     let targets = host.and_then(|host| socket::resolve(&host, 1).ok()).unwrap_or_default();
     let route = Vec::from_iter(route(&targets));

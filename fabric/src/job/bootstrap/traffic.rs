@@ -11,7 +11,7 @@ use super::tree::{directions, parent};
 use crate::connect::handshake::{self, encode};
 use crate::connect::{EndpointAddress, Node};
 use crate::job::launch::check_rank;
-use crate::link::secret;
+use crate::link::secure_random;
 use crate::session::SessionInfo;
 use crate::settings::Settings;
 use crate::{ControlConnection, Result};
@@ -43,17 +43,17 @@ pub(crate) fn sample_address_table(
 ) -> Result<AddressTable> {
     let local = EndpointAddress::local(50_000, &Settings::default())?;
     let process = |like: &EndpointAddress| -> Result<EndpointAddress> {
-        Ok(EndpointAddress { listener: secret()?, ..like.for_session(like)? })
+        Ok(EndpointAddress { listener: secure_random()?, ..like.for_session(like)? })
     };
     let machine = |kind: &str, index: u32| -> Result<EndpointAddress> {
         let name = format!("{kind}-{index:05}.rack.cluster.example.");
         let ips = vec![Ipv4Addr::from_bits(0x0a64_6400 + index).into()];
-        Ok(process(&local)?.on(Node { machine: secret()?, name, ips, ..local.node.clone() }))
+        Ok(process(&local)?.on(Node { machine: secure_random()?, name, ips, ..local.node.clone() }))
     };
     let mut members = Vec::new();
     for index in 0..ranks.div_ceil(ranks_per_host) {
         let (host, mut daemon) = (machine("node", index)?, machine("bf-3", index)?);
-        daemon.node.ips.push(Ipv6Addr::from_bits(secret()?).into());
+        daemon.node.ips.push(Ipv6Addr::from_bits(secure_random()?).into());
         daemon.node.ips.push(Ipv4Addr::new(192, 168, 100, 2).into());
         daemon.node.ips.push(Ipv4Addr::LOCALHOST.into());
         for _ in 0..ranks_per_host.min(ranks - members.len() as Rank) {

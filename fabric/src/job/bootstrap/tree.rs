@@ -28,7 +28,7 @@ use crate::connect::PeerRequest;
 use crate::endpoint::Member;
 use crate::job::Reservation;
 use crate::job::consensus::TableId;
-use crate::job::table_transfer::{self, Table};
+use crate::job::table_transfer::{self, EncodedTable};
 use crate::timeouts::{HANDSHAKE, LAST_MESSAGE, never, parent_silence};
 use crate::{ControlConnection, Error, Result};
 
@@ -58,7 +58,7 @@ pub fn directions(rank: Rank, table: &AddressTable) -> Option<Member> {
 /// Rank 0's part, which it plays while it waits for its neighbours. Other ranks have no clients.
 #[derive(Default)]
 pub struct Clients {
-    table: Table,
+    table: EncodedTable,
     clients: Vec<Client>,
 }
 

@@ -10,7 +10,7 @@ pub type TableId = Ballot;
 
 /// What a rank must remember for as long as it is a member.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Vote {
+pub struct AcceptorState {
     pub(super) promised: Ballot,
     pub(super) accepted: Option<(Ballot, TableId)>,
 }
@@ -24,7 +24,7 @@ pub enum Message {
     /// The sender is a witness that these ranks have gone, and says whether it clears each.
     Gone(Vec<(Rank, bool)>),
     Prepare(Ballot),
-    Promise(Vote),
+    Promise(AcceptorState),
     /// With whether some rank that has no part in the ballot may be alive.
     Propose(Ballot, TableId, bool),
     Accept(Ballot),

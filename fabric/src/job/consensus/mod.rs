@@ -41,7 +41,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use outrigger_core::Rank;
 
-pub use self::messages::{Action, Answer, Ballot, Message, Outcome, TableId, Vote};
+pub use self::messages::{AcceptorState, Action, Answer, Ballot, Message, Outcome, TableId};
 use super::status_query::MAX_QUERIES;
 
 /// The ticks for which a rank may be silent.
@@ -75,7 +75,7 @@ enum Phase {
     /// It looks for a coordinator, and is one if there is no lower rank.
     Gathering,
     Following(Rank),
-    Preparing(BTreeMap<Rank, Vote>),
+    Preparing(BTreeMap<Rank, AcceptorState>),
     Proposing(TableId, BTreeSet<Rank>),
     Finished,
 }
@@ -83,7 +83,7 @@ enum Phase {
 pub struct Consensus {
     own: Rank,
     peers: Vec<Peer>,
-    pub vote: Vote,
+    pub vote: AcceptorState,
     /// The ballots in which it has had a part.
     promises: BTreeSet<Ballot>,
     phase: Phase,
@@ -103,7 +103,7 @@ pub struct Consensus {
 
 impl Consensus {
     /// It gives up after `timeout` ticks.
-    pub fn new(own: Rank, peers: Vec<Peer>, vote: Vote, timeout: u64) -> Self {
+    pub fn new(own: Rank, peers: Vec<Peer>, vote: AcceptorState, timeout: u64) -> Self {
         Self {
             own,
             peers,
@@ -182,7 +182,8 @@ impl Consensus {
     fn note_gone(&mut self, rank: Rank, cleared_by: Option<Rank>) {
         if let Some(peer) = self.peers.get_mut(rank as usize) {
             peer.has_witness = true;
-            // This rank is lower than its followers, and the only one that it cannot lose.
+            // The lowest witness is kept. That is this rank if it is one, whose word cannot be lost
+            // with a follower's connection.
             peer.cleared_by = peer.cleared_by.into_iter().chain(cleared_by).min();
         }
     }

@@ -177,7 +177,7 @@ impl World {
         let ranks = 0..self.processes.len() as Rank;
         if let Event::Start = event {
             let peers = ranks.map(|other| Peer::new(self.is_local(rank, other), false)).collect();
-            let consensus = Consensus::new(rank, peers, Vote::default(), TIMEOUT_TICKS);
+            let consensus = Consensus::new(rank, peers, AcceptorState::default(), TIMEOUT_TICKS);
             self.processes[rank as usize].consensus = Some(consensus);
             return self.schedule(POLL, rank, Event::Clock);
         }

@@ -111,7 +111,7 @@ fn connect(job: JobId, endpoint: PeerId) -> io::Result<(UnixStream, libc::ucred)
     let client = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
     client.connect(&SockAddr::unix(format!("\0{}", socket::name(job, endpoint)))?)?;
     let stream = UnixStream::from(OwnedFd::from(client));
-    let peer = socket::credentials(&stream)?;
+    let peer = crate::socket::credentials(&stream)?;
     Ok((stream, peer))
 }
 

@@ -79,14 +79,14 @@ pub struct CallReport {
 pub struct LinkReport {
     /// Which of the rank's endpoints has it: 0, or one of the siblings, counted from 1.
     pub endpoint: usize,
-    pub route: Route,
+    pub route: LinkEnds,
     pub transport: Transport,
     pub stats: LinkStats,
 }
 
 /// What a link joins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Route {
+pub enum LinkEnds {
     Peer(PeerId),
     /// The process and this worker of its daemon.
     Worker(usize),

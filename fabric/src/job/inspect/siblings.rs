@@ -46,7 +46,8 @@ pub async fn report(endpoint: &Shared, query: Query) -> Option<ProcessReport> {
         let Some(mut part) = part else { continue };
         whole.siblings.push(other.identity.address.endpoint);
         for communicator in &mut part.communicators {
-            // They serve to find a silent member, whose other endpoints the asker cannot know.
+            // Members are listed only to find a silent rank, and the asker cannot tell which rank a
+            // silent second endpoint belongs to.
             communicator.members.clear();
             for call in communicator.recent.iter_mut().chain(&mut communicator.current) {
                 call.age_us = (call.age_us + whole.time_us).saturating_sub(part.time_us);

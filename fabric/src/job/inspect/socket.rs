@@ -24,7 +24,7 @@ use super::gather::gather;
 use crate::connect::PeerId;
 use crate::job::control::Shared;
 use crate::session::JobId;
-use crate::socket::{Uninherited, is_shortage};
+use crate::socket::{Uninherited, credentials, is_shortage};
 use crate::task::{pause, readable, send_all};
 use crate::timeouts::ACCEPT_RETRY;
 
@@ -54,7 +54,7 @@ async fn serve(shared: Arc<Shared>, listener: Uninherited<UnixListener>) {
             Ok((client, _)) if may_ask(&client) => {
                 let client = Uninherited::new(client.as_raw_fd(), client);
                 let task = shared.inspection.queries.admit(answer(Arc::clone(&shared), client));
-                // A large job's report must not delay the news of a failure.
+                // A large job's report must not delay the notification of a failure.
                 shared.tasks.spawn_dedicated("status", task);
             }
             Err(error) if is_shortage(&error) => pause(ACCEPT_RETRY).await,
@@ -66,19 +66,6 @@ async fn serve(shared: Arc<Shared>, listener: Uninherited<UnixListener>) {
 fn may_ask(client: &UnixStream) -> bool {
     let user = credentials(client).map(|it| it.uid);
     user.is_ok_and(|user| user == 0 || user == geteuid().as_raw())
-}
-
-/// The process at the other end. Its id is 0 if it is outside this one's PID namespace.
-#[allow(unsafe_code)]
-pub fn credentials(socket: &UnixStream) -> io::Result<libc::ucred> {
-    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-    let (fd, mut len) = (socket.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
-    let (level, option) = (libc::SOL_SOCKET, libc::SO_PEERCRED);
-    // SAFETY: the kernel writes at most `len` bytes. rustix's type for them cannot hold an id of 0.
-    match unsafe { libc::getsockopt(fd, level, option, (&raw mut peer).cast(), &mut len) } {
-        0 => Ok(peer),
-        _ => Err(io::Error::last_os_error()),
-    }
 }
 
 async fn answer(shared: Arc<Shared>, client: Uninherited<UnixStream>) -> io::Result<()> {

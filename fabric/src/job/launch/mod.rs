@@ -11,7 +11,7 @@ pub(super) mod torchrun;
 use std::ffi::OsString;
 use std::sync::Arc;
 
-use outrigger_core::config::{Endpoint, Quoted};
+use outrigger_core::config::{HostPort, Quoted};
 use outrigger_core::{MAX_RANKS, Rank};
 
 use self::launcher::{Assignment, JobIdentity};
@@ -145,7 +145,7 @@ fn root(
         return Root::parse(&root, Some(job_id)).map_err(|why| format!("OUTRIGGER_ROOT: {why}"));
     }
     if let Some(host) = variables.text("MASTER_ADDR") {
-        let master: Endpoint = host.parse().map_err(|why| format!("MASTER_ADDR: {why}"))?;
+        let master: HostPort = host.parse().map_err(|why| format!("MASTER_ADDR: {why}"))?;
         let hosts = vec![master.host];
         let Some(port) = variables.text("MASTER_PORT") else {
             return Ok(Root::derived(hosts, job_id));

@@ -7,7 +7,7 @@ use std::time::Instant;
 use std::{fmt, io};
 
 use itertools::Itertools;
-use outrigger_core::config::{Endpoint, Quoted};
+use outrigger_core::config::{HostPort, Quoted};
 
 use crate::connect::acceptor::ListenSocket;
 use crate::connect::attempts::{Attempts, Failure};
@@ -36,7 +36,7 @@ pub struct Root {
 impl Root {
     /// Exactly `host:port`. Given a job id, the port may be left out.
     pub fn parse(text: &str, job_id: Option<&str>) -> Result<Self, String> {
-        let Endpoint { host, port } = text.parse()?;
+        let HostPort { host, port } = text.parse()?;
         match (port, job_id) {
             (Some(port), _) => Ok(Self { hosts: vec![host], port, spare: None, derived: None }),
             (None, Some(job_id)) => Ok(Self::derived(vec![host], job_id)),
@@ -169,7 +169,7 @@ impl Root {
 impl fmt::Display for Root {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.hosts[..] {
-            [host] => Endpoint { host: host.clone(), port: Some(self.port) }.fmt(f),
+            [host] => HostPort { host: host.clone(), port: Some(self.port) }.fmt(f),
             hosts => write!(f, "port {} of the {} listed hosts", self.port, hosts.len()),
         }
     }

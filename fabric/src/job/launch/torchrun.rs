@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Instant;
 
-use outrigger_core::config::Endpoint;
+use outrigger_core::config::HostPort;
 
 use super::launcher::JobIdentity;
 use crate::connect::attempts::reach;
@@ -40,7 +40,7 @@ pub fn identity(variables: Variables<'_>, all_local: bool, meets_at_master: bool
 }
 
 fn master(variables: Variables<'_>) -> Option<(String, u16)> {
-    let Endpoint { host, .. } = variables.text("MASTER_ADDR")?.parse().ok()?;
+    let HostPort { host, .. } = variables.text("MASTER_ADDR")?.parse().ok()?;
     Some((host, variables.text("MASTER_PORT")?.parse().ok()?))
 }
 

@@ -26,7 +26,7 @@ use super::bootstrap::rank_info::RankInfo;
 use super::consensus::{Answer, Ballot, TableId};
 use super::control::State;
 use super::notification::Events;
-use super::table_transfer::Table;
+use super::table_transfer::EncodedTable;
 use super::{Bootstrap, Group, clip, name_ranks};
 use crate::settings::Settings;
 use crate::task::pause;
@@ -108,7 +108,11 @@ impl Group {
         });
     }
 
-    fn agree(&self, settings: &Settings, own: Candidate) -> Result<(Table, Option<Vec<Rank>>)> {
+    fn agree(
+        &self,
+        settings: &Settings,
+        own: Candidate,
+    ) -> Result<(EncodedTable, Option<Vec<Rank>>)> {
         // A rank may have connected again before its first try is seen to have ended.
         let (sender, inbox) = async_channel::bounded(2 * self.size() as usize);
         match &mut *lock(&self.membership.regrouping) {
@@ -175,7 +179,7 @@ pub fn compile(
     old_ranks: Vec<Rank>,
     candidates: &BTreeMap<Rank, Candidate>,
     settings: &Settings,
-) -> Result<Table> {
+) -> Result<EncodedTable> {
     let members = Vec::from_iter(old_ranks.iter().filter_map(|rank| candidates.get(rank)));
     let infos = || members.iter().map(|it| it.info.clone());
     let newcomers: Option<Vec<_>> = members.iter().map(|it| it.newcomers.as_ref()).collect();

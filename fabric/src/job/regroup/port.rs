@@ -26,7 +26,7 @@ use crate::job::bootstrap::rank_info::RankInfo;
 use crate::job::{Bootstrap, Group, Launch, clip, table_transfer};
 use crate::settings::Settings;
 use crate::task::{Tasks, block_on};
-use crate::timeouts::RANK_STATUS;
+use crate::timeouts::REGROUP_MESSAGE;
 use crate::{ControlConnection, Error, ErrorKind, Result, lock};
 
 /// The most processes that may wait at a port.
@@ -55,7 +55,7 @@ impl Port {
         launch.check_identity()?;
         let (id, key) = (listener_id(launch), launch.key(settings));
         let taken = || Error::new(ErrorKind::Connect, "this job already has a port there");
-        let claim = launch.root.claim(id, &settings.port_range, Instant::now() + RANK_STATUS);
+        let claim = launch.root.claim(id, &settings.port_range, Instant::now() + REGROUP_MESSAGE);
         let socket = block_on(claim)?.ok_or_else(taken)?;
         let mut acceptor = Acceptor::new(socket.clone(), id)?;
         let (tasks, queue) = (Tasks::new(true)?, Arc::new(Queue::default()));
@@ -130,7 +130,7 @@ impl Newcomers {
             let refuse = |error: Error| {
                 let error = error.during("with the job as rank 0 and the newcomer as rank 1");
                 tracing::warn!("refused a newcomer: {error}");
-                connection.deadline = Instant::now() + RANK_STATUS;
+                connection.deadline = Instant::now() + REGROUP_MESSAGE;
                 connection.refuse(&clip(error.blaming([])));
             };
             checked.map_err(refuse).is_ok()
@@ -141,7 +141,7 @@ impl Newcomers {
     /// Gives the table to those that are in its `group`.
     pub(crate) async fn admit(self, table: &[u8], group: &Group) {
         let admit = async |(info, mut connection): Newcomer| {
-            connection.deadline = Instant::now() + RANK_STATUS;
+            connection.deadline = Instant::now() + REGROUP_MESSAGE;
             if group.members().iter().any(|it| it.address.endpoint == info.address.endpoint) {
                 // One that has gone is named when its neighbours connect to it.
                 _ = connection.send(&group.control.job());

@@ -24,11 +24,11 @@ use crate::job::bootstrap::rendezvous::reserve_descriptors;
 use crate::job::bootstrap::tree;
 use crate::job::consensus::{Action, Answer, Consensus, Message, Outcome, Peer, SILENCE, TableId};
 use crate::job::membership::{Absence, Membership, RegroupRequest};
-use crate::job::table_transfer::{self, Table};
+use crate::job::table_transfer::{self, EncodedTable};
 use crate::job::{Group, clip, name_ranks};
 use crate::settings::Settings;
 use crate::task::{readable, unless};
-use crate::timeouts::{RANK_STATUS, SHRINK_POLL, SHRINK_STATUS, backoff};
+use crate::timeouts::{REGROUP_MESSAGE, SHRINK_POLL, backoff, shrink_silence};
 use crate::wait::Poller;
 use crate::{ControlConnection, Error, ErrorKind, Result, lock};
 
@@ -42,12 +42,12 @@ const LIMIT_BYTES: usize = (super::port::MOST_WAITING + 4) * crate::job::MAX_CAR
 enum Attachment {
     None,
     Candidate(Box<Candidate>),
-    Table(Vec<u8>),
+    EncodedTable(Vec<u8>),
     Parent(Rank),
 }
 
 /// A rank's answer, and the table that it names.
-type Answered = Result<(Rank, Answer, Option<Table>)>;
+type Answered = Result<(Rank, Answer, Option<EncodedTable>)>;
 
 pub struct Runner<'a> {
     group: &'a Group,
@@ -68,7 +68,7 @@ pub struct Runner<'a> {
 impl<'a> Runner<'a> {
     pub fn new(group: &'a Group, settings: &'a Settings, candidate: Candidate) -> Result<Self> {
         let (membership, timeout) = (&group.membership, settings.connect_timeout);
-        let silence = SHRINK_STATUS.min(timeout / 4);
+        let silence = shrink_silence(timeout);
         let ticks = timeout.div_duration_f64(silence) * SILENCE as f64;
         let peer = |rank| {
             let [ours, theirs] = membership.ends(rank);
@@ -93,7 +93,7 @@ impl<'a> Runner<'a> {
     pub async fn run(
         mut self,
         inbox: Receiver<RegroupRequest>,
-    ) -> Result<(Table, Option<Vec<Rank>>)> {
+    ) -> Result<(EncodedTable, Option<Vec<Rank>>)> {
         let outcome = self.reach_outcome(&inbox).await;
         *lock(&self.group.membership.vote) = self.consensus.vote;
         let error = match outcome {
@@ -125,7 +125,7 @@ impl<'a> Runner<'a> {
         let error = clip(error);
         let followers = self.connections.range_mut(self.group.rank()..);
         for (_, connection) in followers.filter(|_| !error.ranks().is_empty()) {
-            connection.deadline = Instant::now() + RANK_STATUS;
+            connection.deadline = Instant::now() + REGROUP_MESSAGE;
             connection.refuse(&error);
         }
         Err(error)
@@ -240,7 +240,8 @@ impl<'a> Runner<'a> {
                 });
                 let inline =
                     self.held(id).filter(|it| it.len() <= MOST_INLINE_BYTES && parent == own);
-                inline.map_or(Attachment::Parent(parent), |it| Attachment::Table(it.to_vec()))
+                inline
+                    .map_or(Attachment::Parent(parent), |it| Attachment::EncodedTable(it.to_vec()))
             }
             _ => Attachment::None,
         };
@@ -285,9 +286,9 @@ impl<'a> Runner<'a> {
         let membership = &self.group.membership;
         let fetch = |rank, time| fetch(membership, rank, id, time);
         let table = match attached {
-            Attachment::Table(table) => Some(table.into()),
+            Attachment::EncodedTable(table) => Some(table.into()),
             Attachment::Parent(parent) if parent != from && parent < membership.size() => {
-                fetch(parent, RANK_STATUS.min(self.silence / 2)).await.ok()
+                fetch(parent, REGROUP_MESSAGE.min(self.silence / 2)).await.ok()
             }
             _ => None,
         };
@@ -318,11 +319,11 @@ impl<'a> Runner<'a> {
         }
     }
 
-    fn held(&self, id: TableId) -> Option<Table> {
+    fn held(&self, id: TableId) -> Option<EncodedTable> {
         self.group.control.shared.with(|state| state.table(self.group.id(), id))
     }
 
-    fn keep(&self, id: TableId, table: Table) {
+    fn keep(&self, id: TableId, table: EncodedTable) {
         self.group.control.shared.with(|state| state.keep_table(self.group.id(), id, table));
     }
 }
@@ -348,7 +349,7 @@ async fn fetch(
     from: Rank,
     table: TableId,
     time: Duration,
-) -> Result<Table> {
+) -> Result<EncodedTable> {
     let request = |id| PeerRequest::Table(id, table, time);
     let mut connection = membership.connect(from, request, Instant::now() + time).await?;
     table_transfer::receive(&mut connection, MAX_RANKS, time).await

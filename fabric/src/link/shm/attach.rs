@@ -24,12 +24,11 @@
 
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, fence};
-use std::time::Duration;
 use std::{fs, io};
 
 use outrigger_core::copy;
@@ -41,7 +40,7 @@ use rustix::thread::gettid;
 
 use super::arena::Arena;
 use super::tripwire::{Ranges, Tripwire};
-use crate::timeouts::backoff;
+use crate::timeouts::SHORTEST_BACKOFF;
 
 /// A write is cancelled whichever call has failed, so it is tried this often.
 const ATTEMPTS: usize = 3;
@@ -81,11 +80,7 @@ impl Attachment {
         socket: BorrowedFd<'_>,
         segment_bytes: usize,
     ) -> Option<Self> {
-        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-        let (fd, into, mut len) =
-            (socket.as_raw_fd(), (&raw mut peer).cast(), size_of_val(&peer) as _);
-        // SAFETY: the kernel writes at most `len` bytes. After a failure the process id is still 0.
-        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) };
+        let peer = crate::socket::credentials(socket).ok()?;
         let has_own_proc = fs::read_link("/proc/self").ok()? == Path::new(&getpid().to_string());
         let is_visible = has_own_proc && Path::new(&format!("/proc/{}/task", peer.pid)).exists();
         let pid =
@@ -201,7 +196,7 @@ impl Attachment {
         state.ranges.iter().rev().for_each(|[_, len]| len.store(0, SeqCst));
         self.spare = None;
         while state.announced.load(SeqCst) == write && self.may_be_writing(write as u32) {
-            std::thread::sleep(backoff(Duration::ZERO));
+            std::thread::sleep(SHORTEST_BACKOFF);
         }
         self.spare = self.process.try_clone().ok();
     }

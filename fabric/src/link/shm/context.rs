@@ -1,6 +1,6 @@
-//! What the shared-memory links of one driver share: a memory file that every peer maps.
+//! What the shared-memory links of one worker share: a memory file that every peer maps.
 //!
-//! It opens with the driver's [`Doorbell`], and the rest is its [pool of slots](super::slots). The
+//! It opens with the worker's [`Doorbell`], and the rest is its [pool of slots](super::slots). The
 //! file is sparse and as large as the pool could ever be, since a peer must be able to check its
 //! size once and for all. Each process maps only as much as is in use.
 
@@ -29,7 +29,7 @@ pub(super) const FIRST_BYTES: usize = 2 << 20;
 /// needs a further mapping.
 const FIRST_OWN_BYTES: usize = 8 << 20;
 
-/// What the shared-memory links of one driver share. It takes nothing from the system until the
+/// What the shared-memory links of one worker share. It takes nothing from the system until the
 /// first such link is set up. A clone is the same context.
 #[derive(Clone, Debug, Default)]
 pub struct Context(Arc<OnceLock<Arc<OwnFile>>>);

@@ -1,7 +1,7 @@
-//! Where the peers of one driver mark the links that have something new, and find out whether to
+//! Where the peers of one worker mark the links that have something new, and find out whether to
 //! wake it.
 //!
-//! A peer rings only for a link that the driver has [armed](super::ring::Rings::arm), and once for
+//! A peer rings only for a link that the worker has [armed](super::ring::Rings::arm), and once for
 //! each arming. So a link that is polled directly costs its sender nothing here.
 //!
 //! `fabric/loom` compiles this file with loom's atomics, so it uses nothing else of the crate.
@@ -14,7 +14,7 @@ use super::{AtomicU32, AtomicU64, fence};
 /// As many as fill one cache line. Links whose ids are this far apart share a mark.
 pub(crate) const MARKS: u32 = 512;
 
-/// The low bits of the word. With neither of the first two, the driver needs no waking.
+/// The low bits of the word. With neither of the first two, the worker needs no waking.
 const SLEEPS: u32 = 1;
 const FUTEX_WAITS: u32 = 2;
 const RUNG: u32 = 4;
@@ -30,12 +30,12 @@ pub enum SleepOn {
 #[repr(C)]
 pub struct Doorbell {
     marks: CachePadded<[AtomicU64; (MARKS / u64::BITS) as usize]>,
-    driver: CachePadded<Driver>,
+    worker: CachePadded<WorkerState>,
 }
 
 #[derive(Debug, Default)]
 #[repr(C)]
-struct Driver {
+struct WorkerState {
     /// How it sleeps, and above that a number that is new for each sleep.
     word: AtomicU32,
     /// One more than the CPU on which it last ran, or 0.
@@ -43,9 +43,9 @@ struct Driver {
 }
 
 impl Doorbell {
-    /// Sets a mark, and calls `wake` if the driver sleeps.
+    /// Sets a mark, and calls `wake` if the worker sleeps.
     ///
-    /// The peer marks, fences and looks for a sleeper. The driver says that it sleeps, fences and
+    /// The peer marks, fences and looks for a sleeper. The worker says that it sleeps, fences and
     /// looks for marks. Whichever fence comes second, the look after it sees the other's store.
     pub(crate) fn ring(&self, mark: u32, wake: impl FnOnce(SleepOn)) {
         let mark = mark % MARKS;
@@ -89,27 +89,27 @@ impl Doorbell {
         self.word().swap(0, Relaxed);
     }
 
-    /// The word of the driver's futex wait.
+    /// The word of the worker's futex wait.
     #[inline]
     pub(crate) fn word(&self) -> &AtomicU32 {
-        &self.driver.0.word
+        &self.worker.0.word
     }
 
-    /// Whether the driver sleeps, and no peer has begun to wake it.
+    /// Whether the worker sleeps, and no peer has begun to wake it.
     pub fn is_armed(&self) -> bool {
         let word = self.word().load(Relaxed);
         word & (SLEEPS | FUTEX_WAITS) != 0 && word & RUNG == 0
     }
 
-    /// The CPU on which the driver last ran. It is only a hint for waiters.
+    /// The CPU on which the worker last ran. It is only a hint for waiters.
     pub(crate) fn cpu(&self) -> Option<u32> {
-        self.driver.0.cpu.load(Relaxed).checked_sub(1)
+        self.worker.0.cpu.load(Relaxed).checked_sub(1)
     }
 
     pub(crate) fn set_cpu(&self, cpu: u32) {
         // Peers keep the line in their caches for as long as nothing is stored.
         if self.cpu() != Some(cpu) {
-            self.driver.0.cpu.store(cpu + 1, Relaxed);
+            self.worker.0.cpu.store(cpu + 1, Relaxed);
         }
     }
 }

@@ -12,7 +12,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
 use super::socket::{self, Files};
-use crate::link::secret;
+use crate::link::secure_random;
 use crate::socket::Uninherited;
 use crate::{Context, ErrorKind, Result};
 
@@ -35,7 +35,7 @@ pub struct Address {
 
 impl Address {
     pub fn random() -> Result<Self> {
-        let [name, token @ ..]: [u64; 3] = secret()?;
+        let [name, token @ ..]: [u64; 3] = secure_random()?;
         Ok(Self { name, token })
     }
 

@@ -14,7 +14,7 @@
 //! A daemon may also [attach] to its host, and then copies ordinary memory by itself.
 //!
 //! A Unix [socket] beside the rings carries the [handshake], passes the regions' files, wakes a
-//! sleeping peer and shows when the peer has died. The links of one driver share a [`Context`].
+//! sleeping peer and shows when the peer has died. The links of one worker share a [`Context`].
 
 mod arena;
 mod attach;

@@ -44,7 +44,7 @@ const WITHDRAWN: u64 = 1 << 63;
 pub(super) enum Notify {
     /// It waits on this link's own word, and is woken.
     Futex,
-    /// This mark is set on its driver's doorbell.
+    /// This mark is set on its worker's doorbell.
     Mark(u32),
 }
 

@@ -1,4 +1,4 @@
-//! The pool from which a driver's links take slots for the payloads that they copy.
+//! The pool from which a worker's links take slots for the payloads that they copy.
 //!
 //! A slot is held from the send of its frame until the peer releases it. The pool grows when none is
 //! free, and never makes a link wait for another: so each link keeps all its credits, and
@@ -208,7 +208,7 @@ fn size_for(len: usize) -> usize {
     (len.max(LEAST_BYTES).next_power_of_two() / LEAST_BYTES).ilog2() as usize
 }
 
-/// One link's use of its driver's pool.
+/// One link's use of its worker's pool.
 #[derive(Debug)]
 pub(super) struct Slots {
     local: Arc<OwnFile>,
@@ -229,7 +229,13 @@ impl Slots {
     pub(super) fn new(local: &Arc<OwnFile>, arena: Arc<Arena>, depth: usize) -> Self {
         let SlotPool { users, holders, free, depth: largest, .. } = &mut *lock(&local.pool);
         let held = VecDeque::with_capacity(depth);
-        let user = users.insert(User { arena, held, large_frames: 0, is_listed: false, is_dropped: false });
+        let user = users.insert(User {
+            arena,
+            held,
+            large_frames: 0,
+            is_listed: false,
+            is_dropped: false,
+        });
         holders.reserve(users.len());
         // Any send may cut a slot, which must not allocate. No size can have more slots than
         // there can be frames in flight, or than are used in turn.

@@ -32,7 +32,7 @@ use super::link::TcpLink;
 use super::listener::Listeners;
 use super::opening::{Opening, Token, any_connects};
 use super::plan::ConnectionPlan;
-use crate::link::{DrivenLink, LinkSpec, secret};
+use crate::link::{DrivenLink, LinkSpec, secure_random};
 use crate::settings::LaneChoice;
 use crate::task::{pause, ready};
 use crate::timeouts::{RESOURCE_RETRY, SLOW_CONNECT, port_wait};
@@ -82,7 +82,7 @@ impl Lanes {
         let lanes = spec.settings.lanes.resolve(control.local.ip(), control.peer.ip());
         let (was_accepted, range_ports) =
             (control.was_accepted, spec.settings.port_range.count() as u16);
-        let ours = Proposal { lanes, token: secret()?, was_accepted, range_ports };
+        let ours = Proposal { lanes, token: secure_random()?, was_accepted, range_ports };
         let theirs = control.exchange(&ours).await?;
         let ports =
             ours.lanes.agree(&theirs.lanes).into_iter().zip(theirs.lanes.agree(&ours.lanes));
@@ -231,7 +231,7 @@ impl Setup<'_> {
                 return Ok(ports);
             }
             // A random pause keeps two links from taking each other's port time after time.
-            pause(RESOURCE_RETRY.mul_f32(1.0 + f32::from(secret::<u8>()?) / 64.0)).await;
+            pause(RESOURCE_RETRY.mul_f32(1.0 + f32::from(secure_random::<u8>()?) / 64.0)).await;
         }
     }
 

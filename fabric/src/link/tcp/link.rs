@@ -1,4 +1,4 @@
-//! A TCP link as the engine and the driver see it.
+//! A TCP link as the engine and the worker see it.
 
 #![allow(unsafe_code)]
 
@@ -145,7 +145,7 @@ impl TcpLink {
             (total, readable) = (total + reads.bytes, reads.readable);
         }
         self.recover()?;
-        // The driver may sleep next, without a flush.
+        // The worker may sleep next, without a flush.
         if self.sockets.writable(&self.stream) & !was_writable != 0 {
             self.transmit()
         } else {

@@ -18,7 +18,7 @@ pub use outrigger_verbs::{Protection, flow, inventory, limits};
 
 pub(crate) use self::setup::revoke;
 
-/// What the verbs links of one driver share: a CQ and a shared receive queue on each device, and
+/// What the verbs links of one worker share: a CQ and a shared receive queue on each device, and
 /// send staging. It holds nothing until it has a link. A clone is the same context.
 #[derive(Clone, Debug, derive_more::Deref)]
 pub struct Context {

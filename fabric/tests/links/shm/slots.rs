@@ -1,4 +1,4 @@
-//! The pool of slots that the links of one driver share.
+//! The pool of slots that the links of one worker share.
 
 use std::collections::BTreeSet;
 use std::fs;

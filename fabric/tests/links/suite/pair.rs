@@ -203,7 +203,7 @@ pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// One pass of a driver.
+/// One pass of a worker.
 pub fn pass<T>(link: &mut End, calls: impl FnOnce(&mut End) -> T) -> T {
     link.poll();
     let result = calls(link);

@@ -131,7 +131,7 @@ pub fn nothing_is_written_once_a_quiesce_holds(make: MakePair) {
     let (late, route) = (frame(1, SEGMENT), Route::Put { remote_key, offset: 0 });
     assert!(put(&mut pair, frame(0, SEGMENT), remote_key, 0, 0));
     pair.send(late, late.shared(), route);
-    // Like a driver, the writer quiesces its own end when it finds the link broken.
+    // Like a worker, the writer quiesces its own end when it finds the link broken.
     pair.until(|a, b| {
         if a.peek().is_err() {
             a.quiesce();

@@ -33,7 +33,7 @@ pub fn was_rung(link: &End) -> bool {
     link.shm_context().and_then(|context| context.doorbell()).is_some_and(|it| !it.is_armed())
 }
 
-/// Drives one end as a driver that never spins would, until `attempt` gives something.
+/// Drives one end as a worker that never spins would, until `attempt` gives something.
 #[track_caller]
 pub fn sleep_until<T>(link: &mut End, mut attempt: impl FnMut(&mut End) -> Option<T>) -> T {
     let deadline = Instant::now() + TIMEOUT;

@@ -100,7 +100,7 @@ fn a_port_that_goes_down_is_left_and_taken_back() {
 
 #[test]
 #[ignore = "needs the strict devices"]
-fn a_port_that_goes_down_wakes_every_driver_and_needs_no_traffic() {
+fn a_port_that_goes_down_wakes_every_worker_and_needs_no_traffic() {
     alone(|| {
         let mut pair = rails_on([c"rxe0", c"rxe1"]);
         [&mut pair.a, &mut pair.b].into_iter().for_each(|end| fall_asleep(end, |_| true));

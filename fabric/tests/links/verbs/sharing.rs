@@ -7,8 +7,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use outrigger_core::link::{Route, Sent};
-use outrigger_fabric::driver::LinkSet;
 use outrigger_fabric::link::{LinkContext, LinkId, LinkSpec};
+use outrigger_fabric::progress::LinkSet;
 use outrigger_fabric::task::block_on;
 use outrigger_fabric::wait::sleep;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -75,7 +75,7 @@ fn a_context_with_no_link_holds_nothing() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
-fn a_context_wakes_its_driver_and_names_the_links_with_news() {
+fn a_context_wakes_its_worker_and_names_the_links_with_events() {
     let (hub, others) = Default::default();
     let mut links = star(&hub, &others, 3, usual());
     ready_links(&hub).into_iter().for_each(|id| _ = links[id as usize][0].poll());

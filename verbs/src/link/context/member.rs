@@ -21,7 +21,7 @@ use crate::{Error, Result};
 
 /// What a link holds of a context. Dropping it gives all that back, so the QPs must go first.
 #[derive(Debug)]
-pub struct Member {
+pub struct ContextShare {
     pub context: Arc<Context>,
     /// The index of its mailbox.
     link: usize,
@@ -36,7 +36,7 @@ pub struct Member {
     pub retry_at: Option<Instant>,
 }
 
-impl Member {
+impl ContextShare {
     pub fn new(
         context: &Arc<Context>,
         geometry: Geometry,
@@ -75,7 +75,7 @@ impl Member {
         let (completions, receives) = queues.queues_of(reservation);
         let sink = queues.sink.as_sink();
         state.is_armed = false;
-        // Making a QP waits for the firmware, and the driver should not wait for that.
+        // Making a QP waits for the firmware, and the worker should not wait for that.
         drop(state);
         let made = QueuePair::new(&domain.handle, &completions, receives, sizes.1.send);
 
@@ -128,7 +128,7 @@ impl Member {
         Ok(())
     }
 
-    /// Whether failed attempts on the lane's device have left the driver time for another.
+    /// Whether failed attempts on the lane's device have left the worker time for another.
     pub fn may_connect(&self, lane: usize, now: Instant) -> bool {
         now >= self.context.lock().devices[self.reservations[lane].device].connects_from
     }
@@ -270,7 +270,7 @@ impl Member {
     }
 }
 
-impl Drop for Member {
+impl Drop for ContextShare {
     fn drop(&mut self) {
         if self.is_inherited() {
             return;

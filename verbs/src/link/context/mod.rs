@@ -1,11 +1,11 @@
-//! What the links of one driver share: on each device a CQ and a pool of receive buffers, and over
+//! What the links of one worker share: on each device a CQ and a pool of receive buffers, and over
 //! all devices a pool of send staging.
 //!
 //! Whoever polls reaps for every link. A completion goes to the mailbox of its QP's link, and a
 //! receive buffer is dealt with at once, so a link that nobody polls holds up no other.
 //!
-//! Only the driver arms. Other threads, which set links up, may reap but never take an event from
-//! a completion channel, so whatever they reap after the driver has armed still wakes it.
+//! Only the worker arms. Other threads, which set links up, may reap but never take an event from
+//! a completion channel, so whatever they reap after the worker has armed still wakes it.
 
 mod buffers;
 mod device_queues;
@@ -27,7 +27,7 @@ pub(super) use self::buffers::Payload;
 use self::device_queues::DeviceQueues;
 pub(super) use self::mailbox::Event;
 use self::mailbox::Mailboxes;
-pub(super) use self::member::Member;
+pub(super) use self::member::ContextShare;
 use self::overflow::Overflow;
 use self::staging::Staging;
 use super::regions::Memory;
@@ -38,11 +38,11 @@ use crate::mutex::lock;
 /// What the descriptors of a context's epoll set tell of.
 const COMPLETIONS: u64 = 0;
 const EVENTS: u64 = 1;
-/// A driver that never sleeps looks for asynchronous events once in this many reaps. That is a system
+/// A worker that never sleeps looks for asynchronous events once in this many reaps. That is a system
 /// call for each device.
 const REAPS_PER_LOOK: u32 = 1 << 14;
 
-/// What the links of one driver share. It holds nothing until its first link is made.
+/// What the links of one worker share. It holds nothing until its first link is made.
 #[derive(Debug)]
 pub struct Context {
     pub(super) memory: &'static dyn Memory,
@@ -89,7 +89,7 @@ impl Context {
 
     /// Reaps the CQs, and gives `on_ready` the id of each link that must be polled, which it may do.
     ///
-    /// Calls on one link can reap completions of another, so a driver that has moved anything calls
+    /// Calls on one link can reap completions of another, so a worker that has moved anything calls
     /// this again before it sleeps.
     #[inline]
     pub fn poll(&self, on_ready: &mut dyn FnMut(u32)) {
@@ -109,7 +109,7 @@ impl Context {
     }
 
     /// Asks that the descriptor become readable at the next completion, and not for earlier ones.
-    /// Only the driver may arm, and it polls once more before it sleeps.
+    /// Only the worker may arm, and it polls once more before it sleeps.
     pub fn arm(&self) {
         let Some(set) = self.channels.get() else { return };
         let State { devices, mailboxes, is_armed, .. } = &mut *self.lock();

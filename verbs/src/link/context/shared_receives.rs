@@ -20,7 +20,7 @@ const FIRST_BUFFERS: usize = 24;
 /// The same in a daemon, which has a pool for each worker of each session, most of them idle, and on a
 /// host's links to daemons, which bring little but completions.
 const FIRST_OFFLOAD_BUFFERS: usize = 3;
-/// The driver waits while a pool grows, so it grows by little at a time.
+/// The worker waits while a pool grows, so it grows by little at a time.
 const GROWTH: usize = 8;
 
 #[derive(Debug)]

@@ -19,7 +19,7 @@ const MAX_MESSAGES: usize = 4 * MAX_REGIONS;
 
 #[derive(Debug, Default)]
 pub(super) struct Sleep {
-    /// Its mark on its driver's doorbell.
+    /// Its mark on its worker's doorbell.
     mark: u32,
     /// The peer's count of messages when the socket was last read.
     messages: u64,

@@ -68,7 +68,7 @@ pub(crate) struct ShmLink {
     segment_bytes: usize,
     slots: Slots,
     exchanges: [Exchange; exchange::SIZES.len()],
-    reply: Option<room::Reply>,
+    reply: Option<room::ReplySlot>,
     remote: PeerFile,
     /// Whether a frame was refused, and no poll has reported credit since.
     awaits_credit: bool,

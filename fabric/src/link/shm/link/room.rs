@@ -12,7 +12,7 @@ use crate::link::shm::frame::{Body, Frame};
 
 /// A slot that came from the peer, and now holds a copy of `source`.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Reply {
+pub(super) struct ReplySlot {
     source: Span,
     slot: Exchanged,
     skip: u8,
@@ -23,13 +23,13 @@ impl ShmLink {
     pub(super) fn prepare_reply(&mut self, source: View) -> Option<*mut u8> {
         let Front { len, exchanged, skip, .. } = self.front.filter(|it| it.len == source.len())?;
         let address = self.exchanged_slot(exchanged?, len).ok()?.wrapping_add(skip.into());
-        self.reply = Some(Reply { source: source.span, slot: exchanged?, skip });
+        self.reply = Some(ReplySlot { source: source.span, slot: exchanged?, skip });
         Some(address)
     }
 
     /// The body that sends `reply`, if that holds `payload`.
-    pub(super) fn take_reply(&mut self, reply: Reply, payload: View) -> Option<Body> {
-        let Reply { source, slot: slot @ Exchanged { is_ours, offset }, skip } = reply;
+    pub(super) fn take_reply(&mut self, reply: ReplySlot, payload: View) -> Option<Body> {
+        let ReplySlot { source, slot: slot @ Exchanged { is_ours, offset }, skip } = reply;
         let size = exchange::size_for(payload.len()).filter(|_| source == payload.span)?;
         let body = Body::Exchanged { offset, is_senders: is_ours, skip };
         self.exchanges[size].take_this(slot).then_some(body)

@@ -1,7 +1,7 @@
 //! Finds the shared-memory links that have events.
 //!
 //! A link is either *active*, and polled on every turn, or armed, so that its peer sets a mark on the
-//! driver's doorbell at its next event. A mark or a use makes it active, and idleness arms it again.
+//! worker's doorbell at its next event. A mark or a use makes it active, and idleness arms it again.
 
 use std::sync::atomic::Ordering::Relaxed;
 

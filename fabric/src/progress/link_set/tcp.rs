@@ -65,7 +65,7 @@ impl TcpLinks {
         self.last.take_if(|(last, _)| *last == id);
     }
 
-    /// Says that the driver may just have been woken by one of the links.
+    /// Says that the worker may just have been woken by one of the links.
     pub(super) fn expect_events(&mut self) {
         if !self.is_in_use() {
             self.polls_since_epoll = IDLE_PERIOD;

@@ -10,13 +10,13 @@ use super::Quoted;
 
 /// A host name or an address, with an optional port: `dpu1`, `dpu1:14000`, `[fd00::1]:14000`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Endpoint {
+pub struct HostPort {
     /// A name, or an address without brackets.
     pub host: String,
     pub port: Option<u16>,
 }
 
-impl FromStr for Endpoint {
+impl FromStr for HostPort {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -42,7 +42,7 @@ impl FromStr for Endpoint {
     }
 }
 
-impl fmt::Display for Endpoint {
+impl fmt::Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.port {
             Some(port) if self.host.contains(':') => write!(f, "[{}]:{port}", self.host),

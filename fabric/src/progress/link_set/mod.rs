@@ -1,4 +1,4 @@
-//! The links of one driver. A turn visits those that have events or were used, however many there are.
+//! The links of one worker. A turn visits those that have events or were used, however many there are.
 //!
 //! Shared-memory links are found by their [marks](shm), TCP links by [epoll](tcp), and verbs links
 //! by their completions. The busiest of the first two kinds are polled directly, since a small call has no time to ask first.
@@ -55,7 +55,7 @@ enum Armed {
     Partly,
 }
 
-/// Where the peers that a driver may be waiting for are.
+/// Where the peers that a worker may be waiting for are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Peers {
     /// All wait to be woken.
@@ -66,7 +66,7 @@ pub(super) enum Peers {
     Here,
 }
 
-/// The links of one driver. A method that is given the id of no link panics, except `remove`.
+/// The links of one worker. A method that is given the id of no link panics, except `remove`.
 pub struct LinkSet {
     table: Table,
     /// The links that were got since the last flush.
@@ -103,7 +103,7 @@ impl LinkSet {
     /// Adds a link. Ids are small, and are used again after a removal.
     pub fn insert(&mut self, link: Box<dyn DrivenLink>) -> Result<LinkId> {
         if link.shm_context().is_some_and(|context| *context != self.shm.context) {
-            let message = "a link was made with the context of another driver";
+            let message = "a link was made with the context of another worker";
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         let (id, transport) = (self.table.vacant_key() as LinkId, link.transport());
@@ -276,7 +276,7 @@ impl LinkSet {
         }
     }
 
-    /// Spares the peers the cost of waking a driver that is awake.
+    /// Spares the peers the cost of waking a worker that is awake.
     #[inline]
     pub fn disarm(&mut self) {
         if std::mem::replace(&mut self.armed, Armed::No) != Armed::No {
