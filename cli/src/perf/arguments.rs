@@ -15,8 +15,8 @@ const METHOD_AND_FIELDS: &str = "\
 Method:
   For each call, every rank rewrites its input, passes a barrier, times the call, passes another
   barrier and checks its output bit for bit. The barriers run on the hosts. Allreduce, reduce and
-  broadcast are in place. A fifth as many calls come first to warm up, and two fifths come last to
-  read the CPU clock and then the counters.
+  broadcast are in place. A fifth as many calls come first to warm up. Afterwards as many again
+  read the CPU clock, and a fifth as many the counters.
 
 Fields:
   collective, ranks, dtype, op

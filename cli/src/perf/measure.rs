@@ -42,7 +42,7 @@ pub fn measure(case: &mut Case, team: &Team, arguments: &Arguments) -> Result<Me
     let mut passes = Passes { case, team, wrong: 0, around_calls: Vec::new() };
     passes.time(calls.div_ceil(5))?;
     let (time, step) = passes.time(calls)?;
-    let host_cpu = passes.host_cpu(calls.div_ceil(5))?;
+    let host_cpu = passes.host_cpu(calls)?;
     let counters = passes.count(calls.div_ceil(5))?;
     let overlap = arguments.overlap.then(|| passes.overlap(calls)).transpose()?;
 

@@ -29,7 +29,7 @@
 //! with a special fingerprint. The rank's next call therefore cannot be mistaken for it, and no
 //! harm is done if every rank refused it.
 
-use super::raw::{PeerLink, receive_short};
+use super::raw::{PeerLink, receive_short, send_control};
 use super::{Channel, Config, Fault, Result, Short, Transport};
 use crate::Rank;
 use crate::call::Call;
@@ -103,9 +103,9 @@ impl Agreement {
     }
 
     /// Tells the right neighbour of the current call. Returns false if that must wait for credit.
+    #[inline(always)]
     pub fn announce(&self, right: Rank, transport: &mut impl Transport) -> Result<bool> {
-        let mut link = PeerLink::new(transport, right, Channel::Collective);
-        match link.send_small(&self.header(FrameKind::Announce, 0), &[]) {
+        match send_control(transport, right, self.header(FrameKind::Announce, 0), &[]) {
             // The neighbour does not wait for announcements, so it may have finished and left. If
             // it died instead, the engine's owner learns that in another way.
             Err(Fault::Link { error: LinkError::Closed, .. }) => Ok(true),

@@ -14,7 +14,7 @@ use alloc::vec::Vec;
 
 pub use self::cached::MAX_EAGER_BUFFER_BYTES;
 use self::cached::{CachedPlan, CallKey, Local, Receive, SCRATCH, Shortcut};
-use super::raw::{Bytes, CallBuffers, Scratch, Slice, receive_short, reduce_pair, send_short};
+use super::raw::{CallBuffers, Scratch, Slice, receive_short, reduce_pair, send_short};
 use super::run::{Run, TaskId};
 use super::{Command, Engine, Result, Shared, Short, Token, Transport};
 use crate::Rank;
@@ -112,10 +112,7 @@ impl Engine {
         let Self { eager, run, shared, .. } = self;
         let (done, mut has_announced) = (eager.done, false);
         if let Some(right) = eager.announces_to.filter(|_| !(is_brief && eager.may_put_off)) {
-            let header = shared.agreement.header(FrameKind::Announce, 0);
-            if !send_short(transport, right, header, Bytes::EMPTY)
-                && !shared.agreement.announce(right, transport)?
-            {
+            if !shared.agreement.announce(right, transport)? {
                 run.awaited = Some(right);
                 return Ok((false, None));
             }

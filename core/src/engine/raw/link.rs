@@ -145,6 +145,23 @@ pub fn send_short(
     unsafe { transport.send_short(peer, header, View::private(payload.as_ptr(), payload.len())) }
 }
 
+/// Sends a frame without data on the collective channel, as a short one if it can. Returns false if it
+/// must wait for credit.
+#[inline(always)]
+pub fn send_control(
+    transport: &mut impl Transport,
+    peer: Rank,
+    header: Header,
+    payload: &[u8],
+) -> Result<bool> {
+    #[inline(never)]
+    fn send(to: &mut impl Transport, peer: Rank, header: Header, payload: &[u8]) -> Result<bool> {
+        PeerLink::new(to, peer, Channel::Collective).send_small(&header, payload)
+    }
+    Ok(send_short(transport, peer, header, payload.into())
+        || send(transport, peer, header, payload)?)
+}
+
 /// See [`Transport::receive_short`].
 #[inline(always)]
 pub fn receive_short(

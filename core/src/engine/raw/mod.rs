@@ -36,7 +36,9 @@ mod tests;
 
 pub use buffers::{CallBuffers, INPUT, INPUT_EXTENTS, OUTPUT, OUTPUT_EXTENTS, Pin, Scratch, Slice};
 pub use bytes::{Bytes, BytesMut};
-pub use link::{Frame, Operation, Peeks, PeerLink, Posting, Window, receive_short, send_short};
+pub use link::{
+    Frame, Operation, Peeks, PeerLink, Posting, Window, receive_short, send_control, send_short,
+};
 pub use reduction::{Addresses, Reduction, reduce_pair};
 
 use super::Fault;

@@ -29,7 +29,7 @@ use crate::engine::agreement::Agreement;
 use crate::engine::frames::{take_control, unexpected};
 use crate::engine::plan::{Outbound, Peer, Plan};
 use crate::engine::raw::{
-    Frame, INPUT, OUTPUT, Operation, Peeks, PeerLink, Window, receive_short, send_short,
+    Frame, INPUT, OUTPUT, Operation, Peeks, PeerLink, Window, receive_short, send_control,
 };
 use crate::engine::{Channel, Config, Fault, Location, Result, Share, Short, Transport};
 use crate::link::{Access, RemoteKey};
@@ -126,9 +126,7 @@ impl<T: Transport> Executor<'_, T> {
         let kind = run.offered_segment_bytes.map_or(FrameKind::PutCts, |_| FrameKind::ZeroCopyCts);
         let header = self.shared.agreement.header(kind, bytes);
         let payload = exposed.as_ref().map_or(&[][..], |it| bytemuck::bytes_of(it.remote_key()));
-        let is_sent = send_short(self.transport, peer, header, payload.into())
-            || PeerLink::new(self.transport, peer, Channel::Collective)
-                .send_small(&header, payload)?;
+        let is_sent = send_control(self.transport, peer, header, payload)?;
         self.moved |= is_sent;
         Ok(is_sent)
     }

@@ -9,14 +9,11 @@
 #include "call.h"
 #include "process.h"
 #include "threads.h"
+#include "timeouts.h"
 
 namespace outrigger {
 namespace {
 
-// How often a group that is closing looks for callbacks that have yet to return.
-constexpr std::chrono::milliseconds CALLBACK_POLL{1};
-// What calls get before they are left to the background, or aborted by a process that has failed.
-constexpr std::chrono::seconds GRACE{2};
 constexpr auto NEVER = Clock::time_point::max();
 
 }  // namespace

@@ -1,12 +1,9 @@
 // The process and its Python interpreter, as the rest of the backend needs to know them.
 #pragma once
 
-#include <chrono>
+#include "timeouts.h"
 
 namespace outrigger {
-
-// How long a wait goes without a look for Ctrl-C. A call that ends sooner is never interrupted.
-constexpr std::chrono::milliseconds INTERRUPT_POLL{250};
 
 // Comes first, with the GIL held.
 void start_process();

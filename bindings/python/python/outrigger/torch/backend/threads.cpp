@@ -9,15 +9,12 @@
 #include <mutex>
 #include <thread>
 
+#include "timeouts.h"
+
 namespace outrigger::threads {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-
-// How long a task may hold up the next.
-constexpr std::chrono::milliseconds TURN{100};
-// How long the interpreter's exit waits for a callback that is running.
-constexpr std::chrono::seconds EXIT_GRACE{2};
 
 struct Pool {
     std::mutex mutex;
