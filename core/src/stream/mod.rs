@@ -20,6 +20,7 @@
 //! Inbox::pieces ─▶ read ─▶ Stream::on_read ─▶ Inbox::peek ─▶ Inbox::release
 //! ```
 
+mod heads;
 mod inbound;
 mod outbound;
 mod raw;

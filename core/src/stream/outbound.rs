@@ -5,34 +5,24 @@ use alloc::collections::VecDeque;
 use alloc::vec;
 use alloc::vec::Vec;
 
-use bytemuck::{Pod, Zeroable};
-
 use super::MOST_PIECES;
+use super::heads::{Heads, most_copied_bytes};
 use super::raw::Readable;
 use super::record::{FrameInfo, PREFIX_BYTES, Prefix, Record};
 use super::remote_keys;
 use crate::lanes::failover::Role;
 use crate::lanes::{Ack, Assignment, Sender};
-use crate::link::{COPIED_BYTES, Geometry, LinkError, Outgoing, Route, Sent, Ticket};
+use crate::link::{Geometry, LinkError, Outgoing, Route, Sent, Ticket};
 use crate::memory::View;
 use crate::timing::Nanos;
 
 /// The most records in one write, which has two pieces for each.
 const BURST: usize = MOST_PIECES / 2;
 
-/// A prefix and a copied payload, which leave as one piece.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Head {
-    prefix: Prefix,
-    payload: [u8; COPIED_BYTES],
-}
-
 /// A frame, kept until its credit returns in case it has to be sent again.
 #[derive(Clone)]
 struct SentFrame {
     number: u64,
-    head: Head,
     payload: Payload,
     /// Whether a writer has yet to finish with it.
     queued: bool,
@@ -47,6 +37,14 @@ enum Payload {
     Withdrawn(Vec<u8>),
 }
 
+impl Payload {
+    /// How many bytes follow the prefix in the head.
+    #[inline]
+    fn copied(&self) -> usize {
+        if let Self::Copied(len) = *self { len } else { 0 }
+    }
+}
+
 enum Queued {
     /// The frame in this slot.
     Frame(usize),
@@ -54,17 +52,20 @@ enum Queued {
 }
 
 impl Queued {
-    fn pieces(&self, frames: &[SentFrame]) -> [View; 2] {
-        let (prefix, payload) = match self {
-            Self::Frame(slot) => ((&raw const frames[*slot].head).cast(), &frames[*slot].payload),
-            Self::Control(prefix) => ((&raw const *prefix).cast(), &Payload::Copied(0)),
+    #[inline]
+    fn pieces(&self, frames: &[SentFrame], heads: &Heads) -> [View; 2] {
+        let view = |bytes: &[u8]| View::private(bytes.as_ptr(), bytes.len());
+        let slot = match self {
+            Self::Frame(slot) => *slot,
+            Self::Control(prefix) => return [view(bytemuck::bytes_of(prefix)), View::EMPTY],
         };
-        let (copied, rest) = match payload {
-            Payload::Copied(len) => (*len, View::EMPTY),
-            Payload::Borrowed(source) => (0, **source),
-            Payload::Withdrawn(copy) => (0, View::private(copy.as_ptr(), copy.len())),
+        let payload = &frames[slot].payload;
+        let rest = match payload {
+            Payload::Copied(_) => View::EMPTY,
+            Payload::Borrowed(source) => **source,
+            Payload::Withdrawn(copy) => view(copy),
         };
-        [View::private(prefix, PREFIX_BYTES + copied), rest]
+        [view(heads.get(slot, payload.copied())), rest]
     }
 }
 
@@ -88,6 +89,7 @@ pub struct Outbox {
     pub sender: Sender,
     /// By slot.
     frames: Box<[SentFrame]>,
+    heads: Heads,
     writers: Box<[Writer]>,
     lanes: Box<[usize]>,
     pending: u64,
@@ -97,12 +99,7 @@ pub struct Outbox {
 
 impl Outbox {
     pub(super) fn new(geometry: Geometry, roles: &[Role], split_threshold_bytes: u64) -> Self {
-        let frame = SentFrame {
-            number: 0,
-            head: Head::zeroed(),
-            payload: Payload::Copied(0),
-            queued: false,
-        };
+        let frame = SentFrame { number: 0, payload: Payload::Copied(0), queued: false };
         let lanes: Box<[_]> = (0..roles.len()).filter(|&index| roles[index].sends).collect();
         let writer = |role: &Role| {
             let frames = if role.sends { geometry.window() } else { 0 };
@@ -111,6 +108,7 @@ impl Outbox {
         Self {
             sender: Sender::new(geometry, lanes.len(), split_threshold_bytes),
             frames: vec![frame; geometry.window()].into(),
+            heads: Heads::new(geometry),
             writers: roles.iter().map(writer).collect(),
             lanes,
             pending: 0,
@@ -123,6 +121,12 @@ impl Outbox {
     #[inline]
     pub fn lanes(&self) -> &[usize] {
         &self.lanes
+    }
+
+    /// The longest payload that a send copies.
+    #[inline]
+    pub fn most_copied_bytes(&self) -> usize {
+        most_copied_bytes(self.segment_bytes)
     }
 
     /// The connections that have something to write, as a bit for each.
@@ -156,23 +160,22 @@ impl Outbox {
         };
         let Some(assignment) = self.sender.assign(frame, now) else { return Ok(Sent::Refused) };
         let number = assignment.number;
-        let sent = &mut self.frames[self.sender.slot(number)];
+        let slot = self.sender.slot(number);
+        let sent = &mut self.frames[slot];
         if sent.queued {
             return Err(LinkError::Protocol("a frame was acknowledged before it was sent"));
         }
         sent.number = number;
-        sent.head.prefix =
-            Prefix::emit(Record::Frame(FrameInfo { number, header: *frame.header, len, target }));
-        if len > COPIED_BYTES {
-            sent.payload = Payload::Borrowed(source);
-            self.push_frame(assignment);
-            return Ok(Sent::Reading(Ticket(number + 1)));
-        }
-        sent.payload = Payload::Copied(len);
-        source.copy_to(&mut sent.head.payload);
-        self.copied_bytes += len as u64;
+        sent.payload = match len <= most_copied_bytes(self.segment_bytes) {
+            true => Payload::Copied(len),
+            false => Payload::Borrowed(source),
+        };
+        let info = FrameInfo { number, header: *frame.header, len, target };
+        let copied = sent.payload.copied();
+        source.copy_to(self.heads.begin(slot, Prefix::emit(Record::Frame(info)), copied));
+        self.copied_bytes += copied as u64;
         self.push_frame(assignment);
-        Ok(Sent::Copied)
+        Ok(if copied == len { Sent::Copied } else { Sent::Reading(Ticket(number + 1)) })
     }
 
     /// Whether the source will never be read again, whatever the peer claims to have.
@@ -204,11 +207,13 @@ impl Outbox {
     pub fn pieces(&self, connection: usize) -> impl Iterator<Item = View> {
         let Writer { queue, written, .. } = &self.writers[connection];
         let mut skip = *written;
-        queue.iter().take(BURST).flat_map(|entry| entry.pieces(&self.frames)).map(move |piece| {
-            let skipped = skip.min(piece.len());
-            skip -= skipped;
-            View::private(piece.address.wrapping_add(skipped), piece.len() - skipped)
-        })
+        queue.iter().take(BURST).flat_map(|entry| entry.pieces(&self.frames, &self.heads)).map(
+            move |piece| {
+                let skipped = skip.min(piece.len());
+                skip -= skipped;
+                View::private(piece.address.wrapping_add(skipped), piece.len() - skipped)
+            },
+        )
     }
 
     /// Drops the `bytes` that a write took. Returns whether that finished a frame with a ticket.
@@ -217,7 +222,7 @@ impl Outbox {
         let (writer, mut finished_source) = (&mut self.writers[connection], false);
         writer.written += bytes;
         while let Some(entry) = writer.queue.front() {
-            let [head, source] = entry.pieces(&self.frames);
+            let [head, source] = entry.pieces(&self.frames, &self.heads);
             let Some(past) = writer.written.checked_sub(head.len() + source.len()) else { break };
             if let Some(Queued::Frame(slot)) = writer.queue.pop_front() {
                 self.frames[slot].queued = false;
@@ -233,7 +238,7 @@ impl Outbox {
     pub(super) fn push_frame(&mut self, Assignment { number, lane }: Assignment) {
         let (slot, connection) = (self.sender.slot(number), self.lanes[lane]);
         let (entry, writer) = (Queued::Frame(slot), &mut self.writers[connection]);
-        let [head, rest] = entry.pieces(&self.frames);
+        let [head, rest] = entry.pieces(&self.frames, &self.heads);
         writer.sent_bytes += (head.len() + rest.len() - PREFIX_BYTES) as u64;
         writer.queue.push_back(entry);
         self.frames[slot].queued = true;
@@ -268,7 +273,9 @@ impl Outbox {
         let first = writer.first_unwritten();
         for entry in writer.queue.iter_mut().take(BURST).skip(first) {
             match entry {
-                Queued::Frame(slot) => self.frames[*slot].head.prefix.ack = ack,
+                Queued::Frame(slot) => {
+                    self.heads.prefix(*slot, self.frames[*slot].payload.copied()).ack = ack
+                }
                 Queued::Control(prefix) => prefix.ack = ack,
             }
         }

@@ -7,8 +7,7 @@ use std::time::Instant;
 use outrigger_core::Rank;
 use outrigger_core::engine::{self, Channel, Fault, ScratchUse, Short};
 use outrigger_core::link::{
-    Access, COPIED_BYTES, Geometry, Incoming, Link, LinkError, Outgoing, RemoteKey, Sent, Started,
-    Ticket,
+    Access, Geometry, Incoming, Link, LinkError, Outgoing, RemoteKey, Sent, Started, Ticket,
 };
 use outrigger_core::memory::{Span, View};
 use outrigger_core::mux::{ChannelId, CommunicatorId, Mux};
@@ -226,7 +225,7 @@ unsafe impl engine::Transport for Links<'_> {
                     AnyLink::Shm(link) => link.send_short(header, payload),
                     // Only this copy of the header is borrowed, so the other arm keeps it in registers.
                     AnyLink::Other(link) => {
-                        payload.len() <= COPIED_BYTES
+                        payload.len() <= link.most_copied_bytes()
                             && link.send(Outgoing::whole(&{ header }, payload)) == Ok(Sent::Copied)
                     }
                 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytemuck::Pod;
-use outrigger_core::link::{Geometry, Link, LinkError};
+use outrigger_core::link::{COPIED_BYTES, Geometry, Link, LinkError};
 use rustix::io::retry_on_intr;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
@@ -117,6 +117,11 @@ pub trait DrivenLink: Link + Send + Any {
         None
     }
 
+    /// The longest payload that [`Link::send`] is sure to copy.
+    fn most_copied_bytes(&self) -> usize {
+        COPIED_BYTES
+    }
+
     /// Takes in what has arrived or completed. Returns whether anything had, or the link has just
     /// failed.
     fn poll(&mut self) -> bool;
@@ -129,7 +134,7 @@ pub trait DrivenLink: Link + Send + Any {
     /// Pushes out queued frames and credits, and wakes a peer that sleeps.
     fn flush(&mut self);
 
-    /// Asks that its context be told of the next event, if it is not told of all.
+    /// Asks that its context or its descriptor tell of the next event, if they do not tell of all.
     fn arm(&mut self) {}
 
     /// In place of `arm`, for a [futex wait](crate::wait::FutexWait), if this kind of link can end one.
@@ -137,7 +142,7 @@ pub trait DrivenLink: Link + Send + Any {
         None
     }
 
-    /// Takes back `futex_word`.
+    /// Takes back `arm` or `futex_word`, for a link that is going to be polled anyway.
     fn disarm(&mut self) {}
 
     /// What to sleep on. It never changes, and may stay readable once the link has failed.

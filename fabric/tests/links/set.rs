@@ -162,6 +162,37 @@ fn a_frame_a_credit_and_a_close_wake_the_set() {
 }
 
 #[test]
+fn a_tcp_link_that_is_read_directly_leaves_epoll_only_while_it_is() {
+    let (mut star, small) = (Star::tcp(2), frame(0, 8));
+    let leave_epoll = |star: &mut Star| {
+        star.hub.disarm();
+        for _ in 0..200 {
+            star.send(0, small);
+            star.receive(0, small);
+        }
+        star.send(0, small);
+        assert!(!star.is_readable(Duration::from_millis(20)), "it is still in epoll");
+    };
+    leave_epoll(&mut star);
+    star.hub.arm();
+    assert!(star.is_readable(TIMEOUT), "a frame that came meanwhile ends a sleep");
+    star.receive(0, small);
+
+    leave_epoll(&mut star);
+    star.receive(0, small);
+    for id in [1, 1, 1, 1, 1, 1, 0] {
+        star.send(id, small);
+        star.receive(id, small);
+    }
+
+    leave_epoll(&mut star);
+    star.receive(0, small);
+    star.idle();
+    drop(star.peers.remove(0));
+    eventually(|| (star.ready() == [0]).then_some(()));
+}
+
+#[test]
 fn a_wake_up_that_a_poll_has_read_still_ends_the_sleep() {
     let mut star = Star::shm(2);
     star.fall_asleep();

@@ -254,6 +254,10 @@ impl DrivenLink for TcpLink {
         Transport::Tcp
     }
 
+    fn most_copied_bytes(&self) -> usize {
+        self.stream.outbox.most_copied_bytes()
+    }
+
     fn poll(&mut self) -> bool {
         self.take_in(false)
     }
@@ -264,6 +268,14 @@ impl DrivenLink for TcpLink {
 
     fn flush(&mut self) {
         self.attempt(Self::transmit);
+    }
+
+    fn arm(&mut self) {
+        self.attempt(|link| link.sockets.watch());
+    }
+
+    fn disarm(&mut self) {
+        self.sockets.unwatch();
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

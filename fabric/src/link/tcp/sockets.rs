@@ -33,6 +33,8 @@ pub(super) struct Sockets {
     pub open: Vec<Option<Socket>>,
     /// It is level-triggered, so it is readable exactly while a poll has work to do.
     pub epoll: OwnedFd,
+    /// Whether the only connection has been [taken out](Sockets::unwatch) of that set.
+    is_unwatched: bool,
     batch: Batch,
     /// All but the lanes and the copied bytes. An operation that moved bytes is a completion.
     pub stats: LinkStats,
@@ -51,6 +53,7 @@ impl Sockets {
         Ok(Self {
             open: plan.roles.iter().map(|_| None).collect(),
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            is_unwatched: false,
             batch: Batch::new(plan.roles.len(), may_use_ring),
             stats: LinkStats::default(),
             blocked: 0,
@@ -82,9 +85,27 @@ impl Sockets {
         let socket = self.open[connection].take()?;
         // Closing alone would leave it in the set while a forked child has it too.
         let _ = epoll::delete(&self.epoll, &socket);
+        self.is_unwatched = false;
         self.blocked &= !(1 << connection);
         self.unconfirmed &= !(1 << connection);
         Some(socket)
+    }
+
+    /// Takes a link's only connection out of epoll, which costs each arriving packet half a microsecond.
+    /// One that waits for room stays.
+    pub fn unwatch(&mut self) {
+        if let ([Some(socket)], 0, false) = (&self.open[..], self.blocked, self.is_unwatched) {
+            self.is_unwatched = epoll::delete(&self.epoll, socket).is_ok();
+        }
+    }
+
+    /// Puts it back. Bytes that have come meanwhile make the set readable.
+    pub fn watch(&mut self) -> Result<(), LinkError> {
+        if let (true, [Some(socket)]) = (std::mem::take(&mut self.is_unwatched), &self.open[..]) {
+            epoll::add(&self.epoll, socket, EventData::new_u64(0), EventFlags::IN)
+                .map_err(cannot_watch)?;
+        }
+        Ok(())
     }
 
     /// Asks epoll which connections are worth reading, and unblocks those that have room again.
@@ -184,6 +205,7 @@ impl Sockets {
     }
 
     fn set_blocked(&mut self, connection: usize, is_blocked: bool) -> Result<(), LinkError> {
+        self.watch()?;
         let Some(socket) = &self.open[connection] else { return Ok(()) };
         self.blocked = self.blocked & !(1 << connection) | u64::from(is_blocked) << connection;
         let events = if is_blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };

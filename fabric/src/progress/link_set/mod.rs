@@ -207,7 +207,7 @@ impl LinkSet {
         if self.watches_verbs {
             self.poll_verbs(has_ticked || self.armed != Armed::No, &mut on_ready);
         }
-        let wants_epoll = self.tcp.poll(&mut self.table, &mut on_ready);
+        let wants_epoll = self.tcp.poll(self.armed != Armed::No, &mut self.table, &mut on_ready);
         if wants_epoll || has_ticked || matches!(self.armed, Armed::ForSleep | Armed::Partly) {
             self.poll_readable(&mut on_ready);
         }
@@ -252,6 +252,7 @@ impl LinkSet {
         self.armed = Armed::ForSleep;
         self.note_touched();
         self.shm.arm_all(SleepOn::Descriptors, &mut self.table);
+        self.tcp.arm(&mut self.table);
         if self.watches_verbs {
             self.verbs_context.arm();
         }

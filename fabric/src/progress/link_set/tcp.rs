@@ -1,7 +1,8 @@
 //! Decides when to ask epoll about the TCP links, and keeps track of those that it cannot tell of.
 //!
 //! Asking one socket for its bytes costs no more than asking epoll whether any has some. So while all
-//! events come from one link, that link is read directly and epoll is asked less often.
+//! events come from one link, that link is read directly and epoll is asked less often. If that goes
+//! on with no sleep, the link is disarmed, and the kernel no longer tells epoll of its packets.
 
 use std::time::Instant;
 
@@ -11,6 +12,9 @@ use crate::link::{DrivenLink, LinkId};
 
 /// A link is read directly once this many events in a row have come from it.
 const STREAK: u32 = 4;
+
+/// It is disarmed after this many more with no sleep, beside which arming it again costs little.
+const EVENTS_TO_DISARM: u32 = 32;
 
 /// The polls from one question to epoll to the next: beside a link that is read directly, and
 /// while no TCP link is in use, when a system call would only delay shared memory.
@@ -26,6 +30,10 @@ pub(super) struct TcpLinks {
     submitter: Submitter,
     /// The link that had the last event, and how often in a row.
     last: Option<(LinkId, u32)>,
+    /// The events that were read directly since the set was last armed.
+    direct_events: u32,
+    /// The link that epoll may not tell of. Every poll either reads it or arms it.
+    disarmed: Option<LinkId>,
     /// The links that wanted a poll at some time when they were last visited.
     pub timed: Vec<LinkId>,
     /// The links that have had events since the last flush, and so may owe an acknowledgement.
@@ -63,6 +71,16 @@ impl TcpLinks {
         self.timed.retain(|&other| other != id);
         self.polled.retain(|&other| other != id);
         self.last.take_if(|(last, _)| *last == id);
+        self.disarmed.take_if(|disarmed| *disarmed == id);
+    }
+
+    /// Has epoll tell of every link again.
+    pub(super) fn arm(&mut self, table: &mut Table) {
+        self.direct_events = 0;
+        if let Some(id) = self.disarmed.take() {
+            table[id as usize].link.arm();
+            self.note_timer(id, &mut table[id as usize]);
+        }
     }
 
     /// Says that the worker may just have been woken by one of the links.
@@ -93,9 +111,17 @@ impl TcpLinks {
 
     /// Reads the busiest link. Returns whether it is time to ask epoll about the rest.
     #[inline]
-    pub(super) fn poll(&mut self, table: &mut Table, on_ready: &mut impl FnMut(LinkId)) -> bool {
+    pub(super) fn poll(
+        &mut self,
+        is_armed: bool,
+        table: &mut Table,
+        on_ready: &mut impl FnMut(LinkId),
+    ) -> bool {
         if self.is_empty() {
             return false;
+        }
+        if self.disarmed.is_some() && self.disarmed != self.busiest() {
+            self.arm(table);
         }
         let period = match self.busiest() {
             Some(id) => {
@@ -103,6 +129,11 @@ impl TcpLinks {
                 self.note_poll(id, &mut table[id as usize], is_ready);
                 if is_ready {
                     on_ready(id);
+                    self.direct_events = self.direct_events.wrapping_add(1);
+                    if !is_armed && self.direct_events.is_multiple_of(EVENTS_TO_DISARM) {
+                        table[id as usize].link.disarm();
+                        self.disarmed = Some(id);
+                    }
                 }
                 // A link that is polled sees to its own timers, so epoll is only for the others.
                 if self.count == 1 { IDLE_PERIOD } else { DIRECT_PERIOD }

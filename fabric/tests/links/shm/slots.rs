@@ -53,8 +53,10 @@ fn a_stream_of_large_frames_takes_eight_slots_in_turn_at_its_sources_offset_in_a
         assert_eq!(address % 64, frame.private().address.addr() % 64);
         address / 64
     };
-    let lines = Vec::from_iter((0..40).map(|number| send(frame(number, 64 << 10))));
-    assert_eq!(BTreeSet::from_iter(&lines).len(), 8);
+    let lines = Vec::from_iter((0..104).map(|number| send(frame(number, 64 << 10))));
+    let (first, lines) = lines.split_at(64);
+    assert_eq!(BTreeSet::from_iter(first).len(), 1, "the peer might yet have sent too");
+    assert_eq!(BTreeSet::from_iter(lines).len(), 8);
     assert_eq!(lines[8..24], lines[16..32]);
 }
 

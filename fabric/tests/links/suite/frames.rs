@@ -29,8 +29,10 @@ pub fn every_size_arrives_in_order_by_every_route(make: MakePair) {
 
 pub fn a_small_payload_is_copied_at_once(make: MakePair) {
     let mut pair = Pair::new(make, usual());
-    for (number, len) in [1, 16, 17, COPIED_BYTES].into_iter().enumerate() {
-        let (frame, mut stack) = (frame(number, len), [0; COPIED_BYTES]);
+    let most = pair.a.most_copied_bytes();
+    let lens = [1, 16, 17, COPIED_BYTES, most, most.min(COPIED_BYTES + 1)];
+    for (number, len) in lens.repeat(5).into_iter().enumerate() {
+        let (frame, mut stack) = (frame(number, len), vec![0; most]);
         stack[..len].copy_from_slice(frame.payload());
         let (header, payload) = (frame.header(), View::private(stack.as_ptr(), len));
         // SAFETY: the link promises to copy so small a payload.
