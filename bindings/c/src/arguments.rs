@@ -76,6 +76,7 @@ struct Checked {
 pub(crate) unsafe fn read_call<T>(
     args: *const outrigger_args_t,
     world: &Communicator,
+    is_blocking: bool,
     make: impl FnOnce(&Operation, Unowned, &mut Holders) -> Result<T>,
 ) -> Result<T> {
     let mut copy = MaybeUninit::uninit();
@@ -85,7 +86,10 @@ pub(crate) unsafe fn read_call<T>(
     let collective = kinds::read(Collective::ALL, args.collective, "collective")
         .inspect_err(|_| refuse_collective(world))?;
     let refuse = move |cause| refuse(cause, args, collective, world);
-    let is_away = collective.is_rooted() && args.root as usize != world.rank();
+    // A broadcast has the same buffer on every rank.
+    let is_away = collective != Collective::Broadcast
+        && collective.is_rooted()
+        && args.root as usize != world.rank();
     let Checked { dtype, op, in_place, src, dst } =
         check(args, collective, is_away).map_err(refuse)?;
     let mut operation = operation(args, collective, op);
@@ -94,9 +98,10 @@ pub(crate) unsafe fn read_call<T>(
         if collective.is_uneven() {
             operation.set_blocks(read_blocks(args, collective, is_away, world).map_err(refuse)?);
         }
-        let holders = &mut [None, None];
-        let input = if in_place { None } else { Some(locate(src, holders, 0).map_err(refuse)?.0) };
-        let (output, is_shared) = locate(dst, holders, 1).map_err(refuse)?;
+        let (holders, on_host) = (&mut [None, None], || is_blocking && !world.is_offloaded());
+        let input =
+            if in_place { None } else { Some(locate(src, holders, 0, on_host).map_err(refuse)?.0) };
+        let (output, is_shared) = locate(dst, holders, 1, on_host).map_err(refuse)?;
         make(&operation, Unowned::new(dtype, input, output, is_shared), holders)
     }
 }

@@ -24,7 +24,13 @@ static KNOWN: RwLock<BTreeMap<usize, Arc<Known>>> = RwLock::new(BTreeMap::new())
 static LOWEST: AtomicUsize = AtomicUsize::new(usize::MAX);
 static HIGHEST: AtomicUsize = AtomicUsize::new(0);
 
-/// Each call and request that uses it holds it.
+/// Counts the releases and quarantines, after which a range must be looked up again.
+static CHANGES: AtomicUsize = AtomicUsize::new(0);
+
+/// Links copy a buffer of up to this size, wherever it lies.
+const COPIED_BYTES: usize = 1024;
+
+/// Each call and request that uses it holds it, but for a small blocking call.
 pub(crate) struct Known {
     range: Range<usize>,
     source: Source,
@@ -129,6 +135,7 @@ impl Known {
     /// Keeps later calls off a block that another process may still write.
     pub(crate) fn quarantine(&self) {
         self.is_quarantined.store(true, Ordering::Relaxed);
+        CHANGES.fetch_add(1, Ordering::Release);
     }
 
     pub(crate) fn check(&self, name: &str) -> Result<()> {
@@ -142,17 +149,21 @@ impl Known {
 }
 
 /// The memory at `range` as a call names it, and whether a peer may be let in to write it. What holds
-/// it goes into `holders`, at `side`: 0 for `src`, and 1 for `dst`.
+/// it goes into `holders`, at `side`: 0 for `src`, and 1 for `dst`. A small buffer of a call that
+/// `blocks_on_host` is only checked, and then goes as ordinary memory.
 #[inline(always)]
 pub(crate) fn locate(
     range: Range<usize>,
     holders: &mut Holders,
     side: usize,
+    blocks_on_host: impl FnOnce() -> bool,
 ) -> Result<(Span, bool)> {
     let (start, len) = (range.start as u64, range.len() as u64);
     let may_be_known = range.start >= LOWEST.load(Ordering::Relaxed)
         && range.start < HIGHEST.load(Ordering::Relaxed);
-    if may_be_known
+    if may_be_known && range.len() <= COPIED_BYTES && blocks_on_host() {
+        check_small(range, side)?;
+    } else if may_be_known
         && len > 0
         && let Some(known) = holder(range, ["src", "dst"][side])?
     {
@@ -190,6 +201,24 @@ pub(crate) fn byte_range(
 #[inline]
 pub(crate) fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
     one.start.max(other.start) < one.end.min(other.end)
+}
+
+/// Refuses what [`holder`] would. A thread remembers the last good memory of each `side`, since the table's
+/// lock and the count of holders would be a tenth of such a call's time.
+fn check_small(range: Range<usize>, side: usize) -> Result<()> {
+    thread_local!(static GOOD: [Cell<[usize; 3]>; 2] = const { [const { Cell::new([0; 3]) }; 2] });
+    let changes = CHANGES.load(Ordering::Acquire);
+    GOOD.with(|good| {
+        let [start, end, found_at] = good[side].get();
+        let is_good = found_at == changes && start <= range.start && range.end <= end;
+        if !is_good
+            && !range.is_empty()
+            && let Some(known) = holder(range, ["src", "dst"][side])?
+        {
+            good[side].set([known.range.start, known.range.end, changes]);
+        }
+        Ok(())
+    })
 }
 
 /// What holds all of `range`. Memory that is only partly registered counts as ordinary memory.
@@ -235,6 +264,7 @@ fn remove(address: *mut c_void, is_pool: bool) -> Result<Known> {
         let kind = if is_pool { "an allocation from the pool" } else { "a registration" };
         return Err(invalid(format_args!("{address:p} is not the start of {kind}")));
     };
+    CHANGES.fetch_add(1, Ordering::Release);
     Arc::try_unwrap(known).map_err(|known| {
         table.insert(address.addr(), known);
         invalid(format_args!("the memory at {address:p} is in use; destroy its requests first"))

@@ -100,20 +100,22 @@ pub unsafe extern "C" fn outrigger_run_polling(
     shielded(|| {
         // SAFETY: the pointers are null or valid, and the caller is blocked while the call runs.
         let world = &unsafe { outrigger_comm_t::member(comm) }?.world;
-        let interval = poll.map_or(Duration::MAX, |_| Duration::from_micros(microseconds.into()));
-        // SAFETY: the caller vouches for its function and the context.
-        let poll = move || poll.into_iter().for_each(|poll| unsafe { poll(context) });
         let run = |operation: &Operation, mut data: Unowned, within: &mut Holders| {
-            let ran = aborting_on_panic(world, || {
-                world.run_polling(operation, &mut data, interval, poll)
+            let ran = aborting_on_panic(world, || match poll {
+                None => world.run(operation, &mut data),
+                Some(poll) => {
+                    let interval = Duration::from_micros(microseconds.into());
+                    // SAFETY: the caller vouches for its function and the context.
+                    world.run_polling(operation, &mut data, interval, || unsafe { poll(context) })
+                }
             });
             ran.map_err(|error| match data.is_quarantined() {
                 true => quarantine(within[1].as_deref(), &error),
                 false => error,
             })
         };
-        // SAFETY: as above.
-        unsafe { read_call(args, world, run) }
+        // SAFETY: as for the communicator.
+        unsafe { read_call(args, world, true, run) }
     })
 }
 
@@ -178,7 +180,7 @@ unsafe fn make_request<T>(
     unsafe {
         let request = result(request, "request", std::ptr::null_mut());
         let member = outrigger_comm_t::member(comm)?;
-        read_call(args, &member.world, |operation, data, within| {
+        read_call(args, &member.world, false, |operation, data, within| {
             let request = request.inspect_err(|_| member.world.refuse(operation))?;
             let (outcome, made) = make(member, operation, data, within)?;
             if let Some(made) = made {

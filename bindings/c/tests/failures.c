@@ -74,10 +74,15 @@ static void time_out_alone(bool as_request) {
         outrigger_request_t *request, *elsewhere;
         OK(outrigger_request_init(comm, &args, &request));
         OK(outrigger_request_init(world, &args, &elsewhere));
+        /* Its memory is found good before its root is found bad. */
+        outrigger_args_t small = ARGS(.collective = OUTRIGGER_BROADCAST, .dtype = OUTRIGGER_INT32,
+                                      .root = 999, .dst = pool, .dst_count = 1);
+        REFUSED("999", outrigger_run(world, &small));
         if (as_request) OK(outrigger_request_post(request));
         FAILS(OUTRIGGER_ERR_TIMEOUT, "can only be freed",
               as_request ? outrigger_request_wait(request) : outrigger_run(comm, &args));
         REFUSED("quarantined", outrigger_run(world, &args));
+        REFUSED("quarantined", outrigger_run(world, &small));
         REFUSED("quarantined", outrigger_request_post(elsewhere));
         OK(outrigger_request_destroy(request));
         OK(outrigger_request_destroy(elsewhere));
@@ -88,7 +93,7 @@ static void time_out_alone(bool as_request) {
         OK(outrigger_mem_free(next));
     } else {
         /* As many refusals as rank 0 has, so that `world` goes on working. */
-        for (int call = 0; call < 2; call++) REFUSED("args is null", outrigger_run(world, NULL));
+        for (int call = 0; call < 4; call++) REFUSED("args is null", outrigger_run(world, NULL));
     }
     barrier(world);
     OK(outrigger_comm_destroy(comm));

@@ -38,6 +38,8 @@ void test_memory(void) {
     if (!getenv("OUTRIGGER_TRANSPORT") && !outrigger_comm_is_offloaded(world))
         CHECK(copied_in_sum(pooled + 1, COUNT - 1, 1) < copied_in_sum(own, COUNT, 2) / 8);
     REFUSED("4 bytes past its allocation", outrigger_run(world, &SUM_IN_PLACE(pooled + 1, COUNT)));
+    copied_in_sum(pooled + COUNT - 2, 2, 4);
+    REFUSED("4 bytes past its allocation", outrigger_run(world, &SUM_IN_PLACE(pooled + COUNT - 1, 2)));
 
     OK(outrigger_mem_register(own + 8, 400));
     REFUSED("overlap 400 bytes of registered", outrigger_mem_register(own + 8, 400));

@@ -181,21 +181,30 @@ impl<C: Progress> Worker<C> {
         moved || self.network.poll_nics()
     }
 
-    /// Whether a caller may poll its own communicator in place of a turn, which this counts as one.
-    /// That is so while no communicator is busy and nothing else is due.
+    /// Enters a communicator for a call. Also says whether the caller may poll it in place of a turn, which
+    /// this then counts as one. That is so if it `may_skip`, no communicator is busy and nothing else is due.
     #[inline(always)]
-    pub fn skips_turn(&mut self) -> bool {
+    pub fn enter_for_call(
+        &mut self,
+        key: CommunicatorKey,
+        may_skip: bool,
+    ) -> (&mut C, Links<'_>, bool) {
         let turns = self.turns.wrapping_add(1);
-        let may_skip = !turns.is_multiple_of(BUSY_PERIOD)
+        let may_skip = may_skip
+            && !turns.is_multiple_of(BUSY_PERIOD)
             && self.is_quiet()
-            && !self.any_awake(
-                #[inline(always)]
-                |it| it.is_busy(),
-            );
-        if may_skip {
+            && (self.table.is_only_awake(key) || !self.is_any_busy());
+        let Entry { communicator, map, .. } = self.table.activate(key);
+        let skips = may_skip && !communicator.is_busy();
+        if skips {
             self.turns = turns;
         }
-        may_skip
+        (communicator, Links::new(&mut self.network, map), skips)
+    }
+
+    #[inline(never)]
+    fn is_any_busy(&self) -> bool {
+        self.awake().any(C::is_busy)
     }
 
     /// Whether no link has a control frame to send or an event to report.

@@ -123,15 +123,20 @@ pub struct Calls {
 
 impl Calls {
     /// The id and tables that the next call will have.
-    #[inline]
+    #[inline(always)]
     pub fn next(&mut self) -> (CallId, &mut Tables) {
         if self.free.is_empty() {
-            self.free.push(self.entries.len());
-            self.entries.push(Entry::default());
-            self.history.reserve();
+            self.grow();
         }
         let id = self.free[self.free.len() - 1];
         (id, &mut self.entries[id].tables)
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.free.push(self.entries.len());
+        self.entries.push(Entry::default());
+        self.history.reserve();
     }
 
     /// Starts the call that [`Calls::next`] named. Its `regions` last until it ends.

@@ -165,11 +165,11 @@ impl Driver {
         links: &mut Links<'_>,
         waiter: Option<&mut Waiter>,
     ) -> Result<Option<CallId>> {
-        // SAFETY: the caller's promise is the same.
-        let Some(waiter) = waiter.filter(|_| unsafe { self.submit_cached(operation, data, links) })
-        else {
+        let waiter = match waiter {
+            // SAFETY: the caller's promise is the same.
+            Some(waiter) if unsafe { self.submit_cached(operation, data, links) } => waiter,
             // SAFETY: as above.
-            return unsafe { self.submit_any(operation, data, links) }.map(Some);
+            _ => return unsafe { self.submit_any(operation, data, links) }.map(Some),
         };
         waiter.reset();
         loop {
@@ -212,7 +212,7 @@ impl Driver {
         };
         // A borrow of the command would keep all of it out of registers.
         let call = command.call;
-        let is_started = !self.offload.as_ref().is_some_and(#[inline(always)] |client| client.wants(&call))
+        let is_started = !matches!(&self.offload, Some(client) if client.wants(&call))
             // SAFETY: the caller keeps the data, and an even call has no tables.
             && unsafe { self.engine.submit_cached(id as u64, &command, links) };
         self.group.note_call(self.engine.submitted());

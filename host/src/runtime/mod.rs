@@ -72,12 +72,14 @@ impl State {
     ) -> Result<Option<CallId>> {
         self.worker.sweep(false);
         self.takeovers += u64::from(will_wait);
-        let is_alone =
-            will_wait && self.is_thread_due && !self.is_driven && self.worker.skips_turn();
-        let (driver, mut links, _) = self.worker.enter(key);
+        let may_skip = will_wait && self.is_thread_due && !self.is_driven;
+        let (driver, mut links, is_alone) = self.worker.enter_for_call(key, may_skip);
         let waiter = is_alone.then_some(&mut self.waiter);
         // SAFETY: the caller keeps the data, and a worker that skips its turn has no call running.
-        or_abort(|| unsafe { driver.submit(operation, data, &mut links, waiter) })
+        or_abort(
+            #[inline(always)]
+            || unsafe { driver.submit(operation, data, &mut links, waiter) },
+        )
     }
 
     /// Whether calls may have ended without any thread's being there to see it.
@@ -142,9 +144,19 @@ pub struct Runtime {
 
 /// A panic, say in a log subscriber, must not free data that a peer or a NIC still writes, nor leave
 /// calls with nobody to drive them.
-#[inline]
+#[inline(always)]
 pub fn or_abort<T>(drive: impl FnOnce() -> T) -> T {
-    catch_unwind(AssertUnwindSafe(drive)).unwrap_or_else(|_| std::process::abort())
+    // Unlike `catch_unwind`, a guard lets `drive` be inlined.
+    struct Guard;
+    impl Drop for Guard {
+        fn drop(&mut self) {
+            std::process::abort();
+        }
+    }
+    let guard = Guard;
+    let result = drive();
+    std::mem::forget(guard);
+    result
 }
 
 impl Runtime {

@@ -117,11 +117,6 @@ impl Imports {
         }
     }
 
-    #[inline]
-    pub(super) fn holds(&self, id: RegionId) -> bool {
-        self.live.contains_key(&id)
-    }
-
     /// A span of the peer's as this process names it.
     #[inline]
     pub(super) fn view(&self, span: Span) -> Result<View, LinkError> {

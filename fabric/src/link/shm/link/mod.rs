@@ -310,11 +310,10 @@ impl ShmLink {
     /// A span of the peer's as it is mapped here.
     #[inline]
     fn view(&mut self, span: Span) -> Result<View> {
-        if !self.imports.holds(span.region) {
-            // The peer sends a region before it first names it.
-            self.read_messages()?;
-        }
-        self.imports.view(span)
+        // The peer sends a region before it first names it.
+        self.imports
+            .view(span)
+            .or_else(|_| self.read_messages().and_then(|()| self.imports.view(span)))
     }
 
     #[inline(always)]
@@ -351,10 +350,11 @@ impl ShmLink {
 
     #[inline(never)]
     fn zero_copy_source(&mut self, span: Span) -> Result<*const u8> {
-        if !self.imports.holds(span.region) {
+        let mut view = self.imports.view(span);
+        if view.is_err() {
             self.read_messages()?;
+            view = self.imports.view(span);
         }
-        let view = self.imports.view(span);
         // A peer that has withdrawn a payload may also have retired its region.
         match self.rings.zero_copy_state() {
             ZeroCopy::Valid => Ok(view?.address),
