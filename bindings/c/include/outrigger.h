@@ -371,7 +371,7 @@ outrigger_status_t outrigger_comm_destroy(outrigger_comm_t *comm);
 outrigger_status_t outrigger_mem_alloc(size_t bytes,
                                        void **address);
 
-// Frees pool memory that no request uses. Null does nothing.
+// Frees pool memory that no call or request uses. Null does nothing.
 outrigger_status_t outrigger_mem_free(void *address);
 
 // Registers the caller's own memory, so that a NIC, or a DPU over RDMA, reaches any part of it in
@@ -379,7 +379,7 @@ outrigger_status_t outrigger_mem_free(void *address);
 outrigger_status_t outrigger_mem_register(void *address,
                                           size_t bytes);
 
-// Ends a registration that no request uses. On success no device can reach the memory any more.
+// Ends a registration that no call or request uses. On success no device can reach the memory.
 outrigger_status_t outrigger_mem_deregister(void *address);
 
 // The number of this rank's latest collective, counting from 1. Those that the library makes count

@@ -76,7 +76,7 @@ pub unsafe extern "C" fn outrigger_mem_alloc(
     })
 }
 
-/// Frees pool memory that no request uses. Null does nothing.
+/// Frees pool memory that no call or request uses. Null does nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn outrigger_mem_free(address: *mut c_void) -> outrigger_status_t {
     shielded(|| {
@@ -105,7 +105,7 @@ pub unsafe extern "C" fn outrigger_mem_register(
     })
 }
 
-/// Ends a registration that no request uses. On success no device can reach the memory any more.
+/// Ends a registration that no call or request uses. On success no device can reach the memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn outrigger_mem_deregister(address: *mut c_void) -> outrigger_status_t {
     shielded(|| match remove(address, false)?.source {

@@ -112,6 +112,24 @@ fn a_persistent_call_is_started_many_times() {
     }
 }
 
+/// A blocking call leaves links that it polled directly unarmed, and only `progress` arms them again.
+#[test]
+fn the_descriptor_is_readable_after_blocking_calls_even_if_one_slept() {
+    for world in World::of_every_kind(2) {
+        world.without_progress_thread().run(|world| {
+            world.progress();
+            world.barrier().unwrap();
+            if world.rank() == 1 {
+                std::thread::sleep(Duration::from_millis(100));
+            }
+            (0..100).for_each(|_| world.barrier().unwrap());
+            let is_readable = outrigger_fabric::wait::sleep([world.as_fd()], Some(Instant::now()));
+            world.barrier().unwrap();
+            assert_eq!(is_readable, [true]);
+        });
+    }
+}
+
 #[test]
 fn a_loop_of_the_callers_own_drives_a_call() {
     for world in World::of_every_kind(2) {

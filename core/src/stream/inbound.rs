@@ -8,13 +8,12 @@ use alloc::boxed::Box;
 use alloc::vec;
 use alloc::vec::Vec;
 
-use super::heads::most_copied_bytes;
 use super::raw::Writable;
 use super::record::{FrameInfo, PREFIX_BYTES, Prefix, Record, Target};
 use super::remote_keys::{RemoteKeys, key_of};
 use crate::lanes::failover::Role;
 use crate::lanes::{Ack, Receiver};
-use crate::link::{Geometry, Incoming, LinkError, RemoteKey};
+use crate::link::{COPIED_BYTES, Geometry, Incoming, LinkError, RemoteKey};
 use crate::memory::View;
 
 const AHEAD_BYTES: usize = 8192 + 2 * PREFIX_BYTES;
@@ -219,8 +218,8 @@ impl Inbox {
         *done += taken;
         if *done == arrival.frame.len {
             reader.received_bytes += *done as u64;
-            self.owes_ack |=
-                self.peer_keeps_sources && *done > most_copied_bytes(self.segment_bytes);
+            // The peer may be keeping its source, and times its lanes by such frames.
+            self.owes_ack |= self.peer_keeps_sources && *done > COPIED_BYTES;
             self.receiver.arrive(arrival.frame.number, *arrival);
             reader.partial = None;
         }

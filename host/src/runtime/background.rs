@@ -49,6 +49,7 @@ impl Background {
             is_driven: false,
             takeovers: 0,
             followers: 0,
+            has_thread,
             is_thread_due: has_thread,
             is_moderated: false,
             hand_overs: 0,

@@ -44,6 +44,7 @@ pub struct State {
     takeovers: u64,
     /// The callers that wait for the one that drives.
     followers: u32,
+    has_thread: bool,
     /// Whether the progress thread will look again soon without being woken.
     is_thread_due: bool,
     /// Whether it will look so soon that even calls which need driving do not wake it.
@@ -115,6 +116,8 @@ impl State {
     /// work after all.
     fn prepare_sleep(&mut self) -> Option<Option<Instant>> {
         self.worker.arm();
+        // That has taken back any signal to the user's own loop.
+        self.is_thread_due &= self.has_thread;
         let wake_at = self.worker.poll_all();
         if wake_at.is_none() {
             self.worker.disarm();

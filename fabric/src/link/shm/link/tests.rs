@@ -152,7 +152,7 @@ fn a_payload_stays_mapped_when_its_region_is_retired_too_soon() {
     assert!(a.socket.send(Message::Retired(RegionId(1))));
     b.poll_readable();
     b.sweep();
-    assert!(!b.imports.holds(RegionId(1)));
+    assert!(b.imports.view(Span { region: RegionId(1), offset: 0, len: 0 }).is_err());
     // SAFETY: the frame is not released.
     assert_eq!(unsafe { payload.read_volatile() }, 0);
 }
