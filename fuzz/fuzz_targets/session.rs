@@ -21,7 +21,7 @@ use outrigger_fabric::job::Control;
 use outrigger_fabric::link::{DrivenLink, LinkSpec};
 use outrigger_fabric::memory::Region;
 use outrigger_fabric::session::{
-    CommunicatorSpec, Event, Request, SessionInfo, SessionRequest, DaemonStatus,
+    CommunicatorSpec, DaemonStatus, Event, Request, SessionInfo, SessionRequest,
 };
 use outrigger_fabric::settings::Settings;
 use outrigger_fabric::task::block_on;
@@ -172,7 +172,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     };
     assert_one_line(&cause);
     drop(host);
-    let is_clear = |status: DaemonStatus| status.sessions.is_empty() && status.staging.held_bytes == 0;
+    let is_clear =
+        |status: DaemonStatus| status.sessions.is_empty() && status.staging.held_bytes == 0;
     while !is_clear(DAEMON.status()) {
         yield_now();
     }
