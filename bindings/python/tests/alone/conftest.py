@@ -1,7 +1,9 @@
 """Tests that start their own ranks. They fork them, so that PyTorch is imported only once."""
 
+import contextlib
 import multiprocessing
 import os
+import signal
 import traceback
 from datetime import timedelta
 
@@ -50,11 +52,15 @@ class Job:
         self._store_path += "+"
 
     def end(self):
+        """Ends the ranks, and whatever they have forked."""
         for process in self._processes:
             process.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             process.join()
 
     def _rank(self, place, function, end):
+        os.setpgid(0, 0)
         try:
             if place:
                 self.join(*place)
