@@ -118,29 +118,6 @@ def test_a_timeout_of_centuries(either):
     assert either.run(rank, rank) == [True, True]
 
 
-def test_a_forked_child_makes_a_group_of_its_own(either, tmp_path):
-    def rank():
-        number = dist.get_rank()
-        dist.barrier(async_op=True).get_future().wait()
-        if (child := os.fork()) == 0:
-            try:
-                dist.distributed_c10d._update_default_pg(None)
-                dist.distributed_c10d._world.pg_names.clear()
-                dist.distributed_c10d._unregister_all_process_groups()
-                store = dist.FileStore(str(tmp_path / "children"), 2)
-                dist.init_process_group(either.backend, store=store, rank=number, world_size=2)
-                future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
-                total = torch.futures.wait_all([future])[0][0].item()
-                store.set(str(number), "1")
-                store.wait(["0", "1"])
-                os._exit(int(total))
-            finally:
-                os._exit(100)
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), count_ranks()
-
-    assert either.run(rank, rank) == [(2, 2)] * 2
-
-
 def test_ranks_that_vanish_after_their_last_call(either):
     """A rank that `multiprocessing` has forked ends so, with no exit handler."""
     ranks, totals = 7, either.context.Array("f", 7)

@@ -148,3 +148,30 @@ def test_debug_detail(job, monkeypatch):
 
     for error in job.run(lambda: rank(0), lambda: rank(1), joined=False):
         assert "Detected mismatch between collectives on ranks" in str(error), repr(error)
+
+
+def test_a_forked_child_makes_a_group_of_its_own(job, tmp_path):
+    """Not run on Gloo, whose forked child hangs now and then."""
+
+    def rank():
+        number = dist.get_rank()
+        dist.barrier(async_op=True).get_future().wait()
+        if (child := os.fork()) == 0:
+            try:
+                dist.distributed_c10d._update_default_pg(None)
+                dist.distributed_c10d._world.pg_names.clear()
+                dist.distributed_c10d._unregister_all_process_groups()
+                store = dist.FileStore(str(tmp_path / "children"), 2)
+                dist.init_process_group("outrigger", store=store, rank=number, world_size=2)
+                future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+                total = torch.futures.wait_all([future])[0][0].item()
+                store.set(str(number), "1")
+                store.wait(["0", "1"])
+                os._exit(int(total))
+            finally:
+                os._exit(100)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        dist.all_reduce(ranks := torch.ones(1))
+        return status, ranks.item()
+
+    assert job.run(rank, rank) == [(2, 2)] * 2

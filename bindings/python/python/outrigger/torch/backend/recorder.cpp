@@ -9,6 +9,7 @@
 
 #include <c10/core/Event.h>
 #include <c10/util/thread_name.h>
+#include <pthread.h>
 
 #include <atomic>
 #include <thread>
@@ -33,8 +34,12 @@ FlightRecorder* flight_recorder() {
         if (!variable) return nullptr;
         // It is made at its first use.
         c10d::dump_fr_trace_json(false, false);
-        auto* recorder = *static_cast<FlightRecorder**>(variable);
-        return recorder && recorder->enabled_ ? recorder : nullptr;
+        static auto* const recorder = *static_cast<FlightRecorder**>(variable);
+        if (!recorder || !recorder->enabled_) return nullptr;
+        // Our threads retire entries, so one of them could hold the lock as the process forks.
+        auto unlock = [] { recorder->mutex_.unlock(); };
+        pthread_atfork([] { recorder->mutex_.lock(); }, unlock, unlock);
+        return recorder;
     }();
     return found;
 }
