@@ -166,7 +166,8 @@ fn fall_back(failed: &Parent, mut settings: Arc<Settings>, cause: Error) -> Resu
     again.map_err(|_| cause)
 }
 
-/// The communicator of a group. With `start_by` it begins to reach its neighbours, and the caller waits.
+/// The communicator of a group. With `start_by` it begins to reach its neighbours, and the caller waits
+/// for that. Otherwise it waits here if the endpoint has no threads, and not at all if it has.
 pub fn assemble(
     &Parent { endpoint, group, local_rank }: &Parent,
     settings: Arc<Settings>,

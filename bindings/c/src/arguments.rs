@@ -86,10 +86,7 @@ pub(crate) unsafe fn read_call<T>(
     let collective = kinds::read(Collective::ALL, args.collective, "collective")
         .inspect_err(|_| refuse_collective(world))?;
     let refuse = move |cause| refuse(cause, args, collective, world);
-    // A broadcast has the same buffer on every rank.
-    let is_away = collective != Collective::Broadcast
-        && collective.is_rooted()
-        && args.root as usize != world.rank();
+    let is_away = collective.is_rooted() && args.root as usize != world.rank();
     let Checked { dtype, op, in_place, src, dst } =
         check(args, collective, is_away).map_err(refuse)?;
     let mut operation = operation(args, collective, op);

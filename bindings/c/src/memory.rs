@@ -27,8 +27,8 @@ static HIGHEST: AtomicUsize = AtomicUsize::new(0);
 /// Counts the releases and quarantines, after which a range must be looked up again.
 static CHANGES: AtomicUsize = AtomicUsize::new(0);
 
-/// Links copy a buffer of up to this size, wherever it lies.
-const COPIED_BYTES: usize = 1024;
+/// A buffer up to this size gains less from lying in a region than it costs to hold that region.
+const MOST_UNHELD_BYTES: usize = 1024;
 
 /// Each call and request that uses it holds it, but for a small blocking call.
 pub(crate) struct Known {
@@ -161,7 +161,7 @@ pub(crate) fn locate(
     let (start, len) = (range.start as u64, range.len() as u64);
     let may_be_known = range.start >= LOWEST.load(Ordering::Relaxed)
         && range.start < HIGHEST.load(Ordering::Relaxed);
-    if may_be_known && range.len() <= COPIED_BYTES && blocks_on_host() {
+    if may_be_known && range.len() <= MOST_UNHELD_BYTES && blocks_on_host() {
         check_small(range, side)?;
     } else if may_be_known
         && len > 0

@@ -104,11 +104,6 @@ impl<C: Progress> Communicators<C> {
         self.active.iter().chain(&self.parked).map(|&key| self.get(key))
     }
 
-    #[inline(always)]
-    pub fn is_only_awake(&self, key: CommunicatorKey) -> bool {
-        matches!(self.active[..], [only] if only == key) && self.parked.is_empty()
-    }
-
     pub fn insert(&mut self, communicator: C, map: RankMap) -> CommunicatorKey {
         let id = map.id;
         let entry = Entry { communicator, map, idle_turns: 0, is_notified: true, list: List::Idle };

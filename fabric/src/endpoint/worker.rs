@@ -181,30 +181,17 @@ impl<C: Progress> Worker<C> {
         moved || self.network.poll_nics()
     }
 
-    /// Enters a communicator for a call. Also says whether the caller may poll it in place of a turn, which
-    /// this then counts as one. That is so if it `may_skip`, no communicator is busy and nothing else is due.
+    /// Whether a caller may poll its own communicator in place of a turn, which this then counts as one.
+    /// That is so if no communicator is busy and nothing else is due.
     #[inline(always)]
-    pub fn enter_for_call(
-        &mut self,
-        key: CommunicatorKey,
-        may_skip: bool,
-    ) -> (&mut C, Links<'_>, bool) {
+    pub fn skip_turn(&mut self) -> bool {
         let turns = self.turns.wrapping_add(1);
-        let may_skip = may_skip
-            && !turns.is_multiple_of(BUSY_PERIOD)
-            && self.is_quiet()
-            && (self.table.is_only_awake(key) || !self.is_any_busy());
-        let Entry { communicator, map, .. } = self.table.activate(key);
-        let skips = may_skip && !communicator.is_busy();
+        let skips =
+            !turns.is_multiple_of(BUSY_PERIOD) && self.is_quiet() && !self.any_awake(C::is_busy);
         if skips {
             self.turns = turns;
         }
-        (communicator, Links::new(&mut self.network, map), skips)
-    }
-
-    #[inline(never)]
-    fn is_any_busy(&self) -> bool {
-        self.awake().any(C::is_busy)
+        skips
     }
 
     /// Whether no link has a control frame to send or an event to report.

@@ -73,8 +73,9 @@ impl State {
     ) -> Result<Option<CallId>> {
         self.worker.sweep(false);
         self.takeovers += u64::from(will_wait);
-        let may_skip = will_wait && self.is_thread_due && !self.is_driven;
-        let (driver, mut links, is_alone) = self.worker.enter_for_call(key, may_skip);
+        let is_alone =
+            will_wait && self.is_thread_due && !self.is_driven && self.worker.skip_turn();
+        let (driver, mut links, _) = self.worker.enter(key);
         let waiter = is_alone.then_some(&mut self.waiter);
         // SAFETY: the caller keeps the data, and a worker that skips its turn has no call running.
         or_abort(

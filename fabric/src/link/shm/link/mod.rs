@@ -304,16 +304,19 @@ impl ShmLink {
     /// A part of a window as it is mapped here.
     fn exposed_view(&mut self, remote_key: &RemoteKey, span: Span) -> Result<View> {
         // The peer may have retracted the remote key, and retired its region, since it was resolved.
-        self.view(span).or_else(|error| self.remote_keys.resolve(remote_key).and(Err(error)))
+        self.view(span)
+            .flatten()
+            .or_else(|error| self.remote_keys.resolve(remote_key).and(Err(error)))
     }
 
-    /// A span of the peer's as it is mapped here.
+    /// A span of the peer's as it is mapped here. The outer error is the link's, and the inner the span's.
     #[inline]
-    fn view(&mut self, span: Span) -> Result<View> {
-        // The peer sends a region before it first names it.
-        self.imports
-            .view(span)
-            .or_else(|_| self.read_messages().and_then(|()| self.imports.view(span)))
+    fn view(&mut self, span: Span) -> Result<Result<View>> {
+        match self.imports.view(span) {
+            // The peer sends a region before it first names it.
+            Err(_) => self.read_messages().map(|()| self.imports.view(span)),
+            found => Ok(found),
+        }
     }
 
     #[inline(always)]
@@ -350,11 +353,7 @@ impl ShmLink {
 
     #[inline(never)]
     fn zero_copy_source(&mut self, span: Span) -> Result<*const u8> {
-        let mut view = self.imports.view(span);
-        if view.is_err() {
-            self.read_messages()?;
-            view = self.imports.view(span);
-        }
+        let view = self.view(span)?;
         // A peer that has withdrawn a payload may also have retired its region.
         match self.rings.zero_copy_state() {
             ZeroCopy::Valid => Ok(view?.address),
