@@ -10,6 +10,7 @@ use core::arch::asm;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
+pub(crate) use self::native::order_streamed_stores;
 use self::native::{by_lines, is_loop_quicker};
 
 /// The unit in which cores take memory from each other.
@@ -155,6 +156,8 @@ pub unsafe fn past_cache(source: *const u8, target: *mut u8, len: usize) {
 /// Arm cores notice a stream of whole lines by themselves.
 #[cfg(not(all(target_arch = "x86_64", target_feature = "sse2")))]
 mod native {
+    pub fn order_streamed_stores() {}
+
     pub fn is_loop_quicker(_len: usize) -> bool {
         false
     }

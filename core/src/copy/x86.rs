@@ -34,6 +34,13 @@ pub fn is_loop_quicker(len: usize) -> bool {
     }
 }
 
+/// Orders stores that went past the cache before whatever publishes them.
+#[inline]
+pub fn order_streamed_stores() {
+    // SAFETY: this module is compiled only for CPUs with SSE2.
+    unsafe { _mm_sfence() };
+}
+
 /// If it `STREAMS`, the stores go past the cache.
 ///
 /// # Safety
@@ -43,8 +50,7 @@ pub fn is_loop_quicker(len: usize) -> bool {
 pub unsafe fn by_lines<const STREAMS: bool>(source: *const u8, target: *mut u8, len: usize) {
     let start = (target.addr().wrapping_neg() % LINE_BYTES).min(len);
     let end = len - (len - start) % LINE_BYTES;
-    // SAFETY: every access lies within `len`, and the lines are aligned in the target. The fence
-    // orders streamed stores before whatever publishes them.
+    // SAFETY: every access lies within `len`, and the lines are aligned in the target.
     unsafe {
         target.copy_from_nonoverlapping(source, start);
         if has_line_registers() {
@@ -55,7 +61,7 @@ pub unsafe fn by_lines<const STREAMS: bool>(source: *const u8, target: *mut u8, 
             with_sse2::<STREAMS>(source, target, start..end);
         }
         if STREAMS {
-            _mm_sfence();
+            order_streamed_stores();
         }
         target.add(end).copy_from_nonoverlapping(source.add(end), len - end);
     }

@@ -3,7 +3,7 @@
 use super::table::KernelTable;
 use super::walk::{Operands, TILE_BYTES, Walks};
 use super::{DataType, Isa, ReduceOp, arch, mode};
-use crate::copy::LINE_BYTES;
+use crate::copy::{LINE_BYTES, order_streamed_stores};
 
 /// Below this, reaching a cache line's boundary first costs more than it saves.
 const ALIGN_FROM_BYTES: usize = 2048;
@@ -16,6 +16,7 @@ pub struct Kernel {
     op: ReduceOp,
     /// The base-2 logarithm of an element's size, which is too slow to look up for one element.
     size_log2: u8,
+    streams: bool,
 }
 
 impl Kernel {
@@ -33,7 +34,14 @@ impl Kernel {
     #[inline]
     fn from_table(table: &'static KernelTable, dtype: DataType, op: ReduceOp) -> Option<Self> {
         let size_log2 = dtype.size().trailing_zeros() as u8;
-        Some(Self { walks: table.get(dtype, op)?, dtype, op, size_log2 })
+        Some(Self { walks: table.get(dtype, op)?, dtype, op, size_log2, streams: false })
+    }
+
+    /// The same kernel for a result that would leave the cache before it is read. If that has one
+    /// target, the stores go past the cache, which saves reading the target first.
+    #[inline]
+    pub(crate) fn streaming(self) -> Self {
+        Self { streams: true, ..self }
     }
 
     /// The type of the elements.
@@ -107,7 +115,10 @@ impl Kernel {
                     pair(a, b, to, also, bytes);
                 }
                 (&[first, ref others @ ..], [_, ..], ..) => {
-                    self.reduce_any(&Operands { first, others, targets, partials, divisor }, bytes);
+                    self.reduce_any(
+                        &Operands { first, others, targets, partials, divisor, streams: false },
+                        bytes,
+                    );
                 }
                 _ => {}
             }
@@ -151,7 +162,10 @@ impl Kernel {
             if start > 0 {
                 (self.walks.pieces)(operands, 0..start);
             }
-            if start < end {
+            if self.streams && operands.targets.len() == 1 && start == to_boundary {
+                (self.walks.tiles)(&Operands { streams: true, ..*operands }, start..end);
+                order_streamed_stores();
+            } else if start < end {
                 (self.walks.tiles)(operands, start..end);
             }
             if end < bytes {

@@ -21,6 +21,13 @@ pub trait Vector: Copy {
     /// Hints that the cache line at `address` will be read soon.
     unsafe fn prefetch(_address: *const u8) {}
 
+    /// Stores it at an `address` that is aligned for it, past the cache if the instruction set can.
+    #[inline(always)]
+    unsafe fn stream(self, address: *mut Self) {
+        // SAFETY: the caller vouches for the address.
+        unsafe { *address = self };
+    }
+
     unsafe fn and(self, other: Self) -> Self;
     unsafe fn or(self, other: Self) -> Self;
     unsafe fn xor(self, other: Self) -> Self;

@@ -31,6 +31,8 @@ pub struct Operands<'a> {
     pub partials: &'a [bool],
     /// What an average is divided by, or `None` to store its partial sum.
     pub divisor: Option<u32>,
+    /// Whether the only target is stored past the cache. The range then starts at one of its cache lines.
+    pub streams: bool,
 }
 
 /// [`tiles`], [`pieces`] and [`pair`], compiled for one rule and one instruction set.
@@ -61,18 +63,20 @@ pub trait Entries {
 /// The CPU has `V`, and the range lies in every operand and is a multiple of [`TILE_BYTES`] long.
 #[inline(always)]
 pub unsafe fn tiles<V: Vector, R: Rule>(operands: &Operands<'_>, range: Range<usize>) {
-    let Operands { first, others, targets, .. } = *operands;
+    let Operands { first, others, targets, streams, .. } = *operands;
     let ahead_bytes = ahead_bytes(operands);
     // SAFETY: the caller's promise is the same.
     unsafe {
         // A ring and a pair of ranks have two sources. With their number known, the loops over the
         // operands go, and with them half of the instructions.
         match (others, targets) {
-            (&[other], &[to]) => tiles_of::<V, R>(first, &[other], &[to], range, ahead_bytes),
-            (&[other], &[to, also]) => {
-                tiles_of::<V, R>(first, &[other], &[to, also], range, ahead_bytes)
+            (&[other], &[to]) if !streams => {
+                tiles_of::<V, R>(first, &[other], &[to], range, ahead_bytes, false)
             }
-            _ => tiles_of::<V, R>(first, others, targets, range, ahead_bytes),
+            (&[other], &[to, also]) => {
+                tiles_of::<V, R>(first, &[other], &[to, also], range, ahead_bytes, false)
+            }
+            _ => tiles_of::<V, R>(first, others, targets, range, ahead_bytes, streams),
         }
     }
 }
@@ -85,6 +89,7 @@ unsafe fn tiles_of<V: Vector, R: Rule>(
     targets: &[*mut u8],
     range: Range<usize>,
     ahead_bytes: usize,
+    streams: bool,
 ) {
     let mut offset = range.start;
     while offset < range.end {
@@ -106,11 +111,11 @@ unsafe fn tiles_of<V: Vector, R: Rule>(
             let (c, d) = (R::finish::<V>(c), R::finish::<V>(d));
             for &target in targets {
                 keep_rolled();
-                let tile = target.add(offset).cast::<Unaligned<V>>();
-                *tile = Unaligned(a);
-                *tile.add(1) = Unaligned(b);
-                *tile.add(2) = Unaligned(c);
-                *tile.add(3) = Unaligned(d);
+                let tile = target.add(offset).cast::<V>();
+                store(tile, a, streams);
+                store(tile.add(1), b, streams);
+                store(tile.add(2), c, streams);
+                store(tile.add(3), d, streams);
             }
         }
         offset += size_of::<[V; 4]>();
@@ -191,6 +196,15 @@ pub fn keep_rolled() {
 #[derive(Clone, Copy)]
 #[repr(C, packed)]
 pub struct Unaligned<T>(pub T);
+
+/// # Safety
+///
+/// The CPU has `V`, and `to` is writable. If it `streams`, that is aligned.
+#[inline(always)]
+pub unsafe fn store<V: Vector>(to: *mut V, value: V, streams: bool) {
+    // SAFETY: as the caller promised.
+    unsafe { if streams { value.stream(to) } else { *to.cast() = Unaligned(value) } }
+}
 
 #[inline(always)]
 unsafe fn load_tile<V: Vector>(source: *const u8, offset: usize, ahead: usize) -> [V; 4] {

@@ -70,17 +70,21 @@ impl<'a> Reduction<'a> {
     }
 
     /// Reduces the sources into every target. The result is a piece of a message of
-    /// `message_bytes`.
+    /// `message_bytes`, and `is_final` if the call will not read it again.
     #[inline(always)]
-    pub fn run(self, message_bytes: u64) {
+    pub fn run(self, message_bytes: u64, is_final: bool) {
         let Self { operands: Addresses { sources, targets }, kernel, len, partials, divisor } =
             self;
         let Some((_, windows)) = targets.split_first_mut() else { return };
         // A kernel's stores wait for each line that a peer holds, unless it has just read the line.
         // So it stores only to the windows that are sources too, and the others get a copy.
-        let is_copied = |target: &*mut u8| !sources.contains(&target.cast_const());
-        windows.sort_unstable_by_key(is_copied);
-        let stored = 1 + windows.partition_point(|target| !is_copied(target));
+        let is_unread = |target: &*mut u8| !sources.contains(&target.cast_const());
+        windows.sort_unstable_by_key(is_unread);
+        let stored = 1 + windows.partition_point(|target| !is_unread(target));
+        let streams = is_final
+            && copy::outgrows_cache(message_bytes)
+            && matches!(&targets[..], [only] if is_unread(only));
+        let kernel = if streams { kernel.streaming() } else { kernel };
         let (stored, copied) = targets.split_at(stored);
         // SAFETY: each operand is valid for `'a`, and was checked to be as long as the kernel takes
         // it to be, which is at least `len`.

@@ -307,7 +307,7 @@ fn a_reduction_reads_a_frame_and_writes_a_window() {
         reduction.add_target(local.bytes_mut().unwrap()).unwrap();
         assert!(peeks.window(1, &key, 2, len as u64).is_err());
         reduction.add_target(peeks.window(1, &key, 1, len as u64).unwrap().unwrap()).unwrap();
-        reduction.run(0);
+        reduction.run(0, false);
         late.link().release().unwrap();
         assert_eq!([free(data), free(window).split_off(1)], [vec![5; len], vec![5; len]]);
     }
@@ -326,13 +326,13 @@ fn a_partial_average_needs_wide_operands() {
     first.add_source(elements.bytes()).unwrap();
     assert_eq!(first.add_target(elements.bytes_mut().unwrap()), Err(OutOfBounds));
     first.add_target(sums.bytes_mut().unwrap()).unwrap();
-    first.run(0);
+    first.run(0, false);
 
     let mut last = Reduction::new(room, kernel, 3, &[true], Some(4));
     assert_eq!(last.add_source(elements.bytes()), Err(OutOfBounds));
     last.add_source(sums.bytes()).unwrap();
     last.add_target(elements.bytes_mut().unwrap()).unwrap();
-    last.run(0);
+    last.run(0, false);
     assert_eq!(free(narrow), [100; 3]);
     free(wide);
 }

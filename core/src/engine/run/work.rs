@@ -3,6 +3,7 @@
 use super::cursor::Piece;
 use super::{Executor, Run};
 use crate::Rank;
+use crate::call::Collective;
 use crate::engine::agreement::Agreement;
 use crate::engine::frames::{Blocked, peek_data, release};
 use crate::engine::plan::{Queue, Reduce, Work};
@@ -124,7 +125,11 @@ impl<T: Transport> Executor<'_, T> {
                 run.peers[send.peer].has_replied.set(true);
             }
         }
-        reduction.run(piece.total);
+        // An allreduce goes on to send its result, and so does whatever keeps it in scratch.
+        let is_final = reduce.last
+            && matches!(reduce.into, Chunk::Output(_))
+            && run.checked.call.collective != Collective::Allreduce;
+        reduction.run(piece.total, is_final);
         self.release(operands)
     }
 

@@ -33,8 +33,14 @@ impl Entries for Word {
     }
 
     unsafe fn pair<R: Rule>(a: *const u8, b: *const u8, to: *mut u8, also: *mut u8, width: usize) {
-        let operands =
-            Operands { first: a, others: &[b], targets: &[to, also], partials: &[], divisor: None };
+        let operands = Operands {
+            first: a,
+            others: &[b],
+            targets: &[to, also],
+            partials: &[],
+            divisor: None,
+            streams: false,
+        };
         Self::pieces::<R>(&operands, 0..width);
     }
 

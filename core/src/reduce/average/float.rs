@@ -125,7 +125,7 @@ unsafe fn registers<V: Vector, T: Float, const N: usize>(
                 let at = offset + index * size_of::<V>();
                 match is_wide {
                     true => *target.add(T::WIDTH * at).cast() = Unaligned(sum),
-                    false => *target.add(at).cast() = Unaligned(sum[0]),
+                    false => walk::store(target.add(at).cast(), sum[0], operands.streams),
                 }
             }
         }

@@ -91,6 +91,8 @@ impl Guarded {
 #[derive(Clone, Copy, Debug)]
 enum Targets {
     Apart,
+    /// One apart, which is stored past the cache.
+    Streamed,
     LastSource,
     AllSources,
 }
@@ -132,7 +134,7 @@ impl Case {
         let Self { dtype, op, divisor, .. } = *self;
         let sources = self.inputs.len();
         let written = match targets {
-            Targets::Apart => sources..sources + 1,
+            Targets::Apart | Targets::Streamed => sources..sources + 1,
             Targets::LastSource => sources - 1..sources,
             Targets::AllSources => 0..sources,
         };
@@ -145,6 +147,8 @@ impl Case {
             let read: Vec<_> =
                 pointers[..sources].iter().map(|source| source.cast_const()).collect();
             let kernel = Kernel::with_isa(isa, dtype, op).unwrap();
+            let kernel =
+                if matches!(targets, Targets::Streamed) { kernel.streaming() } else { kernel };
             // SAFETY: each operand is an allocation of its own that holds `bytes`.
             unsafe {
                 kernel.reduce(&read, &pointers[written.clone()], bytes / dtype.size(), divisor)
@@ -330,4 +334,16 @@ fn floats_combine_from_the_left_order_their_zeros_and_have_one_nan() {
         assert_reduces(ReduceOp::Max, &inputs, 1, nan);
     }
     assert_reduces(ReduceOp::Sum, &[odd_nan], 1, odd_nan);
+}
+
+#[test]
+fn a_streamed_result_is_exact_at_any_alignment() {
+    for (dtype, op) in pairs() {
+        for sources in [2, 3] {
+            let case = Case::random(dtype, op, 3, sources, 2600);
+            for (bytes, misalignment) in [(256, 0), (600, 8), (2600, 0), (2600, 1), (2600, 8)] {
+                case.check(bytes, misalignment, Targets::Streamed);
+            }
+        }
+    }
 }

@@ -21,6 +21,11 @@ impl Vector for __m256i {
     }
 
     #[inline(always)]
+    unsafe fn stream(self, address: *mut Self) {
+        _mm256_stream_si256(address, self);
+    }
+
+    #[inline(always)]
     unsafe fn is_zero(self) -> bool {
         _mm256_testz_si256(self, self) != 0
     }

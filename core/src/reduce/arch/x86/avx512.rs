@@ -21,6 +21,11 @@ impl Vector for __m512i {
     }
 
     #[inline(always)]
+    unsafe fn stream(self, address: *mut Self) {
+        _mm512_stream_si512(address, self);
+    }
+
+    #[inline(always)]
     unsafe fn is_zero(self) -> bool {
         _mm512_test_epi64_mask(self, self) == 0
     }
