@@ -11,6 +11,7 @@
 //! | reduce, broadcast | small | `knomial` (`leaders`) |
 //! | barrier | otherwise | `bruck` (`leaders`) |
 //! | allreduce | on 2 ranks, up to 32 KiB on one host and 1 MiB on two | `flat` |
+//! | reduce | on 2 ranks of one host | `flat` |
 //! | allreduce, reduce, broadcast | one host of up to 32 ranks | `direct` |
 //! | allreduce, reduce, broadcast | a share of 256 KiB or more | `ring` |
 //! | allreduce | up to 3 ranks, or 3 hosts with two levels | `ring` |
@@ -101,6 +102,8 @@ pub fn select(call: &Call, topology: &Topology, tuning: Tuning) -> Algorithm {
     }
     let facts = Facts::new(call, topology);
     match call.collective {
+        // One copies while the other reduces, which shares the work with half the copies.
+        Reduce if facts.one_host && facts.ranks == 2 => Flat,
         Allreduce | Reduce if ordered => facts.ordered(),
         Allreduce => facts.allreduce(),
         Reduce | Broadcast => facts.rooted(),

@@ -72,9 +72,9 @@ fn mapped_peers_work_directly_unless_a_call_is_small() {
     for_each_call(|call, topology| {
         let mapped = topology.hosts() == 1 && topology.ranks() <= 32;
         if mapped && call.bytes() > 2048 && call.collective != Barrier {
-            let swaps =
-                call.collective == Allreduce && topology.ranks() == 2 && call.bytes() <= 32 << 10;
-            let expected = if swaps { Flat } else { Direct };
+            let swaps = call.collective == Allreduce && call.bytes() <= 32 << 10;
+            let is_flat = topology.ranks() == 2 && (swaps || call.collective == Reduce);
+            let expected = if is_flat { Flat } else { Direct };
             assert_eq!(select(call, topology, Tuning::default()), expected, "{call}");
         }
     });
