@@ -64,19 +64,14 @@ pub trait Entries {
 #[inline(always)]
 pub unsafe fn tiles<V: Vector, R: Rule>(operands: &Operands<'_>, range: Range<usize>) {
     let Operands { first, others, targets, streams, .. } = *operands;
-    let ahead_bytes = ahead_bytes(operands);
     // SAFETY: the caller's promise is the same.
     unsafe {
         // A ring and a pair of ranks have two sources. With their number known, the loops over the
         // operands go, and with them half of the instructions.
         match (others, targets) {
-            (&[other], &[to]) if !streams => {
-                tiles_of::<V, R>(first, &[other], &[to], range, ahead_bytes, false)
-            }
-            (&[other], &[to, also]) => {
-                tiles_of::<V, R>(first, &[other], &[to, also], range, ahead_bytes, false)
-            }
-            _ => tiles_of::<V, R>(first, others, targets, range, ahead_bytes, streams),
+            (&[other], &[to]) if !streams => tiles_of::<V, R>(first, &[other], &[to], range, false),
+            (&[other], &[to, also]) => tiles_of::<V, R>(first, &[other], &[to, also], range, false),
+            _ => tiles_of::<V, R>(first, others, targets, range, streams),
         }
     }
 }
@@ -88,10 +83,9 @@ unsafe fn tiles_of<V: Vector, R: Rule>(
     others: &[*const u8],
     targets: &[*mut u8],
     range: Range<usize>,
-    ahead_bytes: usize,
     streams: bool,
 ) {
-    let mut offset = range.start;
+    let (mut offset, ahead_bytes) = (range.start, ahead_bytes(others));
     while offset < range.end {
         // Never past the range: what follows it may be another core's to write.
         let ahead = (offset + ahead_bytes).min(range.end - size_of::<[V; 4]>());
@@ -179,10 +173,10 @@ pub unsafe fn pair<V: Vector, R: Rule>(
     }
 }
 
-/// How far ahead of its loads a walk prefetches each source.
+/// How far ahead of its loads a walk prefetches each source, given all but the first.
 #[inline(always)]
-pub fn ahead_bytes(operands: &Operands<'_>) -> usize {
-    let share = PREFETCHED_BYTES / (1 + operands.others.len());
+pub fn ahead_bytes(others: &[*const u8]) -> usize {
+    let share = PREFETCHED_BYTES / (1 + others.len());
     share.next_multiple_of(TILE_BYTES).max(LEAST_AHEAD_BYTES)
 }
 

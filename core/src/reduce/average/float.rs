@@ -54,7 +54,7 @@ pub unsafe fn walk<V: Vector, T: Float, const N: usize>(
     operands: &Operands<'_>,
     range: Range<usize>,
 ) {
-    let (step, ahead_bytes) = (size_of::<[V; N]>(), walk::ahead_bytes(operands));
+    let (step, ahead_bytes) = (size_of::<[V; N]>(), walk::ahead_bytes(operands.others));
     let mut offset = range.start;
     // SAFETY: every offset lies in the range.
     unsafe {
