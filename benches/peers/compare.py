@@ -9,7 +9,8 @@ the rounds.
 Every library runs peer_perf.c, Outrigger through its C library. That has the method in
 `outrigger perf --help`, but ends a pass after 0.1 s. Private buffers come from malloc. Against
 pool buffers the peers get MPI_Alloc_mem with huge pages advised. peers.py has their settings. With
-more ranks than cores they are told to yield, and MPICH, which spins anyway, is left out.
+more ranks than cores they are told to yield, and MPICH, which spins anyway, is left out. More than
+two ranks first pass barriers for 0.5 s, while the kernel spreads them over the cores.
 
 Two ranks also run that program as a bare loop, with no library (peer_perf_bare.h). It is not a
 peer: its ratio shows about how far any library could go on the machine.

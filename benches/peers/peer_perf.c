@@ -20,6 +20,7 @@ static const char *const NAMES[] = {"allreduce", "broadcast", "allgather", "redu
 
 /* A library that spins on a shared core needs milliseconds a call, so a pass ends early after this. */
 static const double PASS_SECONDS = 0.1;
+static const double SPREAD_SECONDS = 0.5;
 
 static int rank, ranks;
 static bool pooled;
@@ -114,6 +115,12 @@ static bool is_late_anywhere(double deadline) {
     return late > 0;
 }
 
+/* More than two ranks may share cores, and most may start on the same one. The kernel takes longer to
+ * spread them out than the first size lasts. */
+static void let_ranks_spread(void) {
+    for (double deadline = now() + SPREAD_SECONDS; !is_late_anywhere(deadline);) barrier();
+}
+
 static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
@@ -184,6 +191,7 @@ int main(int argc, char **argv) {
     pooled = !strcmp(argv[2], "pool");
     if (!strcmp(argv[3], "pin")) pin_to_own_core();
     make_patterns();
+    if (ranks > 2) let_ranks_spread();
     for (int index = 4; index < argc; index++) measure(collective, strtoull(argv[index], NULL, 10));
     fflush(stdout);
     return leave();
