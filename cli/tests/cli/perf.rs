@@ -85,6 +85,15 @@ fn every_collective_runs_on_private_memory_over_tcp() {
     every_collective("-n 4 --memory private --transport tcp");
 }
 
+/// On most machines these are stored past the cache.
+#[test]
+fn large_results_of_reductions_are_right() {
+    for flags in ["--memory pool", "--memory private --op avg"] {
+        let rows = rows(&format!("reduce_scatter,reduce -n 2 --sizes 40M {flags}"));
+        assert_eq!(column(&rows, "wrong"), json!([0, 0]), "{flags}");
+    }
+}
+
 #[test]
 fn every_type_and_operator_is_checked() {
     let integers = "i8 i16 i32 i64 u8 u16 u32 u64 i8 u16 i64".split(' ');
