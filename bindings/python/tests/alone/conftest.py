@@ -52,11 +52,13 @@ class Job:
         self._store_path += "+"
 
     def end(self):
-        """Ends the ranks, and whatever they have forked."""
+        """Ends the ranks that are still running, and whatever those have forked."""
         for process in self._processes:
+            # The id of a rank that has ended may be another process's by now.
+            if process.is_alive():
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
             process.kill()
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
             process.join()
 
     def _rank(self, place, function, end):

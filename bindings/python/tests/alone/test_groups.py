@@ -151,7 +151,7 @@ def test_debug_detail(job, monkeypatch):
 
 
 def test_a_forked_child_makes_a_group_of_its_own(job, tmp_path):
-    """Not run on Gloo, whose forked child hangs now and then."""
+    """Not run on Gloo, where the forked child can hang."""
 
     def rank():
         number = dist.get_rank()
