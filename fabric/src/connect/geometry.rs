@@ -10,6 +10,10 @@ const BYTES_PER_RANK: usize = 16;
 /// The largest segment that is chosen by default. It has room for the most ranks that there can be.
 const LINK_SEGMENT_BYTES: usize = BYTES_PER_RANK * outrigger_core::MAX_RANKS as usize;
 
+/// What one pass of a call that needs no slots reads from all ranks together. Ranks wait for each other
+/// after each pass, which is costly on busy cores, but other communicators wait during it.
+const ZERO_COPY_PASS_BYTES: usize = 8 << 20;
+
 /// The geometry of a communicator among `addresses`. It depends only on what all of them share.
 pub fn choose_geometry<'a>(
     addresses: impl ExactSizeIterator<Item = &'a EndpointAddress>,
@@ -35,10 +39,13 @@ pub fn choose_geometry<'a>(
 }
 
 /// The segment of a communicator on one host in a call that needs no slots, unless a setting has chosen.
+/// A shared-memory link carries the longest segment that there is, whatever its geometry.
 pub fn zero_copy_segment_bytes<'a>(
-    mut addresses: impl Iterator<Item = &'a EndpointAddress>,
+    mut addresses: impl ExactSizeIterator<Item = &'a EndpointAddress>,
 ) -> Option<u64> {
-    addresses.all(|it| it.node.segment_bytes.is_none()).then_some(LINK_SEGMENT_BYTES as u64)
+    let share = ZERO_COPY_PASS_BYTES / addresses.len().next_power_of_two().max(2);
+    let bytes = share.max(LINK_SEGMENT_BYTES) as u64;
+    addresses.all(|it| it.node.segment_bytes.is_none()).then_some(bytes)
 }
 
 /// The geometry of a link, which can carry the frames of any communicator that has both its ends.
@@ -91,5 +98,17 @@ mod tests {
         let small = Settings { segment_bytes: Some(1024), ..Settings::default() };
         assert_eq!(chosen(4, 2, 1, &small), (1, 4));
         assert_eq!(chosen(65, 2, 1, &small), (2, 4));
+    }
+
+    #[test]
+    fn zero_copy_segments_shrink_with_the_ranks_and_give_way_to_a_setting() {
+        let kib = |ranks, segment_bytes| {
+            let settings = Settings { segment_bytes, ..Settings::default() };
+            let address = EndpointAddress::local(0, &settings).unwrap();
+            zero_copy_segment_bytes(std::iter::repeat_n(&address, ranks)).map(|it| it >> 10)
+        };
+        let by_default = [1, 2, 3, 8, 1000].map(|ranks| kib(ranks, None).unwrap());
+        assert_eq!(by_default, [4096, 4096, 2048, 1024, 256]);
+        assert_eq!(kib(2, Some(1024)), None);
     }
 }

@@ -249,6 +249,7 @@ impl Run {
         let (bytes, checked) = (config.zero_copy_segment_bytes, &self.checked);
         let is_shared = |side| self.buffers.whole(side).is_ok_and(|it| !it.is_private());
         let swaps_cts = |peer: &Peer| peer.writes.is_some() && peer.is_written;
+        let needs_no_slot = |send: &Outbound| send.allows_zero_copy || send.put_into.is_some();
         let may_offer = plan.segment_bytes < bytes.min(self.slicing.end)
             && self.uses_puts
             && !checked.call.collective.is_uneven()
@@ -256,6 +257,7 @@ impl Run {
                 == (Location::Local, Share::ALL, None)
             && (plan.bank_chunks, plan.partial_width) == (0, 1)
             && [INPUT, OUTPUT].into_iter().all(is_shared)
+            && plan.sends.iter().all(|send| needs_no_slot(&send.action))
             && plan.peers.iter().filter(|peer| swaps_cts(peer)).count() + 1 == self.ranks as usize;
         may_offer.then_some(bytes)
     }

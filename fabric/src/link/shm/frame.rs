@@ -1,7 +1,7 @@
 //! A frame as the head of a cell describes it.
 
 use outrigger_core::copy::LINE_BYTES;
-use outrigger_core::link::LinkError;
+use outrigger_core::link::{Geometry, LinkError};
 use outrigger_core::memory::{RegionId, View};
 use outrigger_core::wire::Header;
 
@@ -10,6 +10,10 @@ use super::ring::{Head, Metadata};
 
 /// A payload up to this size lies in the head itself.
 pub(super) const INLINE_BYTES: usize = 16;
+
+/// The longest payload, whatever the link's geometry. Slots are cut when they are needed, so a long
+/// segment that travels by reference takes no memory.
+pub(super) const MAX_PAYLOAD_BYTES: usize = *Geometry::SEGMENT_BYTES.end() as usize;
 
 /// The tag is a length, with the kind of body above it.
 const LEN_BITS: u32 = 24;
@@ -87,10 +91,10 @@ impl Frame {
     }
 
     #[inline]
-    pub(super) fn parse(metadata: Metadata, segment_bytes: usize) -> Result<Self, LinkError> {
+    pub(super) fn parse(metadata: Metadata) -> Result<Self, LinkError> {
         let [.., x, y] = metadata.words;
         let len = (metadata.tag % (1 << LEN_BITS)) as usize;
-        if len > segment_bytes {
+        if len > MAX_PAYLOAD_BYTES {
             return Err(LinkError::Protocol("a frame is longer than a segment"));
         }
         let body = match metadata.tag >> LEN_BITS {

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use outrigger_core::link::{Route, Sent};
+use outrigger_core::link::{Geometry, LinkError, Route, Sent};
+use outrigger_core::memory::View;
 
 use crate::alone::alone;
 use crate::set::Star;
@@ -187,4 +188,20 @@ fn a_reply_is_sent_from_the_slot_that_holds_it_and_is_otherwise_copied() {
         assert_eq!(link.stats().copied_bytes - before, (copies * SEGMENT) as u64);
         sends.iter().for_each(|&frame| take_at_hub(&mut star, frame));
     }
+}
+
+/// A long segment normally goes by reference, but a link that has shared too many regions copies it.
+#[test]
+fn the_longest_segment_goes_through_a_slot_whatever_the_geometry() {
+    let mut star = Star::shm(1);
+    let longest = *Geometry::SEGMENT_BYTES.end() as usize;
+    let source = Vec::from_iter((0..=longest).map(|at| (at % 251) as u8));
+    let mut send = |len| {
+        let payload = View::private(source.as_ptr(), len);
+        frame(1, len).offer_to(star.hub.get(0), payload, Route::ZeroCopy)
+    };
+    assert_eq!(send(longest), Ok(Sent::Copied));
+    assert_eq!(send(longest + 1), Err(LinkError::Protocol("a frame is longer than a segment")));
+    let incoming = star.peers[0].peek().unwrap().unwrap();
+    assert!(*bytes(View::private(incoming.payload.unwrap(), incoming.len)) == source[..longest]);
 }

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU8, Ordering, fence};
 
 use outrigger_core::copy;
 use outrigger_core::link::{
-    Access, Geometry, Incoming, Link, LinkError, Outgoing, RemoteKey, Route, Sent, Started, Ticket,
+    Access, Incoming, Link, LinkError, Outgoing, RemoteKey, Route, Sent, Started, Ticket,
 };
 use outrigger_core::memory::{RegionId, Span, View};
 
@@ -22,7 +22,7 @@ use super::arena::{Arena, CELL_BYTES, CELL_PAYLOAD_BYTES};
 use super::attach::Attachment;
 use super::context::{Context, PeerFile};
 use super::exchange::{self, Exchange, Exchanged};
-use super::frame::{Body, Frame, INLINE_BYTES};
+use super::frame::{Body, Frame, INLINE_BYTES, MAX_PAYLOAD_BYTES};
 use super::regions::{Exports, Imports};
 use super::remote_keys::RemoteKeys;
 use super::ring::{FalseCredit, Rings, ZeroCopy};
@@ -38,8 +38,7 @@ const MAX_COPIED_BYTES: usize = 1024;
 /// Stands in for the payload of a withdrawn zero-copy frame, whose region may be gone. Nothing
 /// writes it, so it takes no memory. It is atomic only to keep it out of the binary's read-only
 /// data.
-static ZEROS: [AtomicU8; *Geometry::SEGMENT_BYTES.end() as usize] =
-    [const { AtomicU8::new(0) }; *Geometry::SEGMENT_BYTES.end() as usize];
+static ZEROS: [AtomicU8; MAX_PAYLOAD_BYTES] = [const { AtomicU8::new(0) }; MAX_PAYLOAD_BYTES];
 
 type Result<T> = std::result::Result<T, LinkError>;
 
@@ -161,7 +160,7 @@ impl ShmLink {
     #[inline(always)]
     fn vacant(&mut self, len: usize) -> Result<Option<*mut u8>> {
         self.check_open()?;
-        if len > self.segment_bytes {
+        if len > MAX_PAYLOAD_BYTES {
             return Err(LinkError::Protocol("a frame is longer than a segment"));
         }
         let cell = self.rings.vacant()?;
@@ -327,7 +326,7 @@ impl ShmLink {
         let Some((metadata, cell)) = self.rings.front()? else {
             return if has_left { Err(LinkError::Closed) } else { Ok(None) };
         };
-        let Frame { header, len, body } = Frame::parse(metadata, self.segment_bytes)?;
+        let Frame { header, len, body } = Frame::parse(metadata)?;
         let mut exchanged = None;
         let payload = match body {
             Body::Exchanged { offset, is_senders, skip } => {

@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use outrigger_core::link::Geometry;
 use outrigger_core::memory::RegionId;
 use outrigger_core::wire::{Header, Le64};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
@@ -70,7 +71,7 @@ fn stamps_wrap() {
 #[test]
 fn a_malformed_head_is_refused() {
     for (tag, words) in [
-        (SEGMENT as u32 + 1, "longer than a segment"),
+        (MAX_PAYLOAD_BYTES as u32 + 1, "longer than a segment"),
         (CELL_PAYLOAD_BYTES as u32 + 1, "longer than its cell"),
         (6 << 24, "no known kind"),
     ] {
