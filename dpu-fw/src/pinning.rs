@@ -5,9 +5,7 @@
 //! second worker before each has one. Nothing listens on these sockets.
 
 use std::os::fd::OwnedFd;
-use std::time::Duration;
 
-use outrigger_fabric::timeouts::WORKER_SLICE;
 use outrigger_fabric::{Context, ErrorKind, Result};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, socket_with};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
@@ -54,39 +52,5 @@ pub fn pin(cpu: usize) {
     only.set(cpu);
     if let Err(error) = sched_setaffinity(None, &only) {
         tracing::warn!(cpu, %error, "cannot pin a worker");
-    }
-}
-
-/// How soon a worker gets its core when it wakes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Urgency {
-    /// In its turn. A host on the same core must not lose it in the middle of posting a call.
-    Yielding,
-    /// As soon as the running thread sleeps, and ahead of a busy one.
-    NextInLine,
-    /// At once, since beside a busy thread each step of a call would wait out a time slice.
-    Preempting,
-}
-
-/// Sets it for the calling thread, unless an operator has given that a policy of their own.
-#[allow(unsafe_code)]
-pub fn set_urgency(urgency: Urgency) {
-    let (policy, slice) = match urgency {
-        Urgency::Yielding => (libc::SCHED_BATCH, Duration::ZERO),
-        Urgency::NextInLine => (libc::SCHED_BATCH, WORKER_SLICE),
-        Urgency::Preempting => (libc::SCHED_OTHER, WORKER_SLICE),
-    };
-    // SAFETY: the kernel reads a struct of plain integers, and a refusal only costs some speed.
-    unsafe {
-        if matches!(libc::sched_getscheduler(0), libc::SCHED_OTHER | libc::SCHED_BATCH) {
-            let attributes = libc::sched_attr {
-                size: size_of::<libc::sched_attr>() as u32,
-                sched_policy: policy as u32,
-                sched_nice: libc::getpriority(libc::PRIO_PROCESS, 0),
-                sched_runtime: slice.as_nanos() as u64,
-                ..std::mem::zeroed()
-            };
-            libc::syscall(libc::SYS_sched_setattr, 0, &attributes, 0);
-        }
     }
 }

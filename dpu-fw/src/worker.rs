@@ -12,10 +12,10 @@ use outrigger_fabric::lock;
 use outrigger_fabric::progress::Waiter;
 use outrigger_fabric::session::{CommunicatorSpec, Report, sum_by_peer};
 use outrigger_fabric::timeouts::{BRIEF_POLL, BUSY_POLL, CONTENDED_WORKER_POLL};
-use outrigger_fabric::wait::{FutexWait, Poller, Wakeup, sleep};
+use outrigger_fabric::wait::{FutexWait, Poller, Urgency, Wakeup, sleep};
 use outrigger_fabric::{Context, Error, ErrorKind, Result};
 
-use crate::pinning::{self, Claim, Urgency};
+use crate::pinning::{self, Claim};
 use crate::proxy_driver::ProxyDriver;
 use crate::shard::Shard;
 
@@ -209,7 +209,7 @@ impl WorkerLoop {
                     (true, true) => Urgency::Preempting,
                 };
                 if urgency.replace(wanted) != Some(wanted) {
-                    pinning::set_urgency(wanted);
+                    wanted.apply();
                 }
                 self.sleep(&mut waiter);
             }

@@ -40,9 +40,8 @@ pub const LOST_SLICE: Duration = ms(1);
 pub const FIRST_SUSPENSION: Duration = LOST_SLICE.saturating_mul(4);
 /// The longest suspension, so that trying a yield again costs well under one percent.
 pub const LONGEST_SUSPENSION: Duration = ms(1000);
-/// The time slice that a daemon's worker asks for beside a busy thread. It is the shortest that Linux
-/// takes, and from 6.12 on a thread with a shorter slice than the running one goes first when it wakes.
-pub const WORKER_SLICE: Duration = Duration::from_micros(100);
+/// The time slice that a waiter asks for beside a busy thread. It is the shortest that Linux takes.
+pub const SHORT_TIME_SLICE: Duration = Duration::from_micros(100);
 /// The longest futex wait, and so the most that it delays the report of a peer's death.
 pub const FUTEX_WAIT: Duration = ms(20);
 /// How often the progress thread looks in while callers come and go. To have each caller or peer

@@ -2,8 +2,10 @@
 
 mod futex;
 mod poller;
+mod urgency;
 mod wakeup;
 
 pub use futex::{FutexWait, FutexWord};
 pub use poller::{Poller, sleep};
+pub use urgency::{Urgency, with_short_time_slice};
 pub use wakeup::Wakeup;

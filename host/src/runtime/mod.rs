@@ -26,7 +26,7 @@ use outrigger_fabric::endpoint::{CommunicatorKey, Progress, Worker};
 use outrigger_fabric::job::Control;
 use outrigger_fabric::link::LinkId;
 use outrigger_fabric::progress::Waiter;
-use outrigger_fabric::wait::{FutexWait, Poller, Wakeup, sleep};
+use outrigger_fabric::wait::{FutexWait, Poller, Wakeup, sleep, with_short_time_slice};
 
 use crate::data::Described;
 use crate::{Operation, Result};
@@ -266,10 +266,16 @@ impl Runtime {
             None => state.waiter.reset(),
             Some(wake_at) => {
                 let until = wake_at.into_iter().chain(deadline).min();
+                let is_contended = state.waiter.is_contended();
                 drop(state);
-                match is_futex_wait {
+                let rest = || match is_futex_wait {
                     true => _ = futex_wait.wait(until),
                     false => _ = sleep([self.poller.as_fd()], until),
+                };
+                if is_contended {
+                    with_short_time_slice(rest)
+                } else {
+                    rest()
                 }
                 state = self.lock();
             }
