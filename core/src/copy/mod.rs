@@ -37,10 +37,10 @@ pub fn set_caches(core_bytes: usize, share_bytes: usize) {
     CACHE_SHARE_BYTES.store(share_bytes, Relaxed);
 }
 
-/// Whether a core's own cache holds the sources and targets of a message each way.
+/// Whether a core's own cache holds a message's source and its target.
 #[inline]
 pub(crate) fn fits_core_cache(message_bytes: u64) -> bool {
-    message_bytes <= CORE_CACHE_BYTES.load(Relaxed) as u64 / 4
+    message_bytes <= CORE_CACHE_BYTES.load(Relaxed) as u64 / 2
 }
 
 /// Whether a message will have left the cache before its receiver reads it. Its source and its target

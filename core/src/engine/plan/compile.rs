@@ -8,6 +8,7 @@
 use super::lifetimes::{ChunkMap, Lifetimes};
 use super::staging::Slots;
 use super::{Outbound, Peer, Plan, Progress, Queue, Reduce, StagedChunk, Task, Work};
+use crate::Rank;
 use crate::engine::Config;
 use crate::link::Geometry;
 use crate::schedule::{Chunk, MAX_SCRATCH_CHUNKS, Operand, Schedule, Shape, Size, Step};
@@ -60,7 +61,7 @@ impl Compiler {
         plan.operands.clear();
         plan.partials.clear();
         plan.partial_width = partial_width.into();
-        list_peers(schedule, plan);
+        list_peers(schedule, (config.ranks() == 2).then_some(shape.rank ^ 1), plan);
         let mut pass =
             Pass { compiler: self, schedule, shape, plan, step: 0, fusable: None, work_taken: 0 };
         for (index, step) in schedule.steps.iter().enumerate() {
@@ -90,8 +91,10 @@ impl Compiler {
     }
 }
 
-fn list_peers(schedule: &Schedule, plan: &mut Plan) {
+/// The `only_other` rank is listed even if it only sends, since the two may swap CTSs.
+fn list_peers(schedule: &Schedule, only_other: Option<Rank>, plan: &mut Plan) {
     plan.peers.clear();
+    plan.peers.extend(only_other.map(|rank| Peer { rank, writes: None, is_written: false }));
     plan.peers.extend(schedule.steps.iter().filter_map(|step| match *step {
         Step::Send { to, put_into, .. } => {
             Some(Peer { rank: to, writes: None, is_written: put_into.is_some() })

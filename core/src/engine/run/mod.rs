@@ -47,7 +47,9 @@ pub struct Run {
     pub(super) uses_puts: bool,
     /// Whether it opens no window, and sends without waiting for a CTS. Only the eager path does so.
     prefers_slots: bool,
-    /// The longer segment that its CTSs offer, until it has every peer's answer.
+    /// Whether it swaps CTSs with every peer, even one that puts nothing, to agree on the segment.
+    negotiates: bool,
+    /// The segment that its CTSs offer, until it has every peer's answer.
     offered_segment_bytes: Option<u64>,
     /// The neighbour that has yet to be told of the call.
     pub(super) announces_to: Option<Rank>,
@@ -80,8 +82,9 @@ impl Run {
         let is_large = end >= config.least_put_bytes(call.collective);
         self.uses_puts = plan.has_puts && (call.collective.is_uneven() || is_large);
         self.prefers_slots = false;
-        self.expect_windows(plan);
         self.offered_segment_bytes = self.segment_to_offer(plan, config);
+        self.negotiates = self.offered_segment_bytes.is_some();
+        self.expect_windows(plan);
         self.announces_to = plan.announces_to[usize::from(self.uses_puts)];
         self.has_asked = plan.peers.len() <= FEW_PEERS;
         if self.peers.len() < plan.peers.len() {
@@ -94,8 +97,8 @@ impl Run {
 
     #[inline]
     fn expect_windows(&mut self, plan: &Plan) {
-        self.has_peer_state = self.uses_puts;
-        self.cts_sent = if self.uses_puts { 0 } else { plan.peers.len() };
+        self.has_peer_state = self.uses_puts || self.negotiates;
+        self.cts_sent = if self.has_peer_state { 0 } else { plan.peers.len() };
     }
 
     /// What a reduction divides an average by, if it is the one that does.

@@ -49,6 +49,7 @@ impl Run {
     pub fn resume(&mut self, setup: &Setup, plan: &Plan) {
         (self.checked, self.slicing) = (setup.checked, setup.slicing);
         (self.uses_puts, self.prefers_slots) = (setup.uses_puts, setup.prefers_slots);
+        self.negotiates = false;
         self.expect_windows(plan);
         // The eager path makes the announcement of a call that has nothing else to open with.
         self.announces_to = plan.announces_to[1].filter(|_| self.uses_puts);

@@ -18,7 +18,8 @@
 //!
 //! Segments are short so that slots stay in the cache. A rank whose buffers are shared needs no slots,
 //! and offers longer segments in its CTS, which spares it most frames. It does so only if every rank
-//! gets a CTS from every other, and then all know whether all have offered.
+//! gets a CTS from every other, and then all know whether all have offered. In a long call two ranks
+//! swap CTSs for that alone, whatever they put.
 
 use core::cell::Cell;
 
@@ -83,9 +84,9 @@ impl<T: Transport> Executor<'_, T> {
             (self.run.announces_to, self.moved) = (None, true);
         }
         while let Some(peer) = self.plan.peers.get(self.run.cts_sent) {
-            if let Some(chunk) = peer.writes
-                && !self.send_cts(self.run.cts_sent, chunk)?
-            {
+            let written = peer.writes.filter(|_| self.run.uses_puts);
+            let is_due = written.is_some() || self.run.negotiates;
+            if is_due && !self.send_cts(self.run.cts_sent, written)? {
                 return Ok(false);
             }
             self.run.cts_sent += 1;
@@ -110,11 +111,15 @@ impl<T: Transport> Executor<'_, T> {
         Ok(true)
     }
 
-    fn send_cts(&mut self, index: usize, chunk: u32) -> Result<bool> {
+    /// To the peer at `index`, which has a chunk of the output to write or else gets no key.
+    fn send_cts(&mut self, index: usize, written: Option<u32>) -> Result<bool> {
         let (peer, run) = (self.plan.peers[index].rank, &mut *self.run);
-        let (offset, bytes) = match run.checked.call.collective.is_uneven() {
-            true => run.extent(Chunk::Output(chunk)),
-            false => (0, run.buffers.len(OUTPUT)),
+        let (offset, bytes) = match written {
+            None => (0, 0),
+            Some(chunk) if run.checked.call.collective.is_uneven() => {
+                run.extent(Chunk::Output(chunk))
+            }
+            Some(_) => (0, run.buffers.len(OUTPUT)),
         };
         run.awaited = Some(peer);
         let exposed = &mut run.peers[index].exposed;
@@ -123,7 +128,8 @@ impl<T: Transport> Executor<'_, T> {
             let mut link = PeerLink::new(self.transport, peer, Channel::Collective);
             *exposed = link.expose(output, Access::Write)?;
         }
-        let kind = run.offered_segment_bytes.map_or(FrameKind::PutCts, |_| FrameKind::ZeroCopyCts);
+        let is_longer = run.offered_segment_bytes > Some(self.plan.segment_bytes);
+        let kind = if is_longer { FrameKind::ZeroCopyCts } else { FrameKind::PutCts };
         let header = self.shared.agreement.header(kind, bytes);
         let payload = exposed.as_ref().map_or(&[][..], |it| bytemuck::bytes_of(it.remote_key()));
         let is_sent = send_control(self.transport, peer, header, payload)?;
@@ -136,7 +142,8 @@ impl<T: Transport> Executor<'_, T> {
         let (run, plan) = (&mut *self.run, self.plan);
         run.awaited = Some(peer);
         let is_due = |&index: &usize| {
-            run.uses_puts && plan.peers[index].is_written && run.peers[index].cts.is_none()
+            let is_written = run.uses_puts && plan.peers[index].is_written;
+            (is_written || run.negotiates) && run.peers[index].cts.is_none()
         };
         let (index, mut cts) = (plan.peer_index(peer).filter(is_due), None);
         let parse = |frame: Frame| {
@@ -243,23 +250,32 @@ impl<T: Transport> Executor<'_, T> {
 }
 
 impl Run {
-    /// The longer segment that this rank can offer for the call, if any.
+    /// The longest segment that this rank can offer for the call, if it is to offer one.
     #[inline]
     pub(super) fn segment_to_offer(&self, plan: &Plan, config: &Config) -> Option<u64> {
-        let (bytes, checked) = (config.zero_copy_segment_bytes, &self.checked);
-        let is_shared = |side| self.buffers.whole(side).is_ok_and(|it| !it.is_private());
-        let swaps_cts = |peer: &Peer| peer.writes.is_some() && peer.is_written;
-        let needs_no_slot = |send: &Outbound| send.allows_zero_copy || send.put_into.is_some();
-        let may_offer = plan.segment_bytes < bytes.min(self.slicing.end)
-            && self.uses_puts
+        let (bytes, checked, end) =
+            (config.zero_copy_segment_bytes, &self.checked, self.slicing.end);
+        let could_be_longer = plan.segment_bytes < bytes.min(end)
             && !checked.call.collective.is_uneven()
-            && (checked.location, checked.share, checked.geometry)
-                == (Location::Local, Share::ALL, None)
-            && (plan.bank_chunks, plan.partial_width) == (0, 1)
+            && checked.location != Location::Offloaded
+            && (checked.share, checked.geometry) == (Share::ALL, None);
+        if !could_be_longer {
+            return None;
+        }
+        let is_shared = |side| self.buffers.whole(side).is_ok_and(|it| !it.is_private());
+        let needs_no_slot =
+            |send: &Outbound| send.allows_zero_copy || (self.uses_puts && send.put_into.is_some());
+        let can_do_longer = checked.location == Location::Local
+            && (plan.bank_chunks, plan.partial_width, plan.is_packed) == (0, 1, false)
             && [INPUT, OUTPUT].into_iter().all(is_shared)
-            && plan.sends.iter().all(|send| needs_no_slot(&send.action))
-            && plan.peers.iter().filter(|peer| swaps_cts(peer)).count() + 1 == self.ranks as usize;
-        may_offer.then_some(bytes)
+            && plan.sends.iter().all(|send| needs_no_slot(&send.action));
+        // Both must decide alike whether to swap CTSs, which cost about as much as a segment's frame.
+        if self.ranks == 2 && end > 2 * plan.segment_bytes {
+            return Some(if can_do_longer { bytes } else { plan.segment_bytes });
+        }
+        let swaps_cts = |peer: &&Peer| self.uses_puts && peer.writes.is_some() && peer.is_written;
+        let hears_all = plan.peers.iter().filter(swaps_cts).count() + 1 == self.ranks as usize;
+        (can_do_longer && hears_all).then_some(bytes)
     }
 
     /// The peer's window and the offset in it where `send` puts `piece`, if it does.
