@@ -18,8 +18,8 @@
 //!
 //! Segments are short so that slots stay in the cache. A rank whose buffers are shared needs no slots,
 //! and offers longer segments in its CTS, which spares it most frames. It does so only if every rank
-//! gets a CTS from every other, and then all know whether all have offered. In a long call two ranks
-//! swap CTSs for that alone, whatever they put.
+//! gets a CTS from every other, and then all know whether all have offered. Two ranks swap CTSs for
+//! that alone, whatever they put.
 
 use core::cell::Cell;
 
@@ -269,8 +269,8 @@ impl Run {
             && (plan.bank_chunks, plan.partial_width, plan.is_packed) == (0, 1, false)
             && [INPUT, OUTPUT].into_iter().all(is_shared)
             && plan.sends.iter().all(|send| needs_no_slot(&send.action));
-        // Both must decide alike whether to swap CTSs, which cost about as much as a segment's frame.
-        if self.ranks == 2 && end > 2 * plan.segment_bytes {
+        // Neither knows the other's memory, so both send a CTS even if it offers nothing longer.
+        if self.ranks == 2 {
             return Some(if can_do_longer { bytes } else { plan.segment_bytes });
         }
         let swaps_cts = |peer: &&Peer| self.uses_puts && peer.writes.is_some() && peer.is_written;
