@@ -22,7 +22,7 @@ pub const MAGIC: [u8; 4] = *b"ORIG";
 
 /// The version of every format that crosses a connection. Both ends must have the same.
 #[doc(hidden)]
-pub const VERSION: u16 = 3;
+pub const VERSION: u16 = 4;
 
 /// Permission for the peer to reach a window of this process's memory over one link.
 #[doc(hidden)]
