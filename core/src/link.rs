@@ -1,9 +1,10 @@
 //! What the engine asks of a connection to one peer.
 //!
 //! A link is a reliable, ordered, two-way queue of frames, whatever number of lanes carry them.
-//! A frame is a [`Header`] and at most [`Geometry::segment_bytes`] of payload. Each direction
-//! has [`Geometry::window`] credits: that many frames can be sent, and their sources released,
-//! while the peer only polls and takes none. No method blocks or allocates once the link is warm.
+//! A frame is a [`Header`] and at most a segment of payload. A link carries segments of at least
+//! [`Geometry::segment_bytes`]. Each direction has [`Geometry::window`] credits: that many frames
+//! can be sent, and their sources released, while the peer only polls and takes none. No method
+//! blocks or allocates once the link is warm.
 
 #![allow(unsafe_code)]
 

@@ -7,6 +7,16 @@ pub struct RegionId(pub u64);
 impl RegionId {
     /// Ordinary memory of this process, which no peer may see. An offset in it is an address.
     pub const PRIVATE: Self = Self(0);
+
+    /// Set in the id of a region that a NIC may reach, but that no other process can map.
+    #[doc(hidden)]
+    pub const UNMAPPABLE: u64 = 1 << 63;
+
+    /// Whether a peer on this host can map the region.
+    #[inline]
+    pub(crate) fn is_mappable(self) -> bool {
+        self != Self::PRIVATE && self.0 & Self::UNMAPPABLE == 0
+    }
 }
 
 /// A range of bytes in a region. Commands name memory this way, since a DPU cannot address its

@@ -6,6 +6,8 @@ use outrigger_core::memory::{RegionId, Span, View};
 
 /// Memory that a peer can map or a NIC can reach. As in private memory, an offset is an address.
 pub const SHARED: RegionId = RegionId(1);
+/// A region that no peer can map.
+pub const REGISTERED: RegionId = RegionId(RegionId::UNMAPPABLE | 2);
 
 pub const POISON: u8 = 0xdb;
 const GUARD_BYTES: usize = 64;

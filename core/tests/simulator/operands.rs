@@ -8,7 +8,7 @@ use outrigger_core::engine::{Command, Extent, Location};
 use outrigger_core::memory::{RegionId, Span};
 
 use crate::chance::Dice;
-use crate::memory::{Memory, POISON, SHARED};
+use crate::memory::{Memory, POISON, REGISTERED, SHARED};
 use crate::task::Task;
 
 pub struct Operands {
@@ -83,7 +83,7 @@ impl Operands {
 
         let mut regions = [dice.pick(&[SHARED, SHARED, RegionId::PRIVATE]); 2];
         if !in_place && dice.one_in(4) {
-            regions[dice.index(2)] = RegionId::PRIVATE;
+            regions[dice.index(2)] = dice.pick(&[RegionId::PRIVATE, REGISTERED]);
         }
         let span = |Side { whole, .. }: &Side, region| Span {
             region,

@@ -166,7 +166,7 @@ unsafe impl Transport for Port<'_, '_> {
     }
 
     fn address(&mut self, span: Span) -> Option<*mut u8> {
-        (span.region == SHARED).then(|| address_of(span))
+        (span.region != RegionId::PRIVATE).then(|| address_of(span))
     }
 
     fn borrow_scratch(&mut self, _: ScratchUse, bytes: usize) -> Result<Option<View>, Fault> {
@@ -202,6 +202,7 @@ unsafe impl Link for Port<'_, '_> {
     unsafe fn send(&mut self, frame: Outgoing<'_>) -> Result<Sent, LinkError> {
         assert!(frame.payload.len() <= self.network.job.link_geometry().segment_bytes());
         if frame.payload.len() > self.network.job.geometry.segment_bytes() {
+            assert_eq!(frame.payload.span.region, SHARED, "a long segment would need a slot");
             self.network.agenda.count("long segment");
         }
         // SAFETY: the caller's promise is the same.

@@ -10,9 +10,10 @@ const BYTES_PER_RANK: usize = 16;
 /// The largest segment that is chosen by default. It has room for the most ranks that there can be.
 const LINK_SEGMENT_BYTES: usize = BYTES_PER_RANK * outrigger_core::MAX_RANKS as usize;
 
-/// What one pass of a call that needs no slots reads from all ranks together. Ranks wait for each other
-/// after each pass, which is costly on busy cores, but other communicators wait during it.
-const ZERO_COPY_PASS_BYTES: usize = 8 << 20;
+/// One slice from every rank, in a call that needs no slots. Ranks wait for each other after each slice,
+/// which is costly on busy cores. But other communicators wait during it, and may have it copied out of
+/// their way.
+const ZERO_COPY_SLICES_BYTES: usize = 8 << 20;
 
 /// The geometry of a communicator among `addresses`. It depends only on what all of them share.
 pub fn choose_geometry<'a>(
@@ -42,9 +43,10 @@ pub fn choose_geometry<'a>(
 /// A shared-memory link carries the longest segment that there is, whatever its geometry.
 pub fn zero_copy_segment_bytes<'a>(
     mut addresses: impl ExactSizeIterator<Item = &'a EndpointAddress>,
+    geometry: Geometry,
 ) -> Option<u64> {
-    let share = ZERO_COPY_PASS_BYTES / addresses.len().next_power_of_two().max(2);
-    let bytes = share.max(LINK_SEGMENT_BYTES) as u64;
+    let segments = addresses.len().next_power_of_two().max(2) * geometry.slice_segments();
+    let bytes = (ZERO_COPY_SLICES_BYTES / segments).max(LINK_SEGMENT_BYTES) as u64;
     addresses.all(|it| it.node.segment_bytes.is_none()).then_some(bytes)
 }
 
@@ -105,10 +107,11 @@ mod tests {
         let kib = |ranks, segment_bytes| {
             let settings = Settings { segment_bytes, ..Settings::default() };
             let address = EndpointAddress::local(0, &settings).unwrap();
-            zero_copy_segment_bytes(std::iter::repeat_n(&address, ranks)).map(|it| it >> 10)
+            let all = std::iter::repeat_n(&address, ranks);
+            zero_copy_segment_bytes(all.clone(), choose_geometry(all)).map(|it| it >> 10)
         };
-        let by_default = [1, 2, 3, 8, 1000].map(|ranks| kib(ranks, None).unwrap());
-        assert_eq!(by_default, [4096, 4096, 2048, 1024, 256]);
+        let by_default = [2, 3, 4, 8, 1000].map(|ranks| kib(ranks, None).unwrap());
+        assert_eq!(by_default, [4096, 512, 512, 256, 256]);
         assert_eq!(kib(2, Some(1024)), None);
     }
 }

@@ -41,7 +41,7 @@ pub fn engine_config(
         (address.node.machine, (!address.may_map()).then_some(rank))
     };
     let topology = Topology::new((0..).zip(members).map(host));
-    let zero_copy_bytes = zero_copy_segment_bytes(members.iter().map(|it| &*it.address))
+    let zero_copy_bytes = zero_copy_segment_bytes(members.iter().map(|it| &*it.address), geometry)
         .filter(|_| topology.hosts() == 1);
     let mut config = Config::new(rank, topology, geometry).ok_or_else(|| {
         let (ranks, bytes) = (members.len(), geometry.segment_bytes());

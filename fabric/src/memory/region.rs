@@ -93,7 +93,9 @@ impl Region {
         exporter: Option<Arc<dyn Exporter>>,
         is_writable: bool,
     ) -> Arc<Self> {
-        let id = RegionId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
+        let has_file = backing.as_ref().is_some_and(|backing| backing.file.is_some());
+        let mark = if has_file { 0 } else { RegionId::UNMAPPABLE };
+        let id = RegionId(NEXT_ID.fetch_add(1, Ordering::Relaxed) | mark);
         if let Some(Backing { pages, pinned, .. }) = &backing {
             tracing::debug!(id = id.0, len, %pages, pinned, "mapped a region");
         }

@@ -4,6 +4,7 @@
 use std::fs;
 use std::sync::Arc;
 
+use outrigger_core::memory::RegionId;
 use outrigger_fabric::memory::{Pages, Region};
 
 use crate::alone::alone;
@@ -135,4 +136,10 @@ fn a_region_prefers_its_node_unless_the_user_has_a_policy() {
     // SAFETY: it reads one word, and affects only this test's thread.
     unsafe { libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_INTERLEAVE, &1u64, 64usize) };
     assert_eq!(policy(Some(0)), libc::MPOL_DEFAULT);
+}
+
+#[test]
+fn a_regions_id_says_whether_a_peer_can_map_it() {
+    let regions = [Region::shared(1), Region::local(1)].map(Result::unwrap);
+    assert_eq!(regions.map(|it| it.id().0 & RegionId::UNMAPPABLE == 0), [true, false]);
 }

@@ -63,7 +63,13 @@ impl<'a> Slice<'a> {
         Ok(Self { view: View { span, address }, is_writable: true, pins })
     }
 
-    /// Whether it lies outside every region, where no peer can map it.
+    /// Whether a peer on this host can use it where it lies. An empty one is in nobody's way.
+    #[inline]
+    pub fn is_mappable(self) -> bool {
+        self.view.span.region.is_mappable() || self.view.is_empty()
+    }
+
+    /// Whether it lies outside every region.
     #[inline]
     pub fn is_private(self) -> bool {
         self.view.span.region == RegionId::PRIVATE

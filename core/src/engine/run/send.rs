@@ -66,7 +66,7 @@ impl<T: Transport> Executor<'_, T> {
             // that the other's own cache holds is quicker than writing them.
             let is_better_read = send.allows_zero_copy
                 && plan.peers[send.peer].writes.is_some()
-                && !payload.is_private()
+                && payload.is_mappable()
                 && fits_core_cache(piece.total);
             route = match (run.is_mapped(send), run.put_target(send, piece)) {
                 (true, _) if send.is_fused => Route::Written,

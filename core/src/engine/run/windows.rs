@@ -16,7 +16,7 @@
 //!
 //! A CTS without a key asks for the data through slots, like that of a small call.
 //!
-//! Segments are short so that slots stay in the cache. A rank whose buffers are shared needs no slots,
+//! Segments are short so that slots stay in the cache. A rank whose buffers peers can map needs no slots,
 //! and offers longer segments in its CTS, which spares it most frames. It does so only if every rank
 //! gets a CTS from every other, and then all know whether all have offered. Two ranks swap CTSs for
 //! that alone, whatever they put.
@@ -262,12 +262,12 @@ impl Run {
         if !could_be_longer {
             return None;
         }
-        let is_shared = |side| self.buffers.whole(side).is_ok_and(|it| !it.is_private());
+        let is_mappable = |side| self.buffers.whole(side).is_ok_and(|it| it.is_mappable());
         let needs_no_slot =
             |send: &Outbound| send.allows_zero_copy || (self.uses_puts && send.put_into.is_some());
         let can_do_longer = checked.location == Location::Local
             && (plan.bank_chunks, plan.partial_width, plan.is_packed) == (0, 1, false)
-            && [INPUT, OUTPUT].into_iter().all(is_shared)
+            && [INPUT, OUTPUT].into_iter().all(is_mappable)
             && plan.sends.iter().all(|send| needs_no_slot(&send.action));
         // Neither knows the other's memory, so both send a CTS even if it offers nothing longer.
         if self.ranks == 2 {
