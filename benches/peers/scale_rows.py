@@ -129,10 +129,10 @@ def busy(trial: Trial) -> list[Figure]:
 
 
 def busy_offloaded(trial: Trial) -> list[Figure]:
-    return [offloaded_under_load(trial, memory) for memory in ("private", "pool")]
+    return [*offloaded_under_load(trial, "private"), *offloaded_under_load(trial, "pool")]
 
 
-def offloaded_under_load(trial: Trial, memory: str) -> Figure:
+def offloaded_under_load(trial: Trial, memory: str) -> list[Figure]:
     job = trial.allreduce([LARGE], "--dpu", "--memory", memory)
 
     def under_load() -> list[Row]:
@@ -143,7 +143,10 @@ def offloaded_under_load(trial: Trial, memory: str) -> Figure:
     if not (loaded["offloaded"] and idle["offloaded"]):
         raise Failure("the calls were not offloaded")
     title = f"Busy cores, {size(LARGE)} of {memory} memory offloaded: over idle cores"
-    return ratio(title, loaded["time_us"], idle["time_us"], 3)
+    return [
+        ratio(title, loaded["time_us"], idle["time_us"], 3),
+        ratio("The same for a whole step", loaded["step_us"], idle["step_us"], 3),
+    ]
 
 
 def one_core(trial: Trial) -> list[Figure]:
