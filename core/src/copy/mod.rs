@@ -46,7 +46,7 @@ pub(crate) fn fits_core_cache(message_bytes: u64) -> bool {
 /// Whether a message will have left the cache before its receiver reads it. Its source and its target
 /// both pass through.
 #[inline]
-pub(crate) fn outgrows_cache(message_bytes: u64) -> bool {
+pub fn outgrows_cache(message_bytes: u64) -> bool {
     message_bytes > 0 && message_bytes >= CACHE_SHARE_BYTES.load(Relaxed) as u64 / 2
 }
 
@@ -118,39 +118,33 @@ pub fn claim(address: *const u8) {
 ///
 /// As for [`bytes`].
 #[inline(always)]
-pub unsafe fn piece(source: *const u8, target: *mut u8, len: usize, message_bytes: u64) {
+pub(crate) unsafe fn piece(source: *const u8, target: *mut u8, len: usize, message_bytes: u64) {
     // SAFETY: as the caller promised.
     unsafe {
         match len {
             // One element, for which a call would take longer than the copy.
             4 => target.copy_from(source, 4),
             8 => target.copy_from(source, 8),
-            _ => long_piece(source, target, len, message_bytes),
+            _ if outgrows_cache(message_bytes) => past_cache(source, target, len),
+            _ => bytes(source, target, len),
         }
     }
 }
 
-/// Safety is as for [`bytes`].
-#[inline]
-unsafe fn long_piece(source: *const u8, target: *mut u8, len: usize, message_bytes: u64) {
-    // SAFETY: as the caller promised.
-    unsafe {
-        if outgrows_cache(message_bytes) && source.addr().abs_diff(target.addr()) >= len {
-            past_cache(source, target, len);
-        } else {
-            bytes(source, target, len);
-        }
-    }
-}
-
-/// Copies `len` bytes with stores that go straight to memory.
+/// Copies `len` bytes with stores that go straight to memory, unless the two overlap.
 ///
 /// # Safety
 ///
-/// As for [`bytes`], and the two do not overlap.
+/// As for [`bytes`].
 pub unsafe fn past_cache(source: *const u8, target: *mut u8, len: usize) {
-    // SAFETY: as the caller promised.
-    unsafe { by_lines::<true>(source, target, len) };
+    // SAFETY: as the caller promised, and the first arm has no overlap.
+    unsafe {
+        if source.addr().abs_diff(target.addr()) >= len {
+            by_lines::<true>(source, target, len);
+        } else {
+            target.copy_from(source, len);
+        }
+    }
 }
 
 /// Arm cores notice a stream of whole lines by themselves.

@@ -28,7 +28,7 @@ use super::remote_keys::RemoteKeys;
 use super::ring::{FalseCredit, Rings, ZeroCopy};
 use super::slots::Slots;
 use super::socket::Socket;
-use super::stores::Stores;
+use super::stores::{SlotStores, WindowStores};
 use crate::link::{LaneStats, LinkSpec, LinkStats};
 use crate::memory::ProcessState;
 
@@ -71,7 +71,8 @@ pub(crate) struct ShmLink {
     remote: PeerFile,
     /// Whether a frame was refused, and no poll has reported credit since.
     awaits_credit: bool,
-    stores: Stores,
+    slot_stores: SlotStores,
+    window_stores: WindowStores,
     failure: Option<LinkError>,
     is_quiesced: bool,
     lane: LaneStats,
@@ -106,7 +107,8 @@ impl ShmLink {
             reply: None,
             remote,
             awaits_credit: false,
-            stores: Stores::default(),
+            slot_stores: SlotStores::default(),
+            window_stores: WindowStores::default(),
             failure: None,
             is_quiesced: false,
             lane: LaneStats::default(),
@@ -193,7 +195,12 @@ impl ShmLink {
                 let target = self.window_part(remote_key, offset, len, Access::Write)?;
                 let target = self.exposed_view(remote_key, target)?.address;
                 // SAFETY: the target is `len` mapped bytes, and the caller vouches for the source.
-                unsafe { copy::piece(payload.address, target, len, frame.message_bytes) };
+                unsafe {
+                    match copy::outgrows_cache(frame.message_bytes) {
+                        true => copy::past_cache(payload.address, target, len),
+                        false => self.window_stores.copy(payload.address, target, len),
+                    }
+                }
                 self.counters.copied_bytes += len as u64;
                 Body::Put
             }
@@ -216,7 +223,7 @@ impl ShmLink {
                 unsafe {
                     match body {
                         Body::Exchanged { .. } => copy::to_shared(payload.address, room, len),
-                        _ => self.stores.copy(payload.address, room, len),
+                        _ => self.slot_stores.copy(payload.address, room, len),
                     }
                 }
                 self.counters.copied_bytes += len as u64;
