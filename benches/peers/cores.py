@@ -15,6 +15,8 @@ from commands import CACHE, HERE, Failure, run
 
 T = TypeVar("T")
 ATTEMPTS = 200
+RETURN_ATTEMPTS = 3000
+"""A place that has been seen once is worth a longer wait, or the whole run would be lost."""
 
 
 class HeldCores:
@@ -44,7 +46,7 @@ class HeldCores:
         self._find_place()
 
     def _find_place(self) -> None:
-        for _ in range(ATTEMPTS):
+        for _ in range(RETURN_ATTEMPTS if self.distances_ns else ATTEMPTS):
             if self._is_in_place():
                 return
             self._release()
